@@ -1,0 +1,1 @@
+"""Devices, memory, element types and errors: the policy that every backend shares."""

@@ -1,0 +1,117 @@
+"""Element types: NumPy's, bfloat16, and the block-quantised types of GGUF files."""
+
+import math
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpucore.core.errors import DtypeMismatch, ShapeMismatch
+
+Array: TypeAlias = NDArray[Any]
+TypeLike: TypeAlias = "DType | DTypeLike"
+
+
+@attrs.frozen(eq=False, repr=False)
+class DType:
+    """An element type. There is one object for each, and it equals its NumPy type and its name."""
+
+    name: str
+    storage: np.dtype[Any]  # what NumPy sees in memory: the bits of a bfloat16, the bytes of a block
+    itemsize: int  # bytes a block
+    block: int = 1  # elements a block
+
+    @property
+    def quantized(self) -> bool:
+        return self.block > 1
+
+    @property
+    def floating(self) -> bool:
+        return self.storage.kind == "f" or self is bfloat16
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        if self.block > 1 and (not shape or shape[-1] % self.block):
+            raise ShapeMismatch(f"rows of {self} hold whole blocks of {self.block} elements, unlike shape {shape}")
+        return math.prod(shape) // self.block * self.itemsize
+
+    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], self.nbytes(shape[-1:])) if self.quantized else shape
+
+    def encode(self, values: Array) -> Array:
+        """`values` as this type stores them, contiguous. Quantised types take their blocks as bytes."""
+        if self.quantized and values.dtype != np.uint8:
+            raise DtypeMismatch(f"{self} data is given as uint8 blocks, not as {values.dtype}")
+        if self is not bfloat16:
+            return np.asarray(values, self.storage, order="C")
+        floats = np.asarray(values, np.float32, order="C")
+        bits = floats.view(np.uint32)
+        with np.errstate(over="ignore"):
+            nearest_even = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+        return np.where(np.isnan(floats), 0x7FC0, nearest_even).astype(np.uint16)
+
+    def decode(self, stored: Array) -> Array:
+        """Undo `encode`. NumPy has no bfloat16, so that widens to float32, exactly."""
+        return np.asarray(stored.astype(np.uint32) << 16).view(np.float32) if self is bfloat16 else stored
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | type | np.dtype):
+            return self.name == _name_of(other)
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_BY_NAME: dict[str, DType] = {}
+
+
+def _define(name: str, storage: str | None = None, block: int = 1, itemsize: int = 0) -> DType:
+    stored = np.dtype(storage or name)
+    return _BY_NAME.setdefault(name, DType(name, stored, itemsize or stored.itemsize, block))
+
+
+bool_ = _define("bool")
+int8, int16, int32, int64 = (_define(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (_define(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (_define(f"float{bits}") for bits in (16, 32, 64))
+bfloat16 = _define("bfloat16", "uint16")
+
+q4_0 = _define("q4_0", "uint8", 32, 18)
+q4_1 = _define("q4_1", "uint8", 32, 20)
+q5_0 = _define("q5_0", "uint8", 32, 22)
+q5_1 = _define("q5_1", "uint8", 32, 24)
+q8_0 = _define("q8_0", "uint8", 32, 34)
+q2_k = _define("q2_k", "uint8", 256, 84)
+q3_k = _define("q3_k", "uint8", 256, 110)
+q4_k = _define("q4_k", "uint8", 256, 144)
+q5_k = _define("q5_k", "uint8", 256, 176)
+q6_k = _define("q6_k", "uint8", 256, 210)
+iq4_nl = _define("iq4_nl", "uint8", 32, 18)
+iq4_xs = _define("iq4_xs", "uint8", 256, 136)
+
+_BY_NUMPY = {dtype.storage: dtype for dtype in _BY_NAME.values() if dtype.storage.name == dtype.name}
+
+
+def dtype_of(like: TypeLike) -> DType:
+    """The element type for a name, a NumPy type or a Python type."""
+    if isinstance(like, DType):
+        return like
+    found = (isinstance(like, np.dtype) and _BY_NUMPY.get(like)) or _BY_NAME.get(_name_of(like))
+    if found is None:
+        raise DtypeMismatch(f"{like!r} is not an element type that tensors hold; use one of {', '.join(_BY_NAME)}")
+    return found
+
+
+def _name_of(like: Any) -> str:
+    if isinstance(like, str) and like.lower() in _BY_NAME:
+        return like.lower()
+    try:
+        return str(np.dtype(like).name)
+    except (TypeError, ValueError):
+        return ""

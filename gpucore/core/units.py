@@ -1,0 +1,27 @@
+"""Byte counts as people write and read them."""
+
+import operator
+import re
+
+from gpucore.core.errors import InvalidArgument
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in `size`: a count, or text such as "16GiB" (powers of 1024) or "500 MB" (powers of 1000)."""
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size):
+            number, prefix, binary = match.groups()
+            power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+            return round(float(number) * int((1024 if binary else 1000) ** power))
+    elif hasattr(size, "__index__") and size >= 0:
+        return operator.index(size)
+    raise InvalidArgument(f'{size!r} is not a size; give a whole number of bytes, or text such as "8GiB"')
+
+
+def format_size(nbytes: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.4g} {unit}"
+    return f"{nbytes} bytes"

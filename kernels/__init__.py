@@ -1,0 +1,1 @@
+"""Portable kernel source, shipped as the data package `gpucore_kernels`."""
