@@ -1,6 +1,7 @@
 """Every error gpucore raises, each with a stable code and the built-in type a caller would catch."""
 
 import re
+from collections.abc import Iterable
 from typing import ClassVar
 
 
@@ -122,3 +123,12 @@ class InvalidArgument(Error, ValueError, TypeError, code=122):
 
 class NotInitialized(Error, RuntimeError, code=123):
     """Something was used after it was closed, or after a fork."""
+
+
+def suggest(kind: str, name: str, valid: Iterable[str]) -> str:
+    """Text for a mistyped name: the nearest valid one, and all of them."""
+    import difflib
+
+    names = sorted(valid)
+    nearest = "".join(f" (did you mean {match!r}?)" for match in difflib.get_close_matches(name, names, 1))
+    return f"there is no {kind} {name!r}{nearest}; choose from {', '.join(names)}"

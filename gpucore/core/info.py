@@ -1,0 +1,33 @@
+"""What is known about a device without opening it."""
+
+from typing import Literal, TypeAlias
+
+import attrs
+
+from gpucore.core.features import Feature, feature_set
+
+Kind: TypeAlias = Literal["discrete", "integrated", "cpu"]
+Level: TypeAlias = tuple[int, int]
+
+
+@attrs.frozen(kw_only=True)
+class DeviceInfo:
+    """A device as its backend describes it."""
+
+    backend: str
+    index: int = 0
+    name: str
+    kind: Kind = "cpu"
+    level: Level = (1, 0)  # on the backend's own scale
+    memory: int  # bytes in all
+    features: frozenset[Feature] = attrs.field(default=frozenset(), converter=feature_set)
+    driver_version: str = ""
+    runtime_version: str = ""
+    units: int = 1  # multiprocessors, compute units or cores
+    max_allocation: int | None = None  # where one buffer cannot take all the memory
+    mock: bool = False  # simulated, so refused for real work
+
+    @property
+    def id(self) -> str:
+        """The name that `pick` takes, such as "cuda:0"."""
+        return f"{self.backend}:{self.index}"
