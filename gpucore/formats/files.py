@@ -1,0 +1,137 @@
+"""Finding and opening model files, on disk or on the Hugging Face hub, and naming what is wrong with them."""
+
+import importlib
+import json
+import mmap
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self, TypeAlias
+
+import attrs
+
+from gpucore.core.errors import FeatureNotSupported, FileFormat, InvalidArgument
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_REPO = r"\w[\w.-]*/\w[\w.-]*"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def require(module: str) -> ModuleType:
+    """Import a library of the `models` extra, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise FeatureNotSupported(
+            f"this needs the package {error.name}, which comes with gpucore's `models` extra; "
+            "in gpucore's source folder, run: pip install '.[models]'"
+        ) from error
+
+
+@attrs.frozen
+class Folder:
+    """Where a model's files are: a directory, or a hub repository whose files are fetched one by one.
+
+    Hub files that are in the cache, or known there to be absent, cost no request.
+    """
+
+    location: Path | str  # a str is a repository, "owner/name"
+
+    @classmethod
+    def of(cls, name: PathLike) -> Self:
+        """The directory `name`; failing that, if it is a string like "owner/name", that repository."""
+        path = _path(name)
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some bad names)
+            return cls(path)
+        if isinstance(name, str) and re.fullmatch(_REPO, name) and not os.path.lexists(path):
+            return cls(name)
+        raise FileFormat(f'{name} is neither a folder nor a hub name such as "owner/model"')
+
+    def find(self, name: str) -> Path | None:
+        """The file `name`, relative to this folder, or None if there is none."""
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise FileFormat(f"{self} names the file {name!r}, which lies outside it")
+        if isinstance(self.location, str):
+            return _hub_file(self.location, name)
+        return self.location / name if os.path.lexists(self.location / name) else None
+
+    def file(self, name: str) -> Path:
+        """The file `name`, which must exist."""
+        if path := self.find(name):
+            return path
+        raise FileFormat(f"{name} is missing from {self}")
+
+    def __str__(self) -> str:
+        return f"the hub repository {self.location}" if isinstance(self.location, str) else str(self.location)
+
+
+def locate(name: PathLike) -> tuple[Folder, str]:
+    """The folder and file name in a path, or in a hub name, "owner/repository:file". A file on disk wins."""
+    path = _path(name)
+    if os.path.lexists(path):
+        return Folder(path.parent), path.name
+    if isinstance(name, str) and (hub := re.fullmatch(f"({_REPO}):(.+)", name)):
+        return Folder(hub[1]), hub[2]
+    raise FileFormat(f'{name} does not exist; give the path of a file, or a hub name such as "owner/repository:file"')
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """The whole of a file, read-only. It is unmapped when the last view of it is dropped."""
+    try:
+        if path.exists() and not path.is_file():
+            raise FileFormat(f"{path} is not a file; name the model's file itself")
+        if not path.stat().st_size:
+            raise FileFormat(f"{path} is empty; download it again")
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
+    if data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise FileFormat(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    return data
+
+
+def check_size(path: Path, expected: int, actual: int) -> None:
+    """Raise if a file of `actual` bytes is too short for the `expected` bytes that its header describes."""
+    if actual < expected:
+        raise FileFormat(f"{path} is cut off: expected {expected:,} bytes, found {actual:,}; download it again")
+
+
+def read_json(path: Path) -> Any:
+    """The value in a JSON file."""
+    try:
+        return json.loads(map_file(path)[:])
+    except FileFormat:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise FileFormat(f"{path} is not valid JSON: {error}") from error
+
+
+def _path(name: PathLike) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidArgument(f"a model is named by a path or a string, not by {type(name).__name__}")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def _hub_file(repo: str, name: str) -> Path | None:
+    # The cache's layout is documented. Looking there ourselves saves importing an HTTP client at every start.
+    cache = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    if (main := cache / "refs" / "main").is_file():
+        commit = main.read_text().strip()
+        if (cached := cache / "snapshots" / commit / name).is_file():
+            return cached
+        if (cache / ".no_exist" / commit / name).is_file():
+            return None
+
+    hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
+    try:
+        return Path(hub.hf_hub_download(repo, name))
+    except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
+        # A mirror's plain 404 comes wrapped as a failure to connect.
+        reply = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(reply, "response", None), "status_code", None)
+        if status == 404 and not isinstance(reply, errors.RepositoryNotFoundError):
+            return None
+        raise FileFormat(f"{repo} is not on disk, and fetching its {name} from the hub failed: {error}") from error
