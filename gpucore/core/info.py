@@ -26,6 +26,9 @@ class DeviceInfo:
     units: int = 1  # multiprocessors, compute units or cores
     max_allocation: int | None = None  # where one buffer cannot take all the memory
     mock: bool = False  # simulated, so refused for real work
+    address: tuple[int, ...] = ()  # how the backend finds it again, where the index is not enough
+    problem: str = ""  # why it cannot be used
+    fix: str = ""
 
     @property
     def id(self) -> str:

@@ -1,0 +1,16 @@
+"""The CPU backend: NumPy and Numba."""
+
+from typing import Any
+
+from gpucore.plugin import Backend, hookimpl
+from gpucore_cpu.backend import CpuBackend
+
+
+@hookimpl
+def gpucore_backend() -> Backend:
+    return CpuBackend()
+
+
+@hookimpl
+def gpucore_register_ops(ops: Any) -> None:
+    """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""

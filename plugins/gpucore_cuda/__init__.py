@@ -1,0 +1,16 @@
+"""The CUDA backend, on CuPy."""
+
+from typing import Any
+
+from gpucore.plugin import Backend, hookimpl
+from gpucore_cuda.backend import CudaBackend
+
+
+@hookimpl
+def gpucore_backend() -> Backend:
+    return CudaBackend()
+
+
+@hookimpl
+def gpucore_register_ops(ops: Any) -> None:
+    """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""

@@ -1,0 +1,3 @@
+from gpucore.cli import main
+
+main(prog_name="gpucore")

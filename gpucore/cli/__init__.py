@@ -1,0 +1,37 @@
+"""The `gpucore` command. Each subcommand is the `command` of one module, imported only when it is needed."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+import gpucore
+from gpucore.core.errors import Error
+
+COMMANDS = [
+    "devices",
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"gpucore.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            click.echo(str(error), err=True)
+            ctx.exit(error.code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(gpucore.__version__, prog_name="gpucore")
+def main() -> None:
+    """Pick the best compute device, then run kernels, vector search, embeddings and LLMs on it."""

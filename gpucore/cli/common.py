@@ -1,0 +1,43 @@
+"""Options and output that commands share."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+device_option = click.option(
+    "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: the best one.'
+)
+
+
+def print_json(report: object) -> None:
+    click.echo(json.dumps(report, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are shown as they are, never read as markup, and are cut to fit only on a terminal."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+@contextlib.contextmanager
+def progress(label: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(amount)`. Draws a bar on standard error if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(label), total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,0 +1,105 @@
+"""What each backend has on this machine: probed once, and each device opened once."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+
+import attrs
+
+from gpucore.core.device import Device
+from gpucore.core.errors import PluginError
+from gpucore.core.info import DeviceInfo
+from gpucore.registry.contract import Backend, Unavailable
+from gpucore.registry.locking import ForkSafeLock
+from gpucore.registry.plugins import FAILURES, describe
+from gpucore.registry.verdict import Verdict
+
+
+@attrs.define
+class _Stock:
+    environment: list[str | None]  # the values of the backend's variables when it was probed
+    verdicts: list[Verdict]
+    opened: dict[int, Device] = attrs.Factory(dict)
+
+
+_lock = ForkSafeLock()
+_stocks: dict[str, _Stock] = {}
+
+
+def survey(backend: Backend, favourite: Backend | None = None) -> list[Verdict]:
+    """A verdict on each device of `backend`. Any wait for a child is spent preloading `favourite`."""
+    environment = [os.environ.get(name) for name in backend.environment]
+    with _lock:
+        stock = _stocks.get(backend.name)
+        # A driver reads its variables once, so they stop mattering when a device is open.
+        if stock is None or (stock.environment != environment and not stock.opened):
+            stock = _stocks[backend.name] = _Stock(environment, _probe(backend, favourite))
+        return list(stock.verdicts)
+
+
+def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
+    """The one Device for `info`. If it does not open, None, and its verdict says why from then on."""
+    with _lock:
+        stock = _stocks[backend.name]
+        if info.index not in stock.opened:
+            try:
+                device = backend.open(info)
+                if not isinstance(device, Device):
+                    raise PluginError(f"open returned {device!r}, not a Device")
+                stock.opened[info.index] = device
+            except FAILURES as error:
+                reason, fix = (error.reason, error.fix) if isinstance(error, Unavailable) else (describe(error), "")
+                failed = Verdict(backend.name, info, f"failed to open: {reason}", fix, faulty=info.kind != "cpu")
+                stock.verdicts = [failed if verdict.info == info else verdict for verdict in stock.verdicts]
+        return stock.opened.get(info.index)
+
+
+def forget(name: str) -> None:
+    with _lock:
+        _stocks.pop(name, None)
+
+
+def _probe(backend: Backend, favourite: Backend | None) -> list[Verdict]:
+    if refusal := _guarded(backend, backend.precheck):
+        return refusal
+    if not backend.isolated:
+        return _list_devices(backend)
+
+    from gpucore.registry.isolation import ChildDied, call_in_child, probe_timeout
+
+    def preload() -> None:
+        with contextlib.suppress(*FAILURES):  # `open` meets the same failure, and reports it
+            if favourite:
+                favourite.preload()
+
+    timeout = probe_timeout()
+    try:
+        return call_in_child(functools.partial(_list_devices, backend), timeout, preload)
+    except ChildDied as death:
+        fix = f"reinstall the driver, or leave it out with GPUCORE_BACKEND=-{backend.name}"
+        return [Verdict(backend.name, None, f"its driver {death} while listing devices", fix, faulty=True)]
+    except FAILURES as error:
+        return [Verdict(backend.name, None, f"could not be probed in a child process: {describe(error)}", faulty=True)]
+
+
+def _list_devices(backend: Backend) -> list[Verdict]:
+    def judge() -> list[Verdict]:
+        infos = list(backend.probe())
+        for info in infos:
+            if not isinstance(info, DeviceInfo) or info.backend != backend.name:
+                raise PluginError(f"it returned {info!r}, not a DeviceInfo with backend={backend.name!r}")
+        if len({info.index for info in infos}) < len(infos):
+            raise PluginError("it gave two devices the same index")
+        return [Verdict(i.backend, i, i.problem, i.fix, bool(i.problem) and i.kind != "cpu") for i in infos]
+
+    return _guarded(backend, judge) or [Verdict(backend.name, None, "has no devices")]
+
+
+def _guarded(backend: Backend, step: Callable[[], list[Verdict] | None]) -> list[Verdict] | None:
+    try:
+        return step()
+    except Unavailable as error:
+        return [Verdict(backend.name, None, error.reason or "is unavailable", error.fix, error.faulty)]
+    except FAILURES as error:
+        return [Verdict(backend.name, None, f"its probe failed: {describe(error)}", faulty=backend.isolated)]

@@ -1,0 +1,54 @@
+"""Why each candidate can or cannot be used: one record for exceptions, the API and the command line."""
+
+from typing import Any
+
+import attrs
+
+from gpucore.core.info import DeviceInfo
+
+
+class FallbackWarning(RuntimeWarning):
+    """A GPU is there but cannot be used, so the work runs on the CPU."""
+
+
+@attrs.frozen
+class Verdict:
+    """On one device, or on a whole backend where that lists none."""
+
+    backend: str
+    info: DeviceInfo | None = None
+    reason: str = ""  # why not; empty when it is usable
+    fix: str = ""
+    faulty: bool = False  # a GPU that should work does not
+
+    @property
+    def usable(self) -> bool:
+        return not self.reason
+
+    @property
+    def id(self) -> str:
+        return self.info.id if self.info else self.backend
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON."""
+        info = self.info and {**attrs.asdict(self.info), "features": sorted(map(str, self.info.features))}
+        return {"id": self.id, "usable": self.usable, **attrs.asdict(self, recurse=False), "info": info}
+
+    def __str__(self) -> str:
+        name = f" ({self.info.name})" if self.info else ""
+        fix = f". Fix: {self.fix}" if self.fix else ""
+        return f"{self.id}{name}: {self.reason or 'usable'}{fix}"
+
+
+class Explanation(tuple[Verdict, ...]):
+    """Every verdict, the usable ones first and best first."""
+
+    @property
+    def picked(self) -> DeviceInfo | None:
+        """The device that `pick` would return."""
+        return self[0].info if self and self[0].usable else None
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{verdict}{', picked' if verdict.info and verdict.info is self.picked else ''}" for verdict in self
+        )

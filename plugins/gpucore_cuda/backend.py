@@ -1,0 +1,87 @@
+"""Lists NVIDIA cards, with what each can do or why it cannot be used."""
+
+import os
+import re
+from importlib import import_module
+
+from gpucore.plugin import Backend, Device, DeviceInfo, Feature, Toolchain, Unavailable
+from gpucore_cuda import driver
+
+_FROM_LEVEL = {
+    Feature.DYNAMIC_PARALLELISM: (3, 5),
+    Feature.FP16: (5, 3),
+    "cuda.dp4a": (6, 1),
+    Feature.TENSOR_CORES: (7, 0),
+    Feature.BF16: (8, 0),
+    Feature.ASYNC_COPY: (8, 0),
+    "cuda.dependent_launch": (9, 0),
+}
+# Turing cards whose chips have no tensor cores. The driver has no query for this.
+_NO_TENSOR_CORES = r"GTX 16|MX[45]50|\bT(400|500|550|600|1000|1200|2000)\b"
+
+
+class CudaBackend(Backend):
+    name, priority, api_version = "cuda", 100, 1
+    isolated = True
+    environment = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+    def precheck(self) -> None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is not None and (not visible.strip() or visible.strip().startswith("-")):
+            raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
+        if not driver.may_be_installed():
+            raise driver.no_driver()
+
+    def preload(self) -> None:
+        import_module("gpucore_cuda.device")
+
+    def probe(self) -> list[DeviceInfo]:
+        from gpucore_cuda.stack import Stack, dotted, suitable_major
+
+        nvidia = driver.Driver()
+        cards = nvidia.cards()
+        release, partitionable = driver.management_facts(cards)
+        stack = Stack.find()
+        major = suitable_major(nvidia.cuda, [card.level for card in cards])
+        infos = []
+        for card in cards:
+            problem, fix = stack.problem(nvidia.cuda, card.level, major) or ("", "")
+            if card.prohibited:
+                problem, fix = "its compute mode is Prohibited", f"sudo nvidia-smi -i {card.bus} -c DEFAULT"
+            info = DeviceInfo(
+                backend=self.name,
+                index=card.index,
+                name=card.name,
+                kind="integrated" if card.integrated else "discrete",
+                level=card.level,
+                memory=card.memory,
+                features=_features(card, nvidia.cuda, card.index in partitionable),
+                driver_version=f"{release} (CUDA {dotted(nvidia.cuda)})" if release else f"CUDA {dotted(nvidia.cuda)}",
+                runtime_version=dotted(stack.nvrtc or ()),
+                units=card.multiprocessors,
+                problem=problem,
+                fix=fix,
+            )
+            infos.append(info)
+        return infos
+
+    def open(self, info: DeviceInfo) -> Device:
+        from gpucore_cuda.device import CudaDevice
+
+        return CudaDevice(info)
+
+    def toolchain(self, target: str) -> Toolchain:
+        from gpucore_cuda.toolchain import Nvrtc
+
+        return Nvrtc(target)
+
+
+def _features(card: driver.Card, cuda: tuple[int, int], partitionable: bool) -> set[str]:
+    has = {feature: card.level >= level for feature, level in _FROM_LEVEL.items()}
+    has[Feature.TENSOR_CORES] &= not re.search(_NO_TENSOR_CORES, card.name)
+    has[Feature.UNIFIED_MEMORY] = card.managed_memory
+    has[Feature.GREEN_CONTEXTS] = cuda >= (12, 4) and card.level >= (6, 0)
+    has[Feature.MIG] = partitionable
+    has["cuda.wgmma"] = card.level == (9, 0)
+    always = {Feature.KERNELS, Feature.STREAMS, Feature.GRAPHS, Feature.DLPACK, Feature.FP64}
+    return {*always, *(feature for feature, present in has.items() if present)}
