@@ -52,6 +52,6 @@ class Backend(ABC):
         """Facts for `gpucore doctor`, by label. Runs where `probe` runs, even if that fails."""
         return {}
 
-    def settings(self) -> dict[str, str]:
-        """Environment variables for `gpucore doctor --env`. Runs where `probe` runs."""
+    def settings(self) -> dict[str, str | list[str]]:
+        """Variables for `gpucore doctor --env`; a list holds folders to put first. Runs where `probe` runs."""
         return {}

@@ -1,6 +1,5 @@
 """Lists NVIDIA cards, with what each can do or why it cannot be used."""
 
-import os
 import re
 from importlib import import_module
 
@@ -26,11 +25,7 @@ class CudaBackend(Backend):
     environment = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
     def precheck(self) -> None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible is not None and (not visible.strip() or visible.strip().startswith("-")):
-            raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
-        if not driver.may_be_installed():
-            raise driver.no_driver()
+        driver.precheck()
 
     def preload(self) -> None:
         import_module("gpucore_cuda.device")
@@ -74,6 +69,17 @@ class CudaBackend(Backend):
         from gpucore_cuda.toolchain import Nvrtc
 
         return Nvrtc(target)
+
+    def diagnose(self) -> dict[str, str]:
+        from gpucore_cuda.diagnosis import Machine
+
+        return Machine.examine().facts()
+
+    def settings(self) -> dict[str, str | list[str]]:
+        from gpucore_cuda.diagnosis import Machine
+
+        best = Machine.examine().best_toolkit()
+        return best.settings() if best else {}
 
 
 def _features(card: driver.Card, cuda: tuple[int, int], partitionable: bool) -> set[str]:

@@ -32,15 +32,24 @@ class Card:
     bus: str
 
 
-def no_driver() -> Unavailable:
+def precheck() -> None:
+    """Raise Unavailable if there is plainly no card to list. Loads nothing."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
+    if not visible or visible.startswith("-"):
+        raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
+    if not _may_be_installed():
+        raise _no_driver()
+
+
+def _no_driver() -> Unavailable:
     if _has_nvidia_card():
         fix = f"{UPDATE}; start a container with --gpus all"
         return Unavailable("no NVIDIA driver, though there is an NVIDIA card", fix, faulty=True)
     return Unavailable("no NVIDIA driver")
 
 
-def may_be_installed() -> bool:
-    """False if there is surely no driver. Loads nothing."""
+def _may_be_installed() -> bool:
+    """False if there is surely no driver."""
     if sys.platform != "linux":
         return sys.platform == "win32" and Path(os.environ.get("SYSTEMROOT", ""), "System32", LIBRARY).exists()
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
@@ -55,7 +64,7 @@ class Driver:
             self._library = ctypes.CDLL(LIBRARY)
         except OSError as error:
             if LIBRARY in str(error) and "No such file" in str(error):
-                raise no_driver() from error
+                raise _no_driver() from error
             raise Unavailable(f"the NVIDIA driver does not load: {error}", UPDATE, faulty=True) from error
         number = self._ask("cuDriverGetVersion")
         self.cuda = (number // 1000, number % 1000 // 10)  # the newest CUDA that it runs

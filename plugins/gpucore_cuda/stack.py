@@ -57,6 +57,11 @@ class Stack:
         cupy = {name: version for name in names if (version := _installed(name))}
         return cls(cupy, _installed("cuda-bindings"), *_load_nvrtc())
 
+    @property
+    def built_for(self) -> int | None:
+        """The major version of CUDA that CuPy needs. None for conda's and source builds, whose name does not say."""
+        return int(match[1]) if (match := re.search(r"cuda(\d+)x", " ".join(self.cupy))) else None
+
     def problem(self, driver: Version, level: Version, major: int) -> Problem | None:
         """What stops a card of `level` from working, with a fix that installs CUDA `major`."""
         if driver < (12, 0):
@@ -72,9 +77,9 @@ class Stack:
         if len(self.cupy) > 1:
             return f"{' and '.join(self.cupy)} are installed together, and overwrite each other"
         [(wheel, version)] = self.cupy.items()
-        built_for = _wheel_major(wheel)
-        if _major(version) < 14:
-            return f"{wheel} {version} is older than CuPy 14"
+        built_for = self.built_for
+        if _major(version) < 13:
+            return f"{wheel} {version} is too old"
         if built_for and (misfit := driver_misfit((built_for, 0), driver)):
             return f"{wheel} is installed, but {misfit}"
         if self.nvrtc is None:
@@ -83,8 +88,8 @@ class Stack:
             return f"{wheel} needs CUDA {built_for}, but the NVRTC found is {dotted(self.nvrtc)} ({self.nvrtc_path})"
         if not self.bindings:
             return "cuda-bindings is not installed"
-        if _major(self.bindings) != self.nvrtc[0]:
-            return f"cuda-bindings {self.bindings} does not fit CUDA {dotted(self.nvrtc)}"
+        if misfit := driver_misfit((_major(self.bindings), 0), driver):
+            return f"cuda-bindings {self.bindings} is installed, but {misfit}"
         return driver_misfit(self.nvrtc, driver) or card_misfit(self.nvrtc, level)
 
     def _repair(self, major: int) -> str:
@@ -108,11 +113,6 @@ def _major(version: str) -> int:
     return int(version.partition(".")[0])
 
 
-def _wheel_major(wheel: str) -> int | None:
-    """None for conda's and source builds, whose name does not say."""
-    return int(match[1]) if (match := re.search(r"cuda(\d+)x", wheel)) else None
-
-
 def _load_nvrtc() -> tuple[Version | None, str]:
     try:
         from cuda import pathfinder
@@ -120,10 +120,6 @@ def _load_nvrtc() -> tuple[Version | None, str]:
         path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
     except (ImportError, RuntimeError):
         return None, ""
-    return nvrtc_version(path), path
-
-
-def nvrtc_version(path: str) -> Version:
     major, minor = ctypes.c_int(), ctypes.c_int()
     ctypes.CDLL(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return major.value, minor.value
+    return (major.value, minor.value), path
