@@ -1,0 +1,66 @@
+"""The instruction sets that kernels are compiled for."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+
+import attrs
+import llvmlite.binding as llvm
+
+_AVX2 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "popcnt"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# With these set, Numba's own code generator may not know the x86 intrinsics, and LLVM would abort the process.
+_NUMBA_TARGET_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX")
+
+
+@attrs.frozen(cache_hash=True)
+class Form:
+    """One instruction set. The generic form uses no intrinsic, so it runs on any CPU."""
+
+    name: str
+    lanes: int  # float32 values in a register
+    features: frozenset[str] = attrs.field(repr=False)
+
+    @property
+    def x86(self) -> bool:
+        return bool(self.features)
+
+    @property
+    def vnni(self) -> bool:
+        """Whether one instruction sums the products of four unsigned and four signed bytes."""
+        return bool(self.features & {"avx512vnni", "avxvnni"})
+
+
+_FORMS = (
+    Form("avx512-vnni", 16, _AVX512 | {"avx512vnni"}),
+    Form("avx512", 16, _AVX512),
+    Form("avx2-vnni", 8, _AVX2 | {"avxvnni"}),
+    Form("avx2", 8, _AVX2),
+    Form("generic", 4, frozenset()),
+)
+_forced: list[Form] = []
+
+
+@functools.cache
+def usable_forms() -> tuple[Form, ...]:
+    """The forms that this CPU runs, best first."""
+    present: set[str] = set()
+    if not any(name in os.environ for name in _NUMBA_TARGET_SETTINGS):
+        with contextlib.suppress(RuntimeError):  # LLVM cannot list the features of every CPU
+            present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+    return tuple(form for form in _FORMS if form.features <= present)
+
+
+def current_form() -> Form:
+    return _forced[-1] if _forced else usable_forms()[0]
+
+
+@contextlib.contextmanager
+def use_form(form: Form) -> Iterator[None]:
+    """Run kernels in one of `usable_forms()`, in every thread. For tests and benchmarks."""
+    _forced.append(form)
+    try:
+        yield
+    finally:
+        _forced.pop()
