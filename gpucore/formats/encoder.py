@@ -1,0 +1,110 @@
+"""Text to ids on the `tokenizers` library. Everything that differs between its versions 0.2x and 1.x is here."""
+
+import array
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import FileFormat, InvalidArgument
+from gpucore.formats.files import map_file, require
+
+
+def check_text(text: object, what: str = "the text") -> str:
+    """`text`, if it is a string that can be tokenised."""
+    if not isinstance(text, str):
+        raise InvalidArgument(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{what} is not valid Unicode: it has a lone surrogate at {error.start}") from None
+    return text
+
+
+class Encoder:
+    """A tokenizer that never pads. Safe across threads."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer.compile() if _is_1x() else tokenizer
+        self._encode_batch = self._tokenizer.encode_batch if _is_1x() else self._tokenizer.encode_batch_fast
+
+    @classmethod
+    def from_file(cls, path: Path, max_length: int | None = None) -> Self:
+        """Load a tokenizer.json. Whatever it says, texts are cut to `max_length` ids, special ones included."""
+        library, data = require("tokenizers"), map_file(path)
+        with _blaming(path):
+            tokenizer = library.Tokenizer.from_str(data[:].decode("utf-8-sig"))
+            if _is_1x():
+                tokenizer.padding = None
+                tokenizer.truncation = library.Truncation(max_length) if max_length else None
+            else:
+                tokenizer.no_padding()
+                tokenizer.no_truncation()
+                if max_length:
+                    tokenizer.enable_truncation(max_length)
+            return cls(tokenizer)
+
+    @classmethod
+    def from_merges(
+        cls,
+        path: Path,
+        ids: Mapping[str, int],
+        merges: Sequence[tuple[str, ...]],
+        *,
+        patterns: Sequence[str] = (),
+        byte_level: bool = False,
+        **options: Any,
+    ) -> Self:
+        """Byte-pair encoding of the words that `patterns` cut a text into; `options` go to the library's BPE model."""
+        library = require("tokenizers")
+        steps = [library.pre_tokenizers.Split(library.Regex(pattern), "isolated") for pattern in patterns]
+        if byte_level and _is_1x():
+            options["byte_level"] = True
+        elif byte_level:
+            steps.append(library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        with _blaming(path):
+            tokenizer = library.Tokenizer(library.models.BPE(ids, merges, **options))
+            if steps:
+                tokenizer.pre_tokenizer = library.pre_tokenizers.Sequence(steps)
+            return cls(tokenizer)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with the special ones that the tokenizer puts around it."""
+        return list(self._tokenizer.encode(check_text(text)).ids)
+
+    def encode_packed(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        """The ids of all `texts` end to end, and how many each has; both int32.
+
+        The library works on all cores and without the GIL, so call this in a thread to overlap it with other work.
+        """
+        try:
+            "".join(texts).encode()  # checks them all at once; the library would take a nested list for a pair
+        except (TypeError, UnicodeEncodeError):
+            for index, text in enumerate(texts):
+                check_text(text, f"text {index}")
+        encodings = self._encode_batch(list(texts))
+        ids = array.array("I")
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        return np.frombuffer(ids, np.int32), np.fromiter(map(len, encodings), np.int32, len(encodings))
+
+
+def _is_1x() -> bool:
+    return hasattr(require("tokenizers").Tokenizer, "compile")
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # the library raises plain Exception, and its panics are not even that
+        raise FileFormat(f"the tokenizer in {path} cannot be loaded: {error}") from error

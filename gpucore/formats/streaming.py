@@ -1,0 +1,90 @@
+"""Turning ids into text one at a time, and ending that text at a stop string."""
+
+import codecs
+from collections.abc import Iterable
+
+from gpucore.core.errors import InvalidArgument
+from gpucore.formats.vocabulary import Kind, Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_WHOLE = frozenset({Kind.CONTROL.value, Kind.USER_DEFINED.value})  # written as they are, and never part of a run
+_UNUSED = Kind.UNUSED.value
+
+
+class StopFilter:
+    """Passes text through up to the first stop string, holding back whatever may be the start of one."""
+
+    def __init__(self, stop: str | Iterable[str] | None) -> None:
+        given = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable | None) else stop or ()
+        self._stops = list(given)
+        if not all(isinstance(text, str) and text for text in self._stops):
+            raise InvalidArgument(f"stop must be a string or several, none of them empty, not {stop!r}")
+        self._initials = {text[0] for text in self._stops}
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        """As much text as is now certain to come before any stop string."""
+        if self.stopped:
+            return ""
+        text, self._held = self._held + text, ""
+        if self._initials.isdisjoint(text):
+            return text
+        # The first to be complete wins, so that the result is the same however the text was divided.
+        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)[1]]
+        for start, character in enumerate(text):
+            if character in self._initials and any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        """What was held back, now that nothing more will come."""
+        held, self._held = self._held, ""
+        return held
+
+
+class TextStream:
+    """The text of one sequence, as its ids arrive. Made by `Tokenizer.stream`."""
+
+    def __init__(self, vocabulary: Vocabulary, previous: int | None, stop: StopFilter, skip_special: bool) -> None:
+        self._vocabulary = vocabulary
+        self._utf8 = _Utf8Decoder("replace")
+        self._stop = stop
+        self._skip_special = skip_special
+        self._starts_run = previous is None or self._kind(previous) in _WHOLE
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has appeared. No more text comes after that."""
+        return self._stop.stopped
+
+    def push(self, token_id: int) -> str:
+        """The new text, which is empty while a character or a possible stop string is incomplete."""
+        vocabulary, kind = self._vocabulary, self._kind(token_id)
+        token = vocabulary.tokens[token_id]
+        if kind in _WHOLE:
+            data = b"" if self._skip_special and kind == Kind.CONTROL else token.encode()
+        elif kind == _UNUSED:
+            data = b""
+        else:
+            data = vocabulary.spell(token, kind)
+            if self._starts_run and vocabulary.space_prefix:
+                data = data.removeprefix(b" ")
+        self._starts_run = kind in _WHOLE
+        return self._stop.push(self._utf8.decode(data))
+
+    def finish(self) -> str:
+        """The text still held back; call it after the last id. An unfinished character becomes U+FFFD."""
+        return self._stop.push(self._utf8.decode(b"", final=True)) + self._stop.flush()
+
+    def _kind(self, token_id: int) -> int:
+        kinds = self._vocabulary.kinds
+        try:
+            if token_id >= 0:
+                return kinds[token_id]
+        except (IndexError, TypeError):
+            pass
+        raise InvalidArgument(f"{token_id!r} is not a token id; those are whole numbers from 0 to {len(kinds) - 1}")
