@@ -1,7 +1,7 @@
 """Element types: NumPy's, bfloat16, and the block-quantised types of GGUF files."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Union
 
 import attrs
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 
 Array: TypeAlias = NDArray[Any]
-TypeLike: TypeAlias = "DType | DTypeLike"
+TypeLike: TypeAlias = Union["DType", DTypeLike]
 
 
 @attrs.frozen(eq=False, repr=False)
