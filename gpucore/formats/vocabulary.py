@@ -58,7 +58,10 @@ class Vocabulary(abc.ABC):
         ends = {self.eos, self._id(file, "eot"), self._id(file, "eom"), *map(self.ids.get, _TURN_ENDS)}
         added = np.flatnonzero(kinds == Kind.USER_DEFINED).tolist()
         mislabelled = [index for index in added if _LOOKS_LIKE_CONTROL.fullmatch(self.tokens[index])]
-        kinds[[index for index in (*ends, *mislabelled, self.bos) if index is not None]] = Kind.CONTROL
+        for index in (*ends, *mislabelled, self.bos):
+            # A model with no use for a BOS may name any token as that, even a comma.
+            if index is not None and re.fullmatch(r"<.+>|\[.+\]", self.tokens[index]):
+                kinds[index] = Kind.CONTROL
         kinds[kinds == Kind.UNKNOWN] = Kind.CONTROL
         self.kinds: list[int] = kinds.tolist()
         self.control, self.added = (
@@ -158,11 +161,12 @@ class _SentencePiece(Vocabulary):
         pieces = [tokens[index] for index in order if kinds[index] == Kind.NORMAL]
         if max(map(len, pieces), default=0) > self._LONGEST:
             raise FileFormat(f"{file.path} has a token of more than {self._LONGEST} characters")
+        known = set(tokens)  # quicker to probe than the dict
         merges = [
             (left, right)
             for piece in pieces
             for cut in range(len(piece) - 1, 0, -1)
-            if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids
+            if (right := piece[cut:]) in known and (left := piece[:cut]) in known
         ]
         unknown = self._id(file, "unknown", 0)
         self._encoder = Encoder.from_merges(

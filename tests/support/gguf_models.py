@@ -156,6 +156,18 @@ def reference_logits(path, ids):
     return reference_model(path)(torch.tensor([list(ids)])).logits[0].numpy()
 
 
+def write_vocabulary(path, family, extra=(), **metadata):
+    """Write the vocabulary of a TINY model alone.
+
+    `extra` maps more tokens to their types, and keywords replace `tokenizer.ggml.` keys.
+    """
+    vocabulary = _generated_vocabulary(TINY[family])
+    for token, kind in dict(extra).items():
+        for key, entry in {"tokens": token, "token_type": int(kind), "scores": 0.0}.items():
+            vocabulary.get(f"tokenizer.ggml.{key}", []).append(entry)
+    return write_file(path, vocabulary | {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
+
+
 def read_vocabulary(folder, pre):
     """The metadata for the byte-level BPE tokenizer in a `transformers` folder; `pre` names its pre-tokenizer."""
     tokenizer, settings = (
@@ -196,6 +208,21 @@ def write_file(path, metadata, tensors=None, split=0):
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(Path(path))[0]
+
+
+def read_tensors(path):
+    """Open a file and touch all that it describes, as a target for fuzzing."""
+    with np.errstate(all="ignore"):
+        return [tensor.values() for tensor in GGUF.open(path).tensors.values()]
+
+
+def use_tokenizer(path):
+    """Build a file's tokenizer and use all of it, as a target for fuzzing."""
+    from gpucore.formats.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer.from_gguf(path)
+    tokenizer.decode([*tokenizer.encode("a bad café<s>\n", True, True), *range(len(tokenizer))])
+    tokenizer.encode_chat([{"role": "user", "content": "<s>hi"}])
 
 
 def _write(path, config, tensors, metadata, split=0):
