@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar, cast, overload
+from typing import Any, NoReturn, Self, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -102,9 +102,9 @@ class GGUF:
         return cls(first.path, first.metadata, tensors)
 
     @overload
-    def get(self, key: str, kind: type[T], default: T = ...) -> T: ...
-    @overload
     def get(self, key: str, kind: type[T], default: None) -> T | None: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: T = ...) -> T: ...
     def get(self, key: str, kind: type[T], default: T | None = _REQUIRED) -> T | None:
         """The metadata under `key`, checked to be a `kind`: int, float, bool, str, list or np.ndarray.
 
@@ -119,7 +119,7 @@ class GGUF:
             value = float(value)
         if type(value) is not kind:
             raise FileFormat(f"{key} in {self.path} should be {kind.__name__}, not {type(value).__name__}")
-        return cast(T, value)
+        return value
 
 
 class _Header:

@@ -88,7 +88,7 @@ class Vocabulary(abc.ABC):
         column = file.get(_KEY + name, np.ndarray, np.full(len(self.tokens), default))
         if len(column) != len(self.tokens):
             raise FileFormat(f"{file.path} has {len(self.tokens)} tokens, but {len(column)} entries in {_KEY}{name}")
-        return np.nan_to_num(column)
+        return np.asarray(np.nan_to_num(column))
 
 
 @attrs.frozen
