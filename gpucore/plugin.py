@@ -1,9 +1,36 @@
 """The names a backend author imports."""
 
+from gpucore.compiler.cache import cache_dir
+from gpucore.core import quants
+from gpucore.core.buffer import Buffer
 from gpucore.core.device import Device
+from gpucore.core.driver import Step
+from gpucore.core.dtypes import Array
 from gpucore.core.features import Feature
+from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
-from gpucore.core.toolchain import Toolchain
+from gpucore.core.pool import Lease
+from gpucore.core.streams import on_queue
+from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
 from gpucore.registry import Backend, Unavailable, hookimpl
 
-__all__ = ["Backend", "Device", "DeviceInfo", "Feature", "Toolchain", "Unavailable", "hookimpl"]
+__all__ = [
+    "Array",
+    "Backend",
+    "Buffer",
+    "Device",
+    "DeviceInfo",
+    "Entry",
+    "Feature",
+    "Geometry",
+    "HostDevice",
+    "Launcher",
+    "Lease",
+    "Step",
+    "Toolchain",
+    "Unavailable",
+    "cache_dir",
+    "hookimpl",
+    "on_queue",
+    "quants",
+]

@@ -1,16 +1,275 @@
-"""An opened device."""
+"""An open device: the checks, accounting and error state that every backend shares."""
 
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from gpucore.core import dlpack
+from gpucore.core.buffer import Buffer
+from gpucore.core.driver import Driver, Mark, Queue, Step, ThreadState
+from gpucore.core.dtypes import Array, TypeLike, dtype_of, float32
+from gpucore.core.errors import CopyFailed, DeviceLost, Error, FeatureNotSupported, InvalidArgument, NotInitialized
+from gpucore.core.features import Feature
+from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
+from gpucore.core.pool import Allocation, Memory, Pool
+from gpucore.core.staging import Stager, Upload
+from gpucore.core.streams import Event, Stream, Timer, on_queue
+from gpucore.core.tensor import Tensor, shape_of
+from gpucore.core.units import parse_size
+
+T = TypeVar("T")
 
 
-class Device:
+class Device(Driver):
+    """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
+
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
+        self.id, self.backend, self.index, self.name = info.id, info.backend, info.index, info.name
+        self.level, self.features = info.level, info.features
+        self.driver_version, self.runtime_version = info.driver_version, info.runtime_version
+        self.problem: Error | None = None  # once set, every call raises it
+        self.local = ThreadState()
+        self.streams: list[Queue] = []  # the live ones beside the default
+        self.pool = Pool(self)
+        self.stager = Stager(self)
+        _open.add(self)
+
+    def supports(self, feature: str) -> bool:
+        return Feature(feature) in self.features
+
+    def need(self, feature: Feature) -> None:
+        if feature not in self.features:
+            raise FeatureNotSupported(f"{self.id} lacks {feature}; use gpucore.pick(require={{{feature!r}}})")
+
+    # Memory.
+
+    def allocate(self, nbytes: int, name: str = "buffer") -> Buffer:
+        """Uninitialised memory. `name` shows in `allocations()` and in errors."""
+        if type(nbytes) is not int or nbytes < 0:
+            nbytes = parse_size(nbytes)
+        if self.problem:
+            self.check()
+        if recording := self.local.recording:
+            return recording.allocate(nbytes, name)
+        return Buffer(self, self.pool.lease(nbytes, name), nbytes, name)
+
+    def empty(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
+        shape, dtype = shape_of(shape), dtype_of(dtype)
+        return Tensor(self.allocate(dtype.nbytes(shape), name), shape, dtype)
+
+    def zeros(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
+        return self.empty(shape, dtype, name).fill_bytes(0)
+
+    def asarray(self, values: Any, dtype: TypeLike | None = None, name: str = "tensor") -> Tensor:
+        """`values` as a tensor here. Host data is copied; what is already on this device is used as it is."""
+        wanted = None if dtype is None else dtype_of(dtype)
+        if not isinstance(values, Tensor) and hasattr(values, "__cuda_array_interface__"):
+            values = self.from_dlpack(values)
+        if isinstance(values, Tensor):
+            if wanted not in (None, values.dtype):
+                raise InvalidArgument(f"asarray does not convert {values} to {wanted}; use ops.cast")
+            return values.to(self)
+        try:
+            array = np.asarray(values)
+            wanted = wanted or dtype_of(array.dtype)
+            array = wanted.encode(array)
+        except Error:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"cannot make a tensor of this {type(values).__name__}: {error}") from error
+        tensor = self.empty(wanted.element_shape(array.shape), wanted, name)
+        tensor.buffer.write(tensor._matching(array))
+        return tensor
+
+    def from_dlpack(self, source: Any) -> Tensor:
+        """A tensor on the memory of another library's array. Read-only memory is copied, since kernels may write."""
+        buffer, shape, dtype, read_only = dlpack.adopt(self, source)
+        tensor = Tensor(buffer, shape, dtype)
+        return tensor.copy() if read_only else tensor
+
+    def pinned(self, shape: int | Sequence[int], dtype: TypeLike = float32) -> Array:
+        """An uninitialised host array that copies at the bus's full speed, and without waiting."""
+        shape, dtype = shape_of(shape), dtype_of(dtype)
+        nbytes = dtype.nbytes(shape)
+        memory = self.call(self.raw_pinned, nbytes) if nbytes else None
+        return np.ndarray(dtype.storage_shape(shape), dtype.storage, memory)
+
+    def upload(self, uploads: Sequence[Upload]) -> None:
+        """Fill buffers from a source such as a file, on several threads and in bounded host memory.
+
+        Each item is (buffer, offset, nbytes, fill), where `fill(out, position)` puts the next piece in a uint8 array.
+        """
+        self.refuse_recording("upload")
+        self.stager.upload(uploads)
+
+    def memory(self) -> Memory:
+        return self.pool.figures()
+
+    def allocations(self) -> list[Allocation]:
+        blocks = [lease.block for lease in self.pool.leases()]
+        return [Allocation(block.name, block.nbytes, block.time) for block in blocks]
+
+    def set_budget(self, budget: int | str | None) -> None:
+        """Refuse any allocation that would take `memory().used` past `budget`. None lifts it."""
+        self.pool.set_budget(None if budget is None else parse_size(budget))
+
+    def require_memory(self, nbytes: int, name: str) -> None:
+        """Raise now, with the figures, if `nbytes` more would not fit."""
+        self.pool.require(nbytes, name)
+
+    def release_cached(self) -> None:
+        """Give the pool's free blocks back to the driver."""
+        self.pool.trim()
+
+    # Work.
+
+    def submit(self, step: Step, *uses: Tensor | Buffer | None) -> None:
+        """Run `step`, a backend's own way of queueing work on `uses`, or record it if a graph is being recorded."""
+        leases = [(use.buffer if isinstance(use, Tensor) else use).hold() for use in uses if use is not None]
+        if recording := self.local.recording:
+            recording.add(step, leases)
+        else:
+            self.call(step)
+
+    def record(self) -> Graph:
+        """Within `with device.record() as graph:`, this thread's work is recorded instead of run."""
+        return Graph(self)
+
+    def stream(self) -> Stream:
+        return Stream(self)
+
+    def event(self) -> Event:
+        """The point that this thread's stream has been given work up to."""
+        return Event(self)
+
+    def wait(self, event: Event) -> None:
+        """Make later work on this thread's stream wait for `event`."""
+        self.refuse_recording("wait for an event")
+        if event.device is self:
+            self.call(self.raw_follow, event.mark)
+        else:
+            event.synchronize()
+
+    def timer(self) -> Timer:
+        return Timer(self)
+
+    def synchronize(self) -> None:
+        """Wait for the work on every stream."""
+        self.refuse_recording("synchronize")
+        self._wait_for_all()
+
+    def drain(self) -> None:
+        """`synchronize` for clean-up code: it never raises."""
+        with contextlib.suppress(Error):
+            self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        if not self.streams and self.local.queue is None:
+            return self.call(self.raw_synchronize)
+        for queue in [None, *self.streams]:
+            with on_queue(self, queue):
+                self.call(self.raw_synchronize)
+        return None
+
+    def mark_all(self) -> list[Mark]:
+        marks = []
+        for queue in [None, *self.streams]:
+            with on_queue(self, queue):
+                marks.append(self.call(self.raw_mark, False))
+        return marks
+
+    def before_reading(self) -> None:
+        """Outside any stream, a read sees the work of them all."""
+        self.refuse_recording("read to the host")
+        if self.streams and self.local.queue is None:
+            self._wait_for_all()
+
+    def refuse_recording(self, action: str) -> None:
+        if self.local.recording:
+            raise CopyFailed(f"cannot {action} while recording, since nothing has run yet; do it after a replay")
+
+    # Errors.
+
+    def check(self) -> None:
+        if self.problem:
+            raise type(self.problem)(self.problem.message)
+
+    def call(self, raw: Callable[..., T], *args: Any) -> T:
+        """Call into the backend, turning what it raises into a gpucore error."""
+        if self.problem:
+            self.check()
+        try:
+            return raw(*args)
+        except Exception as error:
+            raise self.failure(error) from error.__cause__ if isinstance(error, Error) else error
+
+    def failure(self, error: Exception) -> Error:
+        """The gpucore error for a backend's exception, noting it if it is fatal."""
+        failure = error if isinstance(error, Error) else self.raw_error(error)
+        if isinstance(failure, DeviceLost) and not self.problem:
+            self.problem = DeviceLost(f"{self.id} is lost until the process restarts; first cause: {failure.message}")
+        return failure
+
+    # The current device.
+
+    @property
+    def is_current(self) -> bool:
+        return active() is self
+
+    def set_current(self) -> None:
+        """Make this the thread's current device, until any enclosing `with device:` ends."""
+        _current.stack[-1] = self
+
+    def __enter__(self) -> Self:
+        _current.stack.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.stack.pop()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgument(f"a device cannot be pickled; pass {self.id!r}, and pick it in the other process")
+
+    def __repr__(self) -> str:
+        return f"<Device {self.id} {self.name}>"
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Device | None] = [None]
+
+
+plans: dict[Any, Any] = {}  # the implementation chosen for each kind of call to an op
+_current = _Current()
+_open: weakref.WeakSet[Device] = weakref.WeakSet()
 
 
 def active() -> Device | None:
-    return None
+    """The device that this thread has made current, if any."""
+    return _current.stack[-1]
 
 
 def forget_dispatch() -> None:
-    pass
+    """Make every device choose its implementations afresh."""
+    plans.clear()
+
+
+def _after_fork() -> None:
+    for device in _open:
+        device.pool.lock, device.stager.lock = threading.Lock(), threading.Lock()  # their holders did not come along
+        if not device.fork_safe:
+            device.problem = NotInitialized(
+                f"{device.id} was opened before this process forked, and its driver does not survive that; "
+                'start workers with multiprocessing.get_context("spawn")'
+            )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -38,6 +38,10 @@ class DType:
     def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], self.nbytes(shape[-1:])) if self.quantized else shape
 
+    def element_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        """Undo `storage_shape`."""
+        return (*stored[:-1], stored[-1] // self.itemsize * self.block) if self.quantized else stored
+
     def encode(self, values: Array) -> Array:
         """`values` as this type stores them, contiguous. Quantised types take their blocks as bytes."""
         if self.quantized and values.dtype != np.uint8:
@@ -95,6 +99,7 @@ q6_k = _define("q6_k", "uint8", 256, 210)
 iq4_nl = _define("iq4_nl", "uint8", 32, 18)
 iq4_xs = _define("iq4_xs", "uint8", 256, 136)
 
+ALL = tuple(_BY_NAME.values())
 _BY_NUMPY = {dtype.storage: dtype for dtype in _BY_NAME.values() if dtype.storage.name == dtype.name}
 
 

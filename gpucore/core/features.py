@@ -35,7 +35,9 @@ class Feature(str):
 
 def feature_set(features: Iterable[str] | str) -> frozenset[Feature]:
     """Features from one name or several."""
-    return frozenset(map(Feature, features if isinstance(features, Iterable) and not isinstance(features, str) else [features]))
+    return frozenset(
+        map(Feature, features if isinstance(features, Iterable) and not isinstance(features, str) else [features])
+    )
 
 
 _STANDARD = [name.lower() for name in Feature.__annotations__]

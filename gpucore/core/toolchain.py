@@ -1,9 +1,18 @@
 """What a backend supplies so that kernel source compiles for it."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import attrs
+
+from gpucore.core.dtypes import DType
+
+if TYPE_CHECKING:
+    from gpucore.core.pool import Lease
 
 Language: TypeAlias = Literal["cuda", "opencl"]
+Geometry: TypeAlias = tuple[int, int, int, int, int, int, int]  # grid xyz, block xyz, dynamic shared bytes
 
 
 class Toolchain(ABC):
@@ -15,7 +24,48 @@ class Toolchain(ABC):
     prelude: str = ""  # source put before the common header
     warp_width: int = 1
     compatible: tuple[str, ...] = ()  # other targets whose binaries also run here, best first
+    forward: str | None = None  # a target whose binaries also run on hardware newer than this
 
     @abstractmethod
     def compile(self, source: str, options: tuple[str, ...]) -> bytes:
         """A binary for `source`, or raise CompileFailed with the compiler's log."""
+
+    def serves(self, claim: str) -> bool:
+        """Whether this target is among those that a source's `// targets:` line claims, such as "sm_80+"."""
+        return claim in (self.language, self.target)
+
+
+@attrs.frozen
+class Parameter:
+    """One parameter of a kernel, and where its bytes lie among the packed arguments."""
+
+    name: str
+    declared: str  # its type as written
+    dtype: DType | None  # of the value, or of the elements pointed at; None for void
+    pointer: bool
+    offset: int
+    size: int
+    alignment: int = 1  # that a pointer's target needs
+    optional: bool = False  # a pointer that may be None
+
+
+@attrs.frozen
+class Entry:
+    """A kernel within a binary."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    overlap: bool = False  # it may start before the kernel ahead of it ends
+
+
+class Launcher(ABC):
+    """A kernel loaded on a device, with the limits that the core checks for it."""
+
+    max_threads: int  # in a block
+    max_block: tuple[int, ...] = (1024, 1024, 64)
+    max_grid: tuple[int, ...] = (2**31 - 1, 65535, 65535)
+    max_shared: int = 0  # dynamic bytes
+
+    @abstractmethod
+    def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> None:
+        """Queue one run. In `arguments` a pointer is `raw_address` plus the offset; `leases` has each pointer's memory."""

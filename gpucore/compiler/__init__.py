@@ -1,0 +1,1 @@
+"""Kernels: their source, signatures, binaries and launches."""

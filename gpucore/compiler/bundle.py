@@ -1,0 +1,53 @@
+"""Binaries built ahead of time: a zip file with one member for each program and target."""
+
+import io
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from gpucore.compiler.cache import write_whole
+from gpucore.core.errors import FileFormat
+from gpucore.core.toolchain import Toolchain
+
+_FORMAT = b"gpucore bundle 1"
+_binaries: dict[str, bytes] = {}  # by "program key/target"
+
+
+def load_bundle(path: str | os.PathLike[str]) -> None:
+    """Take kernels from a file that `gpucore compile` wrote, instead of compiling them."""
+    import zipfile
+    import zlib
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.comment != _FORMAT:
+                raise zipfile.BadZipFile("it is of another kind, or from a later gpucore")
+            _binaries.update({name: archive.read(name) for name in archive.namelist()})
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileFormat(f"cannot read the kernel bundle {path}: {error}; make it with `gpucore compile`") from error
+
+
+def save_bundle(path: Path, binaries: Mapping[tuple[str, str], bytes]) -> None:
+    import zipfile
+
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.comment = _FORMAT
+        for (key, target), binary in sorted(binaries.items()):
+            archive.writestr(f"{key}/{target}", binary)
+    try:
+        write_whole(path, content.getvalue())
+    except OSError as error:
+        raise FileFormat(f"cannot write {path}: {error.strerror}") from error
+
+
+def find(key: str, toolchain: Toolchain) -> bytes | None:
+    _load_named(os.environ.get("GPUCORE_BUNDLE", ""))
+    names = (f"{key}/{target}" for target in (toolchain.target, *toolchain.compatible))
+    return next((_binaries[name] for name in names if name in _binaries), None)
+
+
+@cache
+def _load_named(paths: str) -> None:
+    for path in filter(None, paths.split(os.pathsep)):
+        load_bundle(path)

@@ -1,0 +1,73 @@
+"""Binaries on disk. Entries are written whole and checked when read, so processes share the folder with no lock."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from gpucore.core.units import parse_size
+
+DEFAULT_SIZE = "512MiB"
+_DIGEST = hashlib.sha256().digest_size
+
+
+def cache_dir() -> Path:
+    """Where gpucore keeps what it can rebuild."""
+    if chosen := os.environ.get("GPUCORE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("gpucore")
+
+
+def fingerprint(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def fetch(key: str) -> bytes | None:
+    path = cache_dir() / "kernels" / key
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    binary = entry[_DIGEST:]
+    if entry[:_DIGEST] != _checksum(key, binary):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return binary
+
+
+def store(key: str, binary: bytes) -> None:
+    """Keep `binary` if the disk allows: a cache that cannot be written only costs time."""
+    folder = cache_dir() / "kernels"
+    limit = parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        write_whole(folder / key, _checksum(key, binary) + binary)
+        _prune(folder, limit)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Others see the old file or the new one, never a part."""
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _checksum(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
+def _prune(folder: Path, limit: int) -> None:
+    # Only names that we made: the user may have pointed the cache at a folder with files of their own.
+    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 2 * _DIGEST + "*")]
+    excess = sum(status.st_size for status, _ in entries) - limit
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= status.st_size

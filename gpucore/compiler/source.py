@@ -1,0 +1,133 @@
+"""Kernel source: includes inlined, constants defined, and lines that still point at the user's own."""
+
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+import gpucore_kernels
+from gpucore.core.dtypes import DType, dtype_of
+from gpucore.core.errors import CompileFailed, FileFormat, InvalidArgument
+from gpucore.core.toolchain import Language
+
+PORTABLE_KERNELS = Path(gpucore_kernels.__file__).parent
+
+_INCLUDE = re.compile(r'[ \t]*#[ \t]*include[ \t]*"([^"]+)"')
+_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_C_TYPES = {"float16": "half", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "uint8_t"}
+
+
+def without_comments(text: str) -> str:
+    """`text` with blanks for its comments, so that every position stays."""
+    return _COMMENT_OR_STRING.sub(lambda m: m[0] if m[0][0] == '"' else re.sub(r"[^\n]", " ", m[0]), text)
+
+
+@attrs.frozen
+class Source:
+    """The text of a kernel file or string, with everything it includes."""
+
+    label: str
+    text: str
+    files: Mapping[str, str]  # each part as written, by label
+
+    @classmethod
+    def from_string(cls, text: str, include_dirs: Sequence[str | os.PathLike[str]] = (), label: str = "source") -> Self:
+        files: dict[str, str] = {}
+        folders = [*map(Path, include_dirs), PORTABLE_KERNELS]
+        return cls(label, _inline(text, label, folders, files, ()), files)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], include_dirs: Sequence[str | os.PathLike[str]] = ()) -> Self:
+        path = Path(path)
+        return cls.from_string(_read(path), [path.parent, *include_dirs], path.name)
+
+    @property
+    def language(self) -> Language | None:
+        """The one dialect it is written in, or None for the portable subset."""
+        code = without_comments(self.text)
+        if re.search(r"\bKERNEL\b", code):
+            return None
+        return "cuda" if "__global__" in code else "opencl"
+
+    def declared(self, key: str) -> list[list[str]]:
+        """The words of each `// key: ...` line in the main file."""
+        return [line.split() for line in re.findall(rf"^// {key}:(.*)$", self.files[self.label], re.MULTILINE)]
+
+    def variants(self) -> Iterator[dict[str, str]]:
+        """The constants to build ahead of time: each combination on each `// variants: T=float,half N=1,2` line."""
+        for words in self.declared("variants") or [[]]:
+            choices = {name: values.split(",") for name, _, values in (word.partition("=") for word in words)}
+            for values in itertools.product(*choices.values()):
+                yield dict(zip(choices, values, strict=True))
+
+    def quote(self, log: str) -> str:
+        """The first line of source that a compiler's log points at."""
+        for label, line in re.findall(r"([\w.+-]+)[:(](\d+)[:)]", log[max(0, log.rfind("\n", 0, log.find("error"))) :]):
+            if 0 < int(line) <= len(lines := self.files.get(label, "").split("\n")) and label in self.files:
+                return f"{label}, line {line}: {lines[int(line) - 1].strip()}\n"
+        return ""
+
+
+@cache
+def common_header() -> str:
+    return Source.from_file(PORTABLE_KERNELS / "common.cuh").text
+
+
+def c_constants(constants: Mapping[str, Any]) -> dict[str, str]:
+    """Each constant as C text. Element types become their C names, and strings stand as they are."""
+    return {name: _c_value(name, value) for name, value in sorted(constants.items())}
+
+
+def _c_value(name: str, value: Any) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise InvalidArgument(f"{name!r} cannot name a constant")
+    if isinstance(value, DType | np.dtype | type):
+        dtype = dtype_of(value)
+        return _C_TYPES.get(dtype.name, f"{dtype.storage.name}_t")
+    if isinstance(value, int | np.integer | np.bool_):
+        return str(int(value)) if value >= 0 else f"({int(value)})"
+    if isinstance(value, float | np.floating) and math.isfinite(value):
+        return f"({float(value)!r}f)"
+    if isinstance(value, str) and value.isprintable() and not value.endswith("\\"):
+        return value
+    raise InvalidArgument(f"constant {name} must be a finite number, an element type or one line of C, not {value!r}")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FileFormat(f"cannot read kernel source {path}: {error}") from error
+
+
+def _inline(text: str, label: str, folders: list[Path], files: dict[str, str], within: tuple[Path, ...]) -> str:
+    text = files[label] = text.replace("\r\n", "\n")
+    name = re.sub(r'["\\\n]', "_", label)
+    lines = [f'#line 1 "{name}"']
+    code = without_comments(text)
+    for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True), 1):
+        if not (include := _INCLUDE.match(bare)):
+            lines.append("" if _ONCE.match(bare) else line)
+            continue
+        path = next((path.resolve() for folder in folders if (path := folder / include[1]).is_file()), None)
+        if path is None:
+            raise CompileFailed(
+                f"{label}, line {number}: {include[1]} is not in {', '.join(map(str, folders))}; "
+                "pass its folder in include_dirs, or use <...> for one of the compiler's own headers"
+            )
+        if path not in within:
+            lines.append(_inline(_read(path), path.name, [path.parent, *folders], files, (*within, path)))
+        lines.append(f'#line {number + 1} "{name}"')
+    if _ONCE.search(code):
+        guard = f"GPUCORE_ONCE_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        lines = [f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"]
+    return "\n".join(lines)

@@ -1,0 +1,158 @@
+"""Bytes on a device."""
+
+import operator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from gpucore.core.driver import Handle
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import CopyFailed, InvalidArgument, InvalidBuffer
+from gpucore.core.pool import Lease
+from gpucore.core.staging import STAGED
+
+if TYPE_CHECKING:
+    from gpucore.core.device import Device
+
+
+class Buffer:
+    """Memory from `device.allocate`. It is freed when dropped, by `free()`, or on leaving a `with` block."""
+
+    __slots__ = ("__weakref__", "device", "lease", "name", "nbytes")
+
+    def __init__(self, device: "Device", lease: Lease, nbytes: int, name: str) -> None:
+        self.device = device
+        self.lease: Lease | None = lease
+        self.nbytes = nbytes
+        self.name = name
+
+    @property
+    def valid(self) -> bool:
+        return self.lease is not None and not self.device.problem
+
+    @property
+    def handle(self) -> Handle:
+        """The backend's own pointer or object."""
+        return self.hold().block.handle
+
+    def free(self) -> None:
+        """End this buffer. Its memory lives on while a graph or another library uses it."""
+        self.lease = None
+
+    def hold(self) -> Lease:
+        """The lease, which keeps the memory for as long as the caller keeps it."""
+        lease = self.lease
+        if lease is None:
+            raise InvalidBuffer(f"{self.name} ({self.nbytes} bytes on {self.device.id}) was used after it was freed")
+        return lease
+
+    def write(self, data: Any, offset: int = 0, *, wait: bool = True) -> None:
+        """Copy the bytes of `data` here.
+
+        With `wait=False` the copy is only queued, so `data` must stay unchanged until the stream reaches it. Such a
+        copy overlaps other streams if `data` is pinned, and a graph repeats it from `data` at each replay.
+        """
+        source, device = _host_bytes(data), self.device
+        lease = self._span(offset, source.size, "write")
+        if not source.size:
+            return
+        if not wait:
+            device.submit(partial(device.raw_write_later, lease.block.handle, offset, source), self)
+        elif recording := device.local.recording:
+            self.copy_from(recording.constant(source), offset)
+        elif source.size >= STAGED and device.stager.useful:
+            device.upload([(self, offset, source.size, lambda out, at: np.copyto(out, source[at : at + out.size]))])
+        else:
+            device.call(device.raw_write, lease.block.handle, offset, source)
+            if device.streams:  # they may use it next
+                device.call(device.raw_synchronize)
+
+    def read(self, nbytes: int | None = None, offset: int = 0, *, out: Any = None, wait: bool = True) -> Any:
+        """Copy to the host: into `out`, which is returned, or else as bytes. `wait=False` only queues the copy."""
+        device = self.device
+        if out is None:
+            if not wait:
+                raise InvalidArgument("a read that does not wait needs `out`")
+            nbytes = max(0, self.nbytes - _count(offset, "offset")) if nbytes is None else nbytes
+            self._span(offset, nbytes, "read")
+            return self.read(offset=offset, out=np.empty(nbytes, np.uint8)).tobytes()
+        target = _host_bytes(out, writable=True)
+        if nbytes is not None and _count(nbytes, "nbytes") > target.size:
+            raise CopyFailed(f"cannot read {nbytes} bytes into `out`, which holds {target.size}")
+        target = target[:nbytes]
+        lease = self._span(offset, target.size, "read")
+        if not target.size:
+            return out
+        if not wait:
+            device.submit(partial(device.raw_read_later, lease.block.handle, offset, target), self)
+            return out
+        device.before_reading()
+        if target.size >= STAGED and device.stager.useful:
+            device.stager.download(lease, offset, target)
+        else:
+            device.call(device.raw_read, lease.block.handle, offset, target)
+        return out
+
+    def copy_from(self, source: "Buffer", offset: int = 0, source_offset: int = 0, nbytes: int | None = None) -> None:
+        """Queue a copy from a buffer of the same device."""
+        device = self.device
+        if not isinstance(source, Buffer):
+            raise InvalidArgument(f"copy_from takes a Buffer, not {type(source).__name__}; use write for host data")
+        if source.device is not device:
+            raise InvalidBuffer(f"{source.name} is on {source.device.id}, not {device.id}; move it with Tensor.to")
+        nbytes = max(0, source.nbytes - _count(source_offset, "offset")) if nbytes is None else nbytes
+        origin, target = source._span(source_offset, nbytes, "copy"), self._span(offset, nbytes, "copy")
+        if origin is target and abs(offset - source_offset) < nbytes:
+            between = device.allocate(nbytes, name="overlapping copy")
+            between.copy_from(source, 0, source_offset, nbytes)
+            self.copy_from(between, offset)
+        elif nbytes:
+            step = partial(device.raw_copy, target.block.handle, offset, origin.block.handle, source_offset, nbytes)
+            device.submit(step, self, source)
+
+    def fill(self, byte: int = 0, offset: int = 0, nbytes: int | None = None) -> None:
+        if _count(byte, "byte") not in range(256):
+            raise InvalidArgument(f"a byte is 0 to 255, not {byte}")
+        nbytes = max(0, self.nbytes - _count(offset, "offset")) if nbytes is None else nbytes
+        lease = self._span(offset, nbytes, "fill")
+        if nbytes:
+            self.device.submit(partial(self.device.raw_fill, lease.block.handle, offset, nbytes, byte), self)
+
+    def _span(self, offset: int, nbytes: int, verb: str) -> Lease:
+        self.device.check()
+        lease = self.hold()
+        if not 0 <= _count(offset, "offset") <= offset + _count(nbytes, "nbytes") <= self.nbytes:
+            raise CopyFailed(f"cannot {verb} {nbytes} bytes at offset {offset}: {self.name} holds {self.nbytes}")
+        return lease
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgument("device memory cannot be pickled or copied this way; use .numpy() or .copy()")
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self.name!r}, {self.nbytes} bytes on {self.device.id}{'' if self.lease else ', freed'}>"
+
+
+def _count(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{name} must be a whole number, not {value!r}") from None
+
+
+def _host_bytes(data: Any, writable: bool = False) -> Array:
+    try:
+        array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))
+        if writable and not (array.flags.c_contiguous and array.flags.writeable):
+            raise InvalidArgument("`out` must be writable and contiguous")
+        return array.ravel().view(np.uint8)
+    except InvalidArgument:
+        raise
+    except TypeError:
+        raise InvalidArgument(f"host data is bytes or an array of numbers, not {type(data).__name__}") from None

@@ -1,0 +1,45 @@
+"""A device whose memory is the host's."""
+
+import ctypes
+
+import numpy as np
+
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+class HostDevice(Device):
+    """A base for backends with Feature.HOST_VIEW that run each piece of work at once. Handles are uint8 arrays."""
+
+    fork_safe = True
+
+    def raw_allocate(self, nbytes: int) -> Array:
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        return memory[start : start + nbytes]
+
+    def raw_release(self, handle: Array) -> None:
+        pass
+
+    def raw_write(self, handle: Array, offset: int, data: Array) -> None:
+        handle[offset : offset + data.size] = data
+
+    def raw_read(self, handle: Array, offset: int, out: Array) -> None:
+        out[:] = handle[offset : offset + out.size]
+
+    def raw_copy(self, target: Array, target_offset: int, source: Array, source_offset: int, nbytes: int) -> None:
+        target[target_offset : target_offset + nbytes] = source[source_offset : source_offset + nbytes]
+
+    def raw_fill(self, handle: Array, offset: int, nbytes: int, byte: int) -> None:
+        handle[offset : offset + nbytes] = byte
+
+    def raw_free_memory(self) -> int | None:
+        return None
+
+    def raw_synchronize(self) -> None:
+        pass
+
+    def raw_adopt(self, address: int, nbytes: int) -> Array:
+        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)

@@ -1,0 +1,283 @@
+"""A device's memory: the cache of free blocks, the budget, and the record of what is in use.
+
+Memory is in use for as long as its Lease lives. A dead lease's weak reference lands on a list, which the next call
+settles. Each change to the books is a run of statements with no call in it, so an interrupt cannot split one.
+"""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from gpucore.core.driver import Handle, Mark
+from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
+from gpucore.core.units import format_size
+
+if TYPE_CHECKING:
+    from gpucore.core.device import Device
+
+LARGE = 1 << 20  # from this size a dropped block is settled at once, so that the driver can have it back
+MAX_CACHED = 2 << 30
+
+
+@attrs.frozen
+class Memory:
+    """A device's memory, in bytes."""
+
+    total: int
+    free: int  # that the driver could still give
+    used: int  # by live buffers
+    cached: int  # held for reuse, and given up on demand
+    peak: int
+    budget: int | None
+
+    @property
+    def available(self) -> int:
+        """The most that could be allocated now."""
+        room = self.free + self.cached
+        return room if self.budget is None else max(0, min(room, self.budget - self.used))
+
+
+@attrs.frozen
+class Allocation:
+    name: str
+    nbytes: int
+    time: float  # when it was made, as `time.time()`
+
+    @property
+    def size(self) -> int:
+        return self.nbytes
+
+
+class Block:
+    """One allocation from the driver."""
+
+    __slots__ = ("address", "exported", "handle", "name", "nbytes", "size", "ticket", "time")
+    name: str
+    nbytes: int
+    time: float
+    ticket: "weakref.ref[Lease]"
+
+    def __init__(self, handle: Handle, address: int, size: int) -> None:
+        self.handle, self.address, self.size = handle, address, size
+        self.exported = False  # streams that we cannot see may use it, so it is never reused
+
+
+class Lease:
+    """The right to use a block. Buffers, graphs and other libraries' arrays each hold it."""
+
+    __slots__ = ("__weakref__", "block")
+    block: Block
+
+
+def block_size(nbytes: int) -> int:
+    """Round up by at most a sixteenth, or 2 MiB, so that near sizes share blocks."""
+    if nbytes <= 4096:
+        return (nbytes + 255) & -256 or 256
+    step = 1 << min(nbytes.bit_length() - 5, 21)
+    return (nbytes + step - 1) & -step
+
+
+class Pool:
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        self.used = self.cached = self.peak = 0
+        self.budget: int | None = None
+        self._limit = device.info.memory
+        self._largest = device.info.max_allocation or device.info.memory
+        self._max_cached = min(device.info.memory // 8, MAX_CACHED)
+        self._live: dict[int, Block] = {}  # by the id of its ticket
+        self._dropped: list[weakref.ref[Lease]] = []
+        self._drop_small = self._dropped.append
+        self._free: defaultdict[int, list[Block]] = defaultdict(list)
+        self._unfenced: list[Block] = []  # dropped while other streams ran
+        self._fenced: list[tuple[list[Mark], list[Block]]] = []  # free once these marks pass
+        self._holds = 0
+
+    def lease(self, nbytes: int, name: str) -> Lease:
+        size = block_size(nbytes)
+        lease = Lease()
+        ticket = weakref.ref(lease, self._drop_small if size < LARGE else self._drop_large)
+        key, now = id(ticket), time.time()
+        with self.lock:
+            if self._dropped:
+                self._settle()
+            used = self.used + nbytes
+            if used > self._limit or nbytes > self._largest:
+                raise self._refusal(nbytes, name)
+            blocks = self._free[size]
+            if not blocks:
+                self._stock(size, nbytes, name)
+            block = lease.block = self._live[key] = blocks[-1]
+            del blocks[-1]
+            block.name, block.nbytes, block.time, block.ticket = name, nbytes, now, ticket
+            self.used = used
+            self.cached -= size
+            if used > self.peak:
+                self.peak = used
+        return lease
+
+    def figures(self) -> Memory:
+        with self.lock:
+            self._settle()
+            return self._figures()
+
+    def leases(self) -> list[Lease]:
+        with self.lock:
+            self._settle()
+            return [lease for block in self._live.values() if (lease := block.ticket())]
+
+    def require(self, nbytes: int, name: str) -> None:
+        with self.lock:
+            self._settle()
+            if nbytes > self._figures().available:
+                raise self._shortage(nbytes, name)
+
+    def set_budget(self, budget: int | None) -> None:
+        total = self.device.info.memory
+        limit = total if budget is None else min(budget, total)
+        with self.lock:
+            self._settle()
+            if self.used > limit:
+                raise BudgetExceeded(
+                    f"{self.device.info.id} already uses {format_size(self.used)}, over a budget of "
+                    f"{format_size(limit)}; free some first"
+                )
+            self.budget, self._limit = budget, limit
+            self._shrink(limit - self.used)
+
+    def trim(self) -> None:
+        with self.lock:
+            self._settle()
+            self._shrink(0)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Release nothing meanwhile: freeing waits for the device, which a driver may forbid during capture."""
+        with self.lock:
+            self._holds += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._holds -= 1
+
+    def _drop_large(self, ticket: "weakref.ref[Lease]") -> None:
+        self._dropped.append(ticket)
+        if not self.lock.locked():  # the collector may have stopped this very thread inside the lock
+            with self.lock, contextlib.suppress(Error):
+                self._settle()
+
+    def _settle(self) -> None:
+        dropped, live = self._dropped, self._live
+        while dropped:
+            key = id(dropped[0])
+            if key not in live:  # its allocation failed
+                del dropped[0]
+                continue
+            block = live[key]
+            home = self._free[-1 if block.exported else block.size] if not self.device.streams else self._unfenced
+            del dropped[0], live[key]
+            self.used -= block.nbytes
+            self.cached += block.size
+            home += (block,)
+            if block.exported:
+                self._release(home)
+        if self.cached > self._max_cached:
+            self._shrink(self._max_cached)
+
+    def _stock(self, size: int, nbytes: int, name: str) -> None:
+        """See that there is a free block of `size`."""
+        self._unfence(wait=False)
+        if self._free[size]:
+            return
+        self._shrink(self._limit - self.used - size)
+        try:
+            self._allocate(size)
+        except OutOfMemory:
+            if not self.cached:
+                raise self._shortage(nbytes, name) from None
+            self._shrink(0)
+            try:
+                self._allocate(size)
+            except OutOfMemory:
+                raise self._shortage(nbytes, name) from None
+
+    def _allocate(self, size: int) -> None:
+        block, home, device = Block(None, 0, size), self._free[size], self.device
+        try:
+            block.handle = device.call(device.raw_allocate, min(size, self._largest))
+            block.address = device.raw_address(block.handle)
+        finally:
+            if block.handle is not None:
+                home += (block,)
+                self.cached += size
+
+    def _unfence(self, wait: bool) -> None:
+        """Free the blocks that no stream can still be using."""
+        device = self.device
+        if device.problem:
+            self._fenced, self._unfenced = [([], blocks) for _, blocks in [*self._fenced, ([], self._unfenced)]], []
+        if self._unfenced:
+            batch = device.mark_all(), self._unfenced
+            self._fenced += (batch,)
+            self._unfenced = []
+        while self._fenced and all(device.call(device.raw_passed, mark, wait) for mark in self._fenced[0][0]):
+            blocks = self._fenced[0][1]
+            while blocks:
+                block = blocks[-1]
+                self._free[-1 if block.exported else block.size] += (block,)
+                del blocks[-1]
+            del self._fenced[0]
+
+    def _shrink(self, keep: int) -> None:
+        """Give blocks back to the driver, largest first, until at most `keep` bytes are cached."""
+        if self.cached <= keep or self._holds:
+            return
+        self._unfence(wait=True)
+        for size in sorted(self._free, reverse=True):
+            while self._free[size] and self.cached > keep:
+                self._release(self._free[size])
+
+    def _release(self, blocks: list[Block]) -> None:
+        if self._holds:
+            return
+        block, device = blocks[-1], self.device
+        del blocks[-1]
+        self.cached -= block.size
+        with contextlib.suppress(Error):  # clean-up is quiet; a fatal error is noted for the next call
+            device.call(device.raw_release, block.handle)
+        block.handle = None
+
+    def _figures(self) -> Memory:
+        device = self.device
+        total = device.info.memory
+        ours = max(0, total - self.used - self.cached)
+        free: Any = 0 if device.problem else device.call(device.raw_free_memory)
+        return Memory(total, ours if free is None else min(free, ours), self.used, self.cached, self.peak, self.budget)
+
+    def _refusal(self, nbytes: int, name: str) -> Error:
+        if self.used + nbytes > self._limit:
+            return self._shortage(nbytes, name)
+        return OutOfMemory(
+            f"{name} needs {format_size(nbytes)}, but one buffer on {self.device.info.id} holds at most "
+            f"{format_size(self._largest)}; split the data"
+        )
+
+    def _shortage(self, nbytes: int, name: str) -> Error:
+        need = f"{name} needs {format_size(nbytes)} on {self.device.info.id}, with {format_size(self.used)} in use"
+        if self.budget is not None and self.used + nbytes > self.budget:
+            return BudgetExceeded(
+                f"{need} of a budget of {format_size(self.budget)}; free some, or raise it with set_budget"
+            )
+        memory = self._figures()
+        return OutOfMemory(
+            f"{need} and {format_size(memory.available)} available of {format_size(memory.total)}; "
+            "free some, or use less data or a larger device"
+        )

@@ -1,0 +1,88 @@
+"""Large copies. One thread cannot fill the bus, so several pass pieces through pinned memory, each on its own stream."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from gpucore.core.driver import Handle, Queue
+from gpucore.core.dtypes import Array
+from gpucore.core.pool import Lease
+from gpucore.core.streams import on_queue
+
+if TYPE_CHECKING:
+    from gpucore.core.buffer import Buffer
+    from gpucore.core.device import Device
+
+PIECE = 4 << 20
+STAGED = 4 * PIECE  # smaller copies go straight to the driver
+MAX_LANES = 16
+
+Fill: TypeAlias = Callable[[Array, int], object]  # puts the source's bytes from a position on into a uint8 array
+Upload: TypeAlias = tuple["Buffer", int, int, Fill]  # target, offset, bytes, source
+Job: TypeAlias = Callable[[Array], None]  # moves one piece through the host memory it is given
+
+
+class Stager:
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self.lock = threading.Lock()
+        self._lanes: dict[int, tuple[Queue, Array]] = {}
+
+    @cached_property
+    def useful(self) -> bool:
+        """Whether pinned memory copies faster than any other."""
+        return self.device.call(self.device.raw_pinned, 1) is not None
+
+    def upload(self, uploads: Sequence[Upload]) -> None:
+        device = self.device
+
+        def move(handle: Handle, offset: int, fill: Fill, start: int, nbytes: int, stage: Array) -> None:
+            fill(stage[:nbytes], start)
+            device.call(device.raw_write_later, handle, offset + start, stage[:nbytes])
+            device.call(device.raw_synchronize)
+
+        leases = [buffer._span(offset, nbytes, "write") for buffer, offset, nbytes, _ in uploads]
+        self._run(
+            [
+                partial(move, lease.block.handle, offset, fill, start, min(PIECE, nbytes - start))
+                for lease, (_, offset, nbytes, fill) in zip(leases, uploads, strict=True)
+                for start in range(0, nbytes, PIECE)
+            ]
+        )
+
+    def download(self, lease: Lease, offset: int, out: Array) -> None:
+        def move(start: int, stage: Array) -> None:
+            piece = out[start : start + PIECE]
+            self.device.call(self.device.raw_read, lease.block.handle, offset + start, stage[: piece.size])
+            np.copyto(piece, stage[: piece.size])
+
+        self._run([partial(move, start) for start in range(0, out.size, PIECE)])
+
+    def _run(self, jobs: list[Job]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.device.call(self.device.raw_synchronize)  # the lanes' streams know nothing of earlier work
+        lanes = max(1, min(len(jobs), os.cpu_count() or 1, MAX_LANES))
+        waiting = iter(jobs)
+        with self.lock, ThreadPoolExecutor(lanes, "gpucore-copy") as threads:
+            try:
+                for lane in [threads.submit(self._work, lane, waiting, jobs) for lane in range(lanes)]:
+                    lane.result()
+            finally:
+                jobs.clear()  # after an interrupt, each lane stops at its next piece
+
+    def _work(self, lane: int, waiting: Iterator[Job], jobs: list[Job]) -> None:
+        if lane not in self._lanes:
+            self._lanes[lane] = self.device.call(self.device.raw_queue), self.device.pinned(PIECE, np.uint8)
+        queue, stage = self._lanes[lane]
+        try:
+            with on_queue(self.device, queue):
+                for job in waiting:
+                    job(stage)
+        except BaseException:
+            jobs.clear()
+            raise

@@ -1,0 +1,115 @@
+"""Queues of work that can overlap, the events that order them, and a timer."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+from gpucore.core.driver import Queue
+from gpucore.core.errors import Error, InvalidArgument, NotInitialized
+
+if TYPE_CHECKING:
+    from gpucore.core.device import Device
+
+
+@contextlib.contextmanager
+def on_queue(device: "Device", queue: Queue) -> Iterator[None]:
+    """Send this thread's work to a native stream."""
+    before = device.local.queue
+    try:
+        device.local.queue = queue
+        yield
+    finally:
+        device.local.queue = before
+
+
+class Event:
+    """A point in a stream's work, from `device.event()` or `stream.event()`."""
+
+    def __init__(self, device: "Device", timed: bool = False) -> None:
+        device.refuse_recording("make an event")
+        self.device = device
+        self.mark = device.call(device.raw_mark, timed)
+
+    @property
+    def done(self) -> bool:
+        return self.device.call(self.device.raw_passed, self.mark, False)
+
+    def synchronize(self) -> None:
+        self.device.call(self.device.raw_passed, self.mark, True)
+
+
+class Stream:
+    """A queue of its own. Within `with stream:`, this thread's work on the device goes there.
+
+    It starts after the work queued so far. On a device without Feature.STREAMS, all work simply runs in order.
+    """
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self._queue = device.call(device.raw_queue)
+        self._outer: dict[int, list[Queue]] = {}  # by thread
+        self._close = weakref.finalize(self, _retire, device, self._queue)
+        self._close.atexit = False
+        if self._queue is not None:
+            device.streams.append(self._queue)
+            self.wait(device.event())
+
+    def event(self) -> Event:
+        with self:
+            return self.device.event()
+
+    def wait(self, event: Event) -> None:
+        """Make this stream's later work wait for `event`, without blocking the host."""
+        with self:
+            self.device.wait(event)
+
+    def synchronize(self) -> None:
+        self.event().synchronize()
+
+    def close(self) -> None:
+        """Wait for its work and end it. Dropping it does the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        if not self._close.alive:
+            raise NotInitialized("this stream was closed")
+        self._outer.setdefault(threading.get_ident(), []).append(self.device.local.queue)
+        self.device.local.queue = self._queue
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.device.local.queue = self._outer[threading.get_ident()].pop()
+
+
+def _retire(device: "Device", queue: Queue) -> None:
+    with on_queue(device, queue), contextlib.suppress(Error):
+        device.call(device.raw_synchronize)
+    with contextlib.suppress(ValueError):
+        device.streams.remove(queue)
+
+
+class Timer:
+    """Measures the device's time for the work queued within `with device.timer() as timer:`."""
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self._events: list[Event] = []
+
+    def __enter__(self) -> Self:
+        self._events = [Event(self.device, timed=True)]
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self._events.append(Event(self.device, timed=True))
+
+    @property
+    def seconds(self) -> float:
+        """Waits for that work to end."""
+        if len(self._events) != 2:
+            raise InvalidArgument("a timer is read after its `with` block")
+        start, end = self._events
+        end.synchronize()
+        return self.device.call(self.device.raw_elapsed, start.mark, end.mark)

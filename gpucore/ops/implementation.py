@@ -1,0 +1,91 @@
+"""One way to run an op, and what it needs."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array, DType, bfloat16
+from gpucore.core.features import Feature, feature_set
+from gpucore.core.info import Level
+from gpucore.core.tensor import Tensor
+from gpucore.ops.operands import transform
+
+Call: TypeAlias = SimpleNamespace  # an op's arguments by name, with `out` (None if not given) and `device`
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Implementation:
+    name: str
+    run: Callable[..., Any]
+    backend: str | None = None
+    features: frozenset[Feature] = attrs.field(default=frozenset(), converter=feature_set)
+    min_level: Level | None = None
+    when: Callable[[Call], object] | None = None
+    priority: int = 0
+    tolerance: float = 0  # where it is coarser than its result's type, as with int8 or fp16 arithmetic
+
+    def unfit_device(self, device: Device) -> str:
+        """Why it cannot run on `device`, or "" if it can."""
+        if self.backend not in (None, device.backend):
+            return f"is for the {self.backend} backend"
+        if missing := self.features - device.features:
+            return f"needs {', '.join(sorted(missing))}"
+        if self.min_level and device.level < self.min_level:
+            return "needs level {}.{}".format(*self.min_level)
+        return ""
+
+    def unfit(self, call: Call) -> str:
+        if reason := self.unfit_device(call.device):
+            return reason
+        return "" if self.when is None or self.when(call) else "does not serve these types or shapes"
+
+
+@attrs.frozen
+class Choice:
+    """Which implementation serves a call, and why each other does not."""
+
+    op: str
+    device: str
+    chosen: Implementation | None
+    reasons: dict[str, str]
+
+    def __str__(self) -> str:
+        head = f"{self.op} on {self.device} " + (f"runs {self.chosen.name}" if self.chosen else "has no implementation")
+        return "\n".join([head, *(f"  {name} {reason}" for name, reason in self.reasons.items())])
+
+
+def from_definition(definition: Callable[..., Any]) -> Implementation:
+    """The definition itself, run on views of a device's memory."""
+    writes_out = "out" in inspect.signature(definition).parameters
+
+    def view(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        # bfloat16 is widened at each run, since a graph may change it in between.
+        return partial(bfloat16.decode, value.view()) if value.dtype is bfloat16 else value.view()
+
+    def run(*args: Any, out: Any, **kwargs: Any) -> None:
+        outs = out if isinstance(out, tuple) else (out,)
+        device, targets = outs[0].device, [(tensor.dtype, tensor.view()) for tensor in outs]
+        views = transform((args, tuple(kwargs.values())), view)
+        device.submit(partial(step, device, views, tuple(kwargs), targets))
+
+    def step(device: Device, views: Any, names: tuple[str, ...], targets: list[tuple[DType, Array]]) -> None:
+        device.raw_synchronize()
+        args, values = transform(views, lambda value: value() if isinstance(value, partial) else value)
+        kwargs = dict(zip(names, values, strict=True))
+        with np.errstate(all="ignore"):  # kernels do not warn either
+            if writes_out and targets[0][0] is not bfloat16:
+                definition(*args, **kwargs, out=targets[0][1])
+                return
+            results = definition(*args, **kwargs)
+            for (dtype, target), result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+                np.copyto(target, dtype.encode(np.asarray(result)))
+
+    return Implementation(name="NumPy definition", run=run, features=[Feature.HOST_VIEW])

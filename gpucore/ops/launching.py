@@ -1,0 +1,44 @@
+"""What the portable implementations share."""
+
+from typing import Any
+
+import numpy as np
+
+from gpucore.compiler.kernel import Kernel
+from gpucore.compiler.source import PORTABLE_KERNELS
+from gpucore.core import dtypes
+from gpucore.core.device import Device
+from gpucore.core.dtypes import DType
+from gpucore.core.features import Feature
+from gpucore.ops.checking import Typed
+from gpucore.ops.implementation import Call
+from gpucore.ops.operands import leaves
+
+FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)  # those that `load` and `store` take
+NUMBERS = tuple(dtype for dtype in dtypes.ALL if not dtype.quantized and dtype is not dtypes.bool_)
+
+
+def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
+    return Kernel.from_file(PORTABLE_KERNELS / file, name, **settings)
+
+
+def arithmetic_type(dtype: DType) -> DType:
+    """The type in which kernels compute on elements of `dtype`."""
+    return dtypes.float32 if dtype in FLOATS else dtype
+
+
+def types_fit(call: Call) -> bool:
+    """False if the call has float64 in it, and the device does not."""
+    types = (getattr(leaf, "dtype", leaf) for leaf in leaves(tuple(vars(call).values())))
+    return Feature.FP64 in call.device.features or dtypes.float64 not in types
+
+
+def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, int]]:
+    """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
+    group = 1 if device.info.kind == "cpu" else 256 if width > 1024 else 32 if width > 16 else 4
+    return group, {"threads": rows * group, "block": max(group, 64)}
+
+
+def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:
+    """Random values for an example."""
+    return Typed(rng.standard_normal(shape) if dtype.floating else rng.integers(0, 100, shape), dtype)

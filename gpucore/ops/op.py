@@ -1,0 +1,230 @@
+"""An op: one meaning, several implementations, and the choice between them."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gpucore.core.device import Device, forget_dispatch, plans
+from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer
+from gpucore.core.features import Feature
+from gpucore.core.info import Level
+from gpucore.core.tensor import Tensor
+from gpucore.ops.implementation import Call, Choice, Implementation, from_definition
+from gpucore.ops.operands import Spec, expect, leaves, signature
+from gpucore.ops.table import table
+
+if TYPE_CHECKING:
+    from gpucore.ops.checking import Example, Report
+
+F = TypeVar("F", bound=Callable[..., Any])
+PORTABLE, TUNED = 10, 20  # default priorities; the NumPy definition has 0
+_MAX_PLANS = 8192
+
+
+class _Plan(NamedTuple):
+    run: Callable[..., Any]
+    device: Device
+    result: Spec | tuple[Spec, ...] | None
+
+
+class Op:
+    """An operation that runs on any device. Call it with tensors; `out=` takes a tensor to write the result to.
+
+    - `definition` says in NumPy what it means. It gets arrays for tensors (bfloat16 as float32), and may change them.
+      Its parameters and defaults are the op's; it may also take `out`.
+    - `result` gets the same arguments as tensors, checks them, and gives the result's Spec, or a tuple of them.
+      It may give None instead; the op then returns what its implementation does, and the definition never runs.
+    - `examples` yields, for a random generator, the calls that `check` tries.
+    - `in_place` names the parameters that `out` may be.
+    - `compare(got, wanted, example)` replaces `check`'s closeness test, and returns what is wrong, if anything.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Callable[..., Any],
+        result: Callable[..., Spec | tuple[Spec, ...] | None],
+        *,
+        examples: Callable[[np.random.Generator], Iterable["Example"]] = lambda rng: (),
+        in_place: Iterable[str] = (),
+        compare: Callable[[Any, Any, "Example"], str | None] | None = None,
+    ) -> None:
+        self.name, self.definition, self.result = name, definition, result
+        self.examples, self.in_place, self.compare = examples, frozenset(in_place), compare
+        self.__doc__ = definition.__doc__
+        parameters = inspect.signature(definition).parameters.values()
+        self.__signature__ = inspect.Signature([parameter for parameter in parameters if parameter.name != "out"])
+        self._names = tuple(self.__signature__.parameters)
+        self._implementations = [from_definition(definition)]
+        table.add(self)
+
+    def implement(
+        self,
+        *,
+        backend: str | None = None,
+        features: Iterable[str] = (),
+        min_level: Level | None = None,
+        when: Callable[[Call], object] | None = None,
+        priority: int | None = None,
+        tolerance: float = 0,
+    ) -> Callable[[F], F]:
+        """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
+
+        `when(call)` sees the arguments by name, and may depend on anything but tensors' contents and floats' values.
+        The highest priority that fits runs: by default, one for a backend beats one for any, and later beats earlier.
+        """
+        if min_level and not backend:
+            raise InvalidArgument("each backend has its own levels, so min_level needs backend=")
+
+        def register(run: F) -> F:
+            implementation = Implementation(
+                name=f"{run.__module__}.{getattr(run, '__qualname__', self.name)}",
+                run=run,
+                backend=backend,
+                features=features,
+                min_level=min_level,
+                when=when,
+                priority=(TUNED if backend else PORTABLE) if priority is None else priority,
+                tolerance=tolerance,
+            )
+            self._implementations = sorted([implementation, *self._implementations], key=lambda each: -each.priority)
+            forget_dispatch()
+            return run
+
+        return register
+
+    def portable(self, when: Callable[[Call], object] | None = None, tolerance: float = 0) -> Callable[[F], F]:
+        """`implement`, for any device that compiles kernels."""
+        return self.implement(features=[Feature.KERNELS], when=when, tolerance=tolerance)
+
+    def implementations(self, device: Device) -> list[Implementation]:
+        """All of them, best first, with those that plugins provide for `device`."""
+        table.gather(self.name, device.backend)
+        return self._implementations
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        # This runs for every call, so plain tensors take the shortest way through it.
+        key: list[Any] = [self, out.signature if type(out) is Tensor else signature(out)]
+        memory, suspect = out.buffer if type(out) is Tensor else None, type(out) is tuple
+        for arg in args:
+            if type(arg) is Tensor:
+                key.append(arg.signature)
+                if arg.buffer is memory and not (arg is out and self._names[len(key) - 3] in self.in_place):
+                    suspect = True
+            else:
+                key.append(signature(arg))
+                suspect = suspect or type(arg) is tuple
+        if kwargs:
+            key += *kwargs, *map(signature, kwargs.values())
+        try:
+            run, device, result = plans[tuple(key)]
+        except (KeyError, TypeError):
+            run, device, result = self._plan(tuple(key), args, kwargs, out)
+
+        if result is None:
+            return run(*args, **kwargs)
+        if out is None:
+            out = self.allocate(device, result)
+        elif suspect or kwargs:
+            self._refuse_overlap(dict(zip(self._names, args, strict=False)) | kwargs, out)
+        run(*args, **kwargs, out=out) if kwargs else run(*args, out=out)
+        return out
+
+    def explain(self, *args: Any, out: Any = None, **kwargs: Any) -> Choice:
+        """Which implementation this call would run, and why."""
+        return self._choose(self.bind(args, kwargs, out)[0])
+
+    def check(self, device: Device | None = None, examples: Iterable["Example"] | None = None) -> "Report":
+        """Run each implementation that fits `device` on each example, and compare with the definition."""
+        from gpucore.ops.checking import check
+
+        return check(self, device, examples)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any = None) -> tuple[Call, dict[str, Any], Any]:
+        """A checked call, the defaults it leaves to fill in, and the Spec of its result."""
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidArgument(f"{self.name}({', '.join(self._names)}): {error}") from None
+        given = set(bound.arguments)
+        bound.apply_defaults()
+        try:
+            device = _device_of(bound.arguments | {"out": out})
+            result = self.result(*bound.args, **bound.kwargs)
+            if out is not None:
+                _expect_out(out, result)
+        except Error as error:
+            raise type(error)(f"{self.name}: {error.message}") from None
+        defaults = {name: value for name, value in bound.arguments.items() if name not in given}
+        return Call(**bound.arguments, out=out, device=device), defaults, result
+
+    def allocate(self, device: Device, result: Spec | tuple[Spec, ...]) -> Any:
+        if isinstance(result, tuple):
+            return tuple(self.allocate(device, each) for each in result)
+        return Tensor(device.allocate(result.dtype.nbytes(result.shape), self.name), result.shape, result.dtype)
+
+    def _choose(self, call: Call) -> Choice:
+        chosen, reasons = None, {}
+        for implementation in self.implementations(call.device):
+            reason = implementation.unfit(call)
+            if reason or chosen:
+                reasons[implementation.name] = reason or "fits, at a lower priority"
+            else:
+                chosen = implementation
+        return Choice(self.name, call.device.id, chosen, reasons)
+
+    def _plan(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> _Plan:
+        call, defaults, result = self.bind(args, kwargs, out)
+        choice = self._choose(call)
+        if choice.chosen is None:
+            raise FeatureNotSupported(f"{choice}\nPick another device, or add one with {self.name}.implement")
+        plan = _Plan(partial(choice.chosen.run, **defaults) if defaults else choice.chosen.run, call.device, result)
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+        try:
+            plans[key] = plan
+        except TypeError as error:
+            raise InvalidArgument(f"{self.name} takes tensors, plain values and tuples: {error}") from None
+        return plan
+
+    def _refuse_overlap(self, arguments: dict[str, Any], out: Any) -> None:
+        for target in leaves(out):
+            for name, value in arguments.items():
+                for tensor in leaves(value):
+                    if not isinstance(tensor, Tensor) or tensor.buffer is not target.buffer:
+                        continue
+                    same = (tensor.offset, tensor.signature) == (target.offset, target.signature)
+                    ends = min(tensor.offset + tensor.nbytes, target.offset + target.nbytes)
+                    if max(tensor.offset, target.offset) < ends and not (same and name in self.in_place):
+                        raise InvalidArgument(f"{self.name}: out overlaps {name}, which it would overwrite too early")
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name}({', '.join(self._names)})>"
+
+
+def _device_of(arguments: dict[str, Any]) -> Device:
+    device = None
+    for name, value in arguments.items():
+        for leaf in leaves(value):
+            if isinstance(leaf, np.ndarray):
+                raise InvalidArgument(f"{name} is a NumPy array; put it on a device with device.asarray")
+            if isinstance(leaf, Tensor):
+                leaf.buffer.hold()
+                if leaf.device is not (device := device or leaf.device):
+                    raise InvalidBuffer(f"{name} is on {leaf.device.id}, but the rest on {device.id}; use Tensor.to")
+    if device is None:
+        raise InvalidArgument("no argument is a Tensor; make one with device.asarray")
+    return device
+
+
+def _expect_out(out: Any, result: Spec | tuple[Spec, ...] | None) -> None:
+    if isinstance(result, Spec):
+        expect("out", out, result.shape, result.dtype)
+    elif result is None or not isinstance(out, tuple) or len(out) != len(result):
+        raise InvalidArgument(f"out must be a tuple of {len(result)} tensors" if result else "it takes no out")
+    else:
+        for tensor, spec in zip(out, result, strict=True):
+            _expect_out(tensor, spec)

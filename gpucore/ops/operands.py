@@ -1,0 +1,75 @@
+"""An op's arguments: tensors and plain values, alone or within tuples and frozen attrs records."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gpucore.core.dtypes import DType, dtype_of
+from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
+from gpucore.core.tensor import Shape, Tensor
+
+
+@attrs.frozen
+class Spec:
+    """The shape and type of a result."""
+
+    shape: Shape = attrs.field(converter=tuple)
+    dtype: DType = attrs.field(converter=dtype_of)
+
+
+def _is_record(value: Any) -> bool:
+    return hasattr(value, "__attrs_attrs__") and not isinstance(value, DType | type)
+
+
+def _members(value: Any) -> tuple[Any, ...] | list[Any] | None:
+    if isinstance(value, tuple | list):
+        return value
+    return attrs.astuple(value, recurse=False) if _is_record(value) else None
+
+
+def signature(value: Any) -> Any:
+    """All of `value` that may affect which implementation runs. A float's value may not."""
+    if type(value) is Tensor:
+        return value.signature
+    if value is None:
+        return None
+    if isinstance(value, float | np.floating):
+        return float
+    members = _members(value)
+    return (type(value), value) if members is None else (type(value), *map(signature, members))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    members = _members(value)
+    if members is None:
+        yield value
+    for member in members or ():
+        yield from leaves(member)
+
+
+def transform(value: Any, change: Callable[[Any], Any], finish: Callable[[Any], Any] = lambda record: record) -> Any:
+    """`value` with `change` applied to each leaf, and then `finish` to each record."""
+    if isinstance(value, tuple | list):
+        return tuple(transform(member, change, finish) for member in value)
+    if _is_record(value):
+        fields = {
+            field.alias: transform(getattr(value, field.name), change, finish) for field in attrs.fields(type(value))
+        }
+        return finish(type(value)(**fields))
+    return change(value)
+
+
+def expect(name: str, value: Any, shape: tuple[int | None, ...] | None = None, *dtypes: DType) -> Tensor:
+    """For an op's `result`: check that `value` is a tensor, of `shape` (None for any size) and one of `dtypes`."""
+    if not isinstance(value, Tensor):
+        raise InvalidArgument(f"{name} must be a Tensor, as from device.asarray, not {type(value).__name__}")
+    if shape is not None and (
+        value.ndim != len(shape) or any(size not in (None, has) for size, has in zip(shape, value.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ShapeMismatch(f"{name} has shape {list(value.shape)}, but must be [{wanted}]")
+    if dtypes and value.dtype not in dtypes:
+        raise DtypeMismatch(f"{name} is {value.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    return value

@@ -1,0 +1,47 @@
+"""`softmax`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpucore.core import dtypes
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import ShapeMismatch
+from gpucore.core.tensor import Tensor
+from gpucore.ops.checking import Example
+from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
+from gpucore.ops.op import Op
+from gpucore.ops.operands import Spec, expect
+
+_kernel = portable_kernel("softmax.cu")
+
+
+def _definition(x: Array) -> Array:
+    """exp(x), scaled to sum to 1 along the last axis."""
+    x = x.astype(np.float32, copy=False)
+    weights: Array = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
+
+
+def _result(x: Tensor) -> Spec:
+    if not expect("x", x, None, *FLOATS).shape:
+        raise ShapeMismatch("x needs at least one axis")
+    return Spec(x.shape, x.dtype)
+
+
+def _examples(rng: np.random.Generator) -> Iterator[Example]:
+    yield Example(sample(rng, (67, 45)))
+    yield Example(sample(rng, (2, 1500), dtypes.float16))
+    yield Example(np.array([[1000, 999, -np.inf], [-1000, -1001, -1002]], np.float32))
+
+
+softmax = Op("softmax", _definition, _result, examples=_examples, in_place=["x"])
+
+
+@softmax.portable()
+def by_row(x: Tensor, out: Tensor) -> None:
+    width = x.shape[-1]
+    rows = width and x.size // width
+    group, geometry = by_rows(x.device, rows, width)
+    _kernel.specialize(T=x.dtype, GROUP=group)(x, out, rows, width, **geometry)

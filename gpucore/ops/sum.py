@@ -1,0 +1,60 @@
+"""`sum`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpucore.core import dtypes
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
+from gpucore.core.tensor import Tensor
+from gpucore.ops.checking import Example
+from gpucore.ops.launching import NUMBERS, arithmetic_type, portable_kernel, sample, types_fit
+from gpucore.ops.op import Op
+from gpucore.ops.operands import Spec, expect
+
+_kernel = portable_kernel("sum.cu")
+_FAN_IN = 64  # elements a thread adds in one pass
+
+
+def _definition(x: Array, axis: int | None = None) -> Any:
+    """The sum over one axis, or over all. Floats keep their type, added in at least float32; integers give 64 bits."""
+    return x.sum(axis, np.promote_types(x.dtype, np.float32) if x.dtype.kind == "f" else None)
+
+
+def _result(x: Tensor, axis: int | None) -> Spec:
+    expect("x", x, None, *NUMBERS, dtypes.bool_)
+    dtype = x.dtype if x.dtype.floating else dtypes.uint64 if x.dtype.storage.kind == "u" else dtypes.int64
+    if axis is None:
+        return Spec((), dtype)
+    if not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
+        raise InvalidArgument(f"x has {x.ndim} axes, so axis cannot be {axis!r}")
+    return Spec(np.delete(x.shape, axis).tolist(), dtype)
+
+
+def _examples(rng: np.random.Generator) -> Iterator[Example]:
+    yield Example(rng.uniform(size=5003).astype(np.float32))
+    yield Example(sample(rng, (3, 70, 5)), axis=1)
+    yield Example(sample(rng, (9, 33), dtypes.float16), axis=-1)
+    yield Example(sample(rng, (11, 3), dtypes.int32), axis=0)
+    yield Example(sample(rng, (0, 3)), axis=0)
+
+
+sum = Op("sum", _definition, _result, examples=_examples)
+
+
+@sum.portable(when=types_fit)
+def in_passes(x: Tensor, axis: int | None, out: Tensor) -> None:
+    length = x.size if axis is None else x.shape[axis]
+    inner = 1 if axis is None else math.prod(x.shape[axis % x.ndim + 1 :])
+    wide = arithmetic_type(out.dtype)
+    while True:
+        parts = max(1, -(-length // _FAN_IN))
+        sums = out if parts == 1 else x.device.empty(out.size * parts, wide, "partial sums")
+        kernel = _kernel.specialize(FROM=x.dtype, TO=sums.dtype, WIDE=wide)
+        kernel(x, sums, sums.size, length, parts, inner, threads=sums.size)
+        if parts == 1:
+            return
+        x, length = sums, parts

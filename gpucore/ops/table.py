@@ -1,0 +1,53 @@
+"""Every op by name, as plugins receive it in `gpucore_register_ops`."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gpucore import registry
+from gpucore.core.device import forget_dispatch
+from gpucore.core.errors import InvalidArgument, PluginError, suggest
+
+if TYPE_CHECKING:
+    from gpucore.ops.op import Op
+
+
+class OpTable(Mapping[str, "Op"]):
+    def __init__(self) -> None:
+        self._ops: dict[str, Op] = {}
+        self._modules: dict[tuple[str, str], list[str]] = {}
+
+    def provide(self, module: str, backend: str, *ops: str) -> None:
+        """Import `module`, which registers implementations, when one of `ops` is first used on `backend`."""
+        for name in ops:
+            self._modules.setdefault((name, backend), []).append(module)
+        forget_dispatch()
+
+    def gather(self, name: str, backend: str) -> None:
+        """See that every implementation of an op for a backend is registered."""
+        registry.register_ops(self)
+        for module in self._modules.get((name, backend), ()):
+            try:
+                import_module(module)
+            except Exception as error:
+                raise PluginError(f"{module}, which provides {name} on {backend}, does not import: {error}") from error
+
+    def add(self, op: "Op") -> None:
+        """A module that runs again, as in a notebook, replaces its own op. No other may."""
+        if (old := self._ops.get(op.name)) and old.definition.__module__ != op.definition.__module__:
+            raise InvalidArgument(f"{old.definition.__module__} already defines an op named {op.name!r}")
+        self._ops[op.name] = op
+
+    def __getitem__(self, name: str) -> "Op":
+        if name not in self._ops:
+            raise KeyError(suggest("op", name, self._ops))
+        return self._ops[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._ops))
+
+    def __len__(self) -> int:
+        return len(self._ops)
+
+
+table = OpTable()

@@ -1,0 +1,28 @@
+// `get` and `put` for elements of any type. Narrow floats pass as float, and every other type as itself.
+#pragma once
+
+#define ELEMENT(type)                                                                                                  \
+    DEVICE type get(GLOBAL const type* p, int64_t i) { return p[i]; }                                                  \
+    DEVICE void put(GLOBAL type* p, int64_t i, type value) { p[i] = value; }
+#define NARROW_ELEMENT(type)                                                                                           \
+    DEVICE float get(GLOBAL const type* p, int64_t i) { return load(p, i); }                                           \
+    DEVICE void put(GLOBAL type* p, int64_t i, float value) { store(p, i, value); }
+
+ELEMENT(int8_t)
+ELEMENT(int16_t)
+ELEMENT(int32_t)
+ELEMENT(int64_t)
+ELEMENT(uint8_t)
+ELEMENT(uint16_t)
+ELEMENT(uint32_t)
+ELEMENT(uint64_t)
+ELEMENT(float)
+NARROW_ELEMENT(half)
+NARROW_ELEMENT(bf16)
+#if !defined(__OPENCL_VERSION__) || defined(cl_khr_fp64)
+ELEMENT(double)
+#endif
+
+// A block of 256 threads takes 1,024 of the n elements, so that each thread has four loads in flight.
+#define FOR_FOUR(k, i, n)                                                                                              \
+    _Pragma("unroll") for (int64_t k = 0, i = (int64_t)blockIdx.x * 1024 + threadIdx.x; k < 4; k++, i += 256) if (i < n)

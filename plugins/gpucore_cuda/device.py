@@ -1,0 +1,185 @@
+"""An NVIDIA card. Handles are device pointers, and queues are CuPy streams."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpucore import Error
+from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, on_queue
+from gpucore_cuda.launcher import CudaLauncher
+from gpucore_cuda.runtime import checked, cu, cupy, translate
+from gpucore_cuda.toolchain import Nvrtc
+
+T = TypeVar("T")
+runtime = cupy.cuda.runtime
+
+_DLPACK_CUDA = 2
+_LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
+_PORTABLE_AND_MAPPED = 3
+_DEVICE_MEMORY = 2
+
+
+class CudaDevice(Device):
+    # The legacy stream is also torch's and CuPy's default, so shared memory is in order without the user's help.
+    default_queue = cupy.cuda.Stream.null
+
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        self.dlpack_device = (_DLPACK_CUDA, info.index)
+        self._modules: dict[bytes, Any] = {}
+        try:
+            checked(cu.cuInit(0))
+            card = checked(cu.cuDeviceGet(info.index))
+            self.context = checked(cu.cuDevicePrimaryCtxRetain(card))
+        except Exception as error:
+            raise self.raw_error(error) from error
+        self.only_card: bool = checked(cu.cuDeviceGetCount()) == 1
+        limit = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self.max_shared: int = checked(cu.cuDeviceGetAttribute(limit, card))
+
+    def call(self, raw: Callable[..., T], *args: Any) -> T:
+        """Borrow the thread for this card, and leave other libraries' current device as it was."""
+        self.check()
+        cu.cuCtxPushCurrent(self.context)
+        try:
+            return super().call(raw, *args)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def claim_thread(self) -> None:
+        """Make this card current on a thread that has none."""
+        if not int(checked(cu.cuCtxGetCurrent())):
+            cu.cuCtxSetCurrent(self.context)
+
+    def raw_error(self, error: Exception) -> Error:
+        return translate(self.id, error)
+
+    # Memory.
+
+    def raw_allocate(self, nbytes: int) -> int:
+        return int(runtime.malloc(nbytes))
+
+    def raw_release(self, handle: int) -> None:
+        runtime.free(handle)
+
+    def raw_address(self, handle: int) -> int:
+        return handle
+
+    def raw_free_memory(self) -> int:
+        return int(runtime.memGetInfo()[0])
+
+    def raw_resident(self, handle: int) -> bool:
+        attributes = runtime.pointerGetAttributes(handle)
+        return bool(attributes.type == _DEVICE_MEMORY and attributes.device == self.index)
+
+    def raw_pinned(self, nbytes: int) -> Array:
+        return np.asarray(_Pinned(self, nbytes))
+
+    # Copies. One that is only queued uses either pinned memory, whose release waits, or the driver's own staging.
+
+    def raw_write_later(self, handle: int, offset: int, data: Array) -> None:
+        runtime.memcpyAsync(handle + offset, data.ctypes.data, data.size, runtime.memcpyHostToDevice, self.queue.ptr)
+
+    def raw_read_later(self, handle: int, offset: int, out: Array) -> None:
+        runtime.memcpyAsync(out.ctypes.data, handle + offset, out.size, runtime.memcpyDeviceToHost, self.queue.ptr)
+
+    def raw_write(self, handle: int, offset: int, data: Array) -> None:
+        self.raw_write_later(handle, offset, data)
+        self.raw_synchronize()
+
+    def raw_read(self, handle: int, offset: int, out: Array) -> None:
+        self.raw_read_later(handle, offset, out)
+        self.raw_synchronize()
+
+    def raw_copy(self, target: int, target_offset: int, source: int, source_offset: int, nbytes: int) -> None:
+        kind = runtime.memcpyDeviceToDevice
+        runtime.memcpyAsync(target + target_offset, source + source_offset, nbytes, kind, self.queue.ptr)
+
+    def raw_fill(self, handle: int, offset: int, nbytes: int, byte: int) -> None:
+        runtime.memsetAsync(handle + offset, byte, nbytes, self.queue.ptr)
+
+    # Kernels and graphs.
+
+    @cached_property
+    def toolchain(self) -> Nvrtc:
+        return Nvrtc("sm_{}{}".format(*self.level))
+
+    def raw_load(self, binary: bytes, entry: Entry) -> CudaLauncher:
+        if binary not in self._modules:
+            module = cupy.cuda.function.Module()
+            module.load(binary)
+            self._modules.setdefault(binary, module)
+        return CudaLauncher(self, self._modules[binary].get_function(entry.name), entry)
+
+    def raw_capture(self, steps: Sequence[Step]) -> Step:
+        stream = self.raw_queue()
+        stream.begin_capture(runtime.streamCaptureModeRelaxed)
+        try:
+            with on_queue(self, stream):
+                for step in steps:
+                    step()
+        except BaseException:
+            with contextlib.suppress(runtime.CUDARuntimeError):
+                stream.end_capture()
+            raise
+        graph = stream.end_capture()
+        graph.upload(self.queue)
+        return lambda: graph.launch(self.queue)
+
+    # Streams.
+
+    def raw_queue(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def raw_synchronize(self) -> None:
+        runtime.streamSynchronize(self.queue.ptr)
+
+    def raw_mark(self, timed: bool) -> Any:
+        event = cupy.cuda.Event(disable_timing=not timed)
+        event.record(self.queue)
+        return event
+
+    def raw_passed(self, mark: Any, wait: bool) -> bool:
+        if wait or runtime.eventQuery(mark.ptr) != cu.CUresult.CUDA_ERROR_NOT_READY:
+            mark.synchronize()  # raises if the work failed
+            return True
+        return False
+
+    def raw_follow(self, mark: Any) -> None:
+        runtime.streamWaitEvent(self.queue.ptr, mark.ptr)
+
+    def raw_elapsed(self, start: Any, end: Any) -> float:
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+    # DLPack.
+
+    @property
+    def dlpack_stream(self) -> int:
+        return int(self.queue.ptr) or _LEGACY_STREAM
+
+    def raw_adopt(self, address: int, nbytes: int) -> int:
+        return address
+
+    def raw_hand_over(self, stream: int | None) -> None:
+        if stream != _NO_STREAM and (stream := stream or _LEGACY_STREAM) != self.dlpack_stream:
+            mark = self.raw_mark(timed=False)
+            runtime.streamWaitEvent(stream, mark.ptr)
+
+
+class _Pinned:
+    """Page-locked host memory, as the base of a NumPy array."""
+
+    def __init__(self, device: CudaDevice, nbytes: int) -> None:
+        address = runtime.hostAlloc(nbytes, _PORTABLE_AND_MAPPED)
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+        weakref.finalize(self, _Pinned._release, device, address).atexit = False
+
+    @staticmethod
+    def _release(device: CudaDevice, address: int) -> None:
+        device.drain()
+        with contextlib.suppress(Error):
+            device.call(runtime.freeHost, address)

@@ -1,0 +1,37 @@
+"""An OpenCL driver's own compiler."""
+
+from typing import Any
+
+import pyopencl as cl
+
+from gpucore import CompileFailed
+from gpucore.plugin import Toolchain
+
+
+class OpenclCompiler(Toolchain):
+    language = "opencl"
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self.context, self.device = context, device
+        self.target = device.name.strip()
+        self.version = f"{device.platform.version} {device.version} {device.driver_version}"
+        if device.platform.name == "NVIDIA CUDA":
+            # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
+            level = device.compute_capability_major_nv * 100 + device.compute_capability_minor_nv * 10
+            self.warp_width, self.prelude = 32, f"#define WARP 32\n#define HAS_PTX {level}"
+
+    def compile(self, source: str, options: tuple[str, ...]) -> bytes:
+        program = self._build(cl._cl._Program(self.context, source), options)
+        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+
+    def load(self, binary: bytes) -> Any:
+        return self._build(cl._cl._Program(self.context, [self.device], [binary]), ())
+
+    def _build(self, program: Any, options: tuple[str, ...]) -> Any:
+        # The bare program, since `cl.Program` adds a second cache, with lock files, and warns of any compiler output.
+        try:
+            program._build(options=" ".join(["-cl-std=CL1.2", "-w", *options]).encode(), devices=[self.device])
+        except cl.Error as error:
+            log = program.get_build_info(self.device, cl.program_build_info.LOG)
+            raise CompileFailed(log.strip() or str(error)) from None
+        return program
