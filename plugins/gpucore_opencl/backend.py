@@ -1,5 +1,6 @@
 """Lists the devices of every OpenCL platform."""
 
+import contextlib
 import re
 import shutil
 import sys
@@ -97,4 +98,17 @@ def _problem(device: Any, level: tuple[int, int]) -> tuple[str, str]:
     pocl_on_cpu = "PoCL" in device.platform.version and device.type & _pyopencl().device_type.CPU
     if pocl_on_cpu and sys.platform == "linux" and not shutil.which("ld"):
         return "PoCL links kernels with `ld`, which is not installed", "apt install binutils"
+    if pocl_on_cpu and _older_than_cpu(device):
+        return "this PoCL is too old to know this processor", "get a newer one: conda install -c conda-forge pocl"
     return "", ""
+
+
+def _older_than_cpu(device: Any) -> bool:
+    """PoCL before 6 compiles nothing on a CPU that its LLVM cannot name, as with PyPI's build on Zen 5."""
+    if not re.search(r"PoCL [0-5]\.", device.platform.version):
+        return False
+    cl = _pyopencl()
+    program = cl._cl._Program(cl.Context([device]), "")
+    with contextlib.suppress(cl.Error):
+        program._build(options=b"", devices=[device])
+    return "unknown target CPU" in program.get_build_info(device, cl.program_build_info.LOG)
