@@ -1,5 +1,6 @@
 """The names a backend author imports."""
 
+from gpucore.compiler import cache
 from gpucore.compiler.cache import cache_dir
 from gpucore.core import quants
 from gpucore.core.buffer import Buffer
@@ -29,6 +30,7 @@ __all__ = [
     "Step",
     "Toolchain",
     "Unavailable",
+    "cache",
     "cache_dir",
     "hookimpl",
     "on_queue",

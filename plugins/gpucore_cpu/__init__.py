@@ -14,3 +14,4 @@ def gpucore_backend() -> Backend:
 @hookimpl
 def gpucore_register_ops(ops: Any) -> None:
     """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""
+    ops.provide("gpucore_cpu.ops.linear", "cpu", "prepare", "linear", "norm")

@@ -23,7 +23,7 @@ Machine code is cached on disk, and a process that finds all it needs there neve
 from gpucore_cpu.native import simd
 from gpucore_cpu.native.compiler import inline, jit
 from gpucore_cpu.native.forms import Form, current_form, usable_forms, use_form
-from gpucore_cpu.native.threads import Program, Step, task, thread_count
+from gpucore_cpu.native.threads import Program, Step, in_turn, side_by_side, task, thread_count
 from gpucore_cpu.native.tiles import Pointer, Tile
 
 __all__ = [
@@ -33,8 +33,10 @@ __all__ = [
     "Step",
     "Tile",
     "current_form",
+    "in_turn",
     "inline",
     "jit",
+    "side_by_side",
     "simd",
     "task",
     "thread_count",

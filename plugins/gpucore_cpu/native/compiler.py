@@ -1,12 +1,10 @@
 """From Python functions to machine code, by way of Numba and a cache on disk."""
 
-import contextlib
 import functools
 import hashlib
 import inspect
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +12,11 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from gpucore.plugin import cache
 from gpucore_cpu.native.forms import Form
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_DIGEST = 32
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is halfway through
     os.register_at_fork(
@@ -62,14 +59,12 @@ def entry_point(function: Callable[..., Any], arguments: tuple[Any, ...], form: 
     """The address of the machine code for a task; see `bridge.to_llvm`. It lasts as long as the process."""
     sources = _digest(Path(__file__).parent), _digest(Path(inspect.getfile(function)).parent)
     target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), form
-    key = repr((function.__module__, function.__qualname__, arguments, sources, target))
-    folder = Path(os.environ.get("GPUCORE_CACHE_DIR") or platformdirs.user_cache_dir("gpucore")) / "cpu"
-    path = folder / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    key = cache.fingerprint(function.__module__, function.__qualname__, *sources, repr((arguments, target)))
     with _compiling:
-        code = _read(path)
+        code = cache.fetch(key)
         if code is None:
             code = _compile(function, arguments, form)
-            _write(path, code)
+            cache.store(key, code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(form))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -104,19 +99,3 @@ def _machine(form: Form) -> Any:
 def _digest(folder: Path) -> str:
     """Stands for the source in a folder. A task may use what is beside it and what is beside this file."""
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py*")))).hexdigest()
-
-
-def _read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[_DIGEST:]).digest() == entry[:_DIGEST]:
-            return entry[_DIGEST:]
-    return None
-
-
-def _write(path: Path, code: bytes) -> None:
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        Path(file.name).replace(path)

@@ -27,6 +27,11 @@ class Form:
         return bool(self.features)
 
     @property
+    def halves(self) -> bool:
+        """Whether instructions convert float16. Elsewhere LLVM would call a library that may be missing."""
+        return self.x86 or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+
+    @property
     def vnni(self) -> bool:
         """Whether one instruction sums the products of four unsigned and four signed bytes."""
         return bool(self.features & {"avx512vnni", "avxvnni"})

@@ -51,6 +51,13 @@ def iota(lanes: int) -> Tile:
     return constant(range(lanes), np.int32)
 
 
+@inline
+def within(lanes: int, count: Index) -> Tile:
+    """True in the first `count` lanes."""
+    limit: Tile = minimum(count, lanes)
+    return iota(lanes) < limit
+
+
 def constant(values: Sequence[float], dtype: DTypeLike) -> Tile:
     return Tile(np.dtype(dtype), (llvm_type(dtype, len(values))(list(values)),))
 
@@ -104,7 +111,7 @@ def load(
         if count is None:
             loaded.append(builder().load(at, align=1))
         else:
-            mask = (iota(lanes) < minimum(count, lanes)).value
+            mask = within(lanes, count).value
             loaded.append(call(f"llvm.masked.load.{_suffix(blank)}.p0", kind, at, _I32(1), mask, blank.value))
     return Tile(source.dtype, tuple(loaded))
 
@@ -121,7 +128,7 @@ def store(
         if count is None:
             builder().store(tile.rows[row], at, align=1)
         else:
-            mask = (iota(tile.lanes) < minimum(count, tile.lanes)).value
+            mask = within(tile.lanes, count).value
             call(f"llvm.masked.store.{_suffix(tile)}.p0", ir.VoidType(), tile.rows[row], at, _I32(1), mask)
 
     for row in range(len(tile.rows)):
@@ -157,6 +164,12 @@ def cast(address: Pointer | Index, dtype: DTypeLike) -> Pointer:
     return Pointer(np.dtype(dtype), builder().inttoptr(tile_of(address, np.int64).value, llvm_type(dtype).as_pointer()))
 
 
+@inline
+def present(address: Pointer) -> Any:
+    """False for an empty array, which can thus stand for an argument that is left out."""
+    return Tile(np.dtype(np.int64), (builder().ptrtoint(address.value, ir.IntType(64)),)) != 0
+
+
 # Types
 
 
@@ -175,7 +188,7 @@ def bitcast(tile: Tile, dtype: DTypeLike) -> Tile:
 @inline
 def from_half(bits: Tile) -> Tile:
     """float32 from the bits of float16, which memory holds as uint16."""
-    if current_form().x86:
+    if current_form().halves:
         return bits.view(np.float16).astype(np.float32)
     wide = bits.astype(np.uint32)
     size = (wide & 0x7FFF).view(np.int32)
@@ -187,7 +200,7 @@ def from_half(bits: Tile) -> Tile:
 @inline
 def to_half(values: Tile) -> Tile:
     """The bits of the nearest float16."""
-    if current_form().x86:
+    if current_form().halves:
         return values.astype(np.float16).view(np.uint16)
     size = absolute(values).view(np.int32)
     normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13

@@ -38,19 +38,23 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 class Step:
     """A task with its arguments, which it keeps alive."""
 
+    count: int
     frame: bytes
-    arguments: tuple[Any, ...]
+    kept: object
+
+    def __call__(self) -> None:
+        Program([self])()
 
 
 class Program:
     """Steps that run in order, each on all cores. It may be run any number of times."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps = tuple(steps)
-        self._frames = (ctypes.c_char_p * len(steps))(*(step.frame for step in steps))
+    def __init__(self, parts: Sequence["Step | Program"]) -> None:
+        self.steps: list[Step] = [step for part in parts for step in getattr(part, "steps", [part])]
+        self.frames = (ctypes.c_char_p * len(self.steps))(*(step.frame for step in self.steps))
 
     def __call__(self) -> None:
-        _pool().run(self._frames)
+        _pool().run(self.frames)
 
 
 class Task:
@@ -64,8 +68,8 @@ class Task:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 
-    def bind(self, count: int, *arguments: Any, grain: int = 1) -> Step:
-        """A step over `count` items, of which a thread takes at least `grain` at a time."""
+    def bind(self, count: int, *arguments: Any, grain: int = 1, keep: object = None) -> Step:
+        """A step over `count` items, of which a thread takes at least `grain` at a time. It holds on to `keep`."""
         kinds: list[Any] = []
         slots: list[float] = []
         for argument in arguments:
@@ -73,7 +77,7 @@ class Task:
                 if not argument.flags.c_contiguous:
                     raise ValueError(f"{self.function.__name__} takes contiguous arrays only")
                 kinds.append(argument.dtype)
-                slots.append(argument.ctypes.data)
+                slots.append(argument.ctypes.data if argument.size else 0)
             elif isinstance(argument, int | float | np.number):
                 kinds.append(int if isinstance(argument, int | np.integer) else float)
                 slots.append(kinds[-1](argument))
@@ -82,15 +86,48 @@ class Task:
                 slots.append(0)
         layout = "".join("f4x" if kind is float else "q" for kind in kinds)
         entry = entry_point(self.function, tuple(kinds), current_form())
-        return Step(struct.pack(f"=3q{layout}", entry, count, max(grain, 1), *slots), arguments)
+        return Step(count, struct.pack(f"=3q{layout}", entry, count, max(grain, 1), *slots), (arguments, keep))
 
     def __call__(self, count: int, *arguments: Any, grain: int = 1) -> None:
-        Program([self.bind(count, *arguments, grain=grain)])()
+        self.bind(count, *arguments, grain=grain)()
 
 
 def task(function: Callable[..., None]) -> Task:
     """Mark a function as a `Task`."""
     return Task(function)
+
+
+def side_by_side(steps: Sequence[Step]) -> Step:
+    """One step with the items of all, so that threads need not meet between them."""
+    if len(steps) == 1:
+        return steps[0]
+    frames = bytes(Program(steps).frames)
+    return _side_by_side.bind(
+        sum(step.count for step in steps), np.frombuffer(frames, np.int64), len(steps), keep=steps
+    )
+
+
+def in_turn(steps: Sequence[Step]) -> Step:
+    """One step that does an item of each before the next item. An item may use the same item of an earlier step."""
+    frames = bytes(Program(steps).frames)
+    return _in_turn.bind(steps[0].count, np.frombuffer(frames, np.int64), len(steps), keep=steps)
+
+
+@task
+def _side_by_side(start: int, stop: int, frames: Pointer, count: int) -> None:
+    for index in range(count):
+        frame = simd.cast(frames[index], np.int64)
+        if start < frame[_COUNT] and stop > 0:
+            _call(frame[_ENTRY], (frame + _SLOTS, simd.maximum(start, 0), simd.minimum(stop, frame[_COUNT])))
+        start, stop = start - frame[_COUNT], stop - frame[_COUNT]
+
+
+@task
+def _in_turn(start: int, stop: int, frames: Pointer, count: int) -> None:
+    for item in range(start, stop):
+        for index in range(count):
+            frame = simd.cast(frames[index], np.int64)
+            _call(frame[_ENTRY], (frame + _SLOTS, item, item + 1))
 
 
 @functools.cache

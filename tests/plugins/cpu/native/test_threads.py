@@ -80,8 +80,8 @@ def run(tmp_path, value=1, **environment):
 def test_the_cache_spares_numba_until_an_entry_is_damaged_or_the_source_changes(tmp_path):
     assert run(tmp_path) == "5 True"
     assert run(tmp_path) == "5 False"
-    (entry,) = (tmp_path / "cache").rglob("fill-*")
-    entry.write_bytes(entry.read_bytes()[:100])
+    for entry in (tmp_path / "cache").glob("*/*"):
+        entry.write_bytes(entry.read_bytes()[:100])
     assert run(tmp_path) == "5 True"
     assert run(tmp_path, value=2) == "6 True"
 

@@ -1,0 +1,1 @@
+"""Tuned implementations of the ops that models spend their time in."""

@@ -1,0 +1,63 @@
+"""Gets activations ready for `layouts`: normalised, in blocks, and as int8 for quantised weights.
+
+Records lie as [tile, block, token of the tile], so a kernel reads them in order. The last tile repeats the last token.
+"""
+
+import attrs
+import numpy as np
+
+from gpucore import Tensor, ops
+from gpucore_cpu.native import Pointer, Step, Tile, inline, simd, task
+from gpucore_cpu.ops.common import ceil_div, rows_at_once
+from gpucore_cpu.ops.layouts import HALF_SUMS, QUANTIZED_RECORD, SCALE, SUM, Record
+from gpucore_cpu.ops.norm import moments, norm_arguments, normalized
+
+
+@attrs.frozen
+class Arranged:
+    records: Tensor  # float32 words [tokens in whole tiles, words]
+    height: int  # tokens in a tile
+    step: Step  # fills the records
+
+
+def arrange(x: Tensor, norm: ops.Norm | None, record: Record, height: int) -> Arranged:
+    tokens, depth = x.shape
+    shape = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
+    records = x.device.empty(shape, name="linear inputs")
+    arguments = record, x.view(), records.view(), tokens, depth, height, *norm_arguments(norm)
+    return Arranged(records, height, _arrange.bind(len(records), *arguments, grain=rows_at_once(depth)))
+
+
+@task
+def _arrange(
+    start: int, stop: int, record: Record, x: Pointer, records: Pointer, tokens: int, depth: int, height: int,
+    weight: Pointer, bias: Pointer, centered: int, epsilon: float,
+) -> None:  # fmt: skip
+    blocks = (depth + record.columns - 1) // record.columns
+    for token in range(start, stop):
+        row = x + simd.minimum(token, tokens - 1) * depth
+        by = moments(row, depth, centered, epsilon) if simd.present(weight) else (np.float32(0), np.float32(1))
+        target = records + (token // height * blocks * height + token % height) * record.words
+        for at in range(0, depth, record.columns):
+            values = simd.load(row + at, record.columns, count=depth - at)
+            if simd.present(weight):
+                values = normalized(values, by, weight + at, depth - at)
+            if simd.present(bias):
+                values += simd.load(bias + at, record.columns, count=depth - at)
+            _write(record, target, values)
+            target += height * record.words
+
+
+@inline
+def _write(record: Record, target: Pointer, values: Tile) -> None:
+    if record != QUANTIZED_RECORD:
+        simd.store(target, values)
+        return
+    # Sizes compare as integers, among which NaN is the largest. So it reaches the scale, and the result.
+    largest = simd.largest(simd.absolute(values).view(np.int32)).view(np.float32)
+    codes = simd.nearest(values * (127 / simd.maximum(largest, 1e-30)))
+    simd.store(simd.cast(target, np.int8), codes)
+    target[SCALE] = largest * (1 / 127)
+    low, high = (-simd.total(half) for half in simd.split(codes, 16))
+    words = simd.cast(target, np.int32)
+    words[SUM], words[HALF_SUMS], words[HALF_SUMS + 1] = low + high, low, high

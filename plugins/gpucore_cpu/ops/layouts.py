@@ -1,0 +1,215 @@
+"""How weights lie in memory, and how a piece of them is multiplied.
+
+A weight [out, in] is cut into panels of `width` rows, stored so that each row is a lane. A panel is read once from
+start to end, a block of columns at a time, against any number of tokens, and no sum ever crosses lanes. The tokens
+come as one record for each token and block; see `inputs`.
+"""
+
+import functools
+import operator
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from gpucore import DType
+from gpucore.plugin import Array, quants
+from gpucore_cpu.native import Pointer, Tile, current_form, simd
+
+
+@attrs.frozen(cache_hash=True)
+class Record:
+    """A block of one token's activations."""
+
+    columns: int
+    words: int  # of four bytes
+
+
+FLOAT_RECORD = Record(16, 16)
+QUANTIZED_RECORD = Record(32, 12)  # 32 int8, their float32 scale, and minus the int32 sums of all and of each half
+SCALE, SUM, HALF_SUMS = 8, 9, 10
+
+
+@attrs.frozen(cache_hash=True)
+class Floats:
+    """Each column of a panel is `width` numbers in the file's own type."""
+
+    dtype: DType
+    width: int
+
+    record = FLOAT_RECORD
+    step = 1  # columns that `accumulate` takes
+
+    @property
+    def step_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """How many tokens may be multiplied at once. The last fills the registers."""
+        return (1, 4, 8, 12) if current_form().lanes == 16 else (1, 4, 6)
+
+    def panel_bytes(self, depth: int) -> int:
+        return depth * self.step_bytes
+
+    def pack(self, panels: Array) -> Array:
+        """[panels, width, in] as stored, to [panels, bytes]."""
+        return _lanes(panels)
+
+    def accumulate(self, sums: Tile, panel: Pointer, step: Tile, records: Pointer) -> Tile:
+        # One column a step: given more, LLVM loads too early and runs out of registers.
+        values = widen(simd.load(simd.cast(panel, self._stored) + step * self.width, self.width), self.dtype)
+        at = records + (step & -self.record.columns) * len(sums.rows) + (step & self.record.columns - 1)
+        return simd.fma(values, simd.load(at, 1, len(sums.rows), self.record.words), sums)
+
+    @property
+    def _stored(self) -> type:
+        return np.float32 if self.dtype == "float32" else np.uint16
+
+
+@attrs.frozen(cache_hash=True)
+class Quantized:
+    """The codes and scales of the file, moved about with no loss.
+
+    A span of 32 or 256 columns starts with its float16 scales and offsets. Each of its blocks has the int8 factors
+    of its groups (in spans of 256 only), then its codes. Those are eight vectors with four columns in each lane, as
+    dot products want them, packed in planes of 8, 4, 2 and 1 bits.
+    """
+
+    dtype: DType
+    width: int
+
+    record = QUANTIZED_RECORD
+    step = 32
+
+    @property
+    def scheme(self) -> quants.Scheme:
+        return quants.scheme_of(self.dtype)
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        return (1, 4, 12) if current_form().lanes == 16 else (1, 4)
+
+    @property
+    def step_bytes(self) -> int:
+        """On average, with its share of the span's scales."""
+        return self.panel_bytes(self.dtype.block) * self.step // self.dtype.block
+
+    def panel_bytes(self, depth: int) -> int:
+        return self.width * (depth // self.dtype.block * 2 * self._halves + depth // self.step * self._row_bytes)
+
+    @property
+    def _halves(self) -> int:
+        return 1 + self.scheme.has_offset
+
+    @property
+    def _factors(self) -> int:
+        """Bytes of a group's factors. Q2_K has only four bits of each, which share a byte."""
+        return 0 if self.dtype.block == self.step else 1 if self.scheme.bits == 2 else self._halves
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.step // self.scheme.group * self._factors + 4 * self.scheme.bits
+
+    @property
+    def _planes(self) -> list[tuple[int, int]]:
+        """The bits of each plane, and the bits of a code that lie below it."""
+        bits = self.scheme.bits
+        return [(size, bits & -2 * size) for size in (8, 4, 2, 1) if bits & size]
+
+    def pack(self, panels: Array) -> Array:
+        parts = quants.unpack(self.dtype, panels)
+
+        def by(count: int, array: Array) -> Array:
+            """[panels, width, n] to [panels, count, width, n / count]."""
+            return array.reshape(len(panels), self.width, count, -1).swapaxes(1, 2)
+
+        spans, blocks = parts.block_scale.shape[-1], parts.codes.shape[-1] // self.step
+        factors = [parts.group_scale, parts.group_offset][: self._factors]
+        if self.scheme.bits == 2:
+            factors = [parts.group_scale | parts.group_offset << 4]
+        fields = [_lanes(by(blocks, factor)) for factor in factors]
+        vectors = np.ascontiguousarray(np.moveaxis(by(blocks, parts.codes.view(np.uint32)), 3, 0))
+        for size, below in self._planes:
+            bits = (vectors >> below & _bytes((1 << size) - 1)).reshape(8 // size, size, *vectors.shape[1:])
+            plane = functools.reduce(operator.or_, (part << size * index for index, part in enumerate(bits)))
+            fields += [vector.view(np.uint8) for vector in plane]
+        halves = [_lanes(by(spans, half)) for half in (parts.block_scale, parts.block_offset)[: self._halves]]
+        body = np.concatenate(fields, axis=2).reshape(len(panels), spans, -1)
+        return np.concatenate([*halves, body], axis=2).reshape(len(panels), -1)
+
+    def accumulate(self, sums: Tile, panel: Pointer, block: Tile, records: Pointer) -> Tile:
+        scheme, height, stride = self.scheme, len(sums.rows), self.record.words
+        records += block * (height * stride)
+        words = simd.cast(records, np.int32)
+        vectors, groups = self.read(panel, block)
+        # Without VNNI, whole bytes are faster with a sign. Otherwise the sum of the tokens corrects for the zero.
+        signed = not current_form().vnni and (scheme.bits == 8 or bool(scheme.table))
+        zero = 0 if signed else 128 if scheme.table else scheme.zero
+        if scheme.table:
+            vectors = [simd.lookup(tuple(level + 128 for level in scheme.table), codes) for codes in vectors]
+        if signed:
+            vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
+        pairs = [(codes, simd.load(words + index, 1, height, stride)) for index, codes in enumerate(vectors)]
+        size, terms = 8 // len(groups), []
+        for index, (scale, offset) in enumerate(groups):
+            negated = simd.load(words + (SUM if size == 8 else HALF_SUMS + index), 1, height, stride)
+            negated = negated.expand(self.width, height)
+            products = simd.dots(negated * zero, pairs[size * index :][:size], 8 if scheme.table else scheme.bits)
+            terms.append((products.astype(np.float32), scale))
+            if offset is not None:
+                terms.append((negated.astype(np.float32), offset))
+        total = functools.reduce(
+            lambda acc, term: simd.fma(term[0], term[1], acc), terms[1:], terms[0][0] * terms[0][1]
+        )
+        return simd.fma(total, simd.load(records + SCALE, 1, height, stride), sums)
+
+    def read(self, panel: Pointer, block: Tile) -> tuple[list[Tile], list[tuple[Tile, Tile | None]]]:
+        """A block's eight vectors of uint8 codes, and the scale and offset of each of its groups."""
+        width, per_span, count = self.width, self.dtype.block // self.step, self.step // self.scheme.group
+        number = block.astype(np.uint64)
+        span = panel + number // per_span * self.panel_bytes(self.dtype.block)
+        halves = simd.from_half(simd.load(simd.cast(span, np.uint16), width, self._halves, width))
+        at = span + 2 * width * self._halves + number % per_span * (width * self._row_bytes)
+        groups = []
+        for group in range(count):
+            both = halves
+            if self._factors:
+                factors = simd.load(simd.cast(at, np.int8) + group * width, width, self._factors, count * width)
+                factors = factors.astype(np.int32)
+                if self.scheme.bits == 2:
+                    factors = simd.stack([factors, factors >> 4]) & 15
+                both = halves * factors.astype(np.float32)
+            groups.append((both[0], both[1] if self.scheme.has_offset else None))
+        packed = simd.load(simd.cast(at + count * width * self._factors, np.uint32), width, self.scheme.bits, width)
+
+        def field(vector: int, size: int, below: int) -> Tile:
+            plane, shift = packed[below + vector % size], vector // size * size - below
+            return (plane >> shift if shift >= 0 else plane << -shift) & _bytes((1 << size) - 1 << below)
+
+        vectors = [functools.reduce(operator.or_, (field(j, *plane) for plane in self._planes)) for j in range(8)]
+        return [codes.view(np.uint8) for codes in vectors], groups
+
+
+Layout: TypeAlias = Floats | Quantized
+
+
+def layout_for(dtype: DType, width: int | None = None) -> Layout:
+    """With no width, the one that suits this CPU."""
+    if dtype.quantized:
+        return Quantized(dtype, 16)
+    return Floats(dtype, width or (32 if current_form().lanes == 16 else 16))
+
+
+def widen(stored: Tile, dtype: DType) -> Tile:
+    """float32 from numbers as a tensor of `dtype` stores them."""
+    return stored if dtype == "float32" else simd.from_half(stored) if dtype == "float16" else simd.from_bfloat(stored)
+
+
+def _lanes(array: Array) -> Array:
+    """[..., width, n] to the bytes of [..., n, width]."""
+    return np.ascontiguousarray(array.swapaxes(-1, -2)).reshape(*array.shape[:-2], -1).view(np.uint8)
+
+
+def _bytes(mask: int) -> int:
+    return mask * 0x01010101

@@ -1,0 +1,40 @@
+"""`prepare`: weights into panels."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from gpucore import DType, Tensor, ops
+from gpucore_cpu.native import thread_count
+from gpucore_cpu.ops.common import ceil_div
+from gpucore_cpu.ops.layouts import Layout, layout_for
+
+PANELS = "cpu panels"  # its parts are uint8 [panels, bytes] and the width of a panel
+_SLAB = 1 << 19  # weights packed at a time, so that the temporaries stay in cache
+
+
+@ops.prepare.implement(backend="cpu")
+def into_panels(weight: Tensor, activations: DType) -> ops.Weight:
+    layout, (outputs, depth) = layout_for(weight.dtype), weight.shape
+    panels = weight.device.empty(
+        (ceil_div(outputs, layout.width), layout.panel_bytes(depth)), np.uint8, weight.buffer.name
+    )
+    source, target, count = weight.view(), panels.view(), max(_SLAB // (layout.width * depth + 1), 1)
+
+    def pack(first: int) -> None:
+        rows = source[first * layout.width : (first + count) * layout.width]
+        if missing := -len(rows) % layout.width:
+            rows = np.pad(rows, ((0, missing), (0, 0)))
+        target[first : first + count] = layout.pack(rows.reshape(-1, layout.width, rows.shape[1]))
+
+    def pack_all() -> None:
+        with ThreadPoolExecutor(thread_count()) as threads:
+            list(threads.map(pack, range(0, len(target), count)))
+
+    if weight.size:
+        weight.device.submit(pack_all)
+    return ops.Weight(PANELS, weight.dtype, weight.shape, (panels, layout.width))
+
+
+def layout_of(weight: ops.Weight) -> Layout:
+    return layout_for(weight.dtype, weight.parts[1])
