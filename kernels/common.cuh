@@ -13,7 +13,7 @@
 #define LOCAL __local
 #define CONSTANT __constant
 #define RESTRICT restrict
-#define MAX_THREADS(...)
+#define MAX_THREADS(n)
 
 #ifndef WARP
 #define WARP 1
@@ -121,7 +121,7 @@ DEVICE void store4(GLOBAL half* p, int64_t i, float4 v) { vstore_half4_rte(v, 0,
 #define LOCAL
 #define CONSTANT __constant__ const
 #define RESTRICT __restrict__
-#define MAX_THREADS(...) __launch_bounds__(__VA_ARGS__)
+#define MAX_THREADS(n) __launch_bounds__(n)
 
 #ifndef WARP
 #define WARP 32

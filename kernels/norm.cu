@@ -1,8 +1,8 @@
 // RMS norm, or layer norm if centered, of each row of x [rows, width], by GROUP threads a row. out may be x.
 // variants: T=float,half GROUP=32,256
 
-KERNEL void norm(GLOBAL const T* x, GLOBAL const float* weight, OPTIONAL GLOBAL const float* bias, GLOBAL T* out,
-                 int64_t rows, int width, float epsilon, int centered) {
+KERNEL void norm_rows(GLOBAL const T* x, GLOBAL const float* weight, OPTIONAL GLOBAL const float* bias, GLOBAL T* out,
+                      int64_t rows, int width, float epsilon, int centered) {
     SHARED float scratch[256];
     int64_t row = thread_index() / GROUP, start = row * width;
     int lane = threadIdx.x % GROUP, end = row < rows ? width : 0; // spare threads must still reach the reductions
