@@ -1,0 +1,54 @@
+"""What the benchmark modules share: rows, and timing that is fair on a busy machine."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import attrs
+
+
+@attrs.frozen
+class Row:
+    """One measured job. Yield it only after checking the result that was timed."""
+
+    job: str
+    unit: str  # a rate, such as "GB/s", is better higher; anything else is better lower
+    ours: float
+    target: float | None = None
+    peer: str = ""
+    theirs: float | None = None
+    ratio_target: float | None = None  # where the target is a ratio to the peer
+
+    def _gain(self, other):
+        return self.ours / other if self.unit.endswith("/s") else other / self.ours
+
+    @property
+    def ratio(self):
+        """How many times better than the peer."""
+        return self.theirs and self._gain(self.theirs)
+
+    @property
+    def met(self):
+        if self.ratio_target and self.ratio:
+            return self.ratio >= self.ratio_target
+        return self.target and self._gain(self.target) >= 1
+
+
+def seconds(*calls, repeat=1, rounds=7, finish=lambda: None, pick=statistics.median):
+    """The time of each call, interleaved so that they all meet the same noise. `finish` waits for queued work."""
+    times = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, taken in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            for _ in range(repeat):
+                call()
+            finish()
+            taken.append((time.perf_counter() - start) / repeat)
+    results = [pick(taken[1:]) for taken in times]  # the first round warms up
+    return results if len(calls) > 1 else results[0]
+
+
+def process(code, env=None):
+    """A call that runs `code` in a new interpreter."""
+    return lambda: subprocess.run([sys.executable, "-P", "-c", code], check=True, env=env, stdout=subprocess.DEVNULL)
