@@ -9,7 +9,10 @@ import gpucore
 from gpucore.core.errors import Error
 
 COMMANDS = [
+    "compile",
     "devices",
+    "doctor",
+    "new-backend",
 ]
 
 

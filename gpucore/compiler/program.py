@@ -1,14 +1,16 @@
 """From source and constants to a binary: out of a bundle, out of the cache, or compiled."""
 
+import os
 from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 
 import attrs
 
 from gpucore.compiler import bundle, cache
 from gpucore.compiler.signature import adapt
 from gpucore.compiler.source import Source, common_header
-from gpucore.core.errors import CompileFailed, FeatureNotSupported
+from gpucore.core.errors import CompileFailed, FeatureNotSupported, FileFormat
 from gpucore.core.toolchain import Toolchain
 
 _DIALECTS = {"cuda": "CUDA C++", "opencl": "OpenCL C"}
@@ -43,7 +45,19 @@ class Program:
                 f"{self.source.label} is written for {made_for}, which {toolchain.target} cannot run; "
                 "pick another device, or write it in the portable subset"
             )
+        if log := os.environ.get("GPUCORE_KERNEL_LOG"):
+            self.record(Path(log))
         return bundle.find(self.key(toolchain), toolchain) or self.build(toolchain)
+
+    def record(self, log: Path) -> None:
+        """Add it to a file of programs that `gpucore compile` can build for other targets."""
+        import json
+
+        try:
+            with log.open("ab", buffering=0) as lines:  # one write, so that processes can share the file
+                lines.write(json.dumps(attrs.asdict(self)).encode() + b"\n")
+        except OSError as error:
+            raise FileFormat(f"cannot write GPUCORE_KERNEL_LOG={log}: {error.strerror}") from error
 
     def build(self, toolchain: Toolchain) -> bytes:
         try:

@@ -42,4 +42,4 @@ class HostDevice(Device):
         pass
 
     def raw_adopt(self, address: int, nbytes: int) -> Array:
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))

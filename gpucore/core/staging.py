@@ -1,4 +1,4 @@
-"""Large copies. One thread cannot fill the bus, so several pass pieces through pinned memory, each on its own stream."""
+"""Large copies. One thread cannot fill the bus, so several pass pieces through pinned memory, a stream each."""
 
 import os
 import threading

@@ -68,4 +68,4 @@ class Launcher(ABC):
 
     @abstractmethod
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> None:
-        """Queue one run. In `arguments` a pointer is `raw_address` plus the offset; `leases` has each pointer's memory."""
+        """Queue one run. A packed pointer is `raw_address` plus an offset; `leases` has each pointer's memory."""

@@ -31,7 +31,7 @@ class Typed:
 
 
 class Example:
-    """One call, with an array or a `Typed` for each tensor. A record with a `placed()` method is replaced by its result."""
+    """One call, with an array or a `Typed` for each tensor. On the device, a record becomes its `placed()`, if any."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs

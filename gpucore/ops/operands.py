@@ -8,14 +8,14 @@ import numpy as np
 
 from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
-from gpucore.core.tensor import Shape, Tensor
+from gpucore.core.tensor import Shape, Tensor, shape_of
 
 
 @attrs.frozen
 class Spec:
     """The shape and type of a result."""
 
-    shape: Shape = attrs.field(converter=tuple)
+    shape: Shape = attrs.field(converter=shape_of)
     dtype: DType = attrs.field(converter=dtype_of)
 
 

@@ -1,6 +1,7 @@
 """What a backend plugin supplies."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 from gpucore.core.device import Device
 from gpucore.core.errors import DeviceNotFound, FeatureNotSupported
@@ -24,7 +25,7 @@ class Unavailable(DeviceNotFound):
 class Backend(ABC):
     """One way to reach devices. Creating it must be cheap and load no driver."""
 
-    name: str  # what `pick` takes: lower-case letters, digits and underscores
+    name: str  # what `pick` takes: lower-case letters, digits, '_' and '-'
     api_version: int
     priority: int = 0  # between devices of one kind, the higher wins
     isolated: bool = False  # `probe` loads native drivers, so it runs in a child process, with a deadline
@@ -47,6 +48,10 @@ class Backend(ABC):
     def toolchain(self, target: str) -> Toolchain:
         """A compiler for `target` that needs no device, for ahead-of-time builds."""
         raise FeatureNotSupported(f"the {self.name} backend cannot compile without a device")
+
+    def kernel_files(self) -> list[Path]:
+        """The source of its tuned kernels, which ahead-of-time builds include."""
+        return []
 
     def diagnose(self) -> dict[str, str]:
         """Facts for `gpucore doctor`, by label. Runs where `probe` runs, even if that fails."""

@@ -2,8 +2,9 @@
 
 import re
 from importlib import import_module
+from pathlib import Path
 
-from gpucore.plugin import Backend, Device, DeviceInfo, Feature, Toolchain, Unavailable
+from gpucore.plugin import Backend, Device, DeviceInfo, Feature, Toolchain
 from gpucore_cuda import driver
 
 _FROM_LEVEL = {
@@ -69,6 +70,9 @@ class CudaBackend(Backend):
         from gpucore_cuda.toolchain import Nvrtc
 
         return Nvrtc(target)
+
+    def kernel_files(self) -> list[Path]:
+        return sorted(Path(__file__).parent.rglob("*.cu"))
 
     def diagnose(self) -> dict[str, str]:
         from gpucore_cuda.diagnosis import Machine

@@ -65,7 +65,7 @@ def _call(name: str, *args: Any) -> list[Any]:
         raise CompileFailed(f"NVRTC does not load ({error}); install gpucore's cuda13 or cuda12 extra") from error
     if status:
         raise CompileFailed(f"{name}: {status.name}")
-    return results
+    return list(results)
 
 
 def _fetch(program: Any, part: str) -> bytes:

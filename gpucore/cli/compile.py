@@ -1,0 +1,56 @@
+"""`gpucore compile`"""
+
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from gpucore import registry
+from gpucore.cli.common import json_option, print_json, progress
+from gpucore.compiler import ahead
+from gpucore.compiler.bundle import save_bundle
+from gpucore.compiler.source import PORTABLE_KERNELS
+from gpucore.core.errors import InvalidArgument
+from gpucore.core.units import format_size
+
+
+@click.command("compile")
+@click.argument("files", nargs=-1, type=Path)
+@click.option("--arch", required=True, metavar="TARGETS", help="Such as sm_80,sm_90.")
+@click.option("-o", "--output", type=Path, default="kernels.zip", show_default=True, help="The bundle to write.")
+@click.option("-D", "defines", multiple=True, metavar="NAME=VALUE", help="A constant. Repeatable.")
+@click.option("-I", "include_dirs", multiple=True, type=Path, help="A folder for #include. Repeatable.")
+@click.option("--option", "options", multiple=True, help="An option for the compiler. Repeatable.")
+@click.option("--backend", default="cuda", show_default=True, help="Whose compiler to use.")
+@json_option
+def command(
+    files: tuple[Path, ...],
+    arch: str,
+    output: Path,
+    defines: tuple[str, ...],
+    include_dirs: tuple[Path, ...],
+    options: tuple[str, ...],
+    backend: str,
+    as_json: bool,
+) -> None:
+    """Build kernels ahead of time: FILES (source, or a GPUCORE_KERNEL_LOG), or else gpucore's own. Needs no GPU."""
+    if output.resolve() in {path.resolve() for path in files}:
+        raise InvalidArgument(f"the bundle would overwrite {output}, which is one of its sources")
+    owner = registry.backend(backend)
+    toolchains = ahead.toolchains_for(owner, arch.lower().replace(",", " ").split())
+    constants = {name: value or "1" for name, _, value in (define.partition("=") for define in defines)}
+    sources = files or [*sorted(PORTABLE_KERNELS.rglob("*.cu")), *owner.kernel_files()]
+    jobs = ahead.plan(
+        (program for path in sources for program in ahead.programs_in(path, constants, include_dirs, options)),
+        toolchains,
+    )
+    if not jobs:
+        raise InvalidArgument(f"none of these kernels is written for --arch {arch!r}")
+    with progress("Compiling", len(jobs)) as advance:
+        save_bundle(output, ahead.build(jobs, advance))
+
+    counts, size = Counter(target for _, target in jobs), output.stat().st_size
+    if as_json:
+        print_json({"bundle": str(output), "bytes": size, "binaries": counts})
+    else:
+        click.echo(f"Wrote {len(jobs)} binaries for {', '.join(counts)} to {output} ({format_size(size)}).")
