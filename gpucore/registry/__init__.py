@@ -12,6 +12,7 @@ from gpucore.registry.picking import (
     pick,
     refresh,
     register,
+    resolve,
     unregister,
 )
 from gpucore.registry.plugins import register_ops
@@ -37,6 +38,7 @@ __all__ = [
     "refresh",
     "register",
     "register_ops",
+    "resolve",
     "unregister",
 ]
 

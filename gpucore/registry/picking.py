@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Iterable
-from typing import TypeAlias
+from operator import attrgetter
+from typing import TypeAlias, get_args
 
 import attrs
 
 from gpucore.core.device import Device, active, forget_dispatch
 from gpucore.core.errors import DeviceNotFound, Error, MockDevice, PluginError, suggest
-from gpucore.core.info import DeviceInfo
+from gpucore.core.info import DeviceInfo, Kind
 from gpucore.registry import inventory, plugins
 from gpucore.registry.contract import Backend
 from gpucore.registry.request import VARIABLE, MinLevel, Request
@@ -18,7 +19,7 @@ from gpucore.registry.verdict import Explanation, FallbackWarning, Verdict
 Features: TypeAlias = Iterable[str] | str | None
 Rank: TypeAlias = tuple[int, ...]  # the lowest is the best
 
-_KINDS = {"discrete": 0, "integrated": 1, "cpu": 2}
+_KINDS = {kind: place for place, kind in enumerate(get_args(Kind))}
 _defaults: dict[str | None, Device] = {}  # what `pick()` gave, by the value of GPUCORE_BACKEND
 _warned: set[str] = set()
 
@@ -58,6 +59,11 @@ def current() -> Device:
         return device
     choice = os.environ.get(VARIABLE)
     return _defaults.get(choice) or _defaults.setdefault(choice, pick())
+
+
+def resolve(device: Device | str | None) -> Device:
+    """What a `device=` argument means: that device, the one `pick` gives for that name, or else the current one."""
+    return device if isinstance(device, Device) else current() if device is None else pick(device)
 
 
 def explain(
@@ -129,7 +135,11 @@ def _backends() -> dict[str, Backend]:
 
 
 def _broken() -> list[Verdict]:
-    return [Verdict(plugin.name, None, plugin.problem, plugin.fix) for plugin in plugins.plugins() if plugin.problem]
+    return [
+        Verdict(plugin.name, None, plugin.problem, plugin.fix, broken=True)
+        for plugin in plugins.plugins()
+        if plugin.problem
+    ]
 
 
 def _request(choice: str | None, require: Features, min_level: MinLevel, min_memory: int | str | None) -> Request:
@@ -144,7 +154,7 @@ def _judge(request: Request, *, exhaustive: bool, preload: bool = False) -> Expl
     others: list[Verdict] = []
     for candidate in sorted(backends.values(), key=lambda candidate: _best_rank(request, candidate)):
         if not request.considers(candidate.name):
-            others.append(Verdict(candidate.name, None, f"left out by {request.origin}"))
+            others.append(Verdict(candidate.name, None, f"left out by {request.origin}", left_out=True))
             continue
         if not exhaustive and usable and usable[0][0] < _best_rank(request, candidate):
             continue
@@ -155,7 +165,7 @@ def _judge(request: Request, *, exhaustive: bool, preload: bool = False) -> Expl
             else:
                 others.append(verdict)
         usable.sort(key=lambda ranked: ranked[0])
-    return Explanation([*(verdict for _, verdict in usable), *others, *_broken()])
+    return Explanation([*(verdict for _, verdict in usable), *sorted([*others, *_broken()], key=attrgetter("left_out"))])
 
 
 def _apply(request: Request, verdicts: list[Verdict]) -> Iterable[Verdict]:
@@ -166,7 +176,7 @@ def _apply(request: Request, verdicts: list[Verdict]) -> Iterable[Verdict]:
             yield Verdict(term.backend, None, f"has no device {term}, only {', '.join(info.id for info in infos)}")
     for verdict in verdicts:
         if verdict.info and request.preference(verdict.info) is None:
-            yield Verdict(verdict.backend, verdict.info, f"left out by {request.origin}")
+            yield Verdict(verdict.backend, verdict.info, f"left out by {request.origin}", left_out=True)
         elif verdict.info and verdict.usable:
             yield attrs.evolve(verdict, reason=request.shortfall(verdict.info))
         else:
