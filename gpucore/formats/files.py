@@ -1,17 +1,19 @@
 """Finding and opening model files, on disk or on the Hugging Face hub, and naming what is wrong with them."""
 
+import contextlib
 import importlib
 import json
 import mmap
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, TypeAlias
+from typing import Any, BinaryIO, Self, TypeAlias
 
 import attrs
 
-from gpucore.core.errors import FeatureNotSupported, FileFormat, InvalidArgument
+from gpucore.core.errors import Error, FeatureNotSupported, FileFormat, InvalidArgument
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -107,6 +109,30 @@ def read_json(path: Path) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise FileFormat(f"{path} is not valid JSON: {error}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is complete. After any failure, `path` is as it was."""
+    target = Path(os.path.realpath(_path(path)))
+    if target.exists() and not target.is_file():
+        raise FileFormat(f"{path} cannot be written: it is not a regular file")
+    draft = target.with_name(f".{os.urandom(8).hex()}.part")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except Error:
+        raise
+    except OSError as error:
+        raise FileFormat(f"{path} cannot be written: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _path(name: PathLike) -> Path:

@@ -5,6 +5,7 @@ import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from operator import attrgetter
 
 import pytest
 
@@ -33,7 +34,7 @@ def _run(reader, sample, cases, header_bytes):
     import psutil
 
     module, function = reader.split(":")
-    read = getattr(import_module(module), function)
+    read = attrgetter(function)(import_module(module))
     read(sample)
     cap = psutil.Process().memory_info().vms + _MEMORY
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -1,0 +1,96 @@
+"""A model's safetensors files, one or several, and putting them on a device."""
+
+import posixpath
+import time
+import traceback
+from collections.abc import Collection, Iterable
+
+from gpucore.core.device import Device
+from gpucore.core.errors import FileFormat
+from gpucore.core.tensor import Tensor
+from gpucore.core.units import format_size
+from gpucore.formats.files import Folder, PathLike, locate, read_json
+from gpucore.formats.safetensors import Entry, Safetensors
+from gpucore.registry import resolve
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Weights(dict[str, Tensor]):
+    """Tensors by name, with what it took to load them."""
+
+    nbytes = 0
+    seconds = 0.0
+
+    def free(self) -> None:
+        for tensor in self.values():
+            tensor.free()
+
+    def __repr__(self) -> str:
+        return f"<Weights: {len(self)} tensors, {format_size(self.nbytes)}, loaded in {self.seconds:.3g} s>"
+
+
+def load_weights(path: PathLike, device: Device | str | None = None, *, names: Iterable[str] | None = None) -> Weights:
+    """Put a model's tensors, or those in `names`, on a device: all of them, or after any failure none.
+
+    `path` is a safetensors file, the index of a sharded one, a model's folder, or a hub name ("owner/model" or
+    "owner/model:file").
+    """
+    started = time.perf_counter()
+    try:
+        folder = Folder.of(path)
+    except FileFormat:
+        entries = _entries_of(*locate(path))
+    else:
+        is_file = isinstance(folder.location, str) and folder.location.endswith((".safetensors", ".json"))
+        entries = _entries_of(*locate(path)) if is_file else find_weights(folder)
+    wanted = list(entries if names is None else dict.fromkeys(names))
+    if missing := [name for name in wanted if name not in entries]:
+        raise FileFormat(f"{path} has no tensor {', '.join(missing)}")
+    weights = upload([entries[name] for name in wanted], resolve(device), str(path))
+    weights.seconds = time.perf_counter() - started
+    return weights
+
+
+def find_weights(folder: Folder, within: str = "") -> dict[str, Entry]:
+    """Every tensor of the model in `folder`, or in its subfolder `within`. Only headers are read."""
+    for name in (_SINGLE, _INDEX):
+        if folder.find(name := posixpath.join(within, name)):
+            return _entries_of(folder, name)
+    raise FileFormat(
+        f"{posixpath.join(within, _SINGLE)} is missing from {folder}; gpucore reads no pickled weights, "
+        "so save a model that has only pytorch_model.bin again, as safetensors"
+    )
+
+
+def upload(entries: Collection[Entry], device: Device, label: str) -> Weights:
+    """Allocate and fill a tensor for each entry. `label` names them all if they do not fit."""
+    weights = Weights()
+    weights.nbytes = sum(entry.nbytes for entry in entries)
+    device.require_memory(weights.nbytes, label)
+    try:
+        for entry in entries:
+            weights[entry.name] = device.empty(entry.shape, entry.dtype, entry.name)
+        device.upload([(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # or they would hold the memory for as long as the error lives
+        weights.free()
+        device.release_cached()
+        raise
+    return weights
+
+
+def _entries_of(folder: Folder, name: str) -> dict[str, Entry]:
+    path = folder.file(name)
+    if not name.endswith(".json"):
+        return dict(Safetensors.open(path).entries)
+    match read_json(path):
+        case {"weight_map": dict(homes)} if all(isinstance(shard, str) for shard in homes.values()):
+            beside = posixpath.dirname(name)
+            shards = {s: Safetensors.open(folder.file(posixpath.join(beside, s))) for s in sorted(set(homes.values()))}
+        case _:
+            raise FileFormat(f"{path} is no index of shards: it lacks a weight_map from tensors to file names")
+    for tensor, shard in homes.items():
+        if tensor not in shards[shard].entries:
+            raise FileFormat(f"{shards[shard].path} has no tensor {tensor}, though {path.name} says so")
+    return {tensor: shards[shard].entries[tensor] for tensor, shard in homes.items()}
