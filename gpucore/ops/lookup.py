@@ -1,0 +1,36 @@
+"""`lookup`: rows of a weight, such as the embeddings of tokens."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpucore.core import dtypes, quants
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
+from gpucore.core.tensor import Tensor
+from gpucore.ops.checking import Example
+from gpucore.ops.launching import FLOATS
+from gpucore.ops.op import Op
+from gpucore.ops.operands import Spec, expect
+from gpucore.ops.prepare import Weight
+
+
+def _definition(ids: Array, weight: Weight, scale: float = 1.0) -> Array:
+    """The rows `ids`, int32 [tokens], of a weight, as float32 and times `scale`. Each id must name a row."""
+    return weight.values(ids) * np.float32(scale)
+
+
+def _result(ids: Tensor, weight: Weight, scale: float) -> Spec:
+    if not isinstance(weight, Weight):
+        raise InvalidArgument("weight must be a Weight, as from ops.prepare")
+    return Spec((len(expect("ids", ids, (None,), dtypes.int32)), weight.shape[1]), dtypes.float32)
+
+
+def _examples(rng: np.random.Generator) -> Iterator[Example]:
+    for dtype in (*quants.QUANTIZED, *FLOATS):
+        yield Example(np.array([36, 0, 17, 17, 5], np.int32), Weight.sample(rng, (37, 512), dtype))
+    yield Example(np.array([3], np.int32), Weight.sample(rng, (70, 96), dtypes.q5_0), scale=9.8)
+    yield Example(np.array([4, 1], np.int32), Weight.sample(rng, (5, 21), dtypes.float32))
+
+
+lookup = Op("lookup", _definition, _result, examples=_examples)
