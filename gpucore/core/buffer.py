@@ -103,7 +103,7 @@ class Buffer:
             raise InvalidBuffer(f"{source.name} is on {source.device.id}, not {device.id}; move it with Tensor.to")
         nbytes = max(0, source.nbytes - _count(source_offset, "offset")) if nbytes is None else nbytes
         origin, target = source._span(source_offset, nbytes, "copy"), self._span(offset, nbytes, "copy")
-        if origin is target and abs(offset - source_offset) < nbytes:
+        if target.overlaps(offset, nbytes, origin, source_offset, nbytes):
             between = device.allocate(nbytes, name="overlapping copy")
             between.copy_from(source, 0, source_offset, nbytes)
             self.copy_from(between, offset)

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -20,8 +20,11 @@ from gpucore.core.info import DeviceInfo
 from gpucore.core.pool import Allocation, Memory, Pool
 from gpucore.core.staging import Stager, Upload
 from gpucore.core.streams import Event, Stream, Timer, on_queue
-from gpucore.core.tensor import Tensor, shape_of
+from gpucore.core.tensor import Tensor, host_array, shape_of
 from gpucore.core.units import parse_size
+
+if TYPE_CHECKING:
+    from gpucore.core.health import Health
 
 T = TypeVar("T")
 
@@ -76,14 +79,7 @@ class Device(Driver):
             if wanted not in (None, values.dtype):
                 raise InvalidArgument(f"asarray does not convert {values} to {wanted}; use ops.cast")
             return values.to(self)
-        try:
-            array = np.asarray(values)
-            wanted = wanted or dtype_of(array.dtype)
-            array = wanted.encode(array)
-        except Error:
-            raise
-        except (TypeError, ValueError) as error:
-            raise InvalidArgument(f"cannot make a tensor of this {type(values).__name__}: {error}") from error
+        wanted, array = host_array(values, wanted)
         tensor = self.empty(wanted.element_shape(array.shape), wanted, name)
         tensor.buffer.write(tensor._matching(array))
         return tensor
@@ -196,6 +192,12 @@ class Device(Driver):
             raise CopyFailed(f"cannot {action} while recording, since nothing has run yet; do it after a replay")
 
     # Errors.
+
+    def health(self, since: "Health | None" = None) -> "Health":
+        """Wait for all work, then test the device and report. `since` is an earlier report to measure growth from."""
+        from gpucore.core.health import examine
+
+        return examine(self, since)
 
     def check(self) -> None:
         if self.problem:

@@ -145,6 +145,7 @@ def adopt(device: "Device", source: Any) -> tuple[Buffer, tuple[int, ...], DType
         return device.allocate(0), shape, dtype, False
     lease = Lease()
     lease.block = Block(device.raw_adopt(address, nbytes), address, nbytes)
+    lease.block.exported = True
     # The capsule stays unconsumed, so dropping it returns the memory, which must wait for our queued work.
     weakref.finalize(lease, lambda _: device.drain(), capsule).atexit = False
     return Buffer(device, lease, nbytes, "shared memory"), shape, dtype, bool(flags & _READ_ONLY)

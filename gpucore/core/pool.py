@@ -57,11 +57,12 @@ class Allocation:
 class Block:
     """One allocation from the driver."""
 
-    __slots__ = ("address", "exported", "handle", "name", "nbytes", "size", "ticket", "time")
+    __slots__ = ("address", "alarm", "exported", "handle", "name", "nbytes", "size", "ticket", "time")
     name: str
     nbytes: int
     time: float
     ticket: "weakref.ref[Lease]"
+    alarm: "weakref.ref[Lease] | None"
 
     def __init__(self, handle: Handle, address: int, size: int) -> None:
         self.handle, self.address, self.size = handle, address, size
@@ -73,6 +74,13 @@ class Lease:
 
     __slots__ = ("__weakref__", "block")
     block: Block
+
+    def overlaps(self, offset: int, nbytes: int, other: "Lease", other_offset: int, other_nbytes: int) -> bool:
+        """Whether two ranges share a byte. Memory from another library can be under two leases."""
+        if other is not self and not (self.block.exported and other.block.exported):
+            return False
+        start, other_start = self.block.address + offset, other.block.address + other_offset
+        return max(start, other_start) < min(start + nbytes, other_start + other_nbytes)
 
 
 def block_size(nbytes: int) -> int:
@@ -94,16 +102,18 @@ class Pool:
         self._max_cached = min(device.info.memory // 8, MAX_CACHED)
         self._live: dict[int, Block] = {}  # by the id of its ticket
         self._dropped: list[weakref.ref[Lease]] = []
-        self._drop_small = self._dropped.append
+        self._drop = self._dropped.append
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
         self._unfenced: list[Block] = []  # dropped while other streams ran
         self._fenced: list[tuple[list[Mark], list[Block]]] = []  # free once these marks pass
-        self._holds = 0
+        self._holds: set[object] = set()
 
     def lease(self, nbytes: int, name: str) -> Lease:
         size = block_size(nbytes)
         lease = Lease()
-        ticket = weakref.ref(lease, self._drop_small if size < LARGE else self._drop_large)
+        # Callbacks run newest first. The ticket's is no Python code, so an interrupt cannot stop it.
+        alarm = weakref.ref(lease, self._settle_now) if size >= LARGE else None
+        ticket = weakref.ref(lease, self._drop)
         key, now = id(ticket), time.time()
         with self.lock:
             if self._dropped:
@@ -116,7 +126,7 @@ class Pool:
                 self._stock(size, nbytes, name)
             block = lease.block = self._live[key] = blocks[-1]
             del blocks[-1]
-            block.name, block.nbytes, block.time, block.ticket = name, nbytes, now, ticket
+            block.name, block.nbytes, block.time, block.ticket, block.alarm = name, nbytes, now, ticket, alarm
             self.used = used
             self.cached -= size
             if used > self.peak:
@@ -160,16 +170,15 @@ class Pool:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Release nothing meanwhile: freeing waits for the device, which a driver may forbid during capture."""
-        with self.lock:
-            self._holds += 1
+        hold = object()
         try:
+            with self.lock:
+                self._holds.add(hold)
             yield
         finally:
-            with self.lock:
-                self._holds -= 1
+            self._holds.discard(hold)
 
-    def _drop_large(self, ticket: "weakref.ref[Lease]") -> None:
-        self._dropped.append(ticket)
+    def _settle_now(self, _: object) -> None:
         if not self.lock.locked():  # the collector may have stopped this very thread inside the lock
             with self.lock, contextlib.suppress(Error):
                 self._settle()
@@ -210,10 +219,11 @@ class Pool:
                 raise self._shortage(nbytes, name) from None
 
     def _allocate(self, size: int) -> None:
-        block, home, device = Block(None, 0, size), self._free[size], self.device
+        block, home, device = Block(None, 0, size), self._free[-1], self.device  # half made, it is never reused
         try:
             block.handle = device.call(device.raw_allocate, min(size, self._largest))
             block.address = device.raw_address(block.handle)
+            home = self._free[size]
         finally:
             if block.handle is not None:
                 home += (block,)

@@ -10,7 +10,7 @@ import numpy as np
 from gpucore.core import dlpack
 from gpucore.core.buffer import Buffer
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
-from gpucore.core.errors import CopyFailed, DtypeMismatch, FeatureNotSupported, InvalidArgument, ShapeMismatch
+from gpucore.core.errors import CopyFailed, DtypeMismatch, Error, FeatureNotSupported, InvalidArgument, ShapeMismatch
 from gpucore.core.features import Feature
 
 if TYPE_CHECKING:
@@ -27,6 +27,18 @@ def shape_of(shape: int | Sequence[int]) -> Shape:
     if sizes and min(sizes) < 0:
         raise InvalidArgument(f"a shape has no negative size, unlike {sizes}")
     return sizes
+
+
+def host_array(values: Any, dtype: DType | None) -> tuple[DType, Array]:
+    """`values` as a tensor of `dtype`, or of their own type, stores them."""
+    try:
+        array = np.asarray(values, dtype.storage if dtype and dtype.storage.name == dtype.name else None)
+        dtype = dtype or dtype_of(array.dtype)
+        return dtype, dtype.encode(array)
+    except Error:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"cannot make a tensor of this {type(values).__name__}: {error}") from error
 
 
 class Tensor:
@@ -104,7 +116,7 @@ class Tensor:
     def write(self, values: Any, *, wait: bool = True) -> None:
         """Copy host values of this shape here. For `wait`, see `Buffer.write`."""
         if wait:
-            values = self.dtype.encode(np.asarray(values))
+            _, values = host_array(values, self.dtype)
         self.buffer.write(self._matching(values), self.offset, wait=wait)
 
     def numpy(self, out: Array | None = None, *, wait: bool = True) -> Array:

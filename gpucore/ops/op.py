@@ -108,7 +108,8 @@ class Op:
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         # This runs for every call, so plain tensors take the shortest way through it.
         key: list[Any] = [self, out.signature if type(out) is Tensor else signature(out)]
-        memory, suspect = out.buffer if type(out) is Tensor else None, type(out) is tuple
+        memory = out.buffer if type(out) is Tensor else None
+        suspect = memory is None or memory.lease is None or memory.lease.block.exported  # of overlapping an input
         for arg in args:
             if type(arg) is Tensor:
                 key.append(arg.signature)
@@ -192,13 +193,17 @@ class Op:
 
     def _refuse_overlap(self, arguments: dict[str, Any], out: Any) -> None:
         for target in leaves(out):
+            lease = target.buffer.hold()
             for name, value in arguments.items():
                 for tensor in leaves(value):
-                    if not isinstance(tensor, Tensor) or tensor.buffer is not target.buffer:
+                    if not isinstance(tensor, Tensor):
                         continue
-                    same = (tensor.offset, tensor.signature) == (target.offset, target.signature)
-                    ends = min(tensor.offset + tensor.nbytes, target.offset + target.nbytes)
-                    if max(tensor.offset, target.offset) < ends and not (same and name in self.in_place):
+                    if lease.overlaps(
+                        target.offset, target.nbytes, tensor.buffer.hold(), tensor.offset, tensor.nbytes
+                    ) and not (
+                        name in self.in_place
+                        and (tensor.address, tensor.signature) == (target.address, target.signature)
+                    ):
                         raise InvalidArgument(f"{self.name}: out overlaps {name}, which it would overwrite too early")
 
     def __repr__(self) -> str:

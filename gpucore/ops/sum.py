@@ -21,7 +21,9 @@ _FAN_IN = 64  # elements a thread adds in one pass
 
 def _definition(x: Array, axis: int | None = None) -> Any:
     """The sum over one axis, or over all. Floats keep their type, added in at least float32; integers give 64 bits."""
-    return x.sum(axis, np.promote_types(x.dtype, np.float32) if x.dtype.kind == "f" else None)
+    return x.sum(
+        axis, np.float64 if x.dtype.kind == "f" else None
+    )  # across rows, NumPy adds one by one and would drift
 
 
 def _result(x: Tensor, axis: int | None) -> Spec:

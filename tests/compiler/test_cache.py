@@ -1,0 +1,132 @@
+import os
+
+import pytest
+from click.testing import CliRunner
+
+import gpucore
+from gpucore import Kernel
+from gpucore.cli import main
+from gpucore.compiler import bundle, cache
+from gpucore.plugin import Toolchain
+
+
+class Counting(Toolchain):
+    """A compiler that notes each call. Every instance is new to the process, so only the disk can help it."""
+
+    language = "cuda"
+
+    def __init__(self, target="t", version="1"):
+        self.target, self.version, self.calls = target, version, 0
+
+    def compile(self, source, options):
+        self.calls += 1
+        return source.encode()[-1000:]
+
+
+def compiles(kernel, **settings):
+    kernel.program.binary(toolchain := Counting(**settings))
+    return toolchain.calls
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUCORE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(bundle, "_binaries", {})
+    (tmp_path / "part.cuh").write_text("#define STEP 1\n")
+    (tmp_path / "a.cu").write_text('// variants: N=1,2\n#include "part.cuh"\nKERNEL void a(GLOBAL int* x) { *x = N; }')
+    (tmp_path / "b.cu").write_text("// targets: sm_80+\nKERNEL void b() {}")
+    return tmp_path
+
+
+def test_whatever_shapes_a_binary_is_in_its_key(folder):
+    a = Kernel.from_file(folder / "a.cu")
+    assert [compiles(a), compiles(a)] == [1, 0]
+    assert compiles(a.specialize(N=1)) == compiles(a, target="u") == compiles(a, version="2") == 1
+    assert compiles(Kernel.from_file(folder / "a.cu", options=["-O1"])) == 1
+
+
+def test_editing_an_include_rebuilds_only_its_users(folder):
+    other = Kernel("KERNEL void other() {}")
+    assert compiles(Kernel.from_file(folder / "a.cu")) == compiles(other) == 1
+    (folder / "part.cuh").write_text("#define STEP 2\n")
+    assert [compiles(Kernel.from_file(folder / "a.cu")), compiles(other)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:50] + b"?" + data[51:]]
+)
+def test_a_damaged_entry_is_a_miss_and_is_mended(folder, damage):
+    a = Kernel.from_file(folder / "a.cu")
+    compiles(a)
+    (entry,) = (folder / "cache" / "kernels").iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(a), compiles(a)] == [1, 0]
+
+
+def test_the_cap_drops_the_least_recently_used_and_only_our_own(folder, monkeypatch):
+    monkeypatch.setenv("GPUCORE_CACHE_SIZE", "2500")
+    first, second, third = map(cache.fingerprint, "abc")
+    cache.store(first, bytes(1000))
+    (stranger := folder / "cache" / "kernels" / "notes.txt").write_bytes(bytes(9000))
+    cache.store(second, bytes(1000))
+    os.utime(stranger.with_name(second), (1, 1))
+    cache.store(third, bytes(1000))
+    assert [bool(cache.fetch(key)) for key in (first, second, third)] == [True, False, True]
+    assert stranger.exists()
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch):
+    monkeypatch.setenv("GPUCORE_CACHE_DIR", str(folder / "a.cu" / "impossible"))
+    a = Kernel.from_file(folder / "a.cu")
+    assert [compiles(a), compiles(a)] == [1, 1]
+
+
+def compile_command(*arguments):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    return CliRunner().invoke(main, ["compile", *map(str, arguments)])
+
+
+def test_each_card_takes_its_own_binary_from_a_bundle_and_compiles_nothing(folder, monkeypatch):
+    from gpucore_cuda.toolchain import Nvrtc
+
+    done = compile_command(folder / "a.cu", folder / "b.cu", "--arch", "SM_75, sm_80,sm_90", "-o", folder / "k.zip")
+    assert "Wrote 11 binaries" in done.output
+    a, b = Kernel.from_file(folder / "a.cu", constants={"N": 2}).program, Kernel.from_file(folder / "b.cu").program
+    own = {target: a.build(Nvrtc(target)) for target in ("sm_75", "sm_80", "sm_90")}
+    monkeypatch.setenv("GPUCORE_CACHE_DIR", str(folder / "empty"))
+    monkeypatch.setenv("GPUCORE_BUNDLE", str(folder / "k.zip"))
+    monkeypatch.setattr(Nvrtc, "compile", None)
+    assert {target: a.binary(Nvrtc(target)) for target in own} == own
+    assert a.binary(Nvrtc("sm_86")) == own["sm_80"]
+    assert b".target sm_90" in a.binary(Nvrtc("sm_120"))
+    with pytest.raises(gpucore.FeatureNotSupported, match=r"sm_80\+"):
+        b.binary(Nvrtc("sm_75"))
+
+
+def test_a_log_of_the_kernels_used_builds_for_another_target(folder, monkeypatch):
+    from gpucore_cuda.toolchain import Nvrtc
+
+    monkeypatch.setenv("GPUCORE_KERNEL_LOG", str(folder / "used.jsonl"))
+    compiles(a := Kernel.from_file(folder / "a.cu", constants={"N": 77}))
+    assert compile_command(folder / "used.jsonl", "--arch", "sm_89", "-o", folder / "k.zip").exit_code == 0
+    gpucore.load_bundle(folder / "k.zip")
+    assert bundle.find(a.program.key(Nvrtc("sm_89")), Nvrtc("sm_89"))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"], ids=["machine code", "PTX"])
+def test_a_bundle_runs_with_no_compiler(cuda, folder, monkeypatch, arch):
+    compile_command(folder / "a.cu", "--arch", arch, "-o", folder / "k.zip")
+    gpucore.load_bundle(folder / "k.zip")
+    monkeypatch.setattr(type(cuda.toolchain), "version", property(None))
+    Kernel.from_file(folder / "a.cu", constants={"N": 2})(x := cuda.zeros(1, "int32"), threads=1)
+    assert x.numpy() == 2
+
+
+def test_bad_requests_to_compile_say_why_and_lose_nothing(folder):
+    source = folder / "b.cu"
+    assert "not a CUDA target" in compile_command(source, "--arch", "hopper").output
+    assert "none of these" in compile_command(source, "--arch", "sm_75").output
+    assert "overwrite" in compile_command(source, "--arch", "sm_90", "-o", source).output
+    assert "cannot write" in compile_command(source, "--arch", "sm_90", "-o", folder / "no" / "k.zip").output
+    with pytest.raises(gpucore.FileFormat, match=r"b\.cu"):
+        gpucore.load_bundle(source)

@@ -1,0 +1,50 @@
+"""The portable kernels, under a simulator that finds races, overruns and divergent barriers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from gpucore import ops
+
+pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
+
+# As a GPU, so that ops take the geometry they would on one.
+PRELUDE = """
+import gpucore, pyopencl
+from gpucore_opencl.device import OpenclDevice
+native = pyopencl.get_platforms()[0].get_devices()[0]
+assert "Oclgrind" in native.name
+info = gpucore.DeviceInfo(
+    backend="opencl", name=native.name, kind="integrated", memory=1 << 30, features=["kernels", "fp64"], units=2
+)
+device = OpenclDevice(info, native)
+"""
+
+
+def complaints(code, tmp_path):
+    """Oclgrind exits with 0 whatever it finds, so its log is the verdict."""
+    log = tmp_path / "log"
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, "-P", "-c", PRELUDE + code]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_NO_CACHE": "1"})
+    assert done.returncode == 0, done.stderr
+    return log.read_text() + done.stderr
+
+
+def test_it_sees_a_race_and_an_overrun(tmp_path):
+    source = "KERNEL void k(GLOBAL int* x) { x[0] = threadIdx.x; x[1000] = 1; }"
+    found = complaints(
+        f"gpucore.Kernel({source!r})(device.zeros(1, 'int32'), threads=2); device.synchronize()", tmp_path
+    )
+    assert "data race" in found
+    assert "Invalid write" in found
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, op in ops.table.items() if list(op.examples(np.random.default_rng(0)))]
+)
+def test_an_ops_kernels_are_clean(name, tmp_path):
+    assert not complaints(f"report = gpucore.ops.table[{name!r}].check(device); assert report, report", tmp_path)

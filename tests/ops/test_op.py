@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+import gpucore
+from gpucore import dtypes, ops
+from gpucore.ops.launching import sample
+
+cpu = gpucore.pick("cpu")
+
+
+@pytest.fixture
+def negate():
+    examples = [ops.Example(np.arange(5, dtype=np.float32))]
+    return ops.Op("negate", lambda x: -x, lambda x: ops.Spec(x.shape, x.dtype), examples=lambda rng: examples)
+
+
+def writing(value):
+    def run(x, out):
+        out.device.submit(lambda: out.view().fill(value), out)
+
+    run.__qualname__ = f"writes_{value}"
+    return run
+
+
+def test_the_best_implementation_that_fits_runs_and_the_rest_say_why(negate):
+    x = cpu.asarray(np.ones(4, np.float32))
+    assert negate(x).numpy()[0] == -1
+    negate.implement(backend="cpu", when=lambda call: call.x.size == 4)(writing(1))
+    negate.implement()(writing(2))
+    negate.implement(backend="cuda")(writing(3))
+    negate.implement(backend="cpu", features=["tensor_cores"])(writing(4))
+    negate.implement(backend="cpu", min_level=(9, 0))(writing(5))
+    assert [negate(x).numpy()[0], negate(x[1:]).numpy()[0]] == [1, 2]
+    reasons = str(negate.explain(x[1:]))
+    for line in ["runs", "1 does not serve", "3 is for the cuda", "4 needs tensor_cores", "5 needs level 9.0", "lower"]:
+        assert line in reasons
+
+
+def test_an_op_never_falls_back_to_the_host(negate, kernel_device):
+    with pytest.raises(gpucore.FeatureNotSupported, match="NumPy definition needs host_view"):
+        negate(kernel_device.zeros(4))
+    assert [outcome.status for outcome in negate.check(kernel_device).outcomes] == ["unsupported"]
+
+
+def overrun(x, out):
+    out.write(-x.numpy())
+    out.buffer.write(b"\0", out.offset + out.nbytes)
+
+
+def clobber(x, out):
+    out.write(-x.numpy())
+    x.fill_bytes(0)
+
+
+@pytest.mark.parametrize(
+    ("run", "fault"),
+    [
+        (lambda x, out: out.write(-x.numpy() * 1.001), "differs in 4 of 5"),
+        (lambda x, out: out[1:].write(-x.numpy()[1:]), "nan"),
+        (overrun, "wrote outside"),
+        (clobber, "argument"),
+    ],
+)
+def test_check_finds_what_is_wrong(negate, run, fault):
+    assert negate.check(cpu)
+    negate.implement()(run)
+    assert not (report := negate.check(cpu))
+    assert fault in str(report)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda x: ops.add(x), gpucore.InvalidArgument, r"add\(a, b\).*'b'"),
+        (lambda x: ops.add(x, x.numpy()), gpucore.InvalidArgument, "b is a NumPy array"),
+        (lambda x: ops.add(1, 2), gpucore.InvalidArgument, "no argument is a Tensor"),
+        (lambda x: ops.add(x, x.reshape(-1)), gpucore.ShapeMismatch, r"\(16,\)"),
+        (lambda x: ops.add(x, x.reinterpret("int32", x.shape)), gpucore.DtypeMismatch, "b is int32"),
+        (lambda x: ops.add(x.reinterpret("int8"), 300), gpucore.DtypeMismatch, "cannot hold b = 300"),
+        (lambda x: ops.add(x, 1, out=x[1:]), gpucore.ShapeMismatch, "out has shape"),
+        (lambda x: ops.add(x[1:], 1, out=x[:3]), gpucore.InvalidArgument, "out overlaps a"),
+        (lambda x: ops.matmul(x, x, out=x), gpucore.InvalidArgument, "out overlaps a"),
+        (lambda x: ops.matmul(x, x[1:]), gpucore.ShapeMismatch, r"\[3, 4\], but must be \[4, any\]"),
+        (lambda x: ops.sum(x, axis=2), gpucore.InvalidArgument, "axis cannot be 2"),
+        (lambda x: ops.cast(x, "q4_0"), gpucore.DtypeMismatch, "quantise"),
+    ],
+)
+def test_a_bad_call_names_its_fault_and_changes_nothing(device, call, error, text):
+    x = device.asarray(np.ones((4, 4), np.float32))
+    with pytest.raises(error, match=text):
+        call(x)
+    assert (x.numpy() == 1).all()
+
+
+def test_freed_and_foreign_tensors_are_refused_even_once_a_call_is_known(device, kernel_device):
+    a, b = device.zeros(4), device.zeros(4)
+    ops.add(a, b)
+    b.free()
+    with pytest.raises(gpucore.InvalidBuffer, match="freed"):
+        ops.add(a, b)
+    if device is not kernel_device:
+        with pytest.raises(gpucore.InvalidBuffer, match="b is on"):
+            ops.add(a, kernel_device.zeros(4))
+
+
+def test_a_plugins_op_cannot_take_a_name_in_use():
+    with pytest.raises(gpucore.InvalidArgument, match="already defines"):
+        ops.Op("add", lambda x: x, lambda x: None)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float64, dtypes.bfloat16, dtypes.uint8, dtypes.int64], ids=str)
+def test_the_everyday_ops_serve_other_types(device, dtype):
+    rng = np.random.default_rng(0)
+    x, row = sample(rng, (5, 70), dtype), sample(rng, (70,), dtype)
+    assert ops.multiply.check(device, [ops.Example(x, row), ops.Example(x, 3)])
+    assert ops.sum.check(device, [ops.Example(x, axis=1)])
+    assert ops.cast.check(device, [ops.Example(x, dtypes.bool_)])
+    if dtype.floating:
+        assert ops.matmul.check(device, [ops.Example(row, sample(rng, (70, 3), dtype))])
+
+
+def test_a_long_sum_does_not_drift(device):
+    x = device.asarray(np.full((1 << 20, 2), 0.1, np.float32))
+    np.testing.assert_allclose(ops.sum(x, axis=0).numpy(), 0.1 * (1 << 20), 1e-5)
