@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import gpucore
+import gpucore_mock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -16,10 +17,11 @@ PLACES = {"cpu": ("cpu", False), "opencl": ("opencl", False), "cuda": ("cuda", T
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, tests that lack a GPU")
+    parser.addoption("--require-opencl", action="store_true", help="the same for OpenCL on the CPU")
 
 
 def _missing(config, reason, gpu):
-    (pytest.fail if gpu and config.getoption("--require-gpu") else pytest.skip)(reason)
+    (pytest.fail if config.getoption("--require-gpu" if gpu else "--require-opencl") else pytest.skip)(reason)
 
 
 def pytest_runtest_setup(item):
@@ -54,3 +56,10 @@ def used(device):
     gc.collect()
     before = device.memory().used
     return lambda: device.memory().used - before
+
+
+@pytest.fixture
+def mock():
+    """A fresh simulated device of 64 MiB that puts queued work off until something waits for it."""
+    with gpucore_mock.simulate({"memory": "64MiB", "features": {"host_view", "streams", "dlpack"}}):
+        yield gpucore.pick("mock")

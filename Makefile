@@ -1,0 +1,44 @@
+# `make run` and `make test` each set up all they need, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+
+# CUDA 13 needs driver 580 and cards from 7.5. With no NVIDIA driver this is empty.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
+
+.PHONY: run test lint bench
+
+run: $(VENV)/.run
+	$(BIN)/gpucore demo
+
+# Pass pytest options in ARGS, such as ARGS=--require-gpu or ARGS="-m slow".
+test: $(VENV)/.test
+	$(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/etc/OpenCL/vendors) $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	git ls-files '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(INSTALL) --group peers --group bench
+	$(BIN)/python tests/benchmarks/run.py $(ARGS)
+
+$(VENV)/.run: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(INSTALL) --editable ".[opencl,models]" --editable plugins/mock --group test --group lint $(if $(CUDA),,--group no-gpu)
+	@# PyPI's PoCL cannot compile for the newest CPUs, and conda-forge's can.
+	$(BIN)/python -c "import gpucore; exit(not gpucore.is_available('opencl'))" \
+		|| "$$(command -v micromamba || command -v mamba || echo conda)" create --yes --quiet --prefix $(abspath $(VENV))/pocl \
+			--override-channels --channel conda-forge pocl-cpu \
+		|| echo "No OpenCL device works here, so its tests will skip. \`gpucore doctor\` says why."
+	touch $@
