@@ -1,12 +1,13 @@
 """A model's safetensors files, one or several, and putting them on a device."""
 
+import contextlib
 import posixpath
 import time
 import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 
 from gpucore.core.device import Device
-from gpucore.core.errors import FileFormat
+from gpucore.core.errors import Error, FileFormat
 from gpucore.core.tensor import Tensor
 from gpucore.core.units import format_size
 from gpucore.formats.files import Folder, PathLike, locate, read_json
@@ -47,8 +48,11 @@ def load_weights(path: PathLike, device: Device | str | None = None, *, names: I
     wanted = list(entries if names is None else dict.fromkeys(names))
     if missing := [name for name in wanted if name not in entries]:
         raise FileFormat(f"{path} has no tensor {', '.join(missing)}")
-    weights = upload([entries[name] for name in wanted], resolve(device), str(path))
-    weights.seconds = time.perf_counter() - started
+    device, nbytes = resolve(device), sum(entries[name].nbytes for name in wanted)
+    device.require_memory(nbytes, str(path))
+    with leaving_nothing(device):
+        weights = _upload([entries[name] for name in wanted], device)
+    weights.nbytes, weights.seconds = nbytes, time.perf_counter() - started
     return weights
 
 
@@ -63,20 +67,26 @@ def find_weights(folder: Folder, within: str = "") -> dict[str, Entry]:
     )
 
 
-def upload(entries: Collection[Entry], device: Device, label: str) -> Weights:
-    """Allocate and fill a tensor for each entry. `label` names them all if they do not fit."""
-    weights = Weights()
-    weights.nbytes = sum(entry.nbytes for entry in entries)
-    device.require_memory(weights.nbytes, label)
+@contextlib.contextmanager
+def leaving_nothing(device: Device) -> Iterator[None]:
+    """If a function called within fails, free what it allocated. Its traceback would otherwise keep that alive."""
     try:
-        for entry in entries:
-            weights[entry.name] = device.empty(entry.shape, entry.dtype, entry.name)
-        device.upload([(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])
+        yield
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # or they would hold the memory for as long as the error lives
-        weights.free()
-        device.release_cached()
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        with contextlib.suppress(Error):
+            device.release_cached()
         raise
+
+
+def _upload(entries: list[Entry], device: Device) -> Weights:
+    weights = Weights()
+    for entry in entries:
+        weights[entry.name] = device.empty(entry.shape, entry.dtype, entry.name)
+    device.upload([(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])
     return weights
 
 

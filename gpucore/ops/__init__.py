@@ -4,6 +4,8 @@ from gpucore.ops.attention import PAGE, Batch, KVCache, Rope, attention
 from gpucore.ops.cast import cast
 from gpucore.ops.checking import Example, Report, Typed
 from gpucore.ops.elementwise import add, multiply
+from gpucore.ops.embedding_sum import embedding_sum
+from gpucore.ops.encoder_attention import encoder_attention
 from gpucore.ops.implementation import Call, Choice
 from gpucore.ops.linear import linear
 from gpucore.ops.lookup import lookup
@@ -11,6 +13,7 @@ from gpucore.ops.matmul import matmul
 from gpucore.ops.norm import Norm, norm
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
+from gpucore.ops.pool import pool
 from gpucore.ops.prepare import Weight, prepare
 from gpucore.ops.sample import Sampler, sample
 from gpucore.ops.softmax import softmax
@@ -36,12 +39,15 @@ __all__ = [
     "add",
     "attention",
     "cast",
+    "embedding_sum",
+    "encoder_attention",
     "expect",
     "linear",
     "lookup",
     "matmul",
     "multiply",
     "norm",
+    "pool",
     "prepare",
     "sample",
     "softmax",

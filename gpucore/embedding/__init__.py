@@ -1,0 +1,7 @@
+"""Text embeddings from sentence-transformers models, and checks that a device computes them rightly."""
+
+from gpucore.embedding.embedder import Embedder, Embeddings
+from gpucore.embedding.golden import Golden
+from gpucore.embedding.validation import Validation, validate
+
+__all__ = ["Embedder", "Embeddings", "Golden", "Validation", "validate"]

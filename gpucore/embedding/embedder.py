@@ -1,0 +1,183 @@
+"""`Embedder`: texts in, vectors out."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self
+
+import attrs
+import numpy as np
+
+from gpucore.core import dtypes
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
+from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument, NotInitialized, NotResident, suggest
+from gpucore.core.features import Feature
+from gpucore.core.tensor import Tensor
+from gpucore.embedding.description import Description, Normalize, describe
+from gpucore.embedding.loading import load_model
+from gpucore.embedding.runner import Runner
+from gpucore.embedding.tokens import Tokenizer, batches
+from gpucore.formats.encoder import check_text
+from gpucore.formats.files import Folder, PathLike
+from gpucore.formats.weights import leaving_nothing
+from gpucore.ops.operands import leaves
+from gpucore.registry import resolve
+
+
+@attrs.frozen(eq=False)
+class Embeddings:
+    """A row for each text, in the order given."""
+
+    vectors: Array  # float32 [texts, dimensions]
+    tokens: Array  # how many the model saw, with the prompt and the special ones
+    truncated: Array  # whether the text was cut to the model's limit
+
+
+class Embedder:
+    """A text embedding model, warm on one device. Threads may share it; their calls take turns."""
+
+    def __init__(
+        self, name: str, description: Description, device: Device, dtype: DType, batch_tokens: int | None
+    ) -> None:
+        self.name, self.device, self.dtype = name, device, dtype
+        self.max_tokens: int = description.max_tokens
+        self.prompts: Mapping[str, str] = description.prompts
+        self.dimensions = min(description.dimensions, description.kept_dimensions or description.dimensions)
+        self.normalized = description.head[-1:] == (Normalize(),) and self.dimensions == description.dimensions
+        self.load_seconds = 0.0
+        self._description = description
+        self._tokenizer = Tokenizer(description)
+        self._lock = threading.Lock()
+        self._runner: Runner | None = Runner(load_model(description, device, dtype), batch_tokens)
+        self.check_residency()
+        for words in (40, 4):  # a long pass and a short one may take different kernels
+            self.embed(["warm " * words])
+
+    @classmethod
+    def load(
+        cls,
+        model: PathLike,
+        device: Device | str | None = None,
+        *,
+        dtype: TypeLike | None = None,
+        batch_tokens: int | None = None,
+    ) -> Self:
+        """Load a sentence-transformers model, or a bare encoder, from a folder or by its hub name.
+
+        `dtype` is that of the activations: float16 on a device with tensor cores, else float32. Sums are float32 either
+        way. `batch_tokens` is how many tokens run at a time, which sets the working memory.
+        """
+        started, device = time.perf_counter(), resolve(device)
+        if dtype is None:
+            dtype = dtypes.float16 if device.supports(Feature.TENSOR_CORES) else dtypes.float32
+        if (dtype := dtype_of(dtype)) not in (dtypes.float32, dtypes.float16):
+            raise DtypeMismatch(f"an embedding model runs in float32 or float16, not {dtype}")
+        if batch_tokens is not None and not (isinstance(batch_tokens, int) and batch_tokens > 0):
+            raise InvalidArgument(f"batch_tokens must be a positive whole number, not {batch_tokens!r}")
+        description = describe(Folder.of(model))
+        with leaving_nothing(device):
+            embedder = cls(str(model), description, device, dtype, batch_tokens)
+        embedder.load_seconds = time.perf_counter() - started
+        return embedder
+
+    def encode(self, texts: str | Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None) -> Array:
+        """float32 [texts, dimensions] in the order given, or [dimensions] for a single string.
+
+        `prompt`, or else the model's prompt called `prompt_name`, or else its default one, goes before each text.
+        """
+        vectors = self.embed(texts, prompt=prompt, prompt_name=prompt_name).vectors
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> Embeddings:
+        """`encode`, with each text's token count and whether it was cut. `progress` gets each batch's size."""
+        texts, prompt = _checked(texts), self._prompt(prompt, prompt_name)
+        count = len(texts)
+        result = Embeddings(np.empty((count, self.dimensions), np.float32), np.empty(count, int), np.empty(count, bool))
+        skip = 0 if self._description.pools_prompt else self._tokenizer.prompt_length(prompt)
+        runs, done = self._tokenizer.stream(texts, prompt) if texts else (), 0
+        with self._lock:
+            runner = self._open()
+            self.device.refuse_recording("embed texts")
+            try:
+                for tokens, vectors in runner.run(batches(runs, runner.max_tokens, runner.max_texts), skip):
+                    self._check_finite(vectors, done)
+                    rows = slice(done, done := done + len(vectors))
+                    result.vectors[rows] = vectors[:, : self.dimensions]
+                    result.tokens[rows], result.truncated[rows] = tokens.counts, tokens.truncated
+                    if progress:
+                        progress(len(vectors))
+            except BaseException:
+                self.device.drain()  # batches on their way still use the memory that the next call will
+                raise
+        return result
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights on the device."""
+        return sum(tensor.nbytes for tensor in self._weights())
+
+    def check_residency(self) -> None:
+        """Raise NotResident unless the driver says that every weight is in the device's own memory."""
+        for buffer in (tensor.buffer for tensor in self._weights()):
+            if not (buffer.valid and self.device.call(self.device.raw_resident, buffer.handle)):
+                self.device.check()
+                raise NotResident(f"{buffer.name} of {self.name} is not in the memory of {self.device.id}")
+
+    def close(self) -> None:
+        """Free its memory. Dropping it does the same."""
+        with self._lock:
+            self._runner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Embedder {self.name}, {self.dimensions} wide, {self.dtype} on {self.device.id}>"
+
+    def _open(self) -> Runner:
+        if self._runner is None:
+            raise NotInitialized(f"{self.name} was closed; load it again")
+        return self._runner
+
+    def _weights(self) -> list[Tensor]:
+        return [leaf for leaf in leaves(self._open().model) if isinstance(leaf, Tensor)]
+
+    def _prompt(self, prompt: str | None, name: str | None) -> str:
+        if prompt is not None:
+            return check_text(prompt, "the prompt")
+        if name is not None and name not in self.prompts:
+            raise InvalidArgument(
+                suggest("prompt", str(name), self.prompts)
+                if self.prompts
+                else f"{self.name} has no named prompts; pass the text itself as prompt="
+            )
+        return self._description.default_prompt if name is None else self.prompts[name]
+
+    def _check_finite(self, vectors: Array, first: int) -> None:
+        if not np.isfinite(vectors).all():
+            text = first + np.isfinite(vectors).all(1).argmin()
+            cause = "its weights may be damaged"
+            if self.dtype is dtypes.float16:
+                cause += ', or its activations too large for float16, in which case load it with dtype="float32"'
+            raise InferenceFailed(f"{self.name} gave values that are not finite, at or near text {text}; {cause}")
+
+
+def _checked(texts: str | Iterable[str]) -> list[str]:
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+        raise InvalidArgument(f"texts must be a str or a list of them, not {type(texts).__name__}")
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    for index, text in enumerate(texts):
+        if type(text) is not str or not text.isascii():
+            check_text(text, f"text {index}")
+    return texts

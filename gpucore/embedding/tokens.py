@@ -1,0 +1,94 @@
+"""Texts to token ids, cut to the model's limit, and regrouped into batches."""
+
+import posixpath
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import FileFormat, ShapeMismatch
+from gpucore.embedding.description import Description
+from gpucore.formats.encoder import Encoder
+
+_FIRST_RUN, _LONGEST_RUN = 256, 2048  # texts tokenised at a time: few at first, so that the device starts soon
+_RUNS_AHEAD = 3
+_AMPLE = 16  # characters a token; text beyond that many is nearly always past the limit
+
+
+class Tokens(NamedTuple):
+    ids: Array  # of all the texts, end to end
+    counts: Array  # for each text
+    truncated: Array  # for each text, whether it was cut
+
+
+class Tokenizer:
+    def __init__(self, description: Description) -> None:
+        path = description.folder.file(posixpath.join(description.within, "tokenizer.json"))
+        self._limit, self._lower_case = description.max_tokens, description.lower_case
+        self._encoder = Encoder.from_file(path, self._limit + 1)  # one more tells a cut text from one that just fits
+        if (size := self._encoder.vocabulary_size) > description.words:
+            raise ShapeMismatch(f"{path} has {size} tokens, but the model has embeddings for {description.words}")
+        bare, word = self._encoder.encode(""), self._encoder.encode("a")
+        if len(bare) >= self._limit:
+            raise FileFormat(f"{description.folder} has a limit of {self._limit} tokens, which leaves none for a text")
+        self._closing = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(bare[::-1], word[::-1], strict=False))))
+
+    def prompt_length(self, prompt: str) -> int:
+        """How many tokens at the start of a text are not its own."""
+        return len(self.encode([prompt], "").ids) - self._closing if prompt else 0
+
+    def encode(self, texts: Sequence[str], prompt: str) -> Tokens:
+        if prompt:
+            texts = [prompt + text for text in texts]
+        if self._lower_case:
+            texts = [text.lower() for text in texts]
+        if max(map(len, texts)) > _AMPLE * self._limit:
+            texts = [self._opening(text) for text in texts]
+        ids, counts = self._encoder.encode_packed(texts)
+        truncated = counts > self._limit
+        if len(ids) > self._limit and truncated.any():
+            ids = np.delete(ids, counts.cumsum()[truncated] - 1 - self._closing)
+            counts = counts - truncated
+        return Tokens(ids, counts, truncated)
+
+    def stream(self, texts: Sequence[str], prompt: str) -> Iterator[Tokens]:
+        """`encode` in runs. Threads work a few runs ahead of the caller."""
+        start, size = 0, _FIRST_RUN
+        if len(texts) <= size:
+            yield self.encode(texts, prompt)
+            return
+        ahead: deque[Future[Tokens]] = deque()
+        with ThreadPoolExecutor(2, "gpucore-tokenize") as threads:  # one can hold the GIL while the other does not
+            while ahead or start < len(texts):
+                while len(ahead) < _RUNS_AHEAD and start < len(texts):
+                    ahead.append(threads.submit(self.encode, texts[start : start + size], prompt))
+                    start, size = start + size, min(2 * size, _LONGEST_RUN)
+                yield ahead.popleft().result()
+
+    def _opening(self, text: str) -> str:
+        """As much of a long text as passes the limit. It ends between words, so its tokens are the whole text's."""
+        size = _AMPLE * self._limit
+        while (end := text.find(" ", size)) > 0:
+            if len(self._encoder.encode(opening := text[:end].rstrip())) > self._limit:
+                return opening
+            size = 4 * end
+        return text
+
+
+def batches(runs: Iterable[Tokens], max_tokens: int, max_texts: int) -> Iterator[Tokens]:
+    """The same texts in the same order, in batches as full as the limits allow. No text is over `max_tokens`."""
+    held: Tokens | None = None
+    for run in runs:
+        held = run if held is None else Tokens(*map(np.concatenate, zip(held, run, strict=True)))
+        while len(held.ids) > max_tokens or len(held.counts) > max_texts:
+            ends = held.counts[:max_texts].cumsum()
+            texts = ends.searchsorted(max_tokens, "right")
+            tokens = ends[texts - 1]
+            yield Tokens(held.ids[:tokens], held.counts[:texts], held.truncated[:texts])
+            held = Tokens(held.ids[tokens:], held.counts[texts:], held.truncated[texts:])
+    if held is not None:
+        yield held
