@@ -5,6 +5,7 @@ inline function computed from those. Strides count elements. No access needs ali
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,6 +84,24 @@ def pick(tile: Tile, lanes: Sequence[int]) -> Tile:
 def split(tile: Tile, lanes: int) -> list[Tile]:
     """Undo `join`."""
     return [tile] if lanes == tile.lanes else [pick(tile, range(i, i + lanes)) for i in range(0, tile.lanes, lanes)]
+
+
+def interleave(a: Tile, b: Tile) -> Tile:
+    """Lanes from each in turn."""
+    return a.map(lambda x, y: shuffle(x, y, [i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)]), b)
+
+
+def deinterleave(tile: Tile) -> tuple[Tile, Tile]:
+    """The even lanes and the odd."""
+    return pick(tile, range(0, tile.lanes, 2)), pick(tile, range(1, tile.lanes, 2))
+
+
+@inline
+def transpose(square: Tile) -> Tile:
+    half = square.lanes // 2
+    for _ in range(half.bit_length()):
+        square = stack([part for i in range(half) for part in split(interleave(square[i], square[i + half]), 2 * half)])
+    return square
 
 
 @inline
@@ -246,6 +265,11 @@ def minimum(a: Operand, b: Operand) -> Any:
 
 
 @inline
+def clamp(x: Operand, low: Operand, high: Operand) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+@inline
 def absolute(tile: Tile) -> Tile:
     return _lanewise("fabs", tile) if tile.dtype.kind == "f" else where(tile < 0, -tile, tile)
 
@@ -280,6 +304,26 @@ def exp(x: Tile) -> Tile:
     return series * (rounded.view(np.int32) << 23).view(np.float32)
 
 
+@inline
+def log(x: Tile) -> Tile:
+    """The natural logarithm of positive, normal float32."""
+    power = (x.view(np.int32) - 0x3F3504F3) >> 23  # leaves a fraction between the roots of 1/2 and 2
+    fraction = (x.view(np.int32) - (power << 23)).view(np.float32)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2))
+    return fma(power.astype(np.float32), math.log(2), series * ratio)
+
+
+@inline
+def cos_sin(angle: Tile) -> tuple[Tile, Tile]:
+    """Of float32 angles up to 2**22. Whole half turns are taken off in float64."""
+    turns = nearest(angle * (1 / math.pi))
+    rest = (angle.astype(np.float64) - turns.astype(np.float64) * math.pi).astype(np.float32)
+    sign = (1 - (turns & 1) * 2).astype(np.float32)
+    even, odd = ([(-1) ** n / math.factorial(2 * n + first) for n in range(7, -1, -1)] for first in (0, 1))
+    return polynomial(rest * rest, even) * sign, polynomial(rest * rest, odd) * rest * sign
+
+
 def _fold(tile: Tile, combine: Any) -> Tile:
     return tile if tile.lanes == 1 else _fold(combine(*split(tile, tile.lanes // 2)), combine)
 
@@ -288,6 +332,16 @@ def _fold(tile: Tile, combine: Any) -> Tile:
 def total(tile: Tile) -> Any:
     """The sum of each row."""
     return _fold(tile, lambda a, b: a + b)
+
+
+@inline
+def totals(square: Tile) -> Tile:
+    """The sum of each row, as one row. It takes a third of the instructions of `total`."""
+    rows = [square[i] for i in range(square.lanes)]
+    while len(rows) > 1:
+        halves = [deinterleave(join(rows[i : i + 2])) for i in range(0, len(rows), 2)]
+        rows = [even + odd for even, odd in halves]
+    return rows[0]
 
 
 @inline

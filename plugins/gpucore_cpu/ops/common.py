@@ -7,13 +7,12 @@ import numpy as np
 from gpucore import Tensor
 from gpucore.plugin import Array
 
-_ABSENT = np.empty(0, np.float32)
 _WORTH_SHARING = 4096  # elements of light work that take about as long as handing them to another thread
 
 
-def optional(tensor: Tensor | None) -> Array:
-    """A float32 argument that a task tests with `simd.present`."""
-    return _ABSENT if tensor is None else tensor.view()
+def optional(tensor: Tensor | None, dtype: type = np.float32) -> Array:
+    """An argument that a task tests with `simd.present`."""
+    return np.empty(0, dtype) if tensor is None else tensor.view()
 
 
 def rows_at_once(width: int) -> int:

@@ -62,6 +62,10 @@ class Floats:
         at = records + (step & -self.record.columns) * len(sums.rows) + (step & self.record.columns - 1)
         return simd.fma(values, simd.load(at, 1, len(sums.rows), self.record.words), sums)
 
+    def copy_row(self, target: Pointer, panel: Pointer, step: Tile, lane: Tile, scale: Tile) -> None:
+        """Write one row's weights in the columns of a step, times `scale`."""
+        target[0] = widen(simd.cast(panel, self._stored)[step * self.width + lane], self.dtype) * scale
+
     @property
     def _stored(self) -> type:
         return np.float32 if self.dtype == "float32" else np.uint16
@@ -142,12 +146,10 @@ class Quantized:
         scheme, height, stride = self.scheme, len(sums.rows), self.record.words
         records += block * (height * stride)
         words = simd.cast(records, np.int32)
-        vectors, groups = self.read(panel, block)
+        vectors, groups = self._read(panel, block)
         # Without VNNI, whole bytes are faster with a sign. Otherwise the sum of the tokens corrects for the zero.
         signed = not current_form().vnni and (scheme.bits == 8 or bool(scheme.table))
-        zero = 0 if signed else 128 if scheme.table else scheme.zero
-        if scheme.table:
-            vectors = [simd.lookup(tuple(level + 128 for level in scheme.table), codes) for codes in vectors]
+        zero = 0 if signed else self._zero
         if signed:
             vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
         pairs = [(codes, simd.load(words + index, 1, height, stride)) for index, codes in enumerate(vectors)]
@@ -164,8 +166,21 @@ class Quantized:
         )
         return simd.fma(total, simd.load(records + SCALE, 1, height, stride), sums)
 
-    def read(self, panel: Pointer, block: Tile) -> tuple[list[Tile], list[tuple[Tile, Tile | None]]]:
-        """A block's eight vectors of uint8 codes, and the scale and offset of each of its groups."""
+    def copy_row(self, target: Pointer, panel: Pointer, step: Tile, lane: Tile, scale: Tile) -> None:
+        vectors, groups = self._read(panel, step)
+        row, size = simd.scratch(np.int32, 8), self.scheme.group
+        simd.store(row, simd.lane(simd.stack(vectors).view(np.int32), lane), 1)
+        for index, (factor, offset) in enumerate(groups):
+            levels = simd.load(simd.cast(row, np.uint8) + index * size, size).astype(np.float32) - self._zero
+            values = levels * simd.lane(factor, lane) - (0 if offset is None else simd.lane(offset, lane))
+            simd.store(target + index * size, values * scale)
+
+    @property
+    def _zero(self) -> int:
+        return 128 if self.scheme.table else self.scheme.zero
+
+    def _read(self, panel: Pointer, block: Tile) -> tuple[list[Tile], list[tuple[Tile, Tile | None]]]:
+        """A block's eight vectors of levels plus `_zero` as uint8, and the scale and offset of each of its groups."""
         width, per_span, count = self.width, self.dtype.block // self.step, self.step // self.scheme.group
         number = block.astype(np.uint64)
         span = panel + number // per_span * self.panel_bytes(self.dtype.block)
@@ -188,7 +203,10 @@ class Quantized:
             return (plane >> shift if shift >= 0 else plane << -shift) & _bytes((1 << size) - 1 << below)
 
         vectors = [functools.reduce(operator.or_, (field(j, *plane) for plane in self._planes)) for j in range(8)]
-        return [codes.view(np.uint8) for codes in vectors], groups
+        vectors = [codes.view(np.uint8) for codes in vectors]
+        if table := self.scheme.table:
+            vectors = [simd.lookup(tuple(level + self._zero for level in table), codes) for codes in vectors]
+        return vectors, groups
 
 
 Layout: TypeAlias = Floats | Quantized

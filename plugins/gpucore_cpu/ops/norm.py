@@ -61,6 +61,6 @@ def moments(x: Pointer, width: int, centered: int, epsilon: float) -> tuple[Any,
 
 
 @inline
-def normalized(values: Tile, by: tuple[Tile, Tile], weight: Pointer, count: int) -> Tile:
+def normalized(values: Tile, by: Any, weight: Pointer, count: int) -> Any:
     """Some columns of a row with the `moments` given. Lanes from `count` on are zero."""
     return (values - by[0]) * by[1] * simd.load(weight, values.lanes, count=count)
