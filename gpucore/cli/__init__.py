@@ -13,6 +13,8 @@ COMMANDS = [
     "devices",
     "doctor",
     "new-backend",
+    "embed",
+    "validate",
 ]
 
 

@@ -11,6 +11,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 device_option = click.option(
     "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: the best one.'
 )
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(["float16", "float32"], case_sensitive=False),
+    help="Of an embedding model's activations. Default: float16 on tensor cores, else float32.",
+)
 
 
 def print_json(report: object) -> None:

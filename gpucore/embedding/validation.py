@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from gpucore.core.device import Device, active
-from gpucore.core.dtypes import Array
+from gpucore.core.dtypes import Array, TypeLike
 from gpucore.core.errors import (
     InferenceFailed,
     InvalidArgument,
@@ -54,13 +54,14 @@ def validate(
     golden: Golden | PathLike | None = None,
     *,
     device: Device | str | None = None,
+    dtype: TypeLike | None = None,
     min_cosine: float = MIN_COSINE,
     max_latency: float | None = None,
     dimensions: int | None = None,
 ) -> Validation:
-    """Run a model, loading it on `device` unless it is an Embedder, and raise the error of the first check that fails.
+    """Run a model, and raise the error of the first check that fails.
 
-    `max_latency` is in seconds, for one short text.
+    `device` and `dtype` are for loading one that is not yet an Embedder. `max_latency` is in seconds, for one short text.
     """
     if not -1 <= min_cosine <= 1 or not (max_latency is None or max_latency > 0):
         raise InvalidArgument(f"min_cosine lies in [-1, 1] and max_latency above 0, unlike {min_cosine}, {max_latency}")
@@ -72,7 +73,7 @@ def validate(
         device = (device is None and active()) or pick(device, strict=True)
     if device.info.mock:
         raise MockDevice(f"{device.id} is simulated, so it proves nothing; validate on a real device")
-    embedder = model if isinstance(model, Embedder) else Embedder.load(model, device)
+    embedder = model if isinstance(model, Embedder) else Embedder.load(model, device, dtype=dtype)
 
     texts = golden.texts if golden else TEXTS
     vectors = embedder.encode(texts)

@@ -1,0 +1,54 @@
+"""`gpucore validate`"""
+
+from pathlib import Path
+
+import attrs
+import click
+
+from gpucore.cli.common import device_option, dtype_option, json_option, print_json
+from gpucore.embedding import Golden, validate
+from gpucore.embedding.validation import MIN_COSINE
+
+
+@click.command("validate")
+@click.argument("model")
+@click.option("--golden", type=Path, metavar="FILE", help="Texts, and the vectors that they should give.")
+@click.option(
+    "--write-golden",
+    "write",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="First make that file, from the NumPy definitions.",
+)
+@click.option("--min-cosine", default=MIN_COSINE, show_default=True, help="To each golden vector.")
+@click.option("--max-latency-ms", type=float, help="For one short text.")
+@click.option("--dimensions", type=int, help="The width that the vectors must have.")
+@device_option
+@dtype_option
+@json_option
+def command(
+    model: str,
+    golden: Path | None,
+    write: str | None,
+    min_cosine: float,
+    max_latency_ms: float | None,
+    dimensions: int | None,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+) -> None:
+    """Run the embedding model MODEL and check its vectors. The exit code is that of the first check that fails."""
+    if write is not None:
+        if bool(write) == bool(golden):
+            raise click.UsageError("name the file to write once: --write-golden FILE")
+        Golden.compute(model).write(golden := golden or Path(write))
+        click.echo(f"Wrote {golden}.", err=True)
+    budget = None if max_latency_ms is None else max_latency_ms / 1000
+    report = validate(
+        model, golden, device=device, dtype=dtype, min_cosine=min_cosine, max_latency=budget, dimensions=dimensions
+    )
+    if as_json:
+        print_json(attrs.asdict(report))
+    else:
+        click.echo(str(report))
