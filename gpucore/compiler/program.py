@@ -9,7 +9,7 @@ import attrs
 
 from gpucore.compiler import bundle, cache
 from gpucore.compiler.signature import adapt
-from gpucore.compiler.source import Source, common_header
+from gpucore.compiler.source import Source, common_header, relabel
 from gpucore.core.errors import CompileFailed, FeatureNotSupported, FileFormat
 from gpucore.core.toolchain import Toolchain
 
@@ -60,10 +60,12 @@ class Program:
             raise FileFormat(f"cannot write GPUCORE_KERNEL_LOG={log}: {error.strerror}") from error
 
     def build(self, toolchain: Toolchain) -> bytes:
+        text = f"{toolchain.prelude}\n{self.text(toolchain)}"
         try:
-            return _build(toolchain, f"{toolchain.prelude}\n{self.text(toolchain)}", self.options, self.source.label)
+            return _build(toolchain, text, self.options, self.source.label)
         except CompileFailed as error:
-            raise CompileFailed(f"{self.source.quote(error.message)}for {toolchain.target}:\n{error.message}") from None
+            log = relabel(error.message, text)
+            raise CompileFailed(f"{self.source.quote(log)}for {toolchain.target}:\n{log}") from None
 
 
 @lru_cache(64)

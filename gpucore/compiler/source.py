@@ -77,6 +77,18 @@ class Source:
         return ""
 
 
+def relabel(log: str, text: str) -> str:
+    """`log` with places as #line gives them. NVIDIA's OpenCL compiler counts the lines of the whole `text` instead."""
+
+    def place(mention: re.Match[str]) -> str:
+        for distance, line in enumerate(reversed(text.split("\n")[: int(mention[1]) - 1])):
+            if directive := re.fullmatch(r'#line (\d+) "(.*)"', line):
+                return f"{directive[2]}:{int(directive[1]) + distance}"
+        return mention[0]
+
+    return re.sub(r"<kernel>:(\d+)", place, log)
+
+
 @cache
 def common_header() -> str:
     return Source.from_file(PORTABLE_KERNELS / "common.cuh").text
