@@ -6,6 +6,7 @@ again to emit its code.
 
 import functools
 import inspect
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +63,7 @@ def type_of(value: Any) -> Any:
         case Pointer():
             return PointerType(from_dtype(value.dtype))
         case tuple() if value and isinstance(value[0], Tile | Pointer):
-            return types.BaseTuple.from_types([type_of(item) for item in value])
+            return types.BaseTuple.from_types([type_of(item) for item in value], type(value))
         case int():
             return types.literal(value)
         case None:
@@ -87,7 +88,8 @@ def _wrap(kind: Any, value: Any) -> Any:
         case PointerType():
             return Pointer(as_dtype(kind.dtype), value)
         case types.BaseTuple():
-            return tuple(_wrap(item, part(value, index)) for index, item in enumerate(kind))
+            members = [_wrap(item, part(value, index)) for index, item in enumerate(kind)]
+            return kind.instance_class(*members) if isinstance(kind, types.BaseNamedTuple) else tuple(members)
     return Tile(as_dtype(kind), (value,))
 
 
@@ -197,26 +199,31 @@ def _constant_attribute(context: Any, builder: Any, kind: ConstantType, value: A
     return _unwrap(context, builder, type_of(attribute), attribute)
 
 
-def to_llvm(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[str, str]:
-    """IR for `function(start, stop, *arguments)`, and IR for `void entry(int64 *slots, int64 start, int64 stop)`.
+def _argument_type(argument: Any) -> Any:
+    """A dtype stands for a pointer, and `int` or `float` for a number."""
+    if isinstance(argument, np.dtype):
+        return PointerType(from_dtype(np.dtype(np.uint16) if argument == np.float16 else argument))
+    if hasattr(argument, "_fields"):
+        return types.BaseTuple.from_types([_argument_type(member) for member in argument], type(argument))
+    return {int: types.int64, float: types.float32}.get(argument) or ConstantType(argument)
 
-    A dtype among `arguments` stands for a pointer, `int` or `float` for a number. Others are constants.
-    """
+
+def to_llvm(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[str, str]:
+    """IR for `function(start, stop, *arguments)`, and IR for `void entry(int64 *slots, int64 start, int64 stop)`."""
     module = ir.Module()
     word = ir.IntType(64)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word]), "entry")
     builder = ir.IRBuilder(entry.append_basic_block())
-    kinds = [types.int64, types.int64]
-    for argument in arguments:
-        if isinstance(argument, np.dtype):
-            kinds.append(PointerType(from_dtype(np.dtype(np.uint16) if argument == np.float16 else argument)))
-        else:
-            kinds.append({int: types.int64, float: types.float32}.get(argument) or ConstantType(argument))
-    slots, *values = entry.args
-    for index, kind in enumerate(kinds[2:]):
-        slot = builder.bitcast(builder.gep(slots, [word(index)]), default_manager[kind].get_value_type().as_pointer())
-        values.append(builder.load(slot))
+    slots, start, stop = entry.args
+    addresses = (builder.gep(slots, [word(index)]) for index in itertools.count())
 
+    def read(kind: Any) -> Any:
+        if isinstance(kind, types.BaseTuple):
+            return cpu_target.target_context.make_tuple(builder, kind, [read(member) for member in kind])
+        return builder.load(builder.bitcast(next(addresses), default_manager[kind].get_value_type().as_pointer()))
+
+    kinds = [types.int64, types.int64, *map(_argument_type, arguments)]
+    values = [start, stop, *map(read, kinds[2:])]
     dispatcher = dispatcher_of(function, inlined=False)
     dispatcher.compile(tuple(kinds))
     compiled = dispatcher.overloads[tuple(kinds)]

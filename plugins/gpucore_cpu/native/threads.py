@@ -61,8 +61,8 @@ class Task:
     """A function of `(start, stop, *arguments)` that does the items from `start` up to `stop`.
 
     It is compiled for the kinds of its arguments. A contiguous array arrives as a `Pointer` (float16 as uint16), an
-    int or bool as int64 and a float as float32. Anything else is a constant: it is hashable, its `repr` tells it from
-    any other, and its attributes can be read. Tasks cannot allocate or raise.
+    int or bool as int64, a float as float32, and a NamedTuple of these as itself. Anything else is a constant: it is
+    hashable, its `repr` tells it from any other, and its attributes can be read. Tasks cannot allocate or raise.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -70,26 +70,32 @@ class Task:
 
     def bind(self, count: int, *arguments: Any, grain: int = 1, keep: object = None) -> Step:
         """A step over `count` items, of which a thread takes at least `grain` at a time. It holds on to `keep`."""
-        kinds: list[Any] = []
-        slots: list[float] = []
-        for argument in arguments:
-            if isinstance(argument, np.ndarray):
-                if not argument.flags.c_contiguous:
-                    raise ValueError(f"{self.function.__name__} takes contiguous arrays only")
-                kinds.append(argument.dtype)
-                slots.append(argument.ctypes.data if argument.size else 0)
-            elif isinstance(argument, int | float | np.number):
-                kinds.append(int if isinstance(argument, int | np.integer) else float)
-                slots.append(kinds[-1](argument))
-            else:
-                kinds.append(argument)
-                slots.append(0)
-        layout = "".join("f4x" if kind is float else "q" for kind in kinds)
-        entry = entry_point(self.function, tuple(kinds), current_form())
-        return Step(count, struct.pack(f"=3q{layout}", entry, count, max(grain, 1), *slots), (arguments, keep))
+        slots = [b""]
+        kinds = tuple(_pack(argument, slots) for argument in arguments)
+        slots[0] = struct.pack("=3q", entry_point(self.function, kinds, current_form()), count, max(grain, 1))
+        return Step(count, b"".join(slots), (arguments, keep))
 
     def __call__(self, count: int, *arguments: Any, grain: int = 1) -> None:
         self.bind(count, *arguments, grain=grain)()
+
+
+def _pack(argument: Any, slots: list[bytes]) -> Any:
+    """Add an argument's slots, and give its kind as `bridge.to_llvm` takes it."""
+    if isinstance(argument, int | np.integer):
+        slots.append(struct.pack("=q", argument))
+        return int
+    if isinstance(argument, np.ndarray):
+        if not argument.flags.c_contiguous:
+            raise ValueError("tasks take contiguous arrays only")
+        slots.append(struct.pack("=q", argument.ctypes.data if argument.size else 0))
+        return argument.dtype
+    if isinstance(argument, float | np.floating):
+        slots.append(np.float32(argument).tobytes() + bytes(4))
+        return float
+    if hasattr(argument, "_fields"):
+        return argument._make([_pack(member, slots) for member in argument])
+    slots.append(bytes(8))
+    return argument
 
 
 def task(function: Callable[..., None]) -> Task:

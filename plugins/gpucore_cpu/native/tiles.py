@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-Operand: TypeAlias = "Tile | float"
+Operand: TypeAlias = "Tile | float | np.floating[Any]"
 
 emitting: contextvars.ContextVar[Any] = contextvars.ContextVar("emitting")  # the builder that takes the instructions
 builder = emitting.get

@@ -1,7 +1,6 @@
 """`attention` over the paged cache: one kernel for prompts, and one for a token of each sequence."""
 
 import math
-from typing import Any
 
 import attrs
 import numpy as np
@@ -10,17 +9,20 @@ from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Program, Step, current_form, jit, simd, task, thread_count
 from gpucore_cpu.ops.common import ceil_div, rows_at_once
 from gpucore_cpu.ops.flash import FLOOR, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
-from gpucore_cpu.ops.rope import PAGE, rope_step, sequence_of
+from gpucore_cpu.ops.paging import PAGE, Paged, sequence_of, slot_of
+from gpucore_cpu.ops.rope import rope_step
+
+_ENDLESS = 1 << 30  # a window
 
 
 def _serves(call: ops.Call) -> bool:
-    size: int = call.cache.keys.shape[3]
-    return size % 16 == 0 and size <= LARGEST_HEAD
+    pages, _, _, size = call.cache.keys.shape
+    return bool(pages and size % 16 == 0 and size <= LARGEST_HEAD)
 
 
 # A key that rounds the other way into float16 moves a result by more than float32's own error.
 @ops.attention.implement(backend="cpu", when=_serves, tolerance=5e-4)
-def paged(
+def by_pages(
     qkv: Tensor,
     cache: ops.KVCache,
     batch: ops.Batch,
@@ -32,19 +34,15 @@ def paged(
     k_norm: ops.Norm | None,
     out: Tensor,
 ) -> None:
-    _, kv_heads, _, size = cache.keys.shape
-    group = out.shape[1] // size // kv_heads
-    shared = (
-        *(out.view(), cache.keys.view(), cache.values.view(), kv_heads, group),
-        *(batch.positions.view(), batch.tables.view(), batch.tables.shape[1], window or 1 << 30),
-    )
-    steps = [rope_step(qkv, cache, batch, rope, scale, (q_norm, k_norm), out)]
+    head, window = _Head(cache.keys.shape[3]), min(window or _ENDLESS, _ENDLESS)
+    paged = Paged.of(cache, batch, out.shape[1] // head.size)
+    steps = [rope_step(qkv, paged, rope, scale, (q_norm, k_norm), out)]
     if batch.starts is None:
-        steps += _next_token_steps(out, _Head(size), kv_heads, group, shared)
+        steps += _next_token_steps(head, paged, window, out)
     else:
-        flash, sequences = Flash(size), len(batch.tables)
-        runs = ceil_div(len(qkv) * group, flash.width)
-        steps.append(_prompt.bind(runs * kv_heads, flash, _Head(size), *shared, batch.starts.view(), sequences, runs))
+        flash = Flash(head.size)
+        runs = ceil_div(len(qkv) * paged.group, flash.width)
+        steps.append(_prompt.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out.view()))
     qkv.device.submit(Program(steps))
 
 
@@ -75,39 +73,38 @@ class _Head:
 
 @task
 def _prompt(
-    start: int, stop: int, flash: Flash, head: _Head, out: Pointer, keys: Pointer, values: Pointer, kv_heads: int,
-    group: int, positions: Pointer, tables: Pointer, pages: int, window: int, starts: Pointer, sequences: int, runs: int
-) -> None:  # fmt: skip
+    start: int, stop: int, flash: Flash, head: _Head, paged: Paged, window: int, runs: int, out: Pointer
+) -> None:
     """A sequence's queries, by token and then by head, are cut into tiles.
 
     An item is a KV head, and the tiles that begin in a run of queries.
     """
-    width, size = flash.width, flash.size
+    width, size, group = flash.width, flash.size, paged.group
     state, widened = new_state(flash), simd.scratch(np.float32, head.page)
     offsets, places = simd.scratch(np.int64, width), simd.scratch(np.int32, width)
     for item in range(start, stop):
         kv_head, near = item // runs, (runs - 1 - item % runs) * width  # the longest first
-        for first in range(near, simd.minimum(near + width, starts[sequences] * group)):
-            sequence = sequence_of(first // group, starts, sequences)
-            if (first - starts[sequence] * group) % width or positions[first // group] < 0:
+        for first in range(near, simd.minimum(near + width, paged.tokens * group)):
+            sequence = sequence_of(paged, first // group)
+            if sequence < 0 or (first - paged.starts[sequence] * group) % width:
                 continue
-            count = simd.minimum(starts[sequence + 1] * group - first, width)
+            count = simd.minimum(simd.minimum(paged.starts[sequence + 1], paged.tokens) * group - first, width)
             for lane in range(width):
                 query = first + simd.minimum(lane, count - 1)
-                offsets[lane] = ((query // group * kv_heads + kv_head) * group + query % group) * size
-                places[lane] = positions[query // group]
+                offsets[lane] = ((query // group * paged.kv_heads + kv_head) * group + query % group) * size
+                places[lane] = paged.positions[query // group]
             begin(flash, state, out, offsets, np.float32(1))
             key, end = simd.maximum(places[0] - window + 1, 0), places[width - 1] + 1
             while key < end:
                 run = simd.minimum(PAGE - key % PAGE, end - key)
-                stored = ((tables[sequence * pages + key // PAGE] * kv_heads + kv_head) * PAGE + key % PAGE) * size
-                _widen(keys + stored, widened, run * size)
+                stored = slot_of(paged, sequence, key, kv_head) * size
+                _widen(paged.keys + stored, widened, run * size)
                 score(flash, state, widened, size, run)
                 if key + run - 1 > places[0] or end - key > window:
                     for row in range(run):
-                        age, at = simd.load(places, width) - (key + row), state[1] + row * width
+                        age, at = simd.load(places, width) - (key + row), state.scores + row * width
                         simd.store(at, simd.where((age >= 0) & (age < window), simd.load(at, width), -math.inf))
-                _widen(values + stored, widened, run * size)
+                _widen(paged.values + stored, widened, run * size)
                 absorb(flash, state, widened, size, run)
                 key += run
             finish(flash, state, out, offsets, count)
@@ -119,51 +116,49 @@ def _widen(halves: Pointer, floats: Pointer, count: int) -> None:
         simd.store(floats + at, simd.from_half(simd.load(halves + at, 16)))
 
 
-def _next_token_steps(out: Tensor, head: _Head, kv_heads: int, group: int, shared: tuple[Any, ...]) -> list[Step]:
+def _next_token_steps(head: _Head, paged: Paged, window: int, out: Tensor) -> list[Step]:
     """Each KV head's keys are cut into parts, so that every thread has as many, and the parts are then merged."""
-    jobs, threads = len(out) * kv_heads, thread_count()
+    jobs, group, threads = len(out) * paged.kv_heads, paged.group, thread_count()
     parts = threads // math.gcd(threads, jobs) if jobs < 4 * threads else 1
     partials = out.device.empty((jobs, parts, group, head.partial), name="attention parts").view()
     grain = rows_at_once(head.size * parts // 4)
     return [
-        _next_token.bind(jobs * parts, head, *shared, parts, partials),
+        _next_token.bind(jobs * parts, head, out.view(), paged, window, parts, partials),
         _merge.bind(jobs * group, head, partials, parts, group, out.view(), grain=grain),
     ]
 
 
 @task
 def _next_token(
-    start: int, stop: int, head: _Head, out: Pointer, keys: Pointer, values: Pointer, kv_heads: int, group: int,
-    positions: Pointer, tables: Pointer, pages: int, window: int, parts: int, partials: Pointer,
-) -> None:  # fmt: skip
-    size, weights = head.size, simd.scratch(np.float32, PAGE)
+    start: int, stop: int, head: _Head, queries: Pointer, paged: Paged, window: int, parts: int, partials: Pointer
+) -> None:
+    size, group, weights = head.size, paged.group, simd.scratch(np.float32, PAGE)
     for item in range(start, stop):
         job, partial = item // parts, partials + item * group * head.partial
-        sequence, kv_head = job // kv_heads, job % kv_heads
+        sequence, kv_head = job // paged.kv_heads, job % paged.kv_heads
         for member in range(group):
             own = partial + member * head.partial
             simd.store(own, simd.full(0, np.float32, head.lanes, head.rows), head.lanes)
             own[size], own[size + 1] = FLOOR, 0
-        length = positions[sequence] + 1
+        length = 0 if sequence_of(paged, sequence) < 0 else paged.positions[sequence] + 1
         first = simd.maximum(length - window, 0)
         share = (length - first + 16 * parts - 1) // (16 * parts) * 16
         key = first + item % parts * share
         end = simd.minimum(key + share, length)
         while key < end:
             run = simd.minimum(PAGE - key % PAGE, end - key)
-            table = tables + sequence * pages
-            stored = ((table[key // PAGE] * kv_heads + kv_head) * PAGE + key % PAGE) * size
-            following = (table[simd.minimum(key + run, end - 1) // PAGE] * kv_heads + kv_head) * PAGE * size
+            stored = slot_of(paged, sequence, key, kv_head) * size
+            following = slot_of(paged, sequence, key + run if key + run < end else key, kv_head) * size
             for member in range(group):
-                query, own = out + (job * group + member) * size, partial + member * head.partial
+                query, own = queries + (job * group + member) * size, partial + member * head.partial
                 ahead = following + head.page * member // group
-                _weigh(head, query, keys + stored, run, weights, own)
+                _weigh(head, query, paged.keys + stored, run, weights, own)
                 mixed = simd.load(own, head.lanes, head.rows, head.lanes)
                 for row in range(run):
-                    simd.prefetch(keys + ahead, head.lines, 2)
-                    simd.prefetch(values + ahead, head.lines, 2)
+                    simd.prefetch(paged.keys + ahead, head.lines, 2)
+                    simd.prefetch(paged.values + ahead, head.lines, 2)
                     ahead += size // group
-                    value = simd.load(values + stored + row * size, head.lanes, head.rows, head.lanes)
+                    value = simd.load(paged.values + stored + row * size, head.lanes, head.rows, head.lanes)
                     mixed = simd.fma(simd.from_half(value), weights[row], mixed)
                 simd.store(own, mixed, head.lanes)
             key += run

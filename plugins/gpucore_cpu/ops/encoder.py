@@ -76,7 +76,7 @@ def _attend(
                 for row in range(run if simd.present(bias) else 0):
                     for lane in range(count):
                         distance = simd.clamp(key + row - token - lane, -reach, reach)
-                        state[1][row * width + lane] += bias[head * (2 * reach + 1) + reach + distance]
+                        state.scores[row * width + lane] += bias[head * (2 * reach + 1) + reach + distance]
                 absorb(flash, state, keys + stride, 3 * stride, run)
             finish(flash, state, out + head * flash.size, targets, count)
 

@@ -4,7 +4,7 @@ Each query is a lane, so the softmax never sums across lanes, and keys and value
 queries and the results are transposed.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -38,17 +38,22 @@ class Flash:
         return -(-self.size // self.lanes) * self.lanes
 
 
+class State(NamedTuple):
+    """Rows of a float32 for each query."""
+
+    queries: Pointer
+    scores: Pointer  # a row for each key of a run
+    mixed: Pointer  # the weighted sum of the values so far
+    running: Pointer  # the largest score, and the sum of the weights
+
+
 @inline
-def new_state(flash: Flash) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """Room for the queries, the scores, the weighted values, and the largest score and the sum of the weights."""
-    queries, scores, mixed, running = (
-        simd.scratch(np.float32, rows * flash.width) for rows in (flash.padded, RUN, flash.padded, 2)
-    )
-    return queries, scores, mixed, running
+def new_state(flash: Flash) -> State:
+    return State(*(simd.scratch(np.float32, rows * flash.width) for rows in (flash.padded, RUN, flash.padded, 2)))
 
 
 @jit
-def begin(flash: Flash, state: Any, source: Pointer, offsets: Pointer, scale: float) -> None:
+def begin(flash: Flash, state: State, source: Pointer, offsets: Pointer, scale: Any) -> None:
     """Take the query at each of `width` offsets."""
     queries, _, mixed, running = state
     for lane in range(0, flash.width, flash.lanes):
@@ -62,18 +67,18 @@ def begin(flash: Flash, state: Any, source: Pointer, offsets: Pointer, scale: fl
 
 
 @jit
-def score(flash: Flash, state: Any, keys: Pointer, stride: int, count: int) -> None:
+def score(flash: Flash, state: State, keys: Pointer, stride: int, count: int) -> None:
     """Set a row of scores for each key. The caller may then change them."""
     for key in range(0, count, flash.height):
         sums = simd.full(0, np.float32, flash.width, flash.height)
         for at in range(flash.size):
             column = simd.load(keys + key * stride + at, 1, flash.height, stride, height=count - key)
-            sums = simd.fma(simd.load(state[0] + at * flash.width, flash.width), column, sums)
-        simd.store(state[1] + key * flash.width, sums, flash.width)
+            sums = simd.fma(simd.load(state.queries + at * flash.width, flash.width), column, sums)
+        simd.store(state.scores + key * flash.width, sums, flash.width)
 
 
 @jit
-def absorb(flash: Flash, state: Any, values: Pointer, stride: int, count: int) -> None:
+def absorb(flash: Flash, state: State, values: Pointer, stride: int, count: int) -> None:
     """Add the values, weighted by their scores."""
     _, scores, mixed, running = state
     width = flash.width
@@ -97,7 +102,7 @@ def absorb(flash: Flash, state: Any, values: Pointer, stride: int, count: int) -
 
 
 @jit
-def finish(flash: Flash, state: Any, target: Pointer, offsets: Pointer, count: int) -> None:
+def finish(flash: Flash, state: State, target: Pointer, offsets: Pointer, count: int) -> None:
     """Write the results of the first `count` queries at their offsets."""
     _, scores, mixed, running = state
     for lane in range(0, count, flash.lanes):

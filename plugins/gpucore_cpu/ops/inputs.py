@@ -10,7 +10,7 @@ from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Step, Tile, inline, simd, task
 from gpucore_cpu.ops.common import ceil_div, rows_at_once
 from gpucore_cpu.ops.layouts import HALF_SUMS, QUANTIZED_RECORD, SCALE, SUM, Record
-from gpucore_cpu.ops.norm import moments, norm_arguments, normalized
+from gpucore_cpu.ops.norm import Scaling, moments, normalized
 
 
 @attrs.frozen
@@ -24,26 +24,23 @@ def arrange(x: Tensor, norm: ops.Norm | None, record: Record, height: int) -> Ar
     tokens, depth = x.shape
     shape = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
     records = x.device.empty(shape, name="linear inputs")
-    arguments = record, x.view(), records.view(), tokens, depth, height, *norm_arguments(norm)
+    arguments = record, x.view(), records.view(), tokens, depth, height, Scaling.of(norm)
     return Arranged(records, height, _arrange.bind(len(records), *arguments, grain=rows_at_once(depth)))
 
 
 @task
 def _arrange(
-    start: int, stop: int, record: Record, x: Pointer, records: Pointer, tokens: int, depth: int, height: int,
-    weight: Pointer, bias: Pointer, centered: int, epsilon: float,
-) -> None:  # fmt: skip
+    start: int, stop: int, record: Record, x: Pointer, out: Pointer, tokens: int, depth: int, height: int, norm: Scaling
+) -> None:
     blocks = (depth + record.columns - 1) // record.columns
     for token in range(start, stop):
         row = x + simd.minimum(token, tokens - 1) * depth
-        by = moments(row, depth, centered, epsilon) if simd.present(weight) else (np.float32(0), np.float32(1))
-        target = records + (token // height * blocks * height + token % height) * record.words
+        by = moments(row, depth, norm) if simd.present(norm.weight) else (np.float32(0), np.float32(1))
+        target = out + (token // height * blocks * height + token % height) * record.words
         for at in range(0, depth, record.columns):
             values = simd.load(row + at, record.columns, count=depth - at)
-            if simd.present(weight):
-                values = normalized(values, by, weight + at, depth - at)
-            if simd.present(bias):
-                values += simd.load(bias + at, record.columns, count=depth - at)
+            if simd.present(norm.weight):
+                values = normalized(values, by, norm, at, depth - at)
             _write(record, target, values)
             target += height * record.words
 

@@ -1,7 +1,6 @@
 """`linear`, for one token or thousands."""
 
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -53,18 +52,23 @@ def by_panels(
     # The residual may be `out`, so whatever comes before it is added needs room of its own.
     early = device.empty(out.shape) if residual is not None and (gated or branch_norm) else out
     target, added = (early, None) if branch_norm else (out, residual)
-    firsts = itertools.accumulate((weight.shape[0] for weight in weights), initial=0)
-    products = [
-        _Product(weight, arranged[layout.record], None if bias is None else bias[first:])
-        for weight, layout, first in zip(weights, layouts, firsts, strict=False)
-    ]
-    if gated:
-        pair = [products[0].step(early, activation), products[1].step(target, factor=early, residual=added)]
-        steps += [in_turn(pair)] if len({(each.record, each.width) for each in layouts}) == 1 else pair
-    else:
-        columns = itertools.accumulate((weight.shape[0] for weight in weights), initial=0)
-        each_step = zip(products, columns, strict=False)
-        steps.append(side_by_side([each.step(target, activation, residual=added, column=at) for each, at in each_step]))
+    ending = _Ending(
+        optional(None), activations.NAMES.index(activation), optional(None), optional(added), target.view()
+    )
+    products: list[Step] = []
+    column = 0
+    for weight, layout in zip(weights, layouts, strict=True):
+        own = ending._replace(bias=optional(bias)[column:], column=0 if gated else column)
+        if gated and products:
+            own = own._replace(activation=0, factor=early.view())
+        elif gated:
+            own = own._replace(residual=optional(None), out=early.view())
+        products.append(_product(weight, layout, arranged[layout.record], own, out.shape))
+        column += weight.shape[0]
+    if not gated:
+        steps.append(side_by_side(products))
+    else:  # an item can follow its gate at once if the two weights are cut alike
+        steps += [in_turn(products)] if len({(each.record, each.width) for each in layouts}) == 1 else products
     if branch_norm:
         steps.append(norm_step(early, branch_norm, residual, out))
     if post_norm:
@@ -79,31 +83,40 @@ def _height(layout: Layout, tokens: int) -> int:
     return min(layout.heights, key=lambda height: ceil_div(tokens, height) * (height + 1))
 
 
-@attrs.frozen
-class _Product:
-    weight: ops.Weight
-    x: Arranged
-    bias: Tensor | None
+class _Matrix(NamedTuple):
+    panels: Any
+    panel_bytes: int
+    outputs: int
+    depth: int
 
-    def step(
-        self,
-        out: Tensor,
-        activation: str | None = None,
-        factor: Tensor | None = None,
-        residual: Tensor | None = None,
-        column: int = 0,
-    ) -> Step:
-        """Sets `out` from `column` on to `activation(x @ weight.T + bias) * factor + residual`."""
-        panels, (tokens, stride), (_, words) = self.weight.parts[0], out.shape, self.x.records.shape
-        batch = max(_BATCH_BYTES // (4 * words * self.x.height + 1), 4) * self.x.height
-        return _multiply.bind(
-            ceil_div(tokens, batch) * len(panels),
-            _Tiling(layout_of(self.weight), self.x.height),
-            *(panels.view(), panels.shape[1], *self.weight.shape),
-            *(self.x.records.view(), words, tokens, batch),
-            *(optional(self.bias), activations.NAMES.index(activation), optional(factor), optional(residual)),
-            *(out.view(), column, stride),
-        )
+
+class _Tokens(NamedTuple):
+    records: Any
+    words: int  # for each token
+    total: int
+    batch: int
+
+
+class _Ending(NamedTuple):
+    """`out`, from `column` on, becomes `activation(product + bias) * factor + residual`."""
+
+    bias: Any
+    activation: int
+    factor: Any
+    residual: Any
+    out: Any
+    column: int = 0
+
+
+def _product(weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...]) -> Step:
+    panels, words = weight.parts[0], x.records.shape[1]
+    batch = max(_BATCH_BYTES // (4 * words * x.height + 1), 4) * x.height
+    matrix, tokens = (
+        _Matrix(panels.view(), panels.shape[1], *weight.shape),
+        _Tokens(x.records.view(), words, shape[0], batch),
+    )
+    items = ceil_div(tokens.total, batch) * len(panels)
+    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1])
 
 
 @attrs.frozen(cache_hash=True)
@@ -127,36 +140,32 @@ def _accumulate(layout: Layout, sums: Tile, panel: Pointer, step: Any, records: 
 
 @task
 def _multiply(
-    start: int, stop: int, tiling: _Tiling,
-    weights: Pointer, panel_bytes: int, outputs: int, depth: int,
-    records: Pointer, words: int, tokens: int, batch: int,
-    bias: Pointer, activation: int, factor: Pointer, residual: Pointer,
-    out: Pointer, first_column: int, stride: int,
-) -> None:  # fmt: skip
+    start: int, stop: int, tiling: _Tiling, matrix: _Matrix, x: _Tokens, ending: _Ending, stride: int
+) -> None:
     """An item is one panel times one batch of tokens, in a pass for each tile. The passes fetch the next panel."""
     layout, height, width = tiling.layout, tiling.height, tiling.layout.width
-    panels = (outputs + width - 1) // width
+    panels = (matrix.outputs + width - 1) // width
     results = simd.scratch(np.float32, tiling.size)
     for item in range(start, stop):
-        panel, column = weights + item % panels * panel_bytes, item % panels * width
-        first, count = item // panels * batch, outputs - column
-        passes = (simd.minimum(batch, tokens - first) + height - 1) // height
-        ahead, pace = panel + (_NEAR if passes == 1 else panel_bytes), layout.step_bytes // passes
+        panel, column = matrix.panels + item % panels * matrix.panel_bytes, item % panels * width
+        first, count = item // panels * x.batch, matrix.outputs - column
+        passes = (simd.minimum(x.batch, x.total - first) + height - 1) // height
+        ahead, pace = panel + (_NEAR if passes == 1 else matrix.panel_bytes), layout.step_bytes // passes
         for index in range(passes):
             token = first + index * height
             sums = simd.full(0, np.float32, width, height)
-            for step in range(depth // layout.step):
+            for step in range(matrix.depth // layout.step):
                 simd.prefetch(ahead, tiling.lines, 2)
-                sums = _accumulate(layout, sums, panel, step, records + token * words)
+                sums = _accumulate(layout, sums, panel, step, x.records + token * x.words)
                 ahead += pace
-            if simd.present(bias):
-                sums += simd.load(bias + column, width, count=count)
+            if simd.present(ending.bias):
+                sums += simd.load(ending.bias + column, width, count=count)
             simd.store(results, sums, width)
-            for row in range(simd.minimum(height, tokens - token)):
-                values = activate(simd.load(results + row * width, width), activation)
-                at = (token + row) * stride + first_column + column
-                if simd.present(factor):
-                    values *= simd.load(factor + at, width, count=count)
-                if simd.present(residual):
-                    values += simd.load(residual + at, width, count=count)
-                simd.store(out + at, values, count=count)
+            for row in range(simd.minimum(height, x.total - token)):
+                values = activate(simd.load(results + row * width, width), ending.activation)
+                at = (token + row) * stride + ending.column + column
+                if simd.present(ending.factor):
+                    values *= simd.load(ending.factor + at, width, count=count)
+                if simd.present(ending.residual):
+                    values += simd.load(ending.residual + at, width, count=count)
+                simd.store(ending.out + at, values, count=count)
