@@ -1,13 +1,20 @@
 """What is known about a device without opening it."""
 
-from typing import Literal, TypeAlias
+from collections.abc import Iterable
+from typing import Literal, TypeAlias, get_args
 
 import attrs
 
 from gpucore.core.features import Feature, feature_set
+from gpucore.core.units import parse_size
 
-Kind: TypeAlias = Literal["discrete", "integrated", "cpu"]
+Kind: TypeAlias = Literal["discrete", "integrated", "cpu"]  # best first
 Level: TypeAlias = tuple[int, int]
+
+
+def _level(pair: Iterable[int]) -> Level:
+    major, minor = map(int, pair)
+    return major, minor
 
 
 @attrs.frozen(kw_only=True)
@@ -17,9 +24,9 @@ class DeviceInfo:
     backend: str
     index: int = 0
     name: str
-    kind: Kind = "cpu"
-    level: Level = (1, 0)  # on the backend's own scale
-    memory: int  # bytes in all
+    kind: Kind = attrs.field(default="cpu", validator=attrs.validators.in_(get_args(Kind)))
+    level: Level = attrs.field(default=(1, 0), converter=_level)  # on the backend's own scale
+    memory: int = attrs.field(converter=parse_size)  # bytes in all
     features: frozenset[Feature] = attrs.field(default=frozenset(), converter=feature_set)
     driver_version: str = ""
     runtime_version: str = ""

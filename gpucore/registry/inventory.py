@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from gpucore.core.device import Device
-from gpucore.core.errors import PluginError
+from gpucore.core.errors import NotInitialized, PluginError
 from gpucore.core.info import DeviceInfo
 from gpucore.registry.contract import Backend, Unavailable
 from gpucore.registry.locking import ForkSafeLock
@@ -43,6 +43,9 @@ def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
     with _lock:
         stock = _stocks[backend.name]
         if info.index not in stock.opened:
+            for sibling in stock.opened.values():
+                if isinstance(sibling.problem, NotInitialized):  # the driver was started before a fork
+                    sibling.check()
             try:
                 device = backend.open(info)
                 if not isinstance(device, Device):
@@ -102,4 +105,6 @@ def _guarded(backend: Backend, step: Callable[[], list[Verdict] | None]) -> list
     except Unavailable as error:
         return [Verdict(backend.name, None, error.reason or "is unavailable", error.fix, error.faulty)]
     except FAILURES as error:
-        return [Verdict(backend.name, None, f"its probe failed: {describe(error)}", faulty=backend.isolated)]
+        return [
+            Verdict(backend.name, None, f"its probe failed: {describe(error)}", faulty=backend.isolated, broken=True)
+        ]

@@ -165,7 +165,9 @@ def _judge(request: Request, *, exhaustive: bool, preload: bool = False) -> Expl
             else:
                 others.append(verdict)
         usable.sort(key=lambda ranked: ranked[0])
-    return Explanation([*(verdict for _, verdict in usable), *sorted([*others, *_broken()], key=attrgetter("left_out"))])
+    return Explanation(
+        [*(verdict for _, verdict in usable), *sorted([*others, *_broken()], key=attrgetter("left_out"))]
+    )
 
 
 def _apply(request: Request, verdicts: list[Verdict]) -> Iterable[Verdict]:

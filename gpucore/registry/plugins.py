@@ -12,6 +12,7 @@ from gpucore.registry.contract import API_VERSION, Backend
 from gpucore.registry.locking import ForkSafeLock
 
 GROUP = "gpucore.backends"
+NAME = re.compile(r"(?!auto$)[a-z]([a-z0-9_-]*[a-z0-9])?")
 FAILURES = (Exception, SystemExit)  # a plugin that calls sys.exit must not end the program
 
 
@@ -125,8 +126,8 @@ def _validate(backend: object) -> None:
         raise PluginError(f"gpucore_backend returned {backend!r}, not an instance of Backend")
     if (version := getattr(backend, "api_version", None)) != API_VERSION:
         raise PluginError(f"it targets interface version {version}, and this gpucore has version {API_VERSION}")
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", backend.name) or backend.name == "auto":
-        raise PluginError(f"{backend.name!r} is no backend name; use lower-case letters, digits and underscores")
+    if not NAME.fullmatch(backend.name):
+        raise PluginError(f"{backend.name!r} is no backend name; use lower-case letters, digits, '_' and '-'")
     if not isinstance(backend.priority, int):
         raise PluginError(f"its priority is {backend.priority!r}, not a whole number")
     if any(plugin.backend and plugin.name == backend.name for plugin in _plugins):

@@ -20,6 +20,8 @@ class Verdict:
     reason: str = ""  # why not; empty when it is usable
     fix: str = ""
     faulty: bool = False  # a GPU that should work does not
+    broken: bool = False  # the plugin itself is at fault
+    left_out: bool = False  # it was not asked for
 
     @property
     def usable(self) -> bool:

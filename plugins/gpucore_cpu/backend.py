@@ -46,12 +46,15 @@ class CpuBackend(Backend):
         return [info]
 
     def preload(self) -> None:
-        importlib.import_module("numba")
+        importlib.import_module("gpucore_cpu.native")
 
     def open(self, info: DeviceInfo) -> Device:
         from gpucore_cpu.device import CpuDevice
 
         return CpuDevice(info)
+
+    def diagnose(self) -> dict[str, str]:
+        return {"NumPy": np.__version__, "Numba": importlib.import_module("numba").__version__}
 
 
 def _model() -> str:

@@ -15,6 +15,7 @@ _FROM_LEVEL = {
     Feature.BF16: (8, 0),
     Feature.ASYNC_COPY: (8, 0),
     "cuda.dependent_launch": (9, 0),
+    "cuda.bulk_copy": (9, 0),
 }
 # Turing cards whose chips have no tensor cores. The driver has no query for this.
 _NO_TENSOR_CORES = r"GTX 16|MX[45]50|\bT(400|500|550|600|1000|1200|2000)\b"

@@ -1,0 +1,1 @@
+"""The backend contract as tests: `pytest --pyargs gpucore.testing --backend NAME`."""
