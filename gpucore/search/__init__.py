@@ -1,0 +1,5 @@
+"""Exact nearest-neighbour search."""
+
+from gpucore.search.index import Index
+
+__all__ = ["Index"]

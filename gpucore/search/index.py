@@ -1,0 +1,150 @@
+"""`Index`."""
+
+import threading
+from typing import Any, Literal, Self, overload
+
+import attrs
+import numpy as np
+
+from gpucore import ops
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
+from gpucore.core.tensor import Tensor
+from gpucore.formats.files import PathLike
+from gpucore.ops.scoring import expect_count, expect_metric
+from gpucore.registry import current, pick
+from gpucore.search import segments, storage
+from gpucore.search.inputs import Matrix, as_ids, as_mask, as_matrix, fill, refuse_faults
+from gpucore.search.searching import Snapshot, search
+from gpucore.search.segments import Ids, Segment
+
+
+class Index:
+    """Exact nearest neighbours among `vectors` [rows, width], which are copied to the device as float32.
+
+    `metric` is "cosine", "dot" or "l2". Rows get the ids 0, 1, 2, ... in the order they are added, and an id is never
+    given out again. Any thread may call any method; a search sees each `add` or `remove` whole, or not at all.
+    """
+
+    def __init__(self, vectors: Any, metric: str = "cosine", device: Device | str | None = None) -> None:
+        expect_metric(metric)
+        self.metric = metric
+        self.device = device if isinstance(device, Device) else current() if device is None else pick(device)
+        matrix, _ = as_matrix(vectors, self.device, "vectors", None)
+        self.width: int = matrix.shape[1]
+        self._snapshot = Snapshot(metric)
+        self._writing = threading.Lock()
+        self.add(matrix)
+
+    def __len__(self) -> int:
+        return self._snapshot.count
+
+    @property
+    def next_id(self) -> int:
+        """The id that the next row will get, which is also how many rows were ever added."""
+        return self._snapshot.next_id
+
+    @property
+    def ids(self) -> Array:
+        """The ids of all rows, ascending."""
+        return np.concatenate([np.empty(0, np.int64), *(segment.live_ids() for segment in self._snapshot.segments)])
+
+    @overload
+    def search(
+        self, queries: Any, k: int = 10, *, where: Any = None, on_device: Literal[False] = False
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def search(
+        self, queries: Any, k: int = 10, *, where: Any = None, on_device: Literal[True]
+    ) -> tuple[Tensor, Tensor]: ...
+    def search(self, queries: Any, k: int = 10, *, where: Any = None, on_device: bool = False) -> tuple[Matrix, Matrix]:
+        """Float32 scores and int64 ids, both [queries, k], nearest first; for one vector, both [k].
+
+        "l2" scores are squared distances. Among equal scores the lowest id is first. With fewer than k rows, all come
+        back. `where` limits the search to a list of ids, or to those that are true in a mask of length `next_id`.
+        With `on_device`, the results are tensors.
+        """
+        snapshot, k = self._snapshot, expect_count("k", k, 1)
+        matrix, lone = as_matrix(queries, self.device, "queries", self.width)
+        if where is not None:
+            mask = as_mask(where, snapshot.next_id)
+            snapshot = self._with(snapshot, [segment.filtered(mask) for segment in snapshot.segments])
+        shape = len(matrix), min(k, snapshot.count)
+
+        found: tuple[Matrix, Matrix] | None = None
+        if all(shape) and isinstance(matrix, np.ndarray) and not on_device:
+            found = snapshot.replay(matrix, shape[1])
+        if found is None:
+            empty: Any = self.device.empty if on_device else np.empty
+            found = empty(shape, np.float32), empty(shape, np.int64)
+            if all(shape):
+                search(snapshot.segments, self.metric, matrix, *found)
+        return (found[0][0], found[1][0]) if lone else found
+
+    def add(self, vectors: Any) -> Array:
+        """Add rows, all of them or none, and return their ids."""
+        matrix, _ = as_matrix(vectors, self.device, "vectors", self.width)
+        with self._writing:
+            ids = range(self.next_id, self.next_id + len(matrix))
+            self._append(matrix, ids, ids.stop, unit=self.metric == "cosine")
+        return segments.as_array(ids)
+
+    def remove(self, ids: Any) -> None:
+        """Remove rows, all of them or none. The others keep their ids."""
+        with self._writing:
+            snapshot = self._snapshot
+            ids, kept = np.unique(as_ids(ids, "ids", snapshot.next_id)), list(snapshot.segments)
+            missing = np.ones(len(ids), bool)
+            for number, segment in enumerate(kept):
+                span = slice(*np.searchsorted(ids, [segment.ids[0], segment.ids[-1] + 1]))
+                if (rows := segment.rows_of(ids[span])).size:
+                    missing[span] = rows < 0
+                    keep = np.ones(len(segment.ids), bool)
+                    keep[rows] = False
+                    kept[number] = segment.keeping(keep)
+            if missing.any():
+                raise InvalidArgument(f"id {ids[missing][0]} was already removed")
+            self._publish(self._with(snapshot, [segment.compacted() for segment in kept if segment.count]))
+
+    def save(self, path: PathLike) -> None:
+        """Write one file that loads on any backend. If this fails, a file that was at `path` stays as it was."""
+        storage.save(path, self._snapshot, self.width)
+
+    @classmethod
+    def load(cls, path: PathLike, device: Device | str | None = None) -> Self:
+        saved = storage.load(path)
+        index = cls(saved.vectors[:0], saved.metric, device)
+        index._append(saved.vectors, np.array(saved.ids), saved.next_id, unit=False)
+        return index
+
+    def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:
+        device, kept, step = self.device, list(self._snapshot.segments), segments.max_rows(self.device, self.width)
+        device.refuse_recording("change an index")
+        device.require_memory(segments.bytes_for(*matrix.shape), f"an index of {len(matrix):,} × {self.width} vectors")
+        for start in range(0, len(matrix), step):
+            rows = matrix[start : start + step]
+            older = [kept.pop() for _ in range(segments.absorbed(kept, len(rows)))][::-1]
+            all_ids = segments.joined([*(segment.ids for segment in older), ids[start : start + step]])
+            vectors = rest = device.empty((len(all_ids), self.width), name="index vectors")
+            for segment in older:
+                rest[: len(segment.ids)].copy_from(segment.vectors)
+                rest = rest[len(segment.ids) :]
+            fill(rest, rows)
+            _, faults = ops.admit_rows(rest, unit, out=(rest, device.empty(len(rest), np.uint8)))
+            refuse_faults(faults.numpy(), "vectors", start)
+            kept.append(Segment.of(vectors, self.metric, all_ids))
+            if any(segment.mask is not None for segment in older):
+                live = np.concatenate([*(segment.live() for segment in older), np.ones(len(rows), bool)])
+                kept[-1] = kept[-1].keeping(live)
+        self._publish(Snapshot(self.metric, tuple(kept), next_id))
+
+    def _with(self, snapshot: Snapshot, kept: list[Segment]) -> Snapshot:
+        return attrs.evolve(snapshot, segments=tuple(segment for segment in kept if segment.count))
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        self.device.call(self.device.raw_synchronize)  # other threads search on other streams
+        self._snapshot = snapshot
+
+    def __repr__(self) -> str:
+        return f"<Index of {len(self):,} × {self.width} by {self.metric} on {self.device.id}>"

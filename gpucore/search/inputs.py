@@ -1,0 +1,94 @@
+"""Vectors and ids as callers give them."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpucore import ops
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
+from gpucore.core.tensor import Tensor
+from gpucore.ops.admit_rows import NOT_FINITE
+
+Matrix: TypeAlias = Array | Tensor  # real numbers of any type; an array may have any strides
+
+_PIECE = 16 << 20  # bytes that are converted or copied at a time
+
+
+def as_matrix(values: Any, device: Device, name: str, width: int | None) -> tuple[Matrix, bool]:
+    """`values` as [rows, width] without a copy, and whether it was a lone vector."""
+    on_device = isinstance(values, Tensor) or hasattr(values, "__cuda_array_interface__")
+    matrix: Matrix = device.asarray(values) if on_device else _as_array(values, name, "biuf", "real numbers")
+    lone = matrix.ndim == 1 and matrix.size > 0
+    if lone:
+        matrix = matrix.reshape(1, -1)
+    elif matrix.ndim == 1 and width:
+        matrix = matrix.reshape(0, width)
+    if matrix.ndim != 2 or not matrix.shape[1]:
+        raise ShapeMismatch(f"{name} have shape {list(matrix.shape)}, but must be [rows, {width or 'width'}]")
+    if width and matrix.shape[1] != width:
+        raise ShapeMismatch(f"{name} have width {matrix.shape[1]}, but the index has width {width}")
+    return matrix, lone
+
+
+def rows_at_once(width: int) -> int:
+    return max(1, _PIECE // (4 * width))
+
+
+def fill(target: Tensor, source: Matrix) -> None:
+    """Copy as float32, in bounded host memory."""
+    if isinstance(source, Tensor) and source.dtype is target.dtype:
+        target.copy_from(source)
+    elif isinstance(source, Tensor):
+        ops.cast(source, target.dtype, out=target)
+    elif source.dtype == np.float32 and source.flags.c_contiguous:
+        target.write(source)
+    else:
+        step = rows_at_once(source.shape[1])
+        with np.errstate(over="ignore"):  # the infinity is refused later, with its row
+            for start in range(0, len(source), step):
+                target[start : start + step].write(np.ascontiguousarray(source[start : start + step], np.float32))
+
+
+def refuse_faults(faults: Array, name: str, first: int) -> None:
+    """Raise for the first fault that `ops.admit_rows` found, in rows numbered from `first`."""
+    if faults.any():
+        row = int(np.flatnonzero(faults)[0])
+        what = "NaN or infinity, as float32" if faults[row] == NOT_FINITE else "a value beyond 1e15, too large to score"
+        raise InvalidArgument(f"row {first + row} of the {name} holds {what}")
+
+
+def as_ids(values: Any, name: str, issued: int) -> Array:
+    """Ids as flat int64, each of which is below `issued`."""
+    ids = _as_array(
+        list(values) if isinstance(values, set | frozenset) else values, name, "iu", "whole numbers"
+    ).ravel()
+    if (unknown := ids[(ids < 0) | (ids >= issued)]).size:
+        raise InvalidArgument(f"the index has no id {unknown[0]}; it has given out {issued}, counting from 0")
+    return ids.astype(np.int64)
+
+
+def as_mask(where: Any, issued: int) -> Array:
+    """A boolean for each id, from such booleans or from a list of ids."""
+    if not isinstance(where, set | frozenset):
+        where = _as_array(where, "where", "biu", "booleans or ids")
+        if where.dtype == np.bool_:
+            if where.shape != (issued,):
+                raise ShapeMismatch(
+                    f"where has shape {list(where.shape)}, but needs a boolean for each of {issued} ids"
+                )
+            return np.asarray(where)
+    mask = np.zeros(issued, bool)
+    mask[as_ids(where, "where", issued)] = True
+    return mask
+
+
+def _as_array(values: Any, name: str, kinds: str, meaning: str) -> Array:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"{name} must be an array, or lists of equal length: {error}") from error
+    if array.size and array.dtype.kind not in kinds:
+        raise DtypeMismatch(f"{name} must be {meaning}, not {array.dtype}")
+    return array

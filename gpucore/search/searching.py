@@ -1,0 +1,125 @@
+"""A search from its queries to its results: batches, the second try for unsettled queries, and replays."""
+
+import threading
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.tensor import Tensor
+from gpucore.search.inputs import Matrix, fill, refuse_faults
+from gpucore.search.passes import Pass, Plan
+from gpucore.search.segments import Segment
+
+_REPLAYED_QUERIES = 32  # with more, the host's share of the time is slight
+_REPLAYED_RESULTS = 1 << 14
+_REPLAYS = 4
+_SHAPES = 64
+
+
+def search(
+    segments: Sequence[Segment], metric: str, queries: Matrix, scores: Matrix, ids: Matrix, screened: bool = True
+) -> None:
+    """Fill `scores` and `ids`, which are [queries, k] on the host or on the device."""
+    plan = Plan.of(segments, metric, len(queries), scores.shape[1], screened)
+    batch = Pass(plan)
+    for start in range(0, len(queries), plan.count):
+        span = slice(start, start + plan.count)
+        if len(given := queries[span]) < plan.count:
+            batch = Pass(attrs.evolve(plan, count=len(given)))
+        fill(batch.queries, given)
+        batch.queue()
+        if isinstance(scores, Tensor) and isinstance(ids, Tensor):
+            scores[span].copy_from(batch.scores)
+            ids[span].copy_from(batch.ids)
+            flags = batch.flags.numpy()
+        else:
+            assert not isinstance(scores, Tensor) and not isinstance(ids, Tensor)
+            scores[span], ids[span], flags = batch.unpack(batch.report.numpy())
+        _settle(plan, flags, given, scores[span], ids[span], start)
+
+
+def _settle(plan: Plan, flags: Array, queries: Matrix, scores: Matrix, ids: Matrix, first: int) -> None:
+    """Refuse faulty queries, and score every row for those that the bounds did not narrow down."""
+    refuse_faults(flags[0], "queries", first)
+    unsettled = np.flatnonzero(flags.any(0))
+    if isinstance(queries, Tensor) or isinstance(scores, Tensor) or isinstance(ids, Tensor):
+        if unsettled.size:  # a tensor has only slices
+            span = slice(int(unsettled[0]), int(unsettled[-1]) + 1)
+            search(plan.segments, plan.metric, queries[span], scores[span], ids[span], screened=False)
+    elif unsettled.size:
+        again = scores[unsettled], ids[unsettled]
+        search(plan.segments, plan.metric, queries[unsettled], *again, screened=False)
+        scores[unsettled], ids[unsettled] = again
+
+
+class Replay:
+    """A small search from host to host, recorded whole."""
+
+    def __init__(self, plan: Plan) -> None:
+        batch = Pass(plan)
+        self.plan, self.device, self.busy = plan, batch.device, threading.Lock()
+        self.queries, report = self.device.pinned(batch.queries.shape), self.device.pinned(batch.report.size, np.uint8)
+        self.scores, self.ids, self.flags = batch.unpack(report)
+        with self.device.record() as self.graph:
+            batch.queries.write(self.queries, wait=False)
+            batch.queue()
+            batch.report.numpy(report, wait=False)
+
+    def __call__(self, queries: Array) -> tuple[Array, Array]:
+        if queries.dtype == np.float32:
+            self.queries[:] = queries
+        else:
+            with np.errstate(over="ignore"):
+                self.queries[:] = queries
+        self.graph.replay()
+        self.device.call(self.device.raw_synchronize)
+        scores, ids = self.scores.copy(), self.ids.copy()
+        if np.count_nonzero(self.flags):
+            _settle(self.plan, self.flags, queries, scores, ids, 0)
+        return scores, ids
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """An index at one moment, with the replays that were recorded for it."""
+
+    metric: str
+    segments: tuple[Segment, ...] = ()
+    next_id: int = 0
+    count: int = attrs.field(init=False)
+    _replays: dict[tuple[int, int], Replay] = attrs.field(init=False, factory=dict)
+    _seen: dict[tuple[int, int], int] = attrs.field(init=False, factory=dict)
+
+    @count.default
+    def _count(self) -> int:
+        return sum(segment.count for segment in self.segments)
+
+    def replay(self, queries: Array, k: int) -> tuple[Array, Array] | None:
+        """The results, if searches of this shape keep coming and no other thread is using their recording."""
+        shape = len(queries), k
+        replay = self._replays.get(shape) or self._record(shape)
+        if replay is None or not replay.busy.acquire(blocking=False):
+            return None
+        try:
+            return replay(queries)
+        finally:
+            replay.busy.release()
+
+    def _record(self, shape: tuple[int, int]) -> Replay | None:
+        if shape[0] > _REPLAYED_QUERIES or shape[0] * shape[1] > _REPLAYED_RESULTS:
+            return None
+        if len(self._seen) >= _SHAPES:
+            self._seen.clear()
+        seen = self._seen[shape] = self._seen.get(shape, 0) + 1
+        if seen < (2 if len(self._replays) < _REPLAYS else 32):
+            return None
+        plan = Plan.of(self.segments, self.metric, *shape)
+        if plan.count < shape[0] or plan.cramped:  # a recording keeps its scratch
+            return None
+        if len(self._replays) >= _REPLAYS:
+            self._replays.clear()
+            self._seen.clear()
+        replay = self._replays[shape] = Replay(plan)
+        return replay

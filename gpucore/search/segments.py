@@ -1,0 +1,119 @@
+"""An index is a few segments of rows, in order of id. None ever changes, so a search needs no lock."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from gpucore import ops
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
+from gpucore.core.tensor import Tensor
+from gpucore.ops.scan_sketch import MAX_ROWS
+from gpucore.ops.scoring import as_bits
+from gpucore.search.inputs import rows_at_once
+
+Ids: TypeAlias = range | Array  # ascending
+
+_ALWAYS_MERGED = 128 << 10  # bytes of vectors that are sooner copied than searched apart
+_MAX_MERGED = 1 << 30  # which bounds both the copying for each row, and the memory that a merge borrows
+
+
+@attrs.frozen(eq=False)
+class Segment:
+    sketch: ops.Sketch
+    ids: Ids
+    id_table: Tensor | None  # `ids` on the device, unless they are a range
+    count: int  # of rows that a search may return
+    mask: Array | None = None  # which those are, unless all
+    allowed: Tensor | None = None  # `mask` on the device
+
+    @classmethod
+    def of(cls, vectors: Tensor, metric: str, ids: Ids) -> Self:
+        """From rows that have passed `ops.admit_rows`."""
+        if ids[-1] - ids[0] == len(ids) - 1:
+            ids = range(ids[0], ids[-1] + 1)
+        table = None if isinstance(ids, range) else vectors.device.asarray(ids, name="index ids")
+        return cls(ops.sketch_rows(vectors, "l2" if metric == "l2" else "dot"), ids, table, len(ids))
+
+    @property
+    def vectors(self) -> Tensor:
+        vectors: Tensor = self.sketch.vectors
+        return vectors
+
+    def live(self) -> Array:
+        return np.ones(len(self.ids), bool) if self.mask is None else self.mask
+
+    def live_ids(self) -> Array:
+        return as_array(self.ids)[self.live()]
+
+    def live_vectors(self) -> Iterator[Array]:
+        """On the host, a piece at a time."""
+        live, step = self.live(), rows_at_once(self.vectors.shape[1])
+        for start in range(0, len(live), step):
+            yield self.vectors[start : start + step].numpy()[live[start : start + step]]
+
+    def rows_of(self, ids: Array) -> Array:
+        """The row of each id between this segment's first and last, or -1 if it was removed."""
+        rows = ids - self.ids[0] if isinstance(self.ids, range) else np.searchsorted(self.ids, ids)
+        found = True if isinstance(self.ids, range) else self.ids[rows] == ids
+        return np.where(found & (True if self.mask is None else self.mask[rows]), rows, -1)
+
+    def keeping(self, keep: Array) -> Self:
+        """This segment without the rows that `keep` is false for."""
+        mask = keep if self.mask is None else keep & self.mask
+        if (count := int(np.count_nonzero(mask))) == self.count:
+            return self
+        allowed = self.vectors.device.asarray(as_bits(mask), name="index mask") if count else None
+        return attrs.evolve(self, count=count, mask=mask, allowed=allowed)
+
+    def filtered(self, by_id: Array) -> Self:
+        ids = self.ids
+        return self.keeping(by_id[ids.start : ids.stop] if isinstance(ids, range) else by_id[ids])
+
+    def compacted(self) -> Self:
+        """Without its removed rows, once they are most of it and there is room for the copy."""
+        device, width = self.vectors.device, self.vectors.shape[1]
+        if 2 * self.count >= len(self.ids) or bytes_for(self.count, width) > device.memory().available:
+            return self
+        vectors, start = device.empty((self.count, width), name="index vectors"), 0
+        for piece in self.live_vectors():
+            vectors[start : (start := start + len(piece))].write(piece)
+        return self.of(vectors, self.sketch.metric, self.live_ids())
+
+
+def as_array(ids: Ids) -> Array:
+    return np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+
+def joined(parts: Sequence[Ids]) -> Ids:
+    if all(isinstance(part, range) for part in parts) and all(a[-1] + 1 == b[0] for a, b in itertools.pairwise(parts)):
+        return range(parts[0][0], parts[-1][-1] + 1)
+    return np.concatenate([as_array(part) for part in parts])
+
+
+def bytes_for(rows: int, width: int) -> int:
+    """The most that so many rows take on a device."""
+    return int(rows * 4 * width * (1 + ops.Sketch.SHARE))
+
+
+def max_rows(device: Device, width: int) -> int:
+    return max(1, min(MAX_ROWS, (device.info.max_allocation or device.info.memory) // (4 * width)))
+
+
+def absorbed(segments: Sequence[Segment], rows: int) -> int:
+    """How many of the last segments to copy into one with `rows` new rows.
+
+    Each is copied only into one half as large again, so a row is copied a bounded number of times.
+    """
+    for count, segment in enumerate(reversed(segments)):
+        device, (older, width) = segment.vectors.device, segment.vectors.shape
+        small = older <= 2 * rows or segment.vectors.nbytes < _ALWAYS_MERGED
+        rows += older
+        if not small or rows > min(_MAX_MERGED // (4 * width), max_rows(device, width)):
+            return count
+        if 2 * bytes_for(rows, width) > device.memory().available:
+            return count
+    return len(segments)

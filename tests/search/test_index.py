@@ -1,0 +1,138 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import gpucore
+import gpucore_mock
+from gpucore.search import Index, segments
+from support.neighbours import assert_exact, make
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(steps=st.lists(st.tuples(st.sampled_from([1, 40, 700, 3000]), st.sampled_from([0, 0.1, 0.7, 1])), max_size=6))
+def test_adding_and_removing_keep_ids_stable(device, steps):
+    vectors, queries = make("gaussian", 18_000, 64, 3)
+    index, live, rng = Index(vectors[:0], "l2", device), np.empty(0, int), np.random.default_rng(0)
+    for rows, share in steps:
+        first = index.next_id
+        added = index.add(vectors[first : first + rows])
+        assert added.tolist() == list(range(first, first + rows))
+        live = np.concatenate([live, added])
+        gone = live[(rng.random(len(live)) < share) & (live >= first // 2)]
+        index.remove(gone)
+        live = np.setdiff1d(live, gone)
+        assert (index.ids.tolist(), len(index)) == (live.tolist(), len(live))
+        assert_exact(index.search(queries, 20), vectors[live], queries, "l2", 20, live)
+
+
+def test_removing_a_removed_row_removes_nothing(device):
+    index = Index(np.eye(9), device=device)
+    for gone in ([1], [2, 3, 4, 5, 7]):  # masked, then dropped from memory
+        index.remove(gone)
+        with pytest.raises(gpucore.InvalidArgument, match="id 1 was already removed"):
+            index.remove([0, 1, 8])
+    assert index.ids.tolist() == [0, 6, 8]
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.02, 0.5, 1])
+def test_a_filter_is_a_mask_or_a_list_of_ids(device, share):
+    vectors, queries = make("narrow band", 6000, 64, 3)
+    index, mask = Index(vectors, device=device), np.random.default_rng(0).random(6000) < share
+    index.remove(range(5990, 5999))
+    ids = np.intersect1d(np.flatnonzero(mask), index.ids)
+    for where in (mask, np.flatnonzero(mask), set(ids.tolist())):
+        assert_exact(index.search(queries, where=where), vectors[ids], queries, "cosine", 10, ids)
+
+
+def test_repeated_searches_see_new_queries_and_new_rows(device):
+    vectors, queries = make("gaussian", 5000, 64, 8)
+    index = Index(vectors[:4000], device=device)
+    for rows in (4000, 5000):
+        index.add(vectors[len(index) : rows])
+        results = [index.search(query) for query in queries]
+        assert_exact([np.stack(each) for each in zip(*results, strict=True)], vectors[:rows], queries, "cosine", 10)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_input_and_output_stay_on_the_device(device, dtype):
+    vectors, queries = (each.astype(dtype) for each in make("gaussian", 3000, 64, 3))
+    tensor = device.asarray(vectors)
+    index = Index(tensor, device=device)
+    np.testing.assert_array_equal(tensor.numpy(), vectors)
+    tensor.free()
+    for some in (queries, queries[0]):
+        found = index.search(device.asarray(some), on_device=True)
+        assert all(each.device is device and each.shape == (*some.shape[:-1], 10) for each in found)
+        assert_exact([each.numpy() for each in found], vectors, some, "cosine", 10)
+
+
+def test_searches_on_several_threads_see_each_add_whole(device):
+    vectors, _ = make("gaussian", 6000, 64, 0)
+    index = Index(vectors[:2000], device=device)
+
+    def search(seed):
+        query = np.random.default_rng(seed).standard_normal(64)
+        before, found, after = len(index), index.search(query), len(index)
+        seen = max(before, -(-(found[1].max() + 1) // 200) * 200)
+        assert seen <= after
+        assert_exact(found, vectors[:seen], query, "cosine", 10)
+
+    with ThreadPoolExecutor(4) as threads:
+        adding = threads.submit(lambda: [index.add(rows) for rows in np.split(vectors[2000:], 20)])
+        list(threads.map(search, range(80)))
+        adding.result()
+
+
+@pytest.mark.parametrize("width", [8, 50, 100, 384])
+def test_memory_stays_within_130_percent_and_is_given_back(device, used, width):
+    vectors, _ = make("gaussian", 4000, width, 0)
+    index = Index(vectors[:2000], device=device)
+    for rows in np.split(vectors[2000:], 8):
+        index.add(rows)
+    assert used() <= 1.3 * vectors.nbytes + 16_000
+    index.remove(range(3000))
+    assert used() <= 2 * 1.3 * vectors[3000:].nbytes + 16_000
+    del index
+    assert used() == 0
+
+
+def test_single_rows_are_copied_a_bounded_number_of_times(monkeypatch):
+    monkeypatch.setattr(segments, "_ALWAYS_MERGED", 0)
+    sizes, of = [], segments.Segment.of
+    monkeypatch.setattr(segments.Segment, "of", lambda vectors, *rest: sizes.append(len(vectors)) or of(vectors, *rest))
+    index = Index(np.empty((0, 4)), device="cpu")
+    for row in np.ones((1000, 4)):
+        index.add(row)
+    assert sum(sizes) < 12 * 1000
+    assert len(index._snapshot.segments) < 10
+
+
+def test_an_index_over_the_budget_is_refused_up_front_and_one_within_it_works(device, used):
+    vectors, queries = make("gaussian", 8192, 128, 300)
+    device.set_budget(device.memory().used + (5 << 20))
+    with pytest.raises(gpucore.BudgetExceeded, match=r"8,192 × 128 vectors needs 5\.2\d* MiB .* budget of"):
+        Index(vectors, device=device)
+    assert used() == 0
+    device.set_budget(device.memory().used + (6 << 20))
+    index = Index(vectors, device=device)
+    with pytest.raises(gpucore.BudgetExceeded):
+        index.add(vectors)
+    assert_exact(index.search(queries), vectors, queries, "cosine", 10)
+
+
+def test_rows_beyond_the_largest_buffer_go_into_several(device, monkeypatch):
+    monkeypatch.setattr(segments, "MAX_ROWS", 1000)
+    vectors, queries = make("gaussian", 3005, 64, 3)
+    assert_exact(Index(vectors, device=device).search(queries), vectors, queries, "cosine", 10)
+
+
+def test_a_backend_with_only_a_host_view_searches_by_the_definitions():
+    vectors, queries = make("gaussian", 3000, 64, 3)
+    with gpucore_mock.simulate({}):
+        index = Index(vectors[:2900], "l2", "mock")
+        index.add(vectors[2900:])
+        for _ in range(3):
+            assert_exact(index.search(queries), vectors, queries, "l2", 10)

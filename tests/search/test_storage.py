@@ -1,0 +1,77 @@
+import errno
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gpucore
+from gpucore.search import Index
+from support.neighbours import assert_exact, make
+
+
+@pytest.fixture
+def saved(tmp_path):
+    Index(np.arange(12).reshape(4, 3), "dot", "cpu").save(path := tmp_path / "rows.index")
+    return path
+
+
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+def test_an_index_moves_between_backends_with_its_ids(device, tmp_path, metric):
+    vectors, queries = make("gaussian", 3000, 64, 3)
+    index = Index(vectors[:2900], metric, device)
+    index.add(vectors[2900:])
+    index.remove([0, 17, 2999])
+    index.save(first := tmp_path / "first")
+    Index.load(first, "cpu").save(second := tmp_path / "second")
+    assert first.read_bytes() == second.read_bytes()
+
+    loaded = Index.load(second, device)
+    assert (loaded.metric, loaded.width, loaded.ids.tolist()) == (metric, 64, index.ids.tolist())
+    assert_exact(loaded.search(queries), vectors[index.ids], queries, metric, 10, index.ids)
+    assert loaded.add(vectors[0]).tolist() == [3000]
+
+
+def test_an_emptied_index_keeps_its_width_and_next_id(saved):
+    index = Index.load(saved, "cpu")
+    index.remove(index.ids)
+    index.save(saved)
+    loaded = Index.load(saved, "cpu")
+    assert (len(loaded), loaded.width, loaded.next_id) == (0, 3, 4)
+
+
+def test_the_safetensors_library_reads_it(saved):
+    np.testing.assert_array_equal(load_file(saved)["vectors"], np.arange(12).reshape(4, 3))
+
+
+def test_a_change_to_any_byte_is_refused(saved):
+    whole = saved.read_bytes()
+    for at in range(len(whole)):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            saved.write_bytes(damaged)
+            with pytest.raises(gpucore.FileFormat, match=r"rows\.index"):
+                Index.load(saved, "cpu")
+
+
+def test_other_files_are_refused_by_name(saved, tmp_path):
+    saved.write_bytes(saved.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
+    save_file({"weight": np.ones(3)}, tmp_path / "model")
+    for path, text in [
+        (saved, "version 2"),
+        (tmp_path / "model", "not one that Index.save"),
+        (tmp_path / "x", "No such"),
+    ]:
+        with pytest.raises(gpucore.FileFormat, match=text):
+            Index.load(path, "cpu")
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch, failure):
+    def fail(descriptor):
+        raise failure
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises((gpucore.FileFormat, KeyboardInterrupt)):
+        Index(np.eye(5), device="cpu").save(saved)
+    assert [path.read_bytes() for path in saved.parent.iterdir()] == [before]
