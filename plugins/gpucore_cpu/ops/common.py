@@ -1,18 +1,31 @@
 """What the implementations share."""
 
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from gpucore import Tensor
+from gpucore import Buffer, Device, Tensor, dtypes
 from gpucore.plugin import Array
 
 _WORTH_SHARING = 4096  # elements of light work that take about as long as handing them to another thread
+_workspaces: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 def optional(tensor: Tensor | None, dtype: type = np.float32) -> Array:
     """An argument that a task tests with `simd.present`."""
     return np.empty(0, dtype) if tensor is None else tensor.view()
+
+
+def workspace(device: Device, purpose: Hashable, count: int) -> Array:
+    """float32 scratch that lasts through one Program. Those take turns, so all graphs share it, warm in the cache."""
+    room = _workspaces.get((device, purpose))
+    if room is None or len(room) < count:
+        nbytes, name = 4 << count.bit_length(), "workspace"
+        buffer = Buffer(device, device.pool.lease(nbytes, name), nbytes, name)  # not a recording's, which it reuses
+        room = _workspaces[device, purpose] = Tensor(buffer, (nbytes // 4,), dtypes.float32).view()
+    return room
 
 
 def rows_at_once(width: int) -> int:

@@ -7,25 +7,27 @@ import attrs
 import numpy as np
 
 from gpucore import Tensor, ops
+from gpucore.plugin import Array
 from gpucore_cpu.native import Pointer, Step, Tile, inline, simd, task
-from gpucore_cpu.ops.common import ceil_div, rows_at_once
+from gpucore_cpu.ops.common import ceil_div, rows_at_once, workspace
 from gpucore_cpu.ops.layouts import HALF_SUMS, QUANTIZED_RECORD, SCALE, SUM, Record
 from gpucore_cpu.ops.norm import Scaling, moments, normalized
 
 
 @attrs.frozen
 class Arranged:
-    records: Tensor  # float32 words [tokens in whole tiles, words]
+    records: Array
+    words: int  # for each token
     height: int  # tokens in a tile
     step: Step  # fills the records
 
 
 def arrange(x: Tensor, norm: ops.Norm | None, record: Record, height: int) -> Arranged:
     tokens, depth = x.shape
-    shape = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
-    records = x.device.empty(shape, name="linear inputs")
-    arguments = record, x.view(), records.view(), tokens, depth, height, Scaling.of(norm)
-    return Arranged(records, height, _arrange.bind(len(records), *arguments, grain=rows_at_once(depth)))
+    padded, words = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
+    records = workspace(x.device, record, padded * words)
+    arguments = record, x.view(), records, tokens, depth, height, Scaling.of(norm)
+    return Arranged(records, words, height, _arrange.bind(padded, *arguments, grain=rows_at_once(depth)))
 
 
 @task

@@ -109,12 +109,10 @@ class _Ending(NamedTuple):
 
 
 def _product(weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...]) -> Step:
-    panels, words = weight.parts[0], x.records.shape[1]
+    panels, words = weight.parts[0], x.words
     batch = max(_BATCH_BYTES // (4 * words * x.height + 1), 4) * x.height
-    matrix, tokens = (
-        _Matrix(panels.view(), panels.shape[1], *weight.shape),
-        _Tokens(x.records.view(), words, shape[0], batch),
-    )
+    matrix = _Matrix(panels.view(), panels.shape[1], *weight.shape)
+    tokens = _Tokens(x.records, words, shape[0], batch)
     items = ceil_div(tokens.total, batch) * len(panels)
     return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1])
 
