@@ -52,7 +52,8 @@ class Runner:
         self._counting = np.arange(tokens, dtype=np.int32)
         self._alone = spans_of(np.ones(tokens, np.int32))  # each token that pads a batch is a text of its own
         self._sizes = _recorded_sizes(device, tokens)
-        self._graphs = {size: self._record(size) for size in self._sizes}
+        # A processor has too many sizes to record them all now, and records one for little more than running it.
+        self._graphs = {size: self._record(size) for size in self._sizes if size <= 32 or device.info.kind != "cpu"}
 
     def run(self, batches: Iterable[Tokens], skip: int) -> Iterator[tuple[Tokens, Array]]:
         """Each batch with its vectors, which are good until the next. Pooling leaves out each text's first `skip`."""
@@ -68,15 +69,19 @@ class Runner:
     def _start(self, slot: _Slot, tokens: Tokens, skip: int) -> Array:
         texts = len(tokens.counts)
         size = max(len(tokens.ids), _SHORT * (texts - 1) + 1)
-        if size <= self._sizes[-1]:
+        # Many tiny texts need a batch far above their tokens, which only a processor would notice.
+        recorded = size <= self._sizes[-1] and (self.device.info.kind != "cpu" or size <= len(tokens.ids) + _SHORT)
+        if recorded:
             size = self._sizes[bisect.bisect_left(self._sizes, size)]
             room = _texts(size)
+            if size not in self._graphs:
+                self._graphs[size] = self._record(size)
         else:
             size, room = max(len(tokens.ids), 1), texts
         inputs, vectors = slot.inputs[: 4 * size + 2 * room], slot.vectors[:texts]
         self._describe(tokens, skip, *_split(inputs, size))
         self._inputs.buffer.write(inputs, wait=False)
-        if size in self._graphs and room == _texts(size):
+        if recorded:
             self._graphs[size].replay()
         else:
             self._forward(size, room)
@@ -121,9 +126,9 @@ class Runner:
 
 
 def _recorded_sizes(device: Device, most: int) -> list[int]:
-    """The sizes that batches are padded to. A processor pays in full for padding, so it pads only short ones."""
+    """The sizes that batches are padded to. A processor pays in full for padding, so its sizes are close together."""
     if device.info.kind == "cpu":
-        return [size for size in range(2, 33, 2) if size <= most]
+        return [size for size in (*range(2, 33, 2), *range(36, _CPU_BATCH + 1, 4)) if size <= most]
     return [
         size for power in range(4, most.bit_length()) for size in (1 << power, 3 << power - 1) if 24 != size < most
     ] + [most]
