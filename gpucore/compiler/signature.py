@@ -15,7 +15,9 @@ _KERNEL = re.compile(
     rf"(?:\s+void\b|\s*\w+\s*{_BRACKETS})+?\s*(?P<name>\w+)\s*\((?P<parameters>[^()]*)\)\s*\{{"
 )
 _ALIAS = re.compile(r"#[ \t]*define[ \t]+(\w+)[ \t]+([\w ]+?)[ \t]*$|\btypedef\s+([\w\s]+?)\s+(\w+)\s*;", re.MULTILINE)
-_QUALIFIER = re.compile(r"\b(?:__)?(?:const|volatile|restrict|global|constant|GLOBAL|RESTRICT|OPTIONAL)(?:__)?\b")
+_QUALIFIER = re.compile(
+    r"\b(?:__)?(?:const|volatile|restrict|global|constant|grid_constant|GLOBAL|RESTRICT|OPTIONAL)(?:__)?\b"
+)
 
 _SPELLINGS = {
     "bool": "bool",
@@ -68,7 +70,8 @@ def packer(parameters: tuple[Parameter, ...]) -> struct.Struct:
     """Lays arguments out as the parameters lie, and refuses any that does not fit its type."""
     layout, end = "<", 0
     for parameter in parameters:
-        layout += "x" * (parameter.offset - end) + ("Q" if parameter.pointer else _PACKED[str(parameter.dtype)])
+        code = "Q" if parameter.pointer else _PACKED.get(str(parameter.dtype), f"{parameter.size}s")
+        layout += "x" * (parameter.offset - end) + code
         end = parameter.offset + parameter.size
     return struct.Struct(layout)
 
@@ -114,6 +117,8 @@ def _parameter(kernel: str, declaration: str, aliases: Mapping[str, set[str]], a
         size, optional = 8, "OPTIONAL" in declaration.split()
     elif dtype and not pointer and dtype.name in _PACKED and name.isidentifier():
         alignment, size, optional = 1, dtype.itemsize, False
+    elif spelled == "CUtensorMap" and not pointer:  # given as its bytes
+        alignment, size, optional = 1, 128, False
     else:
         raise CompileFailed(
             f"{kernel} cannot be given `{declaration}`: a parameter is an integer, float or double, or a pointer to "
