@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Self, TypeAlias
 
 import attrs
 
+from gpucore.core.dtypes import Array
 from gpucore.core.errors import Error, FeatureNotSupported, FileFormat, InvalidArgument
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -93,6 +94,19 @@ def map_file(path: Path) -> mmap.mmap:
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise FileFormat(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
     return data
+
+
+def read_into(path: Path, start: int, out: Array) -> None:
+    """Fill the uint8 array `out` with a file's bytes from `start` on. Safe across threads."""
+    done = 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while done < out.size and (count := file.readinto(out.data[done:])):
+                done += count
+    except OSError as error:
+        raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
+    check_size(path, start + out.size, start + done)
 
 
 def check_size(path: Path, expected: int, actual: int) -> None:

@@ -16,7 +16,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.core.quants import dequantize
-from gpucore.formats.files import PathLike, check_size, locate, map_file, require
+from gpucore.formats.files import PathLike, check_size, locate, map_file, read_into, require
 
 T = TypeVar("T")
 
@@ -57,6 +57,15 @@ class GGUFTensor:
         if self.rare_type:
             return _expand(stored, self.rare_type).reshape(self.shape)
         return stored.view(self.dtype.storage).reshape(self.dtype.storage_shape(self.shape))
+
+    def read(self, out: Array, position: int = 0) -> None:
+        """Fill the uint8 array `out` with the bytes of `data()` from `position` on, as `Device.upload` asks."""
+        if not self.rare_type:
+            return read_into(self.path, self.offset + position, out)
+        rows = np.frombuffer(self._mapped, np.uint8, self.nbytes, self.offset).reshape(math.prod(self.shape[:-1]), -1)
+        size = self.dtype.nbytes(self.shape[-1:])
+        expanded = _expand(rows[position // size : -(-(position + out.size) // size)], self.rare_type)
+        return np.copyto(out, expanded.reshape(-1).view(np.uint8)[position % size :][: out.size])
 
     def values(self) -> Array:
         """The tensor as a new float32 array."""

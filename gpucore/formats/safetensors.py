@@ -14,7 +14,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, FileFormat, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Shape, shape_of
-from gpucore.formats.files import PathLike, check_size, map_file, replacing
+from gpucore.formats.files import PathLike, check_size, map_file, read_into, replacing
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_RANK, _MAX_SIZE = 32, 1 << 48
@@ -29,15 +29,34 @@ _TYPES = {
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 
+class _File:
+    """An open file that threads can read side by side. Unlike a mapping, it adds nothing to the process's memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._file, self._lock = path, path.open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def read(self, out: memoryview, offset: int) -> int:
+        if sys.platform != "win32":
+            return os.preadv(self._file.fileno(), [out], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(out)
+
+
 @attrs.frozen
 class Entry:
     """Where one tensor lies."""
 
-    path: Path
+    file: _File
     name: str
     dtype: DType
     shape: Shape
     offset: int  # from the start of the file
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def nbytes(self) -> int:
@@ -45,15 +64,7 @@ class Entry:
 
     def read(self, out: Array, position: int = 0) -> None:
         """Fill the uint8 array `out` with the tensor's bytes from `position` on. Safe across threads."""
-        start, done = self.offset + position, 0
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(start)
-                while done < out.size and (count := file.readinto(out.data[done:])):
-                    done += count
-        except OSError as error:
-            raise FileFormat(f"{self.name} cannot be read from {self.path}: {error.strerror}") from error
-        check_size(self.path, start + out.size, start + done)
+        read_into(self.path, self.offset + position, out)
 
 
 @attrs.frozen

@@ -1,0 +1,10 @@
+"""Text generation from GGUF files."""
+
+from gpucore.formats.tokenizer import Tokenizer
+from gpucore.llm.engine import Activity
+from gpucore.llm.generation import Generation
+from gpucore.llm.llm import LLM
+from gpucore.llm.plan import MemoryPlan
+from gpucore.llm.request import Options, Token
+
+__all__ = ["LLM", "Activity", "Generation", "MemoryPlan", "Options", "Token", "Tokenizer"]

@@ -1,0 +1,179 @@
+"""`LLM`: a GGUF model on a device."""
+
+import operator
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument, NotResident, suggest
+from gpucore.core.tensor import Tensor
+from gpucore.formats.chat import Message
+from gpucore.formats.files import PathLike
+from gpucore.formats.gguf import GGUF
+from gpucore.formats.tokenizer import Tokenizer
+from gpucore.formats.weights import leaving_nothing
+from gpucore.llm import request
+from gpucore.llm.architecture import Architecture
+from gpucore.llm.engine import Activity, Engine
+from gpucore.llm.generation import Generation
+from gpucore.llm.loading import Progress, device_bytes, load_model
+from gpucore.llm.plan import MemoryPlan, Wishes, plan_memory
+from gpucore.llm.request import Options
+from gpucore.llm.runner import Runner
+from gpucore.llm.scheduler import Scheduler
+from gpucore.ops.operands import leaves
+from gpucore.registry import resolve
+
+Prompt: TypeAlias = str | Iterable[int]
+
+
+class LLM:
+    """A language model, warm on one device. Threads may share it, and their requests run as one batch."""
+
+    def __init__(self, name: str, runner: Runner, tokenizer: Future[Tokenizer]) -> None:
+        self.name, self.tokenizer, self.device = name, tokenizer.result(), runner.device
+        self.architecture: Architecture = runner.workspace.model.architecture
+        self.plan: MemoryPlan = runner.plan
+        self.context = self.plan.context
+        self.load_seconds = 0.0
+        self._engine = Engine(Scheduler(runner), name)
+
+    @classmethod
+    def load(
+        cls,
+        model: PathLike,
+        device: Device | str | None = None,
+        *,
+        context: int | None = None,
+        cache_tokens: int | None = None,
+        max_sequences: int | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Load a GGUF file, by its path or as "owner/repository:file". After a failure nothing stays allocated.
+
+        `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
+        `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
+        `progress` gets the bytes done and the bytes in all.
+        """
+        started, wishes = time.perf_counter(), Wishes(context, cache_tokens, max_sequences)
+        file = GGUF.open(model)
+        architecture = Architecture.of(file)
+        with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
+            tokenizer = thread.submit(Tokenizer, file)  # meanwhile the driver starts, and the weights go up
+            device = resolve(device)
+            device.refuse_recording("load a model")
+            with leaving_nothing(device):
+                llm = cls(str(model), _start(file, architecture, device, wishes, progress), tokenizer)
+        llm.load_seconds = time.perf_counter() - started
+        return llm
+
+    def generate(self, prompt: Prompt, **options: Any) -> Generation:
+        """Continue a text or a list of ids. The keywords are the fields of `Options`.
+
+        A text gets the BOS that the model expects, and special tokens written in it stay text.
+        """
+        return Generation(self._engine, self._sequence(prompt, options))
+
+    def chat(
+        self, messages: Sequence[Message], *, template: Mapping[str, Any] | None = None, **options: Any
+    ) -> Generation:
+        """Reply to `[{"role": "user", "content": "Hi"}, ...]`. `template` holds variables for the chat template."""
+        return self.generate(self.tokenizer.encode_chat(messages, **template or {}), **options)
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
+        """`generate` for many prompts at once. Returns their finished generations, in order."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
+        sequences = [self._sequence(prompt, options) for prompt in prompts]
+        generations = [Generation(self._engine, sequence) for sequence in sequences]
+        try:
+            return [generation.wait() for generation in generations]
+        except BaseException:
+            for generation in generations:
+                generation.close()
+            raise
+
+    def logits(self, ids: Prompt) -> Array:
+        """float32 [len(ids), vocabulary]: after each id, the scores of the next."""
+        sequence = self._sequence(ids, {})
+        sequence.logits = logits = np.empty((len(sequence.ids), self.architecture.vocabulary), np.float32)
+        with Generation(self._engine, sequence) as generation:
+            generation.wait()
+        sequence.logits = None
+        return logits
+
+    @property
+    def activity(self) -> Activity:
+        return self._engine.activity()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights on the device."""
+        return self.plan.weights
+
+    def check_residency(self) -> None:
+        """Raise NotResident unless the driver says that the weights and the cache are in the device's own memory."""
+        for tensor in _tensors(self._engine.scheduler.runner.workspace):
+            if not (tensor.buffer.valid and self.device.call(self.device.raw_resident, tensor.buffer.handle)):
+                self.device.check()
+                raise NotResident(f"{tensor.buffer.name} of {self.name} is not in the memory of {self.device.id}")
+
+    def close(self) -> None:
+        """Free its memory, and fail any unfinished generation. Dropping it and its generations frees it too."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
+
+    def _sequence(self, prompt: Prompt, options: Mapping[str, Any]) -> request.Sequence:
+        if unknown := options.keys() - (known := attrs.fields_dict(Options)):
+            raise InvalidArgument(suggest("option", min(unknown), known))
+        checked = Options(**options)
+        ids = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else self._ids(prompt)
+        if not ids:
+            raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
+        if len(ids) > self.context:
+            raise InvalidArgument(
+                f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
+                "shorten it, or load the model with a larger context"
+            )
+        return request.Sequence(ids, checked, self.tokenizer, self.context)
+
+    def _ids(self, prompt: Iterable[int]) -> list[int]:
+        try:
+            ids = None if isinstance(prompt, bytes | bytearray) else list(map(operator.index, prompt))
+        except TypeError:
+            ids = None
+        if ids is None:
+            raise InvalidArgument("a prompt is a string or a list of token ids; for messages, use chat")
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.architecture.vocabulary:
+                raise InvalidArgument(f"{token} is no token id; those go from 0 to {self.architecture.vocabulary - 1}")
+        return ids
+
+
+def _start(file: GGUF, architecture: Architecture, device: Device, wishes: Wishes, progress: Progress | None) -> Runner:
+    """The plan is made twice: a backend's layouts decide the weights' exact size."""
+    room = device.memory().available
+    plan_memory(architecture, wishes, device, sum(map(device_bytes, file.tensors.values())), room)
+    model = load_model(file, architecture, device, progress)
+    device.release_cached()
+    weights = sum(tensor.nbytes for tensor in _tensors(model))
+    room = device.memory().available + weights
+    return Runner(model, plan_memory(architecture, wishes, device, weights, room), device)
+
+
+def _tensors(record: object) -> set[Tensor]:
+    return {leaf for leaf in leaves(record) if isinstance(leaf, Tensor)}

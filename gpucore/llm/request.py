@@ -1,0 +1,111 @@
+"""What a caller asks for, the tokens that come back, and the sequence that turns one into the other."""
+
+import math
+import numbers
+import secrets
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
+from gpucore.formats.tokenizer import Tokenizer
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
+
+MAX_ALTERNATIVES = 20
+
+
+def whole_number(least: float = -math.inf, most: float = math.inf, *, optional: bool = False) -> Validator:
+    return _within(numbers.Integral, "a whole number", least, most, optional)
+
+
+def _number(least: float, most: float) -> Validator:
+    return _within(numbers.Real, "a number", least, most, False)
+
+
+def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> Validator:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+        if not (optional and value is None) and not (isinstance(value, kind) and least <= value <= most):
+            span = "" if least == -math.inf else f" from {least:g} " + ("up" if most == math.inf else f"to {most:g}")
+            raise InvalidArgument(f"{field.name} must be {noun}{span}, not {value!r}")
+
+    return validate
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keywords of `generate` and `chat`. By default, each token is the likeliest one."""
+
+    max_tokens: int | None = attrs.field(default=None, validator=whole_number(0, optional=True))
+    temperature: float = attrs.field(default=0.0, validator=_number(0, 1e6))
+    top_k: int = attrs.field(default=0, validator=whole_number(0, 2**31))
+    top_p: float = attrs.field(default=1.0, validator=_number(0, 1))
+    min_p: float = attrs.field(default=0.0, validator=_number(0, 1))
+    repetition_penalty: float = attrs.field(default=1.0, validator=_number(1e-6, 1e6))
+    seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
+    stop: str | Iterable[str] | None = None
+    logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
+    ignore_eos: bool = False
+
+
+@attrs.frozen
+class Token:
+    """One generated token. The one that ends a turn comes too, with no text of its own."""
+
+    id: int
+    text: str  # what it adds to the reply: empty while a character or a possible stop string is incomplete
+    index: int  # from 0, in the reply
+    logprob: float  # the model's own, before any option
+    alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids, with their log-probabilities
+    finish_reason: FinishReason | None = None  # on the last token
+
+
+class Sequence:
+    """A request as the engine sees it. Only the thread whose turn it is changes it, except to cancel it."""
+
+    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, context: int) -> None:
+        self.ids, self.prompt_tokens, self.options = prompt, len(prompt), options
+        room = max(context - len(prompt), 1)
+        self.end = len(prompt) + (room if options.max_tokens is None else min(options.max_tokens, room))
+        self.seed = secrets.randbits(32) if options.seed is None else zlib.crc32(hex(options.seed).encode())
+        self.tokens: list[Token] = []
+        self.finish_reason: FinishReason | None = "length" if options.max_tokens == 0 else None
+        self.error: BaseException | None = None
+        self.logits: Array | None = None  # if set, it is filled for every position, and nothing is generated
+
+        self.pages: list[int] = []
+        self.digests: list[bytes] = []  # of its whole pages, as far as they have been needed
+        self.cached = 0  # positions whose keys and values are in its pages, or on their way there
+        self.sound = 0  # those known to have given finite logits
+        self.reused = 0  # those of the prompt that an earlier sequence computed
+
+        self._text = tokenizer.stream(after=prompt, stop=options.stop, skip_special=True)
+        self._ends = frozenset() if options.ignore_eos else tokenizer.end_ids
+
+    @property
+    def pending(self) -> int:
+        """The tokens that the model has yet to see."""
+        return len(self.ids) - self.cached
+
+    def accept(self, ids: list[int], logprobs: list[float]) -> None:
+        """Take a row of what `ops.sample` gave."""
+        token, count = ids[0], self.options.logprobs
+        self.sound = len(self.ids)
+        self.ids.append(token)
+        ended = token in self._ends
+        text, reason = "" if ended else self._text.push(token), None
+        if ended or self._text.stopped or len(self.ids) == self.end:
+            text += self._text.finish()
+            reason = "stop" if ended or self._text.stopped else "length"
+        alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()
+        self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason))
+        if reason:
+            self.finish(reason)
+
+    def finish(self, reason: FinishReason, error: BaseException | None = None) -> None:
+        if not self.finish_reason:
+            self.error, self.finish_reason = error, reason
