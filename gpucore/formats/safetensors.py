@@ -29,34 +29,15 @@ _TYPES = {
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 
-class _File:
-    """An open file that threads can read side by side. Unlike a mapping, it adds nothing to the process's memory."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._file, self._lock = path, path.open("rb", buffering=0), threading.Lock()
-        weakref.finalize(self, self._file.close)
-
-    def read(self, out: memoryview, offset: int) -> int:
-        if sys.platform != "win32":
-            return os.preadv(self._file.fileno(), [out], offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.readinto(out)
-
-
 @attrs.frozen
 class Entry:
     """Where one tensor lies."""
 
-    file: _File
+    path: Path
     name: str
     dtype: DType
     shape: Shape
     offset: int  # from the start of the file
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
 
     @property
     def nbytes(self) -> int:
