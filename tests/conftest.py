@@ -25,6 +25,8 @@ def _missing(config, reason, gpu):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
+        pytest.skip("runs only with -m slow")
     if item.get_closest_marker("gpu") and not gpucore.is_available("cuda"):
         _missing(item.config, "needs an NVIDIA GPU", gpu=True)
 
