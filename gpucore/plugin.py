@@ -14,6 +14,7 @@ from gpucore.core.pool import Lease
 from gpucore.core.streams import on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
 from gpucore.registry import Backend, Unavailable, hookimpl
+from gpucore.registry.homeless import writable_cache
 
 __all__ = [
     "Array",
@@ -35,4 +36,5 @@ __all__ = [
     "hookimpl",
     "on_queue",
     "quants",
+    "writable_cache",
 ]

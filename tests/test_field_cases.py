@@ -92,7 +92,7 @@ def test_an_illegal_address_loses_the_device_and_clean_up_is_quiet(kernel_device
     program = """
         device = gpucore.pick(sys.argv[1])
         x, large, stream = device.zeros(4, "int32"), device.allocate(64 << 20), device.stream()
-        pinned = device.pinned(4)
+        pinned, event = device.pinned(4), device.event()
         wild = gpucore.Kernel("KERNEL void wild(GLOBAL int* x, int64_t at) { x[at] = 1; }")
         with device.record() as graph:
             wild(x, 0, threads=1)
@@ -103,6 +103,7 @@ def test_an_illegal_address_loses_the_device_and_clean_up_is_quiet(kernel_device
             except gpucore.DeviceLost as error:
                 print(error.message.replace("\\n", " "))
         large.free()
+        del stream, event, pinned, graph
     """
     output, errors = finish(start(kernel_device, program))
     first, *later = output.splitlines()

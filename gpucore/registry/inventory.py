@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 
 import attrs
@@ -66,7 +67,7 @@ def forget(name: str) -> None:
 def _probe(backend: Backend, favourite: Backend | None) -> list[Verdict]:
     if refusal := _guarded(backend, backend.precheck):
         return refusal
-    if not backend.isolated:
+    if not backend.isolated or getattr(sys, "frozen", False):  # a frozen program's executable is no interpreter
         return _list_devices(backend)
 
     from gpucore.registry.isolation import ChildDied, call_in_child, probe_timeout

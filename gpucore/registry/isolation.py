@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpucore.core.errors import InvalidArgument, PluginError
+from gpucore.registry.homeless import remove_spare
 from gpucore.registry.plugins import FAILURES, describe
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ def _serve(request: str) -> None:
         answer = pickle.dumps((pickle.loads(bytes.fromhex(request))(), ""))
     except FAILURES as error:
         answer = pickle.dumps((None, describe(error)))
+    remove_spare()
     channel.write(answer)
     channel.flush()
     os._exit(0)  # drivers also crash and hang while they unload

@@ -16,6 +16,7 @@ _FROM_LEVEL = {
     Feature.ASYNC_COPY: (8, 0),
     "cuda.dependent_launch": (9, 0),
     "cuda.bulk_copy": (9, 0),
+    "cuda.clusters": (9, 0),
 }
 # Turing cards whose chips have no tensor cores. The driver has no query for this.
 _NO_TENSOR_CORES = r"GTX 16|MX[45]50|\bT(400|500|550|600|1000|1200|2000)\b"
@@ -33,12 +34,16 @@ class CudaBackend(Backend):
         import_module("gpucore_cuda.device")
 
     def probe(self) -> list[DeviceInfo]:
+        from concurrent.futures import ThreadPoolExecutor
+
         from gpucore_cuda.stack import Stack, dotted, suitable_major
 
         nvidia = driver.Driver()
-        cards = nvidia.cards()
+        with ThreadPoolExecutor(1) as helper:  # starting the driver takes as long as all the rest
+            listing = helper.submit(nvidia.cards)
+            stack = Stack.find()
+            cards = listing.result()
         release, partitionable = driver.management_facts(cards)
-        stack = Stack.find()
         major = suitable_major(nvidia.cuda, [card.level for card in cards])
         infos = []
         for card in cards:

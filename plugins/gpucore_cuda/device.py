@@ -11,7 +11,7 @@ import numpy as np
 from gpucore import Error
 from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, on_queue
 from gpucore_cuda.launcher import CudaLauncher
-from gpucore_cuda.runtime import checked, cu, cupy, translate
+from gpucore_cuda.runtime import Event, Owner, Stream, checked, cu, cupy, translate
 from gpucore_cuda.toolchain import Nvrtc
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class CudaDevice(Device):
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)
         self.dlpack_device = (_DLPACK_CUDA, info.index)
-        self._modules: dict[bytes, Any] = {}
+        self._modules: dict[bytes, Owner] = {}
         try:
             checked(cu.cuInit(0))
             card = checked(cu.cuDeviceGet(info.index))
@@ -112,8 +112,8 @@ class CudaDevice(Device):
         if binary not in self._modules:
             module = cupy.cuda.function.Module()
             module.load(binary)
-            self._modules.setdefault(binary, module)
-        return CudaLauncher(self, self._modules[binary].get_function(entry.name), entry)
+            self._modules.setdefault(binary, Owner(self, module))
+        return CudaLauncher(self, self._modules[binary].native.get_function(entry.name), entry)
 
     def raw_capture(self, steps: Sequence[Step]) -> Step:
         stream = self.raw_queue()
@@ -126,20 +126,20 @@ class CudaDevice(Device):
             with contextlib.suppress(runtime.CUDARuntimeError):
                 stream.end_capture()
             raise
-        graph = stream.end_capture()
-        graph.upload(self.queue)
-        return lambda: graph.launch(self.queue)
+        graph = Owner(self, stream.end_capture())
+        graph.native.upload(self.queue)
+        return lambda: graph.native.launch(self.queue)
 
     # Streams.
 
     def raw_queue(self) -> Any:
-        return cupy.cuda.Stream(non_blocking=True)
+        return Stream(non_blocking=True)
 
     def raw_synchronize(self) -> None:
         runtime.streamSynchronize(self.queue.ptr)
 
     def raw_mark(self, timed: bool) -> Any:
-        event = cupy.cuda.Event(disable_timing=not timed)
+        event = Event(disable_timing=not timed)
         event.record(self.queue)
         return event
 

@@ -1,36 +1,49 @@
 """CuPy and the driver bindings, and what their errors mean."""
 
-import os
-import tempfile
+import contextlib
+import ctypes
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from gpucore import DeviceLost, DriverError, Error, OutOfMemory
+from gpucore.plugin import Device, writable_cache
 
-__all__ = ["CudaFailure", "checked", "cu", "cupy", "translate"]
+__all__ = ["CudaFailure", "Event", "Owner", "Stream", "checked", "cu", "cupy", "translate"]
 
 _OUT_OF_MEMORY = 2
 # Errors that end the context. The driver and the runtime number them alike.
 _FATAL = {214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721}
 
 
-def _import_cupy() -> Any:
-    try:
-        import cupy
-    except OSError:
-        # It insists on making its own cache folder, which we never use, and reads the place only while it loads.
-        before = os.environ.get("CUPY_CACHE_DIR")
-        os.environ["CUPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="cupy-")
-        try:
-            import cupy
-        finally:
-            del os.environ["CUPY_CACHE_DIR"]
-            os.environ.update({} if before is None else {"CUPY_CACHE_DIR": before})
-    return cupy
+# CuPy insists on making its own cache folder, which we never use.
+with writable_cache("CUPY_CACHE_DIR", "~/.cupy/kernel_cache"):
+    import cupy
 
 
-cupy = _import_cupy()
+class _QuietEnd:
+    """CuPy's destructors print the error of a lost context, which the user has already been told."""
+
+    def __del__(self) -> None:
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            super().__del__()  # type: ignore[misc]
+
+
+class Stream(_QuietEnd, cupy.cuda.Stream): ...  # type: ignore[misc]
+
+
+class Event(_QuietEnd, cupy.cuda.Event): ...  # type: ignore[misc]
+
+
+class Owner:
+    """Holds a CuPy module or graph. Its destructor cannot be made quiet, so on a lost device it never runs."""
+
+    def __init__(self, device: Device, native: Any) -> None:
+        self.device, self.native = device, native
+
+    def __del__(self) -> None:
+        if self.device.problem:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.native))
 
 
 class CudaFailure(Exception):

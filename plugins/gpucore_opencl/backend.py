@@ -1,21 +1,18 @@
 """Lists the devices of every OpenCL platform."""
 
-import atexit
 import contextlib
-import os
+import functools
 import re
 import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from gpucore.plugin import Backend, Device, DeviceInfo, Feature, Unavailable
+from gpucore.plugin import Backend, Device, DeviceInfo, Feature, Unavailable, writable_cache
 
 _EXTENSIONS = {"cl_khr_fp16": Feature.FP16, "cl_khr_fp64": Feature.FP64}
-_CACHE = "XDG_CACHE_HOME"
+# Without one, PoCL hides its devices and PyOpenCL loads no kernel.
+_with_a_cache = functools.partial(writable_cache, "XDG_CACHE_HOME", "~/.cache")
 _GET_A_DRIVER = "install your GPU's OpenCL driver, or one for the CPU: pip install 'pyopencl[pocl]'"
 
 
@@ -32,7 +29,7 @@ class OpenclBackend(Backend):
         import pyopencl  # noqa: F401
 
     def probe(self) -> list[DeviceInfo]:
-        with contextlib.ExitStack() as lifetime, _somewhere_to_cache(lifetime):
+        with _with_a_cache():
             return self._list()
 
     def _list(self) -> list[DeviceInfo]:
@@ -54,8 +51,9 @@ class OpenclBackend(Backend):
         from gpucore_opencl.device import OpenclDevice
 
         platform, device = info.address
-        atexit.register((lifetime := contextlib.ExitStack()).close)
-        with _somewhere_to_cache(lifetime):
+        with _with_a_cache():
+            import pyopencl.invoker  # noqa: F401  (it settles on its cache as it loads)
+
             return OpenclDevice(info, _pyopencl().get_platforms()[platform].get_devices()[device])
 
     def diagnose(self) -> dict[str, str]:
@@ -92,26 +90,6 @@ def _pyopencl() -> Any:
     except ImportError as error:
         raise Unavailable(f"PyOpenCL does not import: {error}", "pip install --force-reinstall pyopencl") from error
     return pyopencl
-
-
-@contextlib.contextmanager
-def _somewhere_to_cache(lifetime: contextlib.ExitStack) -> Iterator[None]:
-    """Without a writable cache PoCL hides its devices and PyOpenCL loads no kernel. Each reads the place once."""
-    before = os.environ.get(_CACHE)
-    usual = Path(before or Path(os.environ.get("HOME", tempfile.gettempdir()), ".cache"))
-    with contextlib.suppress(OSError):
-        usual.mkdir(parents=True, exist_ok=True)
-    if os.access(usual, os.W_OK):
-        yield
-        return
-    os.environ[_CACHE] = lifetime.enter_context(tempfile.TemporaryDirectory(prefix="opencl-"))
-    try:
-        import pyopencl.invoker  # noqa: F401
-
-        yield
-    finally:
-        del os.environ[_CACHE]
-        os.environ.update({} if before is None else {_CACHE: before})
 
 
 def _listed(query: Any) -> list[Any]:

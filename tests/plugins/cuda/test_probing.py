@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -141,3 +143,23 @@ def test_strict_picking_refuses_the_cpu_unless_it_is_named(machine):
             gpucore.pick(strict=True)
         assert gpucore.pick("cpu", strict=True).backend == "cpu"
     """)
+
+
+def test_importing_cupy_while_the_child_probes_loads_no_driver(machine):
+    if not find_spec("cupy"):
+        pytest.skip("CuPy is not installed")
+    machine.install_nvidia_driver()
+    machine.interpreter = sys.executable
+    done = machine.python(
+        f"{PICK}; import sys; assert 'cupy' in sys.modules", FAKE_INIT="crash", GPUCORE_BACKEND="-opencl"
+    )
+    assert int(done.stdout.split()[-1]) not in machine.driver_loads()
+
+
+def test_cupy_imports_where_there_is_no_home(machine):
+    if not find_spec("cupy"):
+        pytest.skip("CuPy is not installed")
+    machine.interpreter = sys.executable
+    program = "import os, gpucore_cuda.device; assert 'CUPY_CACHE_DIR' not in os.environ"
+    machine.env.pop("CUPY_CACHE_DIR", None)
+    assert machine.python(program, HOME="/proc/nobody").stderr == ""
