@@ -15,6 +15,7 @@ from gpucore.core.streams import on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
 from gpucore.registry import Backend, Unavailable, hookimpl
 from gpucore.registry.homeless import writable_cache
+from gpucore.registry.isolation import ask_driver
 
 __all__ = [
     "Array",
@@ -31,6 +32,7 @@ __all__ = [
     "Step",
     "Toolchain",
     "Unavailable",
+    "ask_driver",
     "cache",
     "cache_dir",
     "hookimpl",

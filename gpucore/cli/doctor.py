@@ -17,7 +17,7 @@ from gpucore import registry
 from gpucore.cli.common import device_option, json_option, print_json
 from gpucore.core import errors
 from gpucore.registry import Backend, Verdict
-from gpucore.registry.isolation import ChildDied, call_in_child, probe_timeout
+from gpucore.registry.isolation import ChildDied, ask_driver, call_in_child, probe_timeout
 from gpucore.registry.plugins import describe, plugins
 
 T = TypeVar("T")
@@ -84,7 +84,8 @@ def _failed(check: Verdict) -> bool:
 
 
 def _ask(backend: Backend, question: Callable[[], T]) -> T:
-    return call_in_child(question, probe_timeout()) if backend.isolated else question()
+    answer: T = ask_driver(backend.name, question) if backend.isolated else question()
+    return answer
 
 
 def _facts(backend: Backend) -> dict[str, str]:
@@ -126,11 +127,8 @@ def _run_kernel(name: str) -> tuple[str, str]:
 def _print_settings(backends: list[Backend], shell: str, as_json: bool) -> None:
     settings: dict[str, Any] = {}
     for backend in backends:
-        if type(backend).settings is not Backend.settings:
-            try:
-                settings |= _ask(backend, backend.settings)
-            except ChildDied as death:
-                raise errors.DriverError(f"the {backend.name} driver {death}; run gpucore doctor") from None
+        if type(backend).settings is not Backend.settings:  # spares the others a child process
+            settings |= _ask(backend, backend.settings)
     if not settings:
         raise errors.DeviceNotFound("no toolkit here fits the driver and a card; gpucore doctor says what to install")
     if as_json:

@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import tempfile
 
 
 @contextlib.contextmanager
@@ -33,6 +36,8 @@ def remove_spare() -> None:
 @functools.cache
 def _spare() -> "tempfile.TemporaryDirectory[str]":
     """It lasts as long as the process, since a driver reads its variable once and keeps the place."""
+    import tempfile
+
     folder = tempfile.TemporaryDirectory(prefix="gpucore-", ignore_cleanup_errors=True)
     atexit.register(folder.cleanup)
     return folder

@@ -1,9 +1,8 @@
 """What each backend has on this machine: probed once, and each device opened once."""
 
-import contextlib
+import contextvars
 import functools
 import os
-import sys
 from collections.abc import Callable
 
 import attrs
@@ -65,47 +64,35 @@ def forget(name: str) -> None:
 
 
 def _probe(backend: Backend, favourite: Backend | None) -> list[Verdict]:
-    if refusal := _guarded(backend, backend.precheck):
-        return refusal
-    if not backend.isolated or getattr(sys, "frozen", False):  # a frozen program's executable is no interpreter
-        return _list_devices(backend)
+    from gpucore.registry import isolation
 
-    from gpucore.registry.isolation import ChildDied, call_in_child, probe_timeout
+    def probe() -> list[Verdict]:
+        isolation.favourite.set(favourite)
+        backend.precheck()
+        return isolation.ask_driver(backend.name, listing) if backend.isolated else listing()
 
-    def preload() -> None:
-        with contextlib.suppress(*FAILURES):  # `open` meets the same failure, and reports it
-            if favourite:
-                favourite.preload()
-
-    timeout = probe_timeout()
-    try:
-        return call_in_child(functools.partial(_list_devices, backend), timeout, preload)
-    except ChildDied as death:
-        fix = f"reinstall the driver, or leave it out with GPUCORE_BACKEND=-{backend.name}"
-        return [Verdict(backend.name, None, f"its driver {death} while listing devices", fix, faulty=True)]
-    except FAILURES as error:
-        return [Verdict(backend.name, None, f"could not be probed in a child process: {describe(error)}", faulty=True)]
+    isolation.probe_timeout()  # a bad value is the user's error, and no backend's
+    listing = functools.partial(_guarded, backend, functools.partial(_list_devices, backend))
+    return contextvars.copy_context().run(_guarded, backend, probe)
 
 
 def _list_devices(backend: Backend) -> list[Verdict]:
-    def judge() -> list[Verdict]:
-        infos = list(backend.probe())
-        for info in infos:
-            if not isinstance(info, DeviceInfo) or info.backend != backend.name:
-                raise PluginError(f"it returned {info!r}, not a DeviceInfo with backend={backend.name!r}")
-        if len({info.index for info in infos}) < len(infos):
-            raise PluginError("it gave two devices the same index")
-        return [Verdict(i.backend, i, i.problem, i.fix, bool(i.problem) and i.kind != "cpu") for i in infos]
+    infos = list(backend.probe())
+    if not infos:
+        raise Unavailable("has no devices")
+    for info in infos:
+        if not isinstance(info, DeviceInfo) or info.backend != backend.name:
+            raise PluginError(f"it returned {info!r}, not a DeviceInfo with backend={backend.name!r}")
+    if len({info.index for info in infos}) < len(infos):
+        raise PluginError("it gave two devices the same index")
+    return [Verdict(i.backend, i, i.problem, i.fix, bool(i.problem) and i.kind != "cpu") for i in infos]
 
-    return _guarded(backend, judge) or [Verdict(backend.name, None, "has no devices")]
 
-
-def _guarded(backend: Backend, step: Callable[[], list[Verdict] | None]) -> list[Verdict] | None:
+def _guarded(backend: Backend, step: Callable[[], list[Verdict]]) -> list[Verdict]:
     try:
         return step()
     except Unavailable as error:
         return [Verdict(backend.name, None, error.reason or "is unavailable", error.fix, error.faulty)]
     except FAILURES as error:
-        return [
-            Verdict(backend.name, None, f"its probe failed: {describe(error)}", faulty=backend.isolated, broken=True)
-        ]
+        # It may be hiding a GPU, so falling back to the CPU is not quiet.
+        return [Verdict(backend.name, None, f"its probe failed: {describe(error)}", faulty=True)]

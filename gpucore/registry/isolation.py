@@ -1,22 +1,28 @@
 """Calls a function in a child process, so that a driver that crashes or hangs takes only the child with it."""
 
 import contextlib
+import functools
 import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpucore.core.errors import InvalidArgument, PluginError
+from gpucore.registry.contract import Backend, Unavailable
 from gpucore.registry.homeless import remove_spare
-from gpucore.registry.plugins import FAILURES, describe
+from gpucore.registry.plugins import FAILURES
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 T = TypeVar("T")
 
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gpucore.registry.isolation import _serve; _serve(sys.argv[1])"
+favourite: ContextVar[Backend | None] = ContextVar("favourite", default=None)  # preloaded during any wait for a child
 
 
 class ChildDied(Exception):
@@ -31,16 +37,35 @@ def probe_timeout() -> float:
     raise InvalidArgument(f"GPUCORE_PROBE_TIMEOUT is a positive number of seconds, not {text!r}")
 
 
-def call_in_child(function: Callable[[], T], timeout: float, meanwhile: Callable[[], None] | None = None) -> T:
-    """The result of `function`, which must pickle, from a fresh interpreter. `meanwhile` fills the wait."""
-    command = [sys.executable, "-c", _BOOT, pickle.dumps(function).hex(), *map(str, sys.path)]
+def ask_driver(backend: str, job: Callable[[], Any] | Path) -> Any:
+    """What a function returns in a child process, or raise Unavailable if the driver of `backend` kills the child.
+
+    `job` may be a script with a function `report`. If that imports only the standard library, it starts much sooner.
+    """
+    try:
+        return call_in_child(job, probe_timeout())
+    except ChildDied as death:
+        fix = f"reinstall the driver, or leave it out with GPUCORE_BACKEND=-{backend}"
+        raise Unavailable(f"its driver {death} while listing devices", fix, faulty=True) from None
+
+
+def call_in_child(job: Callable[[], Any] | Path, timeout: float) -> Any:
+    """The job and its result must pickle."""
+    import runpy
+    import subprocess
+
+    if getattr(sys, "frozen", False):  # its executable is no interpreter
+        return runpy.run_path(str(job))["report"]() if isinstance(job, Path) else job()
+    request = pickle.dumps(str(job) if isinstance(job, Path) else functools.partial(_tidily, job))
+    command = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), request.hex(), *map(str, sys.path)]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # starting BLAS threads is much of NumPy's import
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
     )
     try:
-        if meanwhile:
-            meanwhile()
+        if backend := favourite.get():
+            with contextlib.suppress(*FAILURES):  # `open` meets the same failure, and reports it
+                backend.preload()
         answer, log = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         raise ChildDied(f"gave no answer in {timeout:g} s") from None
@@ -51,29 +76,24 @@ def call_in_child(function: Callable[[], T], timeout: float, meanwhile: Callable
         status = child.returncode
         ending = f"crashed with {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise ChildDied(ending + last_line)
-    result: T
     result, failure = pickle.loads(answer)
     if failure:
         raise PluginError(failure)
     return result
 
 
-def _reap(child: "subprocess.Popen[bytes]") -> None:
+def _tidily(function: Callable[[], T]) -> T:
+    try:
+        return function()
+    finally:
+        remove_spare()
+
+
+def _reap(child: "Popen[bytes]") -> None:
+    from subprocess import TimeoutExpired
+
     child.kill()
     for pipe in filter(None, (child.stdout, child.stderr)):
         pipe.close()
-    with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck inside a kernel driver cannot be killed
+    with contextlib.suppress(TimeoutExpired):  # a process stuck inside a kernel driver cannot be killed
         child.wait(1)
-
-
-def _serve(request: str) -> None:
-    channel = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # drivers print
-    try:
-        answer = pickle.dumps((pickle.loads(bytes.fromhex(request))(), ""))
-    except FAILURES as error:
-        answer = pickle.dumps((None, describe(error)))
-    remove_spare()
-    channel.write(answer)
-    channel.flush()
-    os._exit(0)  # drivers also crash and hang while they unload

@@ -24,29 +24,20 @@ _NO_TENSOR_CORES = r"GTX 16|MX[45]50|\bT(400|500|550|600|1000|1200|2000)\b"
 
 class CudaBackend(Backend):
     name, priority, api_version = "cuda", 100, 1
-    isolated = True
     environment = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-
-    def precheck(self) -> None:
-        driver.precheck()
 
     def preload(self) -> None:
         import_module("gpucore_cuda.device")
 
     def probe(self) -> list[DeviceInfo]:
-        from concurrent.futures import ThreadPoolExecutor
+        nvidia = driver.Driver.ask()  # in a child process
 
         from gpucore_cuda.stack import Stack, dotted, suitable_major
 
-        nvidia = driver.Driver()
-        with ThreadPoolExecutor(1) as helper:  # starting the driver takes as long as all the rest
-            listing = helper.submit(nvidia.cards)
-            stack = Stack.find()
-            cards = listing.result()
-        release, partitionable = driver.management_facts(cards)
-        major = suitable_major(nvidia.cuda, [card.level for card in cards])
+        stack = Stack.find()
+        major = suitable_major(nvidia.cuda, [card.level for card in nvidia.cards])
         infos = []
-        for card in cards:
+        for card in nvidia.cards:
             problem, fix = stack.problem(nvidia.cuda, card.level, major) or ("", "")
             if card.prohibited:
                 problem, fix = "its compute mode is Prohibited", f"sudo nvidia-smi -i {card.bus} -c DEFAULT"
@@ -57,8 +48,8 @@ class CudaBackend(Backend):
                 kind="integrated" if card.integrated else "discrete",
                 level=card.level,
                 memory=card.memory,
-                features=_features(card, nvidia.cuda, card.index in partitionable),
-                driver_version=f"{release} (CUDA {dotted(nvidia.cuda)})" if release else f"CUDA {dotted(nvidia.cuda)}",
+                features=_features(card, nvidia.cuda),
+                driver_version=str(nvidia),
                 runtime_version=dotted(stack.nvrtc or ()),
                 units=card.multiprocessors,
                 problem=problem,
@@ -92,12 +83,12 @@ class CudaBackend(Backend):
         return best.settings() if best else {}
 
 
-def _features(card: driver.Card, cuda: tuple[int, int], partitionable: bool) -> set[str]:
+def _features(card: driver.Card, cuda: tuple[int, int]) -> set[str]:
     has = {feature: card.level >= level for feature, level in _FROM_LEVEL.items()}
     has[Feature.TENSOR_CORES] &= not re.search(_NO_TENSOR_CORES, card.name)
     has[Feature.UNIFIED_MEMORY] = card.managed_memory
     has[Feature.GREEN_CONTEXTS] = cuda >= (12, 4) and card.level >= (6, 0)
-    has[Feature.MIG] = partitionable
+    has[Feature.MIG] = card.partitionable
     has["cuda.wgmma"] = card.level == (9, 0)
     always = {Feature.KERNELS, Feature.STREAMS, Feature.GRAPHS, Feature.DLPACK, Feature.FP64}
     return {*always, *(feature for feature, present in has.items() if present)}

@@ -5,7 +5,7 @@ from typing import Self
 import attrs
 
 from gpucore.plugin import Unavailable
-from gpucore_cuda.driver import Card, Driver, management_facts, precheck
+from gpucore_cuda.driver import Card, Driver
 from gpucore_cuda.stack import Stack, Version, card_misfit, dotted, driver_misfit
 from gpucore_cuda.toolkits import Toolkit, find_toolkits
 
@@ -20,15 +20,11 @@ class Machine:
 
     @classmethod
     def examine(cls) -> Self:
-        cuda, cards = None, []
         try:
-            precheck()
-            nvidia = Driver()
-            cuda, cards = nvidia.cuda, nvidia.cards()
-            driver = f"{management_facts(cards)[0]} (up to CUDA {dotted(cuda)})".strip()
+            nvidia = Driver.ask()
         except Unavailable as error:
-            driver = error.reason
-        return cls(driver, cuda, cards, Stack.find(), find_toolkits())
+            return cls(error.reason, None, [], Stack.find(), find_toolkits())
+        return cls(str(nvidia), nvidia.cuda, nvidia.cards, Stack.find(), find_toolkits())
 
     def facts(self) -> dict[str, str]:
         stack, best = self.stack, self.best_toolkit()

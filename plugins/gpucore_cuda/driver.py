@@ -1,22 +1,18 @@
-"""Asks NVIDIA's driver about its cards. Through ctypes, so that it answers whichever wheels are installed."""
+"""NVIDIA's driver and its cards, or in plain words why there are none. The driver is never loaded here."""
 
-import contextlib
-import ctypes
 import os
 import sys
 from pathlib import Path
+from typing import Self
 
 import attrs
 
-from gpucore.plugin import Unavailable
+from gpucore.plugin import Unavailable, ask_driver
+from gpucore_cuda import scout
+from gpucore_cuda.scout import LIBRARY
 
-LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 UPDATE = "install the current driver from https://www.nvidia.com/drivers"
-
-# CUdevice_attribute and CUresult, from cuda.h.
-_MULTIPROCESSORS, _INTEGRATED, _COMPUTE_MODE, _MAJOR, _MINOR, _MANAGED_MEMORY = 16, 18, 20, 75, 76, 83
-_PROHIBITED = 2
-_STUB_LIBRARY, _NO_DEVICE, _DRIVER_MISMATCH = 34, 100, 803
+_STUB_LIBRARY, _NO_DEVICE, _DRIVER_MISMATCH = 34, 100, 803  # CUresult, from cuda.h
 
 
 @attrs.frozen
@@ -29,16 +25,50 @@ class Card:
     integrated: bool
     managed_memory: bool
     prohibited: bool
+    partitionable: bool  # with MIG
     bus: str
 
 
-def precheck() -> None:
-    """Raise Unavailable if there is plainly no card to list. Loads nothing."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
-    if not visible or visible.startswith("-"):
-        raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
-    if not _may_be_installed():
-        raise _no_driver()
+@attrs.frozen
+class Driver:
+    release: str  # such as "580.65.06", or empty without NVML
+    cuda: tuple[int, int]  # the newest CUDA that it runs
+    cards: list[Card]
+
+    @classmethod
+    def ask(cls) -> Self:
+        """Raises Unavailable if there is no card to list."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
+        if not visible or visible.startswith("-"):
+            raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
+        if not _may_be_installed():
+            raise _no_driver()
+        report = ask_driver("cuda", Path(scout.__file__))
+        if "failure" in report:
+            raise _in_plain_words(*report["failure"])
+        return cls(report["release"], report["cuda"], [Card(**card) for card in report["cards"]])
+
+    def __str__(self) -> str:
+        cuda = "up to CUDA {}.{}".format(*self.cuda)
+        return f"{self.release} ({cuda})" if self.release else cuda
+
+
+def _in_plain_words(status: int | None, text: str) -> Unavailable:
+    if status is None and text.startswith(LIBRARY) and "No such file" in text:
+        return _no_driver()
+    if status is None:
+        return Unavailable(f"the NVIDIA driver does not load: {text}", UPDATE, faulty=True)
+    if status == _NO_DEVICE and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return Unavailable(f"CUDA_VISIBLE_DEVICES={visible!r} matches no card", "unset CUDA_VISIBLE_DEVICES")
+    if status == _NO_DEVICE:
+        return Unavailable("the NVIDIA driver finds no card")
+    if status == _STUB_LIBRARY:
+        fix = "take the toolkit's stubs folder off LD_LIBRARY_PATH"
+        return Unavailable("no NVIDIA driver, only a toolkit's stub of one", fix, faulty=_has_nvidia_card())
+    if status == _DRIVER_MISMATCH:
+        return Unavailable("the NVIDIA driver's library and kernel module differ in version", "reboot", faulty=True)
+    fix = f"check that nvidia-smi works; reboot, or {UPDATE}"
+    return Unavailable(f"the NVIDIA driver failed in {text}", fix, faulty=True)
 
 
 def _no_driver() -> Unavailable:
@@ -56,84 +86,6 @@ def _may_be_installed() -> bool:
     signs = ["/proc/driver/nvidia", "/dev/nvidiactl", "/dev/dxg", *(f"{folder}/{LIBRARY}" for folder in folders)]
     index = Path("/etc/ld.so.cache")
     return any(map(os.path.exists, signs)) or (index.exists() and LIBRARY.encode() in index.read_bytes())
-
-
-class Driver:
-    def __init__(self) -> None:
-        try:
-            self._library = ctypes.CDLL(LIBRARY)
-        except OSError as error:
-            if LIBRARY in str(error) and "No such file" in str(error):
-                raise _no_driver() from error
-            raise Unavailable(f"the NVIDIA driver does not load: {error}", UPDATE, faulty=True) from error
-        number = self._ask("cuDriverGetVersion")
-        self.cuda = (number // 1000, number % 1000 // 10)  # the newest CUDA that it runs
-
-    def cards(self) -> list[Card]:
-        self._call("cuInit", 0)
-        return [self._card(index) for index in range(self._ask("cuDeviceGetCount"))]
-
-    def _card(self, index: int) -> Card:
-        device = self._ask("cuDeviceGet", index)
-        name, bus, memory = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32), ctypes.c_size_t()
-        self._call("cuDeviceGetName", name, len(name), device)
-        self._call("cuDeviceGetPCIBusId", bus, len(bus), device)
-        self._call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
-
-        def attribute(key: int) -> int:
-            return self._ask("cuDeviceGetAttribute", key, device)
-
-        return Card(
-            index=index,
-            name=name.value.decode(),
-            level=(attribute(_MAJOR), attribute(_MINOR)),
-            memory=memory.value,
-            multiprocessors=attribute(_MULTIPROCESSORS),
-            integrated=bool(attribute(_INTEGRATED)),
-            managed_memory=bool(attribute(_MANAGED_MEMORY)),
-            prohibited=attribute(_COMPUTE_MODE) == _PROHIBITED,
-            bus=bus.value.decode(),
-        )
-
-    def _ask(self, function: str, *arguments: object) -> int:
-        answer = ctypes.c_int()
-        self._call(function, ctypes.byref(answer), *arguments)
-        return answer.value
-
-    def _call(self, function: str, *arguments: object) -> None:
-        status = getattr(self._library, function)(*arguments)
-        if status == _NO_DEVICE:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            if visible is not None:
-                raise Unavailable(f"CUDA_VISIBLE_DEVICES={visible!r} matches no card", "unset CUDA_VISIBLE_DEVICES")
-            raise Unavailable("the NVIDIA driver finds no card")
-        if status == _STUB_LIBRARY:
-            fix = "take the toolkit's stubs folder off LD_LIBRARY_PATH"
-            raise Unavailable("no NVIDIA driver, only a toolkit's stub of one", fix, faulty=_has_nvidia_card())
-        if status == _DRIVER_MISMATCH:
-            raise Unavailable("the NVIDIA driver's library and kernel module differ in version", "reboot", faulty=True)
-        if status:
-            name = ctypes.c_char_p()
-            self._library.cuGetErrorName(status, ctypes.byref(name))
-            reason = f"the NVIDIA driver failed in {function} with {(name.value or b'error').decode()} ({status})"
-            raise Unavailable(reason, f"check that nvidia-smi works; reboot, or {UPDATE}", faulty=True)
-
-
-def management_facts(cards: list[Card]) -> tuple[str, set[int]]:
-    """What only NVML knows: the driver's release, and which cards can be partitioned with MIG."""
-    try:
-        import pynvml
-    except ImportError:
-        return "", set()
-    release, partitionable = "", set()
-    with contextlib.suppress(pynvml.NVMLError):  # containers and Jetson boards often have no NVML
-        pynvml.nvmlInit()
-        release = pynvml.nvmlSystemGetDriverVersion()
-    for card in cards:
-        with contextlib.suppress(pynvml.NVMLError):  # raised for a card without MIG
-            pynvml.nvmlDeviceGetMigMode(pynvml.nvmlDeviceGetHandleByPciBusId(card.bus))
-            partitionable.add(card.index)
-    return release, partitionable
 
 
 def _has_nvidia_card() -> bool:

@@ -180,7 +180,7 @@ def test_a_probe_that_misbehaves_gets_a_verdict(probe, reason):
 
     gpucore.register(plugin := Plugin())
     try:
-        assert gpucore.pick().id == "cpu:0"
+        assert ids() == ["cpu:0"]
         with pytest.raises(gpucore.DeviceNotFound, match=reason):
             gpucore.pick("local")
     finally:

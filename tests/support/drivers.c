@@ -13,6 +13,7 @@
 static const char* setting(const char* name) { return getenv(name) ? getenv(name) : ""; }
 
 __attribute__((constructor)) static void note_loading(void) {
+    if (NVRTC) return; // a compiler is no driver
     FILE* log = fopen(setting("FAKE_LOG"), "a");
     if (!log) return;
     fprintf(log, "%d\n", getpid());

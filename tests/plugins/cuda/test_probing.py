@@ -80,7 +80,7 @@ def test_features_follow_the_card_and_a_higher_level_is_no_superset(machine):
     assert having("cuda.dependent_launch") == [0, 2]
     assert having("bf16") == [0, 1, 2]
     assert having("tensor_cores") == [0, 1, 2, 4]
-    assert verdicts["cuda:0"]["info"]["driver_version"] == "555.55 (CUDA 13.0)"
+    assert verdicts["cuda:0"]["info"]["driver_version"] == "555.55 (up to CUDA 13.0)"
 
 
 @pytest.mark.parametrize("hidden", ["", "-1"])
