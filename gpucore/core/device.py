@@ -17,7 +17,7 @@ from gpucore.core.errors import CopyFailed, DeviceLost, Error, FeatureNotSupport
 from gpucore.core.features import Feature
 from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
-from gpucore.core.pool import Allocation, Memory, Pool
+from gpucore.core.pool import Allocation, Block, Lease, Memory, Pool
 from gpucore.core.staging import Stager, Upload
 from gpucore.core.streams import Event, Stream, Timer, on_queue
 from gpucore.core.tensor import Tensor, host_array, shape_of
@@ -96,6 +96,20 @@ class Device(Driver):
         nbytes = dtype.nbytes(shape)
         memory = self.call(self.raw_pinned, nbytes) if nbytes else None
         return np.ndarray(dtype.storage_shape(shape), dtype.storage, memory)
+
+    def mapped(self, shape: int | Sequence[int], dtype: TypeLike = float32) -> tuple[Array, Tensor] | None:
+        """Pinned host memory as an array and as a tensor, or None if kernels here cannot reach the host's memory.
+
+        Every access crosses the bus, so it suits a few kilobytes that would otherwise wait for a copy.
+        """
+        array = self.pinned(shape, dtype)
+        handle = self.call(self.raw_map, array) if array.size else None
+        if handle is None:
+            return None
+        lease = Lease()
+        lease.block = Block(handle, self.raw_address(handle), array.nbytes)
+        weakref.finalize(lease, id, array).atexit = False  # keeps the array for as long as the lease
+        return array, Tensor(Buffer(self, lease, array.nbytes, "mapped memory"), shape_of(shape), dtype_of(dtype))
 
     def upload(self, uploads: Sequence[Upload]) -> None:
         """Fill buffers from a source such as a file, on several threads and in bounded host memory.

@@ -136,6 +136,10 @@ class Driver(ABC):
         """Host memory that copies without staging, or None if any memory does as well."""
         return None
 
+    def raw_map(self, pinned: Array) -> Handle | None:
+        """A handle by which kernels reach memory from `raw_pinned`, or None if they cannot. It is never released."""
+        return None
+
     def raw_write_later(self, handle: Handle, offset: int, data: Array) -> None:
         """Queue a copy to the device, keeping `data` alive until it ends."""
         self.raw_write(handle, offset, data)

@@ -133,6 +133,13 @@ class Pool:
                 self.peak = used
         return lease
 
+    @property
+    def headroom(self) -> int:
+        """What the budget, or else the device's size, leaves. Unlike `figures`, it does not wait on the driver."""
+        with self.lock:
+            self._settle()
+            return self._limit - self.used
+
     def figures(self) -> Memory:
         with self.lock:
             self._settle()

@@ -79,6 +79,9 @@ class CudaDevice(Device):
     def raw_pinned(self, nbytes: int) -> Array:
         return np.asarray(_Pinned(self, nbytes))
 
+    def raw_map(self, pinned: Array) -> int:
+        return int(checked(cu.cuMemHostGetDevicePointer(pinned.ctypes.data, 0)))
+
     # Copies. One that is only queued uses either pinned memory, whose release waits, or the driver's own staging.
 
     def raw_write_later(self, handle: int, offset: int, data: Array) -> None:

@@ -82,3 +82,14 @@ def test_a_read_outside_a_stream_sees_its_work(device):
     stream.close()
     with pytest.raises(gpucore.NotInitialized), stream:
         pass
+
+
+def test_kernels_use_mapped_memory_in_place(device):
+    if device.backend != "cuda":
+        assert device.mapped(4) is None
+        return
+    array, tensor = device.mapped(4)
+    array[:] = 1, 2, 3, 4
+    gpucore.ops.multiply(tensor, 2, out=tensor)
+    device.synchronize()
+    assert array.tolist() == [2, 4, 6, 8]
