@@ -4,12 +4,22 @@
 // variants: T=float,half,bf16 ROOM=1024,4096
 #include "ranking.cuh"
 
+#define BATCH 8
 #define FEW 256 // keys that are sooner ranked by counting
 
 // Keys order as results do, with the lowest label first among equals. 0 is no element.
-DEVICE uint64_t key_at(GLOBAL const T* x, GLOBAL const int64_t* labels, int64_t row_start, int64_t i) {
-    int64_t label = labels ? labels[row_start + i] : i;
-    return label < 0 ? 0 : (uint64_t)rank_bits(load(x, row_start + i), 0) << 32 | ~(uint)label;
+DEVICE uint64_t key_at(GLOBAL const T* x, GLOBAL const int64_t* labels, int i) {
+    int label = labels ? (int)labels[i] : i;
+    return ((uint64_t)rank_bits(load(x, i), 0) << 32 | ~(uint)label) & ~(int64_t)(label >> 31);
+}
+
+// A thread's next BATCH keys, `step` apart. No load depends on a branch, so they all wait at once.
+DEVICE void load_keys(uint64_t* batch, GLOBAL const T* x, GLOBAL const int64_t* labels, uint first, uint step,
+                      uint end) {
+#pragma unroll
+    for (int j = 0; j < BATCH; j++) batch[j] = key_at(x, labels, min(first + j * step, end - 1));
+#pragma unroll
+    for (int j = 0; j < BATCH; j++) batch[j] = first + j * step < end ? batch[j] : 0;
 }
 
 DEVICE uint64_t higher(uint64_t a, uint64_t b) { return a > b ? a : b; }
@@ -41,18 +51,24 @@ DEVICE void sort_keys(LOCAL uint64_t* keys, int count) {
 // `labels` stand in for positions. `counts` gives each row's length; one beyond `width` means an empty row.
 // `slots` and the block's size are powers of two, and k is below ROOM unless a part fits in ROOM.
 KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* RESTRICT labels,
-                 OPTIONAL GLOBAL const int* counts, int64_t width, int parts, int k, int slots, GLOBAL T* values,
+                 OPTIONAL GLOBAL const int* counts, int width, int parts, int k, int slots, GLOBAL T* values,
                  GLOBAL int64_t* indices) {
     SHARED uint64_t keys[ROOM];
     SHARED int found[1];
-    int64_t row = blockIdx.x / parts, length = !counts ? width : counts[row] > width ? 0 : counts[row];
-    int64_t span = (length + parts - 1) / parts, first = blockIdx.x % parts * span, end = min(first + span, length);
+    int64_t row = blockIdx.x / parts;
+    x += row * width;
+    if (labels) labels += row * width;
+    uint64_t batch[BATCH];
+    uint length = !counts ? width : counts[row] > width ? 0 : counts[row];
+    uint span = (length + parts - 1) / parts, first = blockIdx.x % parts * span, end = min(first + span, length);
 
     int lanes = span <= slots ? 0 : max(slots, (int)blockDim.x);
     for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
         uint64_t top = 0;
-#pragma unroll 8
-        for (int64_t i = first + lane; i < end; i += lanes) top = higher(top, key_at(x, labels, row * width, i));
+        for (uint i = first + lane; i < end; i += BATCH * lanes) {
+            load_keys(batch, x, labels, i, lanes, end);
+            for (int j = 0; j < BATCH; j++) top = higher(top, batch[j]);
+        }
         keys[lane] = top;
     }
     __syncthreads();
@@ -67,13 +83,10 @@ KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* REST
         uint64_t lowest = count ? higher(keys[k - 1], 1) : 1;
         if (threadIdx.x == 0) found[0] = 0;
         __syncthreads();
-        for (int64_t i = first + threadIdx.x; i < end; i += 8 * blockDim.x) {
-            uint64_t batch[8];
+        for (uint i = first + threadIdx.x; i < end; i += BATCH * blockDim.x) {
+            load_keys(batch, x, labels, i, blockDim.x, end);
 #pragma unroll
-            for (int j = 0; j < 8; j++)
-                batch[j] = i + j * blockDim.x < end ? key_at(x, labels, row * width, i + j * blockDim.x) : 0;
-#pragma unroll
-            for (int j = 0; j < 8; j++) {
+            for (int j = 0; j < BATCH; j++) {
                 int slot = batch[j] >= lowest ? atomicAdd(found, 1) : ROOM;
                 if (slot < ROOM) keys[slot] = batch[j];
             }

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self, TypeAlias
+from functools import partial
+from typing import Self, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -16,8 +17,9 @@ from gpucore.ops.scan_sketch import BUCKET_STEP, MAX_DEPTH
 from gpucore.search.segments import Segment
 
 _Part: TypeAlias = tuple[Callable[..., Ranked], int, Tensor | None]  # makes a ranking of rows; their first id; all ids
+_Bytes = TypeVar("_Bytes", Array, Tensor)
 
-MAX_QUERIES = 1024
+_MAX_QUERIES = 1024
 _SCRATCH = 256 << 20
 _SMALL = 1 << 17  # values for each compute unit, which are sooner scored than screened
 _MIN_DEPTH = 8
@@ -38,13 +40,25 @@ class Plan:
     def of(cls, segments: Sequence[Segment], metric: str, queries: int, k: int, screened: bool = True) -> Self:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
-        room = min(_SCRATCH, device.memory().available // 2)
+        room = min(_SCRATCH, device.pool.headroom // 2)
         worth_it = sum(sizes) * width * max(1, queries // 8) > _SMALL * device.info.units and 32 * k <= sum(sizes)
         screened = screened and worth_it and all(segment.sketch.layout for segment in segments)
-        each = (
-            5 * width + 64 * k + (9 * _buckets(device, max(sizes), width, k) + 24 * _least_limit(k) if screened else 0)
-        )
-        return cls(segments, metric, max(1, min(queries, MAX_QUERIES, room // 2 // each)), k, screened, room)
+        each = 5 * width + 64 * k  # bytes for each query
+        if screened:
+            each += 9 * _buckets(device, max(sizes), width, k) + 24 * _least_limit(k)
+        return cls(segments, metric, max(1, min(queries, _MAX_QUERIES, room // 2 // each)), k, screened, room)
+
+    @property
+    def device(self) -> Device:
+        return self.segments[0].vectors.device
+
+    @property
+    def width(self) -> int:
+        return self.segments[0].vectors.shape[1]
+
+    @property
+    def report_size(self) -> int:
+        return self.count * (12 * self.k + 1 + len(self.segments) * self.screened)
 
     @property
     def cramped(self) -> bool:
@@ -52,72 +66,73 @@ class Plan:
 
 
 class Pass:
-    """The memory for one batch, and the work on it. All that the host reads lies in one tensor, for one copy."""
+    """The work on one batch. Its results lie in one tensor of bytes, so that the host reads them with one copy."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.device, width = plan.segments[0].vectors.device, plan.segments[0].vectors.shape[1]
-        self.queries = self.device.empty((plan.count, width), name="search queries")
-        self._shape, self._flags = (plan.count, plan.k), (1 + len(plan.segments) * plan.screened, plan.count)
-        self._cuts = 8 * plan.count * plan.k, 12 * plan.count * plan.k
-        self.report = self.device.empty(self._cuts[1] + math.prod(self._flags), np.uint8, "search results")
-        self.ids = self.report.reinterpret(np.int64, self._shape)
-        self.scores = self.report[self._cuts[0] :].reinterpret(np.float32, self._shape)
-        self.flags = self.report[self._cuts[1] :].reshape(self._flags)  # faults, then who each segment left unsettled
+    def __init__(self, plan: Plan, report: Tensor | None = None) -> None:
+        self.plan, device, shape = plan, plan.device, (plan.count, plan.k)
+        self.queries = device.empty((plan.count, plan.width), name="search queries")
+        self.report = device.empty(plan.report_size, np.uint8, "search results") if report is None else report
+        ids, scores, flags = self._cut(self.report)
+        self.scores, self.ids = scores.reinterpret(np.float32, shape), ids.reinterpret(np.int64, shape)
+        self.flags = flags.reshape(-1, plan.count)  # each query's fault, then whether each segment left it unsettled
 
     def unpack(self, report: Array) -> tuple[Array, Array, Array]:
         """Scores, ids and flags, as views of `report` on the host."""
-        ids, scores, flags = report[: self._cuts[0]], report[self._cuts[0] : self._cuts[1]], report[self._cuts[1] :]
+        (ids, scores, flags), shape = self._cut(report), self.ids.shape
         return (
-            scores.view(np.float32).reshape(self._shape),
-            ids.view(np.int64).reshape(self._shape),
-            flags.reshape(self._flags),
+            scores.view(np.float32).reshape(shape),
+            ids.view(np.int64).reshape(shape),
+            flags.reshape(self.flags.shape),
         )
 
-    def queue(self) -> None:
+    def _cut(self, report: _Bytes) -> tuple[_Bytes, _Bytes, _Bytes]:
+        results = self.plan.count * self.plan.k
+        return report[: 8 * results], report[8 * results : 12 * results], report[12 * results :]
+
+    def queue(self, queries: Tensor) -> None:
+        """`queries` may be `self.queries`."""
         plan, out = self.plan, (self.scores, self.ids)
-        ops.admit_rows(self.queries, plan.metric == "cosine", out=(self.queries, self.flags[0]))
-        parts = list(self._screened() if plan.screened else self._scored())
+        ops.admit_rows(queries, plan.metric == "cosine", out=(self.queries, self.flags[0]))
+        parts = list(self._parts())
         if len(parts) == 1 and parts[0][1:] == (0, None):  # rows are ids
-            parts[0][0](out=out)
+            parts[0][0](out)
         else:
-            best = self.scores.reinterpret(np.float32, (plan.count, 0)), self.ids.reinterpret(np.int64, (plan.count, 0))
-            for part in parts:
-                best = ops.merge_topk(best, part[0](), plan.k, *part[1:], out=out if part is parts[-1] else None)
+            best = self._ranking(0)
+            for rank, *naming in parts:
+                best = ops.merge_topk(best, rank(None), plan.k, *naming, out=out if rank is parts[-1][0] else None)
         if plan.metric == "l2":
             ops.multiply(self.scores, -1, out=self.scores)
 
-    def _screened(self) -> Iterator[_Part]:
-        for number, segment in enumerate(self.plan.segments, 1):
-
-            def rank(out: Ranked | None = None, segment: Segment = segment, number: int = number) -> Ranked:
-                plan, (rows, width) = self.plan, segment.vectors.shape
-                k = min(plan.k, segment.count)
-                bounds = ops.scan_sketch(
-                    self.queries, segment.sketch, _buckets(self.device, rows, width, k), segment.allowed
-                )
-                # Beyond this many rows a query, scoring them all at once for the whole batch is quicker.
-                limit = max(_least_limit(k), min(rows // min(plan.count + 1, 32), plan.room // 24 // plan.count))
-                out = out or (self.device.empty((plan.count, k)), self.device.empty((plan.count, k), np.int64))
-                operands = self.queries, segment.vectors, segment.sketch.metric, bounds, k, limit, segment.allowed
-                ops.rescore(*operands, out=(*out, self.flags[number]))
-                return out
-
-            yield rank, int(segment.ids[0]), segment.id_table
-
-    def _scored(self) -> Iterator[_Part]:
+    def _parts(self) -> Iterator[_Part]:
         step = max(8, self.plan.room // 2 // (4 * self.plan.count) & -8)
-        for segment in self.plan.segments:
+        for number, segment in enumerate(self.plan.segments, 1):
+            if self.plan.screened:
+                yield partial(self._screen, segment, self.flags[number]), int(segment.ids[0]), segment.id_table
+                continue
             for start in range(0, len(segment.ids), step):
+                table = _sliced(segment.id_table, start, step)
+                yield partial(self._score, segment, start, step), int(segment.ids[start]), table
 
-                def rank(out: Ranked | None = None, segment: Segment = segment, start: int = start) -> Ranked:
-                    allowed = _sliced(segment.allowed, start // 8, step // 8)
-                    vectors = segment.vectors[start : start + step]
-                    scores = ops.similarity(self.queries, vectors, segment.sketch.metric, allowed)
-                    ranked: Ranked = ops.topk(scores, self.plan.k, out=out)
-                    return ranked
+    def _screen(self, segment: Segment, unsettled: Tensor, out: Ranked | None) -> Ranked:
+        plan, sketch, rows, k = self.plan, segment.sketch, len(segment.ids), min(self.plan.k, segment.count)
+        bounds = ops.scan_sketch(self.queries, sketch, _buckets(plan.device, rows, plan.width, k), segment.allowed)
+        # Beyond this many rows a query, scoring them all at once for the whole batch is quicker.
+        limit = max(_least_limit(k), min(rows // min(plan.count + 1, 32), plan.room // 24 // plan.count))
+        out = out or self._ranking(k)
+        ops.rescore(
+            self.queries, sketch.vectors, sketch.metric, bounds, k, limit, segment.allowed, out=(*out, unsettled)
+        )
+        return out
 
-                yield rank, int(segment.ids[start]), _sliced(segment.id_table, start, step)
+    def _score(self, segment: Segment, start: int, rows: int, out: Ranked | None) -> Ranked:
+        allowed = _sliced(segment.allowed, start // 8, rows // 8)
+        scores = ops.similarity(self.queries, segment.vectors[start : start + rows], segment.sketch.metric, allowed)
+        ranked: Ranked = ops.topk(scores, self.plan.k, out=out)
+        return ranked
+
+    def _ranking(self, k: int) -> Ranked:
+        device, shape = self.plan.device, (self.plan.count, k)
+        return device.empty(shape, np.float32), device.empty(shape, np.int64)
 
 
 def _buckets(device: Device, rows: int, width: int, k: int) -> int:

@@ -29,7 +29,7 @@ def search(
         if len(given := queries[span]) < plan.count:
             batch = Pass(attrs.evolve(plan, count=len(given)))
         fill(batch.queries, given)
-        batch.queue()
+        batch.queue(batch.queries)
         if isinstance(scores, Tensor) and isinstance(ids, Tensor):
             scores[span].copy_from(batch.scores)
             ids[span].copy_from(batch.ids)
@@ -58,14 +58,18 @@ class Replay:
     """A small search from host to host, recorded whole."""
 
     def __init__(self, plan: Plan) -> None:
-        batch = Pass(plan)
-        self.plan, self.device, self.busy = plan, batch.device, threading.Lock()
-        self.queries, report = self.device.pinned(batch.queries.shape), self.device.pinned(batch.report.size, np.uint8)
+        self.plan, self.device, self.busy = plan, plan.device, threading.Lock()
+        device, shape = plan.device, (plan.count, plan.width)
+        self.queries, source = device.mapped(shape) or (device.pinned(shape), None)
+        report, target = device.mapped(plan.report_size, np.uint8) or (device.pinned(plan.report_size, np.uint8), None)
+        batch = Pass(plan, target)
         self.scores, self.ids, self.flags = batch.unpack(report)
-        with self.device.record() as self.graph:
-            batch.queries.write(self.queries, wait=False)
-            batch.queue()
-            batch.report.numpy(report, wait=False)
+        with device.record() as self.graph:
+            if source is None:
+                batch.queries.write(self.queries, wait=False)
+            batch.queue(batch.queries if source is None else source)
+            if target is None:
+                batch.report.numpy(report, wait=False)
 
     def __call__(self, queries: Array) -> tuple[Array, Array]:
         if queries.dtype == np.float32:

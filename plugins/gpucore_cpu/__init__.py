@@ -14,7 +14,9 @@ def gpucore_backend() -> Backend:
 @hookimpl
 def gpucore_register_ops(ops: Any) -> None:
     """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""
-    ops.provide("gpucore_cpu.ops.linear", "cpu", "prepare", "linear", "norm")
     ops.provide("gpucore_cpu.ops.encoder", "cpu", "embedding_sum", "encoder_attention", "pool")
-    for name in ("attention", "lookup", "sample"):
+    ops.provide("gpucore_cpu.ops.search_scores", "cpu", "admit_rows", "similarity")
+    ops.provide("gpucore_cpu.ops.search_sketch", "cpu", "sketch_rows", "scan_sketch")
+    ops.provide("gpucore_cpu.ops.search_ranking", "cpu", "topk", "rescore")
+    for name in ("attention", "linear", "lookup", "norm", "prepare", "sample"):
         ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)
