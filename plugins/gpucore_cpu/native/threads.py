@@ -13,7 +13,7 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ import attrs
 import numpy as np
 from llvmlite import ir
 
+from gpucore import Tensor
 from gpucore_cpu.native import simd
 from gpucore_cpu.native.compiler import entry_point, inline, jit
 from gpucore_cpu.native.forms import current_form
@@ -31,6 +32,7 @@ _ENTRY, _COUNT, _GRAIN, _SLOTS = range(4)
 _UNCLAIMED, _FRAME, _CLAIM, _DONE, _BUSY, _THREADS, _YIELD, _BOARD = 16, 17, 18, 32, 48, 49, 50, 64
 _PAUSES = 256  # a helper offers its core to other threads after so many idle looks at the board: some microseconds
 _PATIENCE = 16384  # idle looks until a helper sleeps, or a caller that waits for one starts offering its core
+_INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -39,6 +41,7 @@ class Step:
     """A task with its arguments, which it keeps alive."""
 
     count: int
+    grain: int
     frame: bytes
     kept: object
 
@@ -60,9 +63,11 @@ class Program:
 class Task:
     """A function of `(start, stop, *arguments)` that does the items from `start` up to `stop`.
 
-    It is compiled for the kinds of its arguments. A contiguous array arrives as a `Pointer` (float16 as uint16), an
-    int or bool as int64, a float as float32, and a NamedTuple of these as itself. Anything else is a constant: it is
-    hashable, its `repr` tells it from any other, and its attributes can be read. Tasks cannot allocate or raise.
+    It is compiled for the kinds of its arguments. A tensor or a contiguous array arrives as a `Pointer` (float16 as
+    uint16), an int or bool as int64, a float as float32, and a NamedTuple of these as itself. Anything else is a
+    constant: it is hashable, its `repr` tells it from any other, and its attributes can be read.
+
+    Tasks cannot allocate or raise.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -70,32 +75,40 @@ class Task:
 
     def bind(self, count: int, *arguments: Any, grain: int = 1, keep: object = None) -> Step:
         """A step over `count` items, of which a thread takes at least `grain` at a time. It holds on to `keep`."""
-        slots = [b""]
-        kinds = tuple(_pack(argument, slots) for argument in arguments)
-        slots[0] = struct.pack("=3q", entry_point(self.function, kinds, current_form()), count, max(grain, 1))
-        return Step(count, b"".join(slots), (arguments, keep))
+        slots: list[int] = []
+        kept, grain = [keep], max(grain, 1)
+        entry = entry_point(self.function, tuple(_pack(arguments, slots, kept)), current_form())
+        return Step(count, grain, struct.pack(f"={_SLOTS + len(slots)}q", entry, count, grain, *slots), kept)
 
     def __call__(self, count: int, *arguments: Any, grain: int = 1) -> None:
         self.bind(count, *arguments, grain=grain)()
 
 
-def _pack(argument: Any, slots: list[bytes]) -> Any:
-    """Add an argument's slots, and give its kind as `bridge.to_llvm` takes it."""
-    if isinstance(argument, int | np.integer):
-        slots.append(struct.pack("=q", argument))
-        return int
-    if isinstance(argument, np.ndarray):
-        if not argument.flags.c_contiguous:
-            raise ValueError("tasks take contiguous arrays only")
-        slots.append(struct.pack("=q", argument.ctypes.data if argument.size else 0))
-        return argument.dtype
-    if isinstance(argument, float | np.floating):
-        slots.append(np.float32(argument).tobytes() + bytes(4))
-        return float
-    if hasattr(argument, "_fields"):
-        return argument._make([_pack(member, slots) for member in argument])
-    slots.append(bytes(8))
-    return argument
+def _pack(arguments: Iterable[Any], slots: list[int], kept: list[object]) -> list[Any]:
+    """Add the arguments' slots and what owns their memory, and give their kinds as `bridge.to_llvm` takes them."""
+    kinds = []
+    for argument in arguments:
+        kind: Any
+        if isinstance(argument, _INTEGERS):
+            kind, slot = int, argument
+        elif type(argument) is Tensor:
+            kind, slot = argument.dtype.storage, argument.address if argument.size else 0
+            kept.append(argument.buffer.hold())
+        elif isinstance(argument, np.ndarray):
+            if not argument.flags.c_contiguous:
+                raise ValueError("tasks take contiguous arrays only")
+            kind, slot = argument.dtype, argument.ctypes.data if argument.size else 0
+            kept.append(argument)
+        elif isinstance(argument, _FLOATS):
+            kind, slot = float, int.from_bytes(np.float32(argument).tobytes(), sys.byteorder)
+        elif hasattr(argument, "_fields"):
+            kinds.append(argument._make(_pack(argument, slots, kept)))
+            continue
+        else:
+            kind, slot = argument, 0
+        kinds.append(kind)
+        slots.append(slot)
+    return kinds
 
 
 def task(function: Callable[..., None]) -> Task:
@@ -105,18 +118,17 @@ def task(function: Callable[..., None]) -> Task:
 
 def side_by_side(steps: Sequence[Step]) -> Step:
     """One step with the items of all, so that threads need not meet between them."""
-    if len(steps) == 1:
-        return steps[0]
-    frames = bytes(Program(steps).frames)
-    return _side_by_side.bind(
-        sum(step.count for step in steps), np.frombuffer(frames, np.int64), len(steps), keep=steps
-    )
+    return steps[0] if len(steps) == 1 else _combined(_side_by_side, sum(step.count for step in steps), steps)
 
 
 def in_turn(steps: Sequence[Step]) -> Step:
     """One step that does an item of each before the next item. An item may use the same item of an earlier step."""
-    frames = bytes(Program(steps).frames)
-    return _in_turn.bind(steps[0].count, np.frombuffer(frames, np.int64), len(steps), keep=steps)
+    return _combined(_in_turn, steps[0].count, steps)
+
+
+def _combined(how: Task, count: int, steps: Sequence[Step]) -> Step:
+    frames = np.frombuffer(bytes(Program(steps).frames), np.int64)
+    return how.bind(count, frames, len(steps), grain=min(step.grain for step in steps), keep=steps)
 
 
 @task

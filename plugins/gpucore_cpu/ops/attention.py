@@ -42,7 +42,7 @@ def by_pages(
     else:
         flash = Flash(head.size)
         runs = ceil_div(len(qkv) * paged.group, flash.width)
-        steps.append(_prompt.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out.view()))
+        steps.append(_prompt.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out))
     qkv.device.submit(Program(steps))
 
 
@@ -120,11 +120,11 @@ def _next_token_steps(head: _Head, paged: Paged, window: int, out: Tensor) -> li
     """Each KV head's keys are cut into parts, so that every thread has as many, and the parts are then merged."""
     jobs, group, threads = len(out) * paged.kv_heads, paged.group, thread_count()
     parts = threads // math.gcd(threads, jobs) if jobs < 4 * threads else 1
-    partials = out.device.empty((jobs, parts, group, head.partial), name="attention parts").view()
+    partials = out.device.empty((jobs, parts, group, head.partial), name="attention parts")
     grain = rows_at_once(head.size * parts // 4)
     return [
-        _next_token.bind(jobs * parts, head, out.view(), paged, window, parts, partials),
-        _merge.bind(jobs * group, head, partials, parts, group, out.view(), grain=grain),
+        _next_token.bind(jobs * parts, head, out, paged, window, parts, partials),
+        _merge.bind(jobs * group, head, partials, parts, group, out, grain=grain),
     ]
 
 

@@ -13,9 +13,9 @@ _WORTH_SHARING = 4096  # elements of light work that take about as long as handi
 _workspaces: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
-def optional(tensor: Tensor | None, dtype: type = np.float32) -> Array:
+def optional(tensor: Tensor | None, dtype: type = np.float32) -> Tensor | Array:
     """An argument that a task tests with `simd.present`."""
-    return np.empty(0, dtype) if tensor is None else tensor.view()
+    return np.empty(0, dtype) if tensor is None else tensor
 
 
 def workspace(device: Device, purpose: Hashable, count: int) -> Array:

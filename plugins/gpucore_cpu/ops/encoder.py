@@ -19,8 +19,8 @@ def by_token(
     ids: Tensor, positions: Tensor, words: Tensor, places: Tensor, norm: ops.Norm, dtype: DType, out: Tensor
 ) -> None:
     tokens, width = out.shape
-    tables = ids.view(), words.view(), len(words), positions.view(), places.view(), len(places)
-    sums = _sum_rows.bind(tokens, words.dtype, *tables, out.view(), width, grain=rows_at_once(width))
+    tables = ids, words, len(words), positions, places, len(places)
+    sums = _sum_rows.bind(tokens, words.dtype, *tables, out, width, grain=rows_at_once(width))
     out.device.submit(Program([sums, norm_step(out, norm, None, out)]))
 
 
@@ -46,7 +46,7 @@ def _attends(call: ops.Call) -> bool:
 def by_tiles(qkv: Tensor, spans: Tensor, heads: int, bias: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
     flash, reach = Flash(width // heads), 0 if bias is None else bias.shape[1] // 2
-    arguments = flash, qkv.view(), spans.view(), tokens, heads, flash.size**-0.5, optional(bias), reach, out.view()
+    arguments = flash, qkv, spans, tokens, heads, flash.size**-0.5, optional(bias), reach, out
     out.device.submit(_attend.bind(ceil_div(tokens, flash.width) * heads, *arguments))
 
 
@@ -84,7 +84,7 @@ def _attend(
 @ops.pool.implement(backend="cpu", when=lambda call: call.x.dtype == dtypes.float32)
 def by_text(x: Tensor, spans: Tensor, mode: str, out: Tensor) -> None:
     flags = (mode == each for each in ("first", "last", "max"))
-    out.device.submit(_pool.bind(len(spans), x.view(), *x.shape, spans.view(), *flags, out.view(), grain=4))
+    out.device.submit(_pool.bind(len(spans), x, *x.shape, spans, *flags, out, grain=4))
 
 
 @task

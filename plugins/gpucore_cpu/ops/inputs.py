@@ -26,7 +26,7 @@ def arrange(x: Tensor, norm: ops.Norm | None, record: Record, height: int) -> Ar
     tokens, depth = x.shape
     padded, words = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
     records = workspace(x.device, record, padded * words)
-    arguments = record, x.view(), records, tokens, depth, height, Scaling.of(norm)
+    arguments = record, x, records, tokens, depth, height, Scaling.of(norm)
     return Arranged(records, words, height, _arrange.bind(padded, *arguments, grain=rows_at_once(depth)))
 
 

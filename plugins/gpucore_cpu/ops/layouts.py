@@ -12,7 +12,7 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from gpucore import DType
+from gpucore import DType, ops
 from gpucore.plugin import Array, quants
 from gpucore_cpu.native import Pointer, Tile, current_form, simd
 
@@ -210,13 +210,21 @@ class Quantized:
 
 
 Layout: TypeAlias = Floats | Quantized
+PANELS = "cpu panels"  # a Weight whose parts are uint8 [panels, bytes] and the width of a panel
 
 
-def layout_for(dtype: DType, width: int | None = None) -> Layout:
-    """With no width, the one that suits this CPU."""
-    if dtype.quantized:
-        return Quantized(dtype, 16)
-    return Floats(dtype, width or (32 if current_form().lanes == 16 else 16))
+def layout_for(dtype: DType) -> Layout:
+    """The one that suits this CPU."""
+    return _layout(dtype, 32 if current_form().lanes == 16 and not dtype.quantized else 16)
+
+
+def layout_of(weight: ops.Weight) -> Layout:
+    return _layout(weight.dtype, weight.parts[1])
+
+
+@functools.cache
+def _layout(dtype: DType, width: int) -> Layout:
+    return (Quantized if dtype.quantized else Floats)(dtype, width)
 
 
 def widen(stored: Tile, dtype: DType) -> Tile:

@@ -1,23 +1,24 @@
 """`linear`, for one token or thousands."""
 
+import functools
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from gpucore import Tensor, dtypes, ops
-from gpucore_cpu.native import Pointer, Program, Step, Tile, in_turn, inline, side_by_side, simd, task
+from gpucore_cpu.native import Pointer, Program, Step, Tile, in_turn, inline, side_by_side, simd, task, thread_count
 from gpucore_cpu.ops import activations
 from gpucore_cpu.ops.activations import activate
 from gpucore_cpu.ops.common import ceil_div, optional
 from gpucore_cpu.ops.inputs import Arranged, arrange
-from gpucore_cpu.ops.layouts import Layout
+from gpucore_cpu.ops.layouts import PANELS, Layout, layout_of
 from gpucore_cpu.ops.norm import norm_step
-from gpucore_cpu.ops.prepare import PANELS, layout_of
 
 _BATCH_BYTES = 256 << 10  # of the tokens that go through one panel after another, and so stay in the L2 cache
 _INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, and a large gate multiplies that
-_NEAR = 2048  # bytes that a lone pass over a panel reads ahead
+_CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that starting a new run of reads is cheap
+_NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
 
 
 def _serves(call: ops.Call, quantized: bool) -> bool:
@@ -46,24 +47,24 @@ def by_panels(
         residual = None if residual is None else ops.cast(residual, dtypes.float32)
     layouts = [layout_of(weight) for weight in weights]
     inputs = {each.record: each for each in layouts}
-    arranged = {record: arrange(x, norm, record, _height(layout, len(x))) for record, layout in inputs.items()}
+    arranged = {record: arrange(x, norm, record, _height(layout.heights, len(x))) for record, layout in inputs.items()}
     steps = [each.step for each in arranged.values()]
 
     # The residual may be `out`, so whatever comes before it is added needs room of its own.
     early = device.empty(out.shape) if residual is not None and (gated or branch_norm) else out
     target, added = (early, None) if branch_norm else (out, residual)
-    ending = _Ending(
-        optional(None), activations.NAMES.index(activation), optional(None), optional(added), target.view()
-    )
+    ending = _Ending(optional(None), activations.NAMES.index(activation), optional(None), optional(added), target)
     products: list[Step] = []
-    column = 0
+    column, grain = 0, _grain(weights, gated) if all(each.height >= len(x) for each in arranged.values()) else 1
     for weight, layout in zip(weights, layouts, strict=True):
-        own = ending._replace(bias=optional(bias)[column:], column=0 if gated else column)
+        own = ending._replace(
+            bias=optional(bias if bias is None or not column else bias[column:]), column=0 if gated else column
+        )
         if gated and products:
-            own = own._replace(activation=0, factor=early.view())
+            own = own._replace(activation=0, factor=early)
         elif gated:
-            own = own._replace(residual=optional(None), out=early.view())
-        products.append(_product(weight, layout, arranged[layout.record], own, out.shape))
+            own = own._replace(residual=optional(None), out=early)
+        products.append(_product(weight, layout, arranged[layout.record], own, out.shape, grain))
         column += weight.shape[0]
     if not gated:
         steps.append(side_by_side(products))
@@ -78,9 +79,18 @@ def by_panels(
         ops.cast(out, final.dtype, out=final)
 
 
-def _height(layout: Layout, tokens: int) -> int:
+@functools.lru_cache(4096)
+def _height(heights: tuple[int, ...], tokens: int) -> int:
     """The tile that wastes least. Reading a panel costs about as much as one more token."""
-    return min(layout.heights, key=lambda height: ceil_div(tokens, height) * (height + 1))
+    return min(heights, key=lambda height: ceil_div(tokens, height) * (height + 1))
+
+
+def _grain(weights: tuple[ops.Weight, ...], gated: bool) -> int:
+    """When reading the weights is all the work, each thread should read its share in a few long runs."""
+    panels = [weight.parts[0] for weight in weights]
+    nbytes, items = sum(each.nbytes for each in panels), sum(map(len, panels)) // (1 + gated)
+    least, most = (size * items // (nbytes + 1) for size in _CLAIM_BYTES)
+    return int(max(least, min(ceil_div(items, thread_count()), most)))
 
 
 class _Matrix(NamedTuple):
@@ -108,13 +118,15 @@ class _Ending(NamedTuple):
     column: int = 0
 
 
-def _product(weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...]) -> Step:
+def _product(
+    weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...], grain: int
+) -> Step:
     panels, words = weight.parts[0], x.words
     batch = max(_BATCH_BYTES // (4 * words * x.height + 1), 4) * x.height
-    matrix = _Matrix(panels.view(), panels.shape[1], *weight.shape)
+    matrix = _Matrix(panels, panels.shape[1], *weight.shape)
     tokens = _Tokens(x.records, words, shape[0], batch)
     items = ceil_div(tokens.total, batch) * len(panels)
-    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1])
+    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1], grain=grain)
 
 
 @attrs.frozen(cache_hash=True)

@@ -6,14 +6,13 @@ from typing import Any
 from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, inline, task
 from gpucore_cpu.ops.common import rows_at_once
-from gpucore_cpu.ops.layouts import Layout
-from gpucore_cpu.ops.prepare import PANELS, layout_of
+from gpucore_cpu.ops.layouts import PANELS, Layout, layout_of
 
 
 @ops.lookup.implement(backend="cpu", when=lambda call: call.weight.layout == PANELS)
 def from_panels(ids: Tensor, weight: ops.Weight, scale: float, out: Tensor) -> None:
     panels = weight.parts[0]
-    arguments = layout_of(weight), ids.view(), panels.view(), panels.shape[1], *weight.shape, float(scale), out.view()
+    arguments = layout_of(weight), ids, panels, panels.shape[1], *weight.shape, float(scale), out
     ids.device.submit(_lookup.bind(len(ids), *arguments, grain=rows_at_once(weight.shape[1])))
 
 

@@ -30,7 +30,7 @@ class Scaling(NamedTuple):
 
 def norm_step(x: Tensor, norm: ops.Norm, residual: Tensor | None, out: Tensor) -> Step:
     tokens, width = x.shape
-    arguments = x.view(), width, Scaling.of(norm), optional(residual), out.view()
+    arguments = x, width, Scaling.of(norm), optional(residual), out
     return _normalize.bind(tokens, *arguments, grain=rows_at_once(width))
 
 

@@ -27,8 +27,8 @@ class Paged(NamedTuple):
     @classmethod
     def of(cls, cache: ops.KVCache, batch: ops.Batch, heads: int) -> "Paged":
         pages, kv_heads = cache.keys.shape[:2]
-        stored = cache.keys.view(), cache.values.view(), pages, kv_heads, heads // kv_heads
-        placed = batch.positions.view(), len(batch.positions), batch.tables.view(), *batch.tables.shape
+        stored = cache.keys, cache.values, pages, kv_heads, heads // kv_heads
+        placed = batch.positions, len(batch.positions), batch.tables, *batch.tables.shape
         return cls._make((*stored, *placed, optional(batch.starts, np.int32)))
 
 

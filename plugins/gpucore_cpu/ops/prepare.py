@@ -7,9 +7,8 @@ import numpy as np
 from gpucore import DType, Tensor, ops
 from gpucore_cpu.native import thread_count
 from gpucore_cpu.ops.common import ceil_div
-from gpucore_cpu.ops.layouts import Layout, layout_for
+from gpucore_cpu.ops.layouts import PANELS, layout_for
 
-PANELS = "cpu panels"  # its parts are uint8 [panels, bytes] and the width of a panel
 _SLAB = 1 << 19  # weights packed at a time, so that the temporaries stay in cache
 
 
@@ -34,7 +33,3 @@ def into_panels(weight: Tensor, activations: DType) -> ops.Weight:
     if weight.size:
         weight.device.submit(pack_all)
     return ops.Weight(PANELS, weight.dtype, weight.shape, (panels, layout.width))
-
-
-def layout_of(weight: ops.Weight) -> Layout:
-    return layout_for(weight.dtype, weight.parts[1])

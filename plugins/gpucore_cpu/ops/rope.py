@@ -33,8 +33,8 @@ class _Turn(NamedTuple):
 def rope_step(qkv: Tensor, paged: Paged, rope: ops.Rope, scale: float, norms: tuple[Any, Any], out: Tensor) -> Step:
     """Fills the cache, and leaves the scaled queries in `out`, with zeros for padding."""
     pairs = _Pairs(2 * len(rope.frequencies), rope.interleaved)
-    turn = _Turn(rope.frequencies.view(), float(rope.magnitude), float(scale), *map(Scaling.of, norms))
-    return _rope.bind(len(qkv), pairs, qkv.view(), paged, turn, out.view(), grain=rows_at_once(qkv.shape[1]))
+    turn = _Turn(rope.frequencies, float(rope.magnitude), float(scale), *map(Scaling.of, norms))
+    return _rope.bind(len(qkv), pairs, qkv, paged, turn, out, grain=rows_at_once(qkv.shape[1]))
 
 
 @task

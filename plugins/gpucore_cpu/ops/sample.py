@@ -20,7 +20,7 @@ def by_bisection(logits: Tensor, sampler: ops.Sampler, alternatives: int, out: t
     sequences, vocabulary = logits.shape
     work = logits.device.empty((sequences, 2, ceil_div(vocabulary, _LANES) * _LANES), name="sampling")
     tensors = logits, sampler.options, sampler.seeds, sampler.seen, sampler.positions, sampler.tokens, *out, work
-    logits.device.submit(_sample.bind(sequences, *(each.view() for each in tensors), vocabulary, 1 + alternatives))
+    logits.device.submit(_sample.bind(sequences, *tensors, vocabulary, 1 + alternatives))
 
 
 @task
