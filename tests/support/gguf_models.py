@@ -10,8 +10,11 @@ As a script: python tests/support/gguf_models.py llama-8b Q4_K_M OUT.gguf
 import itertools
 import json
 import math
+import os
 import string
+import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -194,7 +197,7 @@ def read_vocabulary(folder, pre):
 def write_file(path, metadata, tensors=None, split=0):
     """Write any metadata, and tensors given as name -> (stored array, type name). Returns the first part's path."""
     metadata = dict(metadata)
-    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), split_max_tensors=split)
+    writer = _Writer(path, metadata.pop("general.architecture", "llama"), split_max_tensors=split)
     for key, value in metadata.items():
         if value is not None:
             unsigned = type(value) is int  # llama.cpp insists on each key's type
@@ -202,12 +205,41 @@ def write_file(path, metadata, tensors=None, split=0):
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
     for name, (data, kind) in (tensors or {}).items():
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+        writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes, gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
     writer.close()
-    return writer.format_shard_names(Path(path))[0]
+    parts = writer.format_shard_names(Path(path))
+    for part, names in zip(parts, writer.tensors, strict=True):
+        _append(part, [tensors[name][0] for name in names])
+    return parts[0]
+
+
+class _Writer(gguf.GGUFWriter):
+    """Packs a vocabulary's arrays at once; the package takes seconds over them."""
+
+    def _pack_val(self, val, vtype, add_vtype, sub_type=None):
+        if vtype != gguf.GGUFValueType.ARRAY or len(val) < 10_000:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        if isinstance(val[0], str):
+            items = b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, val)])
+        else:
+            items = np.array(val, "<i4" if isinstance(val[0], int) else "<f4").tobytes()
+        return struct.pack("<IIQ", vtype, gguf.GGUFValueType.get_type(val[0]), len(val)) + items
+
+
+def _append(path, tensors):
+    """Add tensors to a header, each aligned, on every core."""
+    sizes = [path.stat().st_size, *(tensor.nbytes for tensor in tensors)]
+    *starts, end = itertools.accumulate(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes)
+    os.truncate(path, end)
+    file, copies = np.memmap(path, np.uint8, "r+").view(np.ndarray), []
+    for tensor, start in zip(tensors, starts, strict=True):
+        for piece in tensor.pieces() if isinstance(tensor, _Repeating) else [tensor]:
+            copies.append((file[start : (start := start + piece.nbytes)], piece.ravel().view(np.uint8)))
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(lambda copy: np.copyto(*copy), copies))
 
 
 def read_tensors(path):
@@ -346,6 +378,21 @@ def _recipe(name, config, recipe):
     return base if in_the_middle and (layer - layers // 8) % 3 != 2 else "Q6_K"
 
 
+class _Repeating:
+    """A matrix of `count` blocks, which go round and round `pool` from `start`."""
+
+    def __init__(self, pool, start, count, rows):
+        self.pool, self.start, self.count = pool, start, count
+        self.shape, self.dtype = (rows, count * pool.shape[1] // rows), pool.dtype
+        self.nbytes = count * pool[0].nbytes
+
+    def pieces(self):
+        start, left = self.start, self.count
+        while left:
+            yield (piece := self.pool[start : start + min(left, 1 + (8 << 20) // self.pool[0].nbytes)])
+            start, left = (start + len(piece)) % len(self.pool), left - len(piece)
+
+
 class _RandomWeights:
     """Large matrices are windows on one repeating pool, so that gigabytes cost no more than writing them."""
 
@@ -362,11 +409,10 @@ class _RandomWeights:
         period = 300_007 if block > 1 else 4_000_037  # primes above any vocabulary, so no two rows are equal
         if math.prod(shape) <= 1 << 20:
             return self.blocks(count, kind, std).reshape(shape[0], -1)
-        if len(self.pools.get((kind, std), ())) < count + period:
-            pool = self.blocks(period, kind, std)
-            self.pools[kind, std] = np.tile(pool, (count // period + 2, 1))
-        start = self.rng.integers(period)
-        return self.pools[kind, std][start : start + count].reshape(shape[0], -1)
+        if (kind, std) not in self.pools:
+            distinct = self.blocks((1 << 20) // block, kind, std)
+            self.pools[kind, std] = distinct.take(self.rng.integers(len(distinct), size=period), axis=0)
+        return _Repeating(self.pools[kind, std], int(self.rng.integers(period)), count, shape[0])
 
     def blocks(self, count, kind, std):
         ggml_type = gguf.GGMLQuantizationType[kind]
