@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from gpucore.core.buffer import Buffer
     from gpucore.core.device import Device
 
-PIECE = 4 << 20
-STAGED = 4 * PIECE  # smaller copies go straight to the driver
+PIECE = 8 << 20  # with smaller ones, the threads mostly wait for the GIL
+STAGED = 2 * PIECE  # smaller copies go straight to the driver
 MAX_LANES = 16
 
 Fill: TypeAlias = Callable[[Array, int], object]  # puts the source's bytes from a position on into a uint8 array
@@ -42,8 +42,7 @@ class Stager:
 
         def move(handle: Handle, offset: int, fill: Fill, start: int, nbytes: int, stage: Array) -> None:
             fill(stage[:nbytes], start)
-            device.call(device.raw_write_later, handle, offset + start, stage[:nbytes])
-            device.call(device.raw_synchronize)
+            device.call(device.raw_write, handle, offset + start, stage[:nbytes])
 
         leases = [buffer._span(offset, nbytes, "write") for buffer, offset, nbytes, _ in uploads]
         self._run(
@@ -83,6 +82,7 @@ class Stager:
             with on_queue(self.device, queue):
                 for job in waiting:
                     job(stage)
+                self.device.call(self.device.raw_synchronize)
         except BaseException:
             jobs.clear()
             raise

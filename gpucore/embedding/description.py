@@ -173,7 +173,7 @@ def _modules(folder: Folder) -> list[tuple[str, str]]:
         raise FileFormat(f"{path} must hold a list of modules")
     modules = [Settings.of(path, module) for module in listed]
     types = [module.get("type", str) for module in modules]
-    kinds = [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else f"{name}'" for name in types]
+    kinds = [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else "" for name in types]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"}:
         raise UnsupportedModel(
             f"{path} lists the modules {types}; gpucore runs sentence-transformers' Transformer, then its Pooling, "

@@ -1,6 +1,7 @@
 """Golden vectors: what a model should give for some texts, and making them from the ops' NumPy definitions."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -35,6 +36,16 @@ TEXTS = (
 )
 
 
+def reference(model: PathLike, texts: Sequence[str]) -> Array:
+    """Run the model on a device that no backend or kernel serves, which leaves only the definitions."""
+    memory = psutil.virtual_memory().total
+    device = HostDevice(DeviceInfo(backend="numpy", name="NumPy", memory=memory, features=[Feature.HOST_VIEW]))
+    with Embedder.load(model, device) as embedder:
+        vectors = embedder.encode(texts)
+    device.release_cached()
+    return vectors
+
+
 @attrs.frozen(eq=False)
 class Golden:
     """On disk it is JSON: {"texts": [...], "vectors": [[...], ...]}."""
@@ -44,13 +55,7 @@ class Golden:
 
     @classmethod
     def compute(cls, model: PathLike) -> Self:
-        """Run the model on a device that no backend or kernel serves, which leaves only the definitions."""
-        memory = psutil.virtual_memory().total
-        device = HostDevice(DeviceInfo(backend="numpy", name="NumPy", memory=memory, features=[Feature.HOST_VIEW]))
-        with Embedder.load(model, device) as embedder:
-            vectors = embedder.encode(TEXTS)
-        device.release_cached()
-        return cls(TEXTS, vectors)
+        return cls(TEXTS, reference(model, TEXTS))
 
     @classmethod
     def read(cls, path: PathLike) -> Self:

@@ -61,7 +61,7 @@ def validate(
 ) -> Validation:
     """Run a model, and raise the error of the first check that fails.
 
-    `device` and `dtype` are for loading one that is not yet an Embedder. `max_latency` is in seconds, for one short text.
+    `device` and `dtype` are for one that is not loaded yet. `max_latency` is in seconds, for one short text.
     """
     if not -1 <= min_cosine <= 1 or not (max_latency is None or max_latency > 0):
         raise InvalidArgument(f"min_cosine lies in [-1, 1] and max_latency above 0, unlike {min_cosine}, {max_latency}")

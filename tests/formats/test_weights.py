@@ -105,7 +105,7 @@ def test_a_missing_shard_or_tensor_is_named(sharded):
 def test_the_budget_is_checked_before_allocating(device, model, monkeypatch):
     device.set_budget(device.memory().used + NBYTES // 2)
     monkeypatch.setattr(device, "allocate", None)
-    with pytest.raises(gpucore.BudgetExceeded, match=r"model\.safetensors needs 8 MiB"):
+    with pytest.raises(gpucore.BudgetExceeded, match=r"model\.safetensors needs 16 MiB"):
         load_weights(model, device)
 
 
@@ -126,7 +126,7 @@ def test_a_failure_midway_leaves_memory_as_it_was(device, model, used, monkeypat
 
 
 def test_host_memory_does_not_grow_with_the_file(tmp_path):
-    safetensors.write(tmp_path / "t", {"w": Pieces((24, PIECE), "uint8", [np.ones(PIECE, np.uint8)] * 24)})
+    safetensors.write(tmp_path / "t", {"w": Pieces((20, PIECE), "uint8", [np.ones(PIECE, np.uint8)] * 20)})
     load_weights(tmp_path / "t", "cpu")  # makes the staging buffers
     gpucore.pick("cpu").release_cached()
     tracemalloc.start()

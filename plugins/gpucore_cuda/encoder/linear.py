@@ -1,0 +1,132 @@
+"""`prepare` and `linear` for float16 activations. Weights stay plain, so the portable kernels serve the rest."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpucore import DType, Feature, Kernel, Tensor, dtypes, ops
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div
+from gpucore_cuda.runtime import checked, cu
+
+ROWS, COLUMNS, DEPTH, SLOTS, CLUSTER = 128, 192, 64, 5, 2  # as in many_rows.cu
+_WIDEST = 4096  # of the rows that kernels keep in registers
+
+_few, _many, _finish, _finish_normed = (
+    Kernel.from_file(Path(__file__).with_name(f"{file}.cu"), name, overlap=True)
+    for file, name in [("few_rows", None), ("many_rows", None), ("finish", "finish"), ("finish", "finish_normed")]
+)
+_TENSOR_CORES: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES]}
+
+
+@ops.prepare.implement(
+    **_TENSOR_CORES, when=lambda call: call.activations == dtypes.float16 and call.weight.dtype.floating
+)
+def as_float16(weight: Tensor, activations: DType) -> ops.Weight:
+    matrix = weight if weight.dtype is dtypes.float16 else ops.cast(weight, dtypes.float16)
+    weight.device.event().synchronize()  # kernels read it without waiting for the one ahead, which must not be this one
+    return ops.Weight("plain", matrix.dtype, matrix.shape, (matrix,))
+
+
+def _serves(call: ops.Call, multiple: int = 8) -> bool:
+    weight, after = call.weights[0], call.post_norm
+    if len(call.weights) > 1 or weight.layout != "plain" or call.norm or call.branch_norm:
+        return False
+    tensors = call.x, weight.parts[0], call.bias, call.residual, call.out, after and after.weight, after and after.bias
+    return (
+        call.x.dtype is weight.dtype is dtypes.float16
+        and all(tensor.aligned and tensor.size for tensor in tensors if tensor is not None)
+        and not any(size % multiple for size in weight.shape)
+        and not (after and weight.shape[0] > _WIDEST)
+    )
+
+
+@ops.linear.implement(**_TENSOR_CORES, when=_serves, tolerance=FLOAT16_ARITHMETIC)
+def by_cublas(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+    from gpucore_cuda.cublas import gemm  # slow to load, and not needed on Hopper
+
+    sums = out if rest["residual"] is None else x.device.empty(out.shape, out.dtype, "sums")
+    gemm(x, weights[0].parts[0], sums, transpose_b=True)
+    _finish_rows(sums, out, rest["post_norm"], rest["bias"], rest["activation"], rest["residual"])
+
+
+@ops.linear.implement(
+    backend="cuda",
+    features=["cuda.wgmma"],
+    when=lambda call: _serves(call, 32) and (call.activation is None or call.residual is None),
+    tolerance=FLOAT16_ARITHMETIC,
+)
+def many_rows(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+    (tokens, inputs), outputs, matrix = x.shape, out.shape[1], weights[0].parts[0]
+    x_map = _tensor_map(x, [(tokens, 1, ROWS)])
+    # Row 8t + 2j + c of each 32 lands at 8j + 2t + c, which is a column that wgmma gives to lane t of each four.
+    weight_map = _tensor_map(matrix, [(2, 1, 2), (4, 8, 4), (4, 2, 4), (outputs // 32, 32, COLUMNS // 32 // CLUSTER)])
+    tiles = ceil_div(tokens, ROWS * CLUSTER) * ceil_div(outputs, COLUMNS)
+    kernel = _many.specialize(ACTIVATION=_activation(rest["activation"]))
+    kernel(
+        *(x_map, weight_map, x, matrix, rest["bias"], rest["residual"], out, tokens, inputs, outputs),
+        grid=min(tiles, x.device.info.units // CLUSTER) * CLUSTER,
+        block=384,
+        shared=SLOTS * (ROWS + COLUMNS) * DEPTH * 2,
+    )
+    if rest["post_norm"]:
+        _finish_rows(out, out, rest["post_norm"])
+
+
+def _is_few(call: ops.Call) -> bool:
+    """Whether latency matters more than reuse. Hopper's tiles are so large that they need more tokens than cuBLAS."""
+    tokens, inputs = call.x.shape
+    return _serves(call, 32) and inputs <= _WIDEST and tokens <= (256 if call.device.supports("cuda.wgmma") else 64)
+
+
+@ops.linear.implement(**GATE, when=_is_few, tolerance=FLOAT16_ARITHMETIC)
+def few_rows(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+    (tokens, inputs), outputs = x.shape, out.shape[1]
+    warps = min(max(inputs // 96, 4), 16)
+    kernel = _few.specialize(INPUTS=inputs, WARPS=warps, ACTIVATION=_activation(rest["activation"]))
+    grid = outputs // 16, ceil_div(tokens, 16)
+    kernel(x, weights[0].parts[0], rest["bias"], rest["residual"], out, tokens, outputs, grid=grid, block=32 * warps)
+    if rest["post_norm"]:
+        _finish_rows(out, out, rest["post_norm"])
+
+
+def _finish_rows(
+    sums: Tensor,
+    out: Tensor,
+    norm: ops.Norm | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    rows, width = out.shape
+    kernel = (_finish_normed if norm else _finish).specialize(COLUMNS=width, ACTIVATION=_activation(activation))
+    if norm:
+        settings = norm.weight, norm.bias, norm.epsilon, norm.centered
+        kernel(sums, bias, residual, out, rows, *settings, threads=32 * rows, block=128)
+    else:
+        kernel(sums, bias, residual, out, rows, threads=out.size // 8)
+
+
+def _activation(name: str | None) -> str:
+    return (name or "identity").upper()
+
+
+def _tensor_map(matrix: Tensor, axes: Sequence[tuple[int, int, int]]) -> bytes:
+    """How the copy engine fetches slabs of `matrix`. An axis over its rows is (size, step in rows, size in a slab)."""
+    width = matrix.shape[1]
+    sizes, steps, slab = zip(*axes, strict=True)
+    described = matrix.device.call(
+        cu.cuTensorMapEncodeTiled,
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        1 + len(axes),
+        matrix.address,
+        [cu.cuuint64_t(size) for size in (width, *sizes)],
+        [cu.cuuint64_t(2 * width * step) for step in steps],
+        [cu.cuuint32_t(size) for size in (DEPTH, *slab)],
+        [cu.cuuint32_t(1)] * (1 + len(axes)),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(checked(described).getPtr(), 128)

@@ -1,0 +1,64 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from gpucore.cli import embed, main
+from gpucore.embedding import Embedder
+from support.encoder_models import edit_json
+
+
+@pytest.fixture
+def run(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda verb, *args: CliRunner().invoke(main, [verb, str(model), "--device", "cpu", *args])
+
+
+def test_embed_keeps_a_row_for_each_line(run, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(embed, "_AT_ONCE", 2)
+    texts = ["first", "", "a " * 100, "é", "last"]
+    (tmp_path / "in.txt").write_bytes("\r\n".join(texts).encode("utf-8-sig"))
+    report = json.loads(run("embed", "in.txt", "-o", "out.npy", "--prompt", "q: ", "--json").stdout)
+    assert (report["texts"], report["truncated"], report["empty"]) == (5, 1, 1)
+    wanted = Embedder.load(model, "cpu").encode(texts, prompt="q: ")
+    np.testing.assert_allclose(np.load("out.npy"), wanted, atol=1e-6, strict=True)
+    assert "limit of 48 tokens: 1." in run("embed", "in.txt", "-o", "out.npy").stdout
+
+
+def test_embed_takes_a_field_or_an_empty_file(run, tmp_path):
+    for content, rows in [('{"body": "a"}\n{"body": "b"}\n', 2), ("", 0)]:
+        (tmp_path / "in.jsonl").write_text(content)
+        assert run("embed", "in.jsonl", "--field", "body", "-o", "out.npy").exit_code == 0
+        assert np.load("out.npy").shape == (rows, 64)
+
+
+def test_a_failed_embed_loses_nothing(run, tmp_path):
+    (tmp_path / "in.jsonl").write_text(content := '{"text": "a"}\n{"text": 1}\n')
+    (tmp_path / "out.npy").write_text("old")
+    result = run("embed", "in.jsonl", "-o", "out.npy")
+    assert (result.exit_code, "line 2" in result.stderr) == (101, True)
+    assert run("embed", "in.jsonl", "--lines", "-o", "out.npy", "--prompt-name", "none").exit_code == 122
+    assert run("embed", "in.jsonl", "--lines", "-o", "in.jsonl").exit_code == 122
+    assert {path.read_text() for path in tmp_path.iterdir() if path.is_file()} == {"old", content}
+
+
+@pytest.mark.parametrize("write", [["--write-golden", "g.json"], ["--golden", "g.json", "--write-golden"]])
+def test_validate_writes_and_checks_golden_vectors(run, model, write):
+    assert "passes on cpu" in run("validate", *write).stdout
+    assert json.loads(run("validate", "--golden", "g.json", "--json").stdout)["cosine"] >= 0.9999
+    edit_json(model / "1_Pooling/config.json", pooling_mode="cls")
+    assert run("validate", "--golden", "g.json").exit_code == 107
+
+
+@pytest.mark.parametrize(
+    ("args", "code"),
+    [
+        (["--dimensions", "3"], 103),
+        (["--max-latency-ms", "1e-6"], 108),
+        (["--golden", "no"], 101),
+        (["--write-golden"], 2),
+    ],
+)
+def test_validate_exits_with_the_errors_code(run, args, code):
+    assert run("validate", *args).exit_code == code

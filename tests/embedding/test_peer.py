@@ -1,0 +1,91 @@
+"""The same vectors as sentence-transformers: on generated models for each option, and on real ones from the hub."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+import gpucore
+from gpucore.embedding import Embedder
+from gpucore.embedding.golden import TEXTS
+from gpucore.embedding.validation import sine_share
+from support.encoder_models import cosines, edit_json, write_json, write_model
+
+ODD = [" ", " two  spaces \n then more ", "a <pad> b [PAD] c </s> [SEP]", "ΟΔΟΣ\u00a0ﬁne", "🙂", "東京"]
+ALL = [*TEXTS, *ODD]
+
+
+def peer(model):
+    return pytest.importorskip("sentence_transformers").SentenceTransformer(str(model), device="cpu")
+
+
+def assert_same(model, **options):
+    ours, theirs = Embedder.load(model, "cpu").encode(ALL, **options), peer(model).encode(ALL, **options)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "camembert", "mpnet"])
+def test_families(tmp_path, family):
+    assert_same(write_model(tmp_path, family, places=200, limit=190))
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken"])
+def test_pooling_with_and_without_the_prompt(tmp_path, pooling):
+    assert_same(write_model(tmp_path, pooling=pooling, head=()))
+    edit_json(tmp_path / "1_Pooling/config.json", include_prompt=False)
+    assert_same(tmp_path, prompt="find this: ")
+
+
+def test_dense_modules(tmp_path):
+    write_model(tmp_path, head=(48, "Normalize", 20))
+    edit_json(tmp_path / "4_Dense/config.json", activation_function="torch.nn.modules.linear.Identity")
+    assert_same(tmp_path)
+
+
+def test_no_modules_file(model):
+    (model / "modules.json").unlink()
+    assert_same(model)
+
+
+def test_a_model_as_the_library_saves_it_today(tmp_path):
+    write_model(tmp_path / "old", pooling="cls", head=(48, "Normalize"))
+    settings = {"prompts": {"query": "find: "}, "default_prompt_name": "query", "truncate_dim": 32}
+    write_json(tmp_path / "old/config_sentence_transformers.json", settings)
+    peer(tmp_path / "old").save(str(tmp_path / "new"), create_model_card=False)
+    assert_same(tmp_path / "new")
+
+
+@cache
+def real_vectors(name):
+    return peer(name).encode(ALL, batch_size=1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "intfloat/e5-small-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "distilbert/distilbert-base-uncased",
+                "FacebookAI/roberta-base",
+                "FacebookAI/xlm-roberta-base",
+                "google-bert/bert-base-uncased",
+                "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+            )
+        ),
+    ],
+)
+def test_real_models(device, name):
+    try:
+        embedder = Embedder.load(name, device)
+    except gpucore.FileFormat as error:
+        if "from the hub failed" not in error.message:
+            raise
+        pytest.skip(f"needs to download {name}")
+    result = embedder.embed(ALL)
+    assert cosines(result.vectors, real_vectors(name)).min() >= 0.9999
+    assert result.tokens.max() == embedder.max_tokens
+    assert sine_share(result.vectors).max() < 0.15

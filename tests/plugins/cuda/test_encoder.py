@@ -1,0 +1,41 @@
+"""The encoder's tuned kernels, at the sizes where their tiles end unevenly."""
+
+import numpy as np
+import pytest
+
+from gpucore import dtypes, ops
+from gpucore.ops.encoder_attention import spans_of
+from gpucore.ops.launching import sample
+
+pytestmark = pytest.mark.gpu
+HALF = dtypes.float16
+
+
+def assert_tuned_kernels_pass(report):
+    assert report, report
+    assert any("gpucore_cuda.encoder" in outcome.implementation for outcome in report.having("passed")), report
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"),
+    [(1, 384, 384), (17, 3072, 96), (64, 160, 1056), (129, 96, 224), (700, 768, 384), (9000, 64, 1152), (70, 312, 312)],
+)
+def test_linear(cuda, tokens, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, weights = sample(rng, (tokens, inputs), HALF), (ops.Weight.sample(rng, (outputs, inputs), dtypes.float32, HALF),)
+    bias, residual = sample(rng, (outputs,)), sample(rng, (tokens, outputs), HALF)
+    endings = [
+        {"bias": bias, "residual": residual, "post_norm": ops.Norm.sample(rng, outputs, centered=True)},
+        {"activation": "gelu"} if tokens < 1000 else {"activation": "relu", "bias": bias},
+    ]
+    if tokens == 17:
+        endings += [{"activation": "silu", "residual": residual, "post_norm": ops.Norm.sample(rng, outputs)}]
+    assert_tuned_kernels_pass(ops.linear.check(cuda, [ops.Example(x, weights, **ending) for ending in endings]))
+
+
+@pytest.mark.parametrize(("size", "reach"), [(32, None), (64, 128), (128, None)])
+def test_attention(cuda, size, reach):
+    rng, counts = np.random.default_rng(0), [1] * 20 + [512, 31, 32, 33, 2, 5, 97]
+    qkv = (2 * rng.standard_normal((sum(counts), 3 * 2 * size))).astype(np.float16)
+    example = ops.Example(qkv, spans_of(counts).repeat(counts, 0), 2, reach and sample(rng, (2, 2 * reach + 1)))
+    assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [example]))

@@ -1,0 +1,146 @@
+"""Encoder models of each family with random weights, laid out as sentence-transformers saves them, and texts."""
+
+import json
+import re
+import string
+from functools import cache
+
+import numpy as np
+
+from gpucore import dtypes
+from gpucore.embedding.description import describe
+from gpucore.embedding.families import FAMILIES
+from gpucore.formats import safetensors
+from gpucore.formats.files import Folder
+
+MINILM = {"width": 384, "inner": 1536, "layers": 6, "heads": 12, "words": 30522, "places": 512, "limit": 256}
+BERT_BASE = MINILM | {"width": 768, "inner": 3072, "layers": 12}
+SPECIAL = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+@cache
+def paragraphs():
+    """English prose of uneven length, from Python's own manual."""
+    from pydoc_data.topics import topics
+
+    return [" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n") if len(part) > 20]
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def edit_json(path, **changes):
+    write_json(path, json.loads(path.read_text()) | changes)
+
+
+def edit_tensors(folder, changes):
+    """Replace tensors, or with None remove them."""
+    file = safetensors.Safetensors.open(folder / "model.safetensors")
+    tensors = {name: file.array(name) for name in file.entries} | changes
+    safetensors.write(file.path, {name: array for name, array in tensors.items() if array is not None})
+
+
+def write_model(
+    folder,
+    model_type="bert",
+    *,
+    width=64,
+    inner=128,
+    layers=2,
+    heads=2,
+    words=600,
+    places=80,
+    limit=48,
+    pooling="mean",
+    head=("Normalize",),
+    dtype="float32",
+):
+    """`head` has "Normalize", or for a Dense module its number of outputs."""
+    family, rng, dtype = FAMILIES[model_type], np.random.default_rng(0), dtypes.dtype_of(dtype)
+
+    def save(within, shapes):
+        def values(name, shape):
+            spread = shape[1] ** -0.5 if len(shape) == 2 and "relative" not in name else 0.1 if len(shape) == 1 else 1
+            yield dtype.encode(rng.standard_normal(shape, np.float32) * spread + bool(re.search("orm.weight", name)))
+
+        tensors = {name: safetensors.Pieces(shape, dtype, values(name, shape)) for name, shape in shapes.items()}
+        safetensors.write(folder / within / "model.safetensors", tensors)
+
+    sizes = {family.width: width, family.inner_width: inner, family.layers: layers, family.heads: heads}
+    config = {"model_type": model_type, "vocab_size": words, "max_position_embeddings": places, "pad_token_id": 1}
+    write_json(folder / "config.json", config | sizes | {family.activation: "gelu", "type_vocab_size": 2})
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": limit})
+    write_json(folder / "tokenizer.json", _tokenizer(words))
+    special = {"pad_token": "[PAD]", "sep_token": "[SEP]"}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **special})
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width, "pooling_mode": pooling})
+    save("", _shapes(family, width, inner, layers, heads, words, places))
+
+    modules = {"": "Transformer", "1_Pooling": "Pooling"}
+    for index, step in enumerate(head, 2):
+        kind = "Normalize" if step == "Normalize" else "Dense"
+        modules[within := f"{index}_{kind}"] = kind
+        if kind == "Dense":
+            write_json(folder / within / "config.json", {"in_features": width, "out_features": step})
+            save(within, {"linear.weight": (step, width), "linear.bias": (step,)})
+            width = step
+    listed = [
+        {"idx": index, "name": str(index), "path": within, "type": f"sentence_transformers.models.{kind}"}
+        for index, (within, kind) in enumerate(modules.items())
+    ]
+    write_json(folder / "modules.json", listed)
+    return folder
+
+
+def _shapes(family, width, inner, layers, heads, words, places):
+    tables = {"word": words, "position": places} | ({"token_type": 2} if family.token_types else {})
+    shapes = {f"embeddings.{name}_embeddings.weight": (rows, width) for name, rows in tables.items()}
+    if family.relative_bias:
+        shapes[f"{family.relative_bias}.weight"] = (32, heads)
+    layer = dict.fromkeys([*family.qkv, family.mix], (width, width)) | {family.up: (inner, width)}
+    layer |= {family.down: (width, inner), family.mix_norm: (width,), family.down_norm: (width,)}
+    parts = {f"{family.layer}.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    for name, shape in (parts | {"embeddings.LayerNorm": (width,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+def _tokenizer(size):
+    """WordPiece that cuts long words in pieces. Like MiniLM's file, it has a padding and a limit of its own."""
+    letters = string.ascii_lowercase + string.digits
+    words = re.findall("[a-z]+", " ".join(paragraphs()).lower())
+    pieces = ["##" * (at > 0) + word[at : at + 8] for word in words for at in range(0, len(word), 8)]
+    tokens = [*SPECIAL, *letters, *string.punctuation, *(f"##{letter}" for letter in letters), *pieces]
+    tokens += [*map(str, range(size // 100)), *(f"unused{index}" for index in range(size))]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    cleaning = dict.fromkeys(["clean_text", "handle_chinese_chars", "lowercase"], True)
+    padding = {"strategy": {"Fixed": 16}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "[PAD]"}
+    return {
+        "version": "1.0",
+        "truncation": {"max_length": 16, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "padding": padding,
+        "added_tokens": [{"id": index, "content": token, **flags} for index, token in enumerate(SPECIAL)],
+        "normalizer": {"type": "BertNormalizer", "strip_accents": None, **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": {token: index for index, token in enumerate(list(dict.fromkeys(tokens))[:size])},
+        },
+    }
+
+
+def cosines(ours, theirs):
+    ours, theirs = np.float64(ours), np.float64(theirs)
+    return np.vecdot(ours, theirs) / np.linalg.norm(ours, axis=-1) / np.linalg.norm(theirs, axis=-1)
+
+
+def describe_with(path):
+    """For fuzzing: read a model's settings with the file "anything.NAME" beside them in place of NAME.json."""
+    path.with_name(f"{path.suffix[1:]}.json").write_bytes(path.read_bytes())
+    return describe(Folder(path.parent))
