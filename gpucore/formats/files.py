@@ -22,14 +22,14 @@ _REPO = r"\w[\w.-]*/\w[\w.-]*"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def require(module: str) -> ModuleType:
-    """Import a library of the `models` extra, or say how to get it."""
+def require(module: str, extra: str = "models") -> ModuleType:
+    """Import a library of one of our extras, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise FeatureNotSupported(
-            f"this needs the package {error.name}, which comes with gpucore's `models` extra; "
-            "in gpucore's source folder, run: pip install '.[models]'"
+            f"this needs the package {error.name}, which comes with gpucore's `{extra}` extra; "
+            f"in gpucore's source folder, run: pip install '.[{extra}]'"
         ) from error
 
 
