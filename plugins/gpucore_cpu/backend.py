@@ -41,7 +41,7 @@ class CpuBackend(Backend):
             memory=_memory(),
             features={Feature.HOST_VIEW, Feature.DLPACK, Feature.FP64, *vectors},
             runtime_version=f"NumPy {np.__version__}",
-            units=_cores(),
+            units=usable_cores(),
         )
         return [info]
 
@@ -71,7 +71,7 @@ def _memory() -> int:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """The cores this process may run on, within a container's quota of processor time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")

@@ -23,7 +23,8 @@ Machine code is cached on disk, and a process that finds all it needs there neve
 from gpucore_cpu.native import simd
 from gpucore_cpu.native.compiler import inline, jit
 from gpucore_cpu.native.forms import Form, current_form, usable_forms, use_form
-from gpucore_cpu.native.threads import Program, Step, in_turn, side_by_side, task, thread_count
+from gpucore_cpu.native.tasks import Program, Step, in_turn, side_by_side, task
+from gpucore_cpu.native.threads import thread_count
 from gpucore_cpu.native.tiles import Pointer, Tile
 
 __all__ = [

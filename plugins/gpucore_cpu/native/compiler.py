@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import llvmlite.binding as llvm
 
+from gpucore import __version__
 from gpucore.plugin import cache
 from gpucore_cpu.native.forms import Form
 
@@ -57,10 +58,10 @@ def jit(function: _Function) -> _Function:
 @functools.cache
 def entry_point(function: Callable[..., Any], arguments: tuple[Any, ...], form: Form) -> int:
     """The address of the machine code for a task; see `bridge.to_llvm`. It lasts as long as the process."""
-    sources = _digest(Path(__file__).parent), _digest(Path(inspect.getfile(function)).parent)
-    target = llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), form
-    key = cache.fingerprint(function.__module__, function.__qualname__, *sources, repr((arguments, target)))
     with _compiling:
+        sources = _digest(Path(__file__).parent), _digest(Path(inspect.getfile(function)).parent)
+        target = __version__, llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), form
+        key = cache.fingerprint(function.__module__, function.__qualname__, *sources, repr((arguments, target)))
         code = cache.fetch(key)
         if code is None:
             code = _compile(function, arguments, form)

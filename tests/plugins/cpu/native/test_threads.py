@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpucore_cpu.native import Program, task
+from gpucore import InvalidArgument
+from gpucore_cpu.native import Program, task, thread_count
 
 
 @task
@@ -84,6 +85,19 @@ def test_the_cache_spares_numba_until_an_entry_is_damaged_or_the_source_changes(
         entry.write_bytes(entry.read_bytes()[:100])
     assert run(tmp_path) == "5 True"
     assert run(tmp_path, value=2) == "6 True"
+
+
+def test_more_threads_than_cores_that_keep_falling_asleep():
+    code = "import runpy, sys, time; chain = runpy.run_path(sys.argv[1])['chain']\n"
+    code += "for count in range(2, 200, 3): assert chain(count); time.sleep(count * 2e-5)"
+    subprocess.run([sys.executable, "-c", code, __file__], env=os.environ | {"GPUCORE_CPU_THREADS": "9"}, check=True)
+
+
+@pytest.mark.parametrize("setting", ["0", "-2", "many"])
+def test_a_wrong_thread_count_is_named(monkeypatch, setting):
+    monkeypatch.setenv("GPUCORE_CPU_THREADS", setting)
+    with pytest.raises(InvalidArgument, match="GPUCORE_CPU_THREADS"):
+        thread_count.__wrapped__()
 
 
 def test_numba_settings_and_an_unwritable_cache_do_no_harm(tmp_path):

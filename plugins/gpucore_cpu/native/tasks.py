@@ -1,0 +1,130 @@
+"""Tasks, and the steps and programs that are made of them."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gpucore import Tensor
+from gpucore_cpu.native import simd
+from gpucore_cpu.native.compiler import entry_point
+from gpucore_cpu.native.forms import current_form
+from gpucore_cpu.native.threads import COUNT, SLOTS, perform, run
+from gpucore_cpu.native.tiles import Pointer
+
+_INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """A task with its arguments, which it keeps alive."""
+
+    count: int
+    grain: int
+    frame: bytes
+    kept: object
+
+    def __call__(self) -> None:
+        Program([self])()
+
+
+class Program:
+    """Steps that run in order, each on all cores. It may be run any number of times."""
+
+    def __init__(self, parts: Sequence["Step | Program"]) -> None:
+        self.steps: list[Step] = [step for part in parts for step in getattr(part, "steps", [part])]
+        self.frames = (ctypes.c_char_p * len(self.steps))(*(step.frame for step in self.steps))
+
+    def __call__(self) -> None:
+        run(self.frames)
+
+
+class Task:
+    """A function of `(start, stop, *arguments)` that does the items from `start` up to `stop`.
+
+    It is compiled for the kinds of its arguments. A tensor or a contiguous array arrives as a `Pointer` (float16 as
+    uint16), an int or bool as int64, a float as float32, and a NamedTuple of these as itself. Anything else is a
+    constant: it is hashable, its `repr` tells it from any other, and its attributes can be read.
+
+    Tasks cannot allocate or raise.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    def bind(self, count: int, *arguments: Any, grain: int = 1, keep: object = None) -> Step:
+        """A step over `count` items, of which a thread takes at least `grain` at a time. It holds on to `keep`."""
+        slots: list[int] = []
+        kept, grain = [keep], max(grain, 1)
+        entry = entry_point(self.function, tuple(_pack(arguments, slots, kept)), current_form())
+        return Step(count, grain, struct.pack(f"={SLOTS + len(slots)}q", entry, count, grain, *slots), kept)
+
+    def __call__(self, count: int, *arguments: Any, grain: int = 1) -> None:
+        self.bind(count, *arguments, grain=grain)()
+
+
+def _pack(arguments: Iterable[Any], slots: list[int], kept: list[object]) -> list[Any]:
+    """Add the arguments' slots and what owns their memory, and give their kinds as `bridge.to_llvm` takes them."""
+    kinds = []
+    for argument in arguments:
+        kind: Any
+        if isinstance(argument, _INTEGERS):
+            kind, slot = int, argument
+        elif type(argument) is Tensor:
+            kind, slot = argument.dtype.storage, argument.address if argument.size else 0
+            kept.append(argument.buffer.hold())
+        elif isinstance(argument, np.ndarray):
+            if not argument.flags.c_contiguous:
+                raise ValueError("tasks take contiguous arrays only")
+            kind, slot = argument.dtype, argument.ctypes.data if argument.size else 0
+            kept.append(argument)
+        elif isinstance(argument, _FLOATS):
+            kind, slot = float, int.from_bytes(np.float32(argument).tobytes(), sys.byteorder)
+        elif hasattr(argument, "_fields"):
+            kinds.append(argument._make(_pack(argument, slots, kept)))
+            continue
+        else:
+            kind, slot = argument, 0
+        kinds.append(kind)
+        slots.append(slot)
+    return kinds
+
+
+def task(function: Callable[..., None]) -> Task:
+    """Mark a function as a `Task`."""
+    return Task(function)
+
+
+def side_by_side(steps: Sequence[Step]) -> Step:
+    """One step with the items of all, so that threads need not meet between them."""
+    return steps[0] if len(steps) == 1 else _combined(_side_by_side, sum(step.count for step in steps), steps)
+
+
+def in_turn(steps: Sequence[Step]) -> Step:
+    """One step that does an item of each before the next item. An item may use the same item of an earlier step."""
+    return _combined(_in_turn, steps[0].count, steps)
+
+
+def _combined(how: Task, count: int, steps: Sequence[Step]) -> Step:
+    frames = np.frombuffer(bytes(Program(steps).frames), np.int64)
+    return how.bind(count, frames, len(steps), grain=min(step.grain for step in steps), keep=steps)
+
+
+@task
+def _side_by_side(start: int, stop: int, frames: Pointer, count: int) -> None:
+    for index in range(count):
+        frame = simd.cast(frames[index], np.int64)
+        if start < frame[COUNT] and stop > 0:
+            perform(frame, simd.maximum(start, 0), simd.minimum(stop, frame[COUNT]))
+        start, stop = start - frame[COUNT], stop - frame[COUNT]
+
+
+@task
+def _in_turn(start: int, stop: int, frames: Pointer, count: int) -> None:
+    for item in range(start, stop):
+        for index in range(count):
+            perform(simd.cast(frames[index], np.int64), item, item + 1)
