@@ -1,0 +1,1 @@
+"""Tuned kernels for decoders, on cards with tensor cores. docs/cuda.md describes the method."""

@@ -1,0 +1,160 @@
+// Attention for prompts: `place` fills the cache and rounds the queries, then `attend_prompt` is flash attention.
+// targets: sm_90
+// variants: SIZE=128 GROUP=4 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
+#include "heads.cuh"
+#include "products.cuh"
+
+constexpr int ROWS = 16 * WARPS, PAGE_BYTES = PAGE * SIZE * 2;
+
+// A block a token, and a warp a head at a time.
+KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
+                  int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
+                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
+                  const int* starts, int sequences, half* queries, float* out) {
+    release_next_kernel();
+    await_previous_kernel();
+    int token = blockIdx.x, position = positions[token], heads = kv_heads * GROUP, sequence = 0;
+    for (int next = 1 + lane_index(); next - lane_index() <= sequences; next += 32)
+        sequence += __popc(__ballot_sync(ALL_LANES, next <= sequences && starts[next] <= token));
+    if (position < 0 || sequence == sequences) {
+        for (int i = threadIdx.x; i < heads * SIZE; i += blockDim.x) out[(int64_t)token * heads * SIZE + i] = 0;
+        return;
+    }
+    int page = tables[(int64_t)sequence * table_width + position / PAGE], all = heads + 2 * kv_heads;
+    Head turns = Head::turns(frequencies, position, magnitude);
+    constexpr int AT_ONCE = 3;
+    for (int first = warp_index() * AT_ONCE; first < all; first += blockDim.x / 32 * AT_ONCE) {
+        Head some[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) some[i] =
+            Head::read(qkv + ((int64_t)token * all + min(first + i, all - 1)) * SIZE, interleaved);
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int head = first + i;
+            if (head >= all) break;
+            bool query = head < heads, value = head >= heads + kv_heads;
+            if (const float* norm = query ? q_norm : value ? nullptr : k_norm)
+                some[i].normalise(Head::read(norm, interleaved), query ? q_epsilon : k_epsilon);
+            if (!value) some[i].turn(turns, query ? scale * LOG2_E : 1);
+            int64_t slot = cache_offset(page, head - heads - value * kv_heads, kv_heads, position);
+            some[i].write(query ? queries + ((int64_t)token * heads + head) * SIZE : (value ? values : keys) + slot,
+                          interleaved);
+        }
+    }
+}
+
+// A page of keys or values into shared memory, with zeros after its first `filled` slots.
+DEVICE void copy_page(uint8_t* to, const half* from, int filled) {
+    constexpr int ACROSS = SIZE / 8;
+    UNROLL for (int turn = 0; turn < ceil_div(PAGE * ACROSS, WARPS * 32); turn++) {
+        int i = turn * WARPS * 32 + threadIdx.x, row = i / ACROSS;
+        if (row >= PAGE) break;
+        uint8_t* chunk = to + swizzled(row, i % ACROSS, PAGE);
+#if ASYNC
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(from + 8 * i),
+                     "r"(row < filled ? 16 : 0)
+                     : "memory");
+#else
+        *(uint4*)chunk = row < filled ? ((const uint4*)from)[i] : uint4{};
+#endif
+    }
+}
+
+DEVICE void await_pages() {
+#if ASYNC
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+#if WGMMA
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+// The grid is [KV heads, tiles]. A tile is ROWS queries of one sequence: each token's GROUP heads, which read the same
+// keys, and then the next token's. The latest tiles have the most to do, so they go first.
+KERNEL void __launch_bounds__(WARPS * 32, 1)
+    attend_prompt(const half* queries, const half* keys, const half* values, const int* positions, const int* tables,
+                  int table_width, const int* starts, int sequences, int window, float* out) {
+    extern __shared__ __align__(1024) uint8_t pages[]; // [STAGES][keys, values]
+    await_previous_kernel();
+    release_next_kernel();
+    int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x, tile = gridDim.y - 1 - blockIdx.y,
+        sequence = 0, rows;
+    for (;; tile -= ceil_div(rows, ROWS), sequence++) {
+        if (sequence == sequences) return;
+        rows = (starts[sequence + 1] - starts[sequence]) * GROUP;
+        if (tile * ROWS < rows) break;
+    }
+    int start = starts[sequence], base = positions[start];
+    if (base < 0) return;
+    int earliest = base + tile * ROWS / GROUP, latest = base + (min(rows, (tile + 1) * ROWS) - 1) / GROUP;
+    if (!window) window = INT_MAX;
+    int first_page = max(earliest - window + 1, 0) / PAGE, last_page = latest / PAGE;
+    const int* table = tables + (int64_t)sequence * table_width;
+    int upcoming = table[first_page];
+    auto fetch = [&](int page) {
+        int64_t offset = cache_offset(upcoming, kv_head, kv_heads, 0);
+        uint8_t* to = pages + page % STAGES * 2 * PAGE_BYTES;
+        copy_page(to, keys + offset, latest + 1 - page * PAGE);
+        copy_page(to + PAGE_BYTES, values + offset, latest + 1 - page * PAGE);
+        upcoming = table[min(page + 1, last_page)];
+    };
+    if (STAGES > 1) fetch(first_page);
+
+    // A lane has parts of two queries, eight rows apart.
+    int first_row = tile * ROWS + warp_index() * 16 + lane / 4;
+    auto offset_of = [&](int row) {
+        return (((int64_t)(start + row / GROUP) * kv_heads + kv_head) * GROUP + row % GROUP) * SIZE + lane % 4 * 2;
+    };
+    uint q[SIZE / 4];
+    int position[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        int row = min(first_row + 8 * h, rows - 1);
+        position[h] = base + row / GROUP;
+        UNROLL for (int j = 0; j < SIZE / 8; j++) q[2 * j + h] = *(const uint*)(queries + offset_of(row) + 8 * j);
+    }
+
+    float sums[SIZE / 2] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
+    for (int page = first_page; page <= last_page; page++) {
+        if (STAGES == 1) __syncthreads(), fetch(page);
+        await_pages();
+        const uint8_t* here = pages + page % STAGES * 2 * PAGE_BYTES;
+#if WGMMA // ptxas 13.0 may reuse the registers of an operand that no turn of a loop changes, so xor it with a zero
+        UNROLL for (int i = 0; i < SIZE / 4; i++) q[i] ^= upcoming >> 31;
+#endif
+        float scores[PAGE / 2] = {};
+        multiply<PAGE, SIZE>(scores, q, here, [&] {
+            if (STAGES > 1 && page < last_page) fetch(page + 1);
+        });
+        if (page * PAGE + PAGE - 1 > earliest || latest - page * PAGE >= window) {
+            UNROLL for (int i = 0; i < PAGE / 2; i++) {
+                uint age = position[i / 2 % 2] - (page * PAGE + i / 4 * 8 + lane % 4 * 2 + i % 2);
+                if (age >= window) scores[i] = -INFINITY;
+            }
+        }
+        uint weights[PAGE / 4];
+        float decay[2];
+        UNROLL for (int h = 0; h < 2; h++) {
+            float best = top[h];
+            UNROLL for (int n = 0; n < PAGE / 8; n++) best =
+                fmaxf(best, fmaxf(scores[4 * n + 2 * h], scores[4 * n + 2 * h + 1]));
+            best = warp_max<4>(best);
+            // Weights up to 2^8 do no harm, and letting the reference lag spares most of the rescaling.
+            best = best > top[h] + 8 ? best : top[h];
+            decay[h] = exp2_fast(top[h] - best), top[h] = best, mass[h] *= decay[h];
+            UNROLL for (int n = 0; n < PAGE / 8; n++) {
+                float even = exp2_fast(scores[4 * n + 2 * h] - best), odd = exp2_fast(scores[4 * n + 2 * h + 1] - best);
+                weights[2 * n + h] = pair_of(even, odd), mass[h] += even + odd;
+            }
+        }
+        if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1))
+            UNROLL for (int i = 0; i < SIZE / 2; i++) sums[i] *= decay[i / 2 % 2];
+        multiply<SIZE, PAGE, true>(sums, weights, here + PAGE_BYTES, [] {});
+    }
+
+    UNROLL for (int h = 0; h < 2; h++) {
+        float share = 1 / warp_sum<4>(mass[h]);
+        if (first_row + 8 * h >= rows) continue;
+        float* row = out + offset_of(first_row + 8 * h);
+        UNROLL for (int n = 0; n < SIZE / 8; n++) *
+            (float2*)(row + 8 * n) = {sums[4 * n + 2 * h] * share, sums[4 * n + 2 * h + 1] * share};
+    }
+}

@@ -1,0 +1,202 @@
+// `linear` for one token, in one launch with a block for each multiprocessor.
+//
+// A block's tiles are dealt to its working warps in equal runs. Each streams its run through a ring of its own, which
+// fills while the kernel ahead is still at work. The next kernel is released as the last copies are issued, so that its
+// copies queue up behind them and memory never idles.
+//
+// Tensor cores multiply the bare codes. Column 2t of the product takes only the inputs of run t, so that its sum lands
+// in the lane that holds that run's scales.
+// targets: sm_75+
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=DIRECT
+#include "ending.cuh"
+#include "matrices.cuh"
+#include "ring.cuh"
+
+constexpr int MAX_WORKERS = 16;
+
+// Exact for small numbers, in a fraction of an integer division's time.
+DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
+// A slab of x in shared memory.
+struct Staged {
+    uint4 pairs[4][4];   // float16, by quarter of a run and then by run, each divided by the shift that its code keeps
+    float2 groups[2][4]; // by group and run: the inputs' sum, and the scale of `pairs`
+};
+
+// What a lane must know to stage its four inputs of a slab for one type.
+struct Staging {
+    float first, second;
+    bool whole_runs;
+};
+
+template <class F> DEVICE Staging staging_for() {
+    auto factor = [](int pair) { return __int_as_float((127 - Run<F>::shift(pair)) << 23); };
+    return {factor(lane_index() % 8 * 2), factor(lane_index() % 8 * 2 + 1), F::GROUPS == 1};
+}
+
+// Stages x times the norm's weight, a warp a slab, and gives this thread's share of sum(x * x).
+template <bool NORMED>
+DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp) {
+    constexpr int AT_ONCE = NORMED ? 2 : 7;
+    int lane = lane_index(), warps = blockDim.x / 32, slabs = ceil_div(inputs, SLAB);
+    float squares = 0;
+#pragma unroll 1
+    for (int first = warp; first < slabs; first += AT_ONCE * warps) {
+        float4 values[AT_ONCE], weights[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int at = (first + i * warps) * 32 + lane;
+            values[i] = 4 * at < inputs ? x[at] : float4{};
+            if (NORMED) weights[i] = 4 * at < inputs ? norm[at] : float4{};
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int slab = first + i * warps;
+            if ((i == 1 || i == 2 || i == 4) && slab >= slabs) break; // those in between overlap their latencies
+            float4 v = values[i];
+            if (NORMED) squares += sum_of_squares(v), v = v * weights[i];
+            Headroom room(warp_max_magnitude(magnitude(v)));
+            float sum = warp_sum<4>((v.x + v.y) + (v.z + v.w)), other = shuffle_xor(sum, 4);
+            v = v * room.gain;
+            if (slab < slabs) {
+                ((uint2*)&staged[slab].pairs[lane % 8 / 2][lane / 8])[lane % 2] = {
+                    pair_of(v.x * how.first, v.y * how.first), pair_of(v.z * how.second, v.w * how.second)};
+                if (lane % 4 == 0)
+                    staged[slab].groups[lane / 4 % 2][lane / 8] = {how.whole_runs ? sum + other : sum, room.inverse};
+            }
+        }
+    }
+    return squares;
+}
+
+// Multiplies a warp's run of tiles, which starts at `column`, and leaves two sums a row for each strip that it touches.
+template <class F>
+DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* staged, float* partials,
+                         int release_at) {
+    int lane = lane_index(), run = lane % 4;
+    bool feeds = lane / 4 == 2 * run;
+    float totals[2] = {};
+    uint4 b[2] = {}; // stays zero in the other lanes
+    ring.bytes = F::BYTES;
+#pragma unroll 1
+    while (ring.item < ring.count) {
+        const uint8_t* tile = ring.front();
+        UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
+            const Staged& x = staged[column * F::SLABS + slab];
+            Run<F> weights(tile, slab, lane);
+            float sums[2][4] = {}; // of each half of the run
+            UNROLL for (int turn = 0; turn < 4; turn++) {
+                int side = turn % 2, quarter = 2 * side + turn / 2;
+                uint a[8];
+                UNROLL for (int i = 0; i < 8; i++) a[i] = weights.bare(i % 2, 4 * quarter + i / 2);
+                if (feeds) b[side] = x.pairs[quarter][run];
+                mma(sums[side], a, b[side].x, b[side].y), mma(sums[side], a + 4, b[side].z, b[side].w);
+            }
+            UNROLL for (int group = 0; group < F::GROUPS; group++) {
+                float2 inputs = x.groups[group][run];
+                UNROLL for (int row = 0; row < 2; row++) {
+                    float sum =
+                        (F::GROUPS == 2 ? sums[group][2 * row] : sums[0][2 * row] + sums[1][2 * row]) * inputs.y;
+                    if (F::ZERO) sum -= F::ZERO * 0x1p-24f * inputs.x;
+                    totals[row] += F::QUANTIZED ? sum * pair_member(weights.scale(group), row) : sum;
+                    if (F::HAS_ADDEND) totals[row] += inputs.x * pair_member(weights.addend(group), row);
+                }
+            }
+        }
+        ring.pop();
+        if (ring.item == release_at) release_next_kernel();
+        if (++column == across || ring.item == ring.count) {
+            float total = (run / 2 ? totals[1] : totals[0]) + shuffle_xor(run / 2 ? totals[0] : totals[1], 2);
+            partials[lane / 4 * 2 + run / 2 * STRIP + run % 2] = total;
+            totals[0] = totals[1] = 0, column = 0, partials += 2 * STRIP;
+        }
+    }
+}
+
+// `strips` are each block's. A working warp's ring has `depth` tiles, and `ahead` more go early into the L2 cache.
+KERNEL void __maxnreg__(56)
+    matvec(const float4* x, int inputs, OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0,
+           const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias,
+           int activation, int gated, OPTIONAL const float* residual, float* out, int strips, int workers,
+           int ring_bytes, int ahead, int lead) {
+    extern __shared__ __align__(128) uint8_t memory[];
+    SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
+    SHARED float rms;
+    int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
+    Staged* staged = (Staged*)(memory + workers * ring_bytes);
+    float2* partials =
+        (float2*)(staged + ceil_div(inputs, SLAB)); // [strip + warp][STRIP]: no two pieces of work share that sum
+
+    Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, blockIdx.x, strips);
+    const Matrix& matrix = share.matrix;
+    float* squares = (float*)(partials + ((strips << gated) + workers) * STRIP);
+    strips = min(strips, matrix.strips() - share.first_strip);
+    int team = workers >> gated, side = gated && warp >= team, across = matrix.across(), bytes = matrix.tile_bytes();
+    int each = quotient(strips * across + team - 1, team), first = (warp - side * team) * each;
+    Ring<true> ring{(side ? share.up.tile(share.first_strip, first) : matrix.tile(share.first_strip, first)),
+                    min(each, strips * across - first),
+                    bytes,
+                    memory + warp * ring_bytes,
+                    min(quotient(ring_bytes, bytes), MAX_DEPTH),
+                    barriers[warp]};
+    if (ring.count > 0) ring.open(), ring.fill(), ring.prefetch(ahead);
+    int release_at = each - ring.depth - lead;
+    if (release_at <= 0) release_next_kernel();
+
+    // A thread ends one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
+    struct Row {
+        bool exists;
+        int column, first_warp, warps;
+        float scale, up_scale;
+    };
+    auto row_at = [&](int i) {
+        int row = share.first_strip * STRIP + i, tile = i / STRIP * across, first_warp = quotient(tile, each);
+        bool exists = i < strips * STRIP && row < matrix.rows;
+        return Row{exists,
+                   matrix.first_column + row,
+                   first_warp,
+                   quotient(tile + across - 1, each) + 1 - first_warp,
+                   exists ? matrix.row_scales()[row] : 0,
+                   exists && gated ? share.up.row_scales()[row] : 0};
+    };
+    Row row = row_at(threadIdx.x);
+    if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
+    int strip = quotient(first, across), column = first - strip * across;
+    Staging how = WITH_FORMAT(matrix.which, staging_for);
+
+    await_previous_kernel();
+    float addend = residual && row.exists ? residual[row.column] : 0;
+    Ending ending(bias, activation, gated, row.column, rows0, row.exists);
+    if (norm)
+        squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp);
+    else
+        stage<false>(x, norm, inputs, how, staged, warp);
+    __syncthreads();
+    if (warp == warps - 1) {
+        float sum = 0;
+        for (int i = lane; norm && i < blockDim.x; i += 32) sum += squares[i];
+        if (norm) sum = rsqrtf(__fdividef(warp_sum(sum), inputs) + epsilon);
+        if (!lane) rms = norm ? sum : 1;
+    }
+    WITH_FORMAT(matrix.which, multiply_run, ring, column, across, staged,
+                (float*)(partials + (side * strips + strip + warp) * STRIP), release_at);
+    __syncthreads();
+
+    for (int i = threadIdx.x; row.exists;) {
+        auto gather = [&](const float2* from) {
+            float2 sum = {};
+            for (int first = 0; first < row.warps; first += 8) {
+                UNROLL for (int w = first; w < first + 8; w++) {
+                    float2 part = w < row.warps ? from[i + (row.first_warp + w) * STRIP] : float2{};
+                    sum.x += part.x, sum.y += part.y;
+                }
+            }
+            return (sum.x + sum.y) * rms;
+        };
+        float product = gather(partials) * row.scale,
+              up = gated ? gather(partials + (strips + team) * STRIP) * row.up_scale : 0;
+        out[row.column] = ending(product, up, addend);
+        if ((i += blockDim.x) >= strips * STRIP) break;
+        row = row_at(i);
+        addend = residual && row.exists ? residual[row.column] : 0;
+        ending = Ending(bias, activation, gated, row.column, rows0, row.exists);
+    }
+}

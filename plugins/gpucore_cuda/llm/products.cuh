@@ -1,0 +1,43 @@
+// sums[16, N] += a[16, K] * b[K, N] for each warp, where `a` and `sums` are in registers as for mma, and `b` is in
+// shared memory as `swizzled` lays it out. A row there is a column of `b`, or if TRANSPOSED a row of it.
+// With WGMMA, four warps issue Hopper's asynchronous products together, and `meanwhile` runs while they are under way.
+#pragma once
+#include "wgmma.cuh"
+
+#if WGMMA
+
+template <int N, int K, bool TRANSPOSED = false, class Work>
+DEVICE void multiply(float (&sums)[N / 2], uint (&a)[K / 4], const uint8_t* b, Work meanwhile) {
+    constexpr int WIDTH = N < 128 ? N : 128;
+    uint64_t start = describe(b, TRANSPOSED ? K * 128 : 16);
+    pin(a), pin(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int k = 0; k < K; k += 16) {
+        UNROLL for (int n = 0; n < N; n += WIDTH) {
+            int offset = TRANSPOSED ? swizzled(k, n / 8, K) : swizzled(n, k / 8, N);
+            wgmma<WIDTH, TRANSPOSED>(sums + n / 2, a + k / 4, start + offset / 16);
+        }
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    meanwhile();
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
+
+#else
+
+template <int N, int K, bool TRANSPOSED = false, class Work>
+DEVICE void multiply(float (&sums)[N / 2], uint (&a)[K / 4], const uint8_t* b, Work meanwhile) {
+    int lane = lane_index();
+    meanwhile();
+    UNROLL for (int k = 0; k < K; k += TRANSPOSED ? 16 : 32) {
+        UNROLL for (int n = 0; n < N; n += TRANSPOSED ? 16 : 8) {
+            uint4 m = TRANSPOSED ? load_matrices<true>(b + swizzled(lane % 16, n / 8 + lane / 16, K) + 128 * k)
+                                 : load_matrices(b + swizzled(lane % 8, k / 8 + lane / 8, N) + 128 * n);
+            mma(sums + n / 2, a + k / 4, m.x, m.y);
+            mma(sums + n / 2 + 4 * TRANSPOSED, a + k / 4 + 4 * !TRANSPOSED, m.z, m.w);
+        }
+    }
+}
+
+#endif

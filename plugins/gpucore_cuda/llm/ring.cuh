@@ -1,0 +1,92 @@
+// A queue of equal items that lie one after another in global memory, copied ahead into shared memory.
+// COPY says how: by the bulk copy engine, by each lane's asynchronous copies, or not at all.
+#pragma once
+#include "warp.cuh"
+
+#define DIRECT 0
+#define BY_LANES 1
+#define BULK 2
+
+constexpr int MAX_DEPTH = 8;
+
+// STREAMED items are read once, and so should be the first to leave the L2 cache.
+template <bool STREAMED> struct Ring {
+    const uint8_t* source;
+    int count, bytes;
+    uint8_t* slots;
+    int depth;
+    uint64_t* barriers; // one a slot
+    int item = 0, slot = 0, phase = 0;
+
+    // One warp calls `open` and then `fill`.
+    METHOD void open() {
+#if COPY != DIRECT
+        if (lane_index() < depth)
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + lane_index())),
+                         "n"(COPY == BULK ? 1 : 32)
+                         : "memory");
+#endif
+#if COPY == BULK
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+        __syncwarp();
+    }
+
+    METHOD void fill() {
+        for (int i = 0; i < min(depth, count); i++) fetch(i, i);
+    }
+
+    // Brings the items after those into the L2 cache.
+    METHOD void prefetch(int items) {
+#if COPY == BULK
+        if (!lane_index() && min(items, count - depth) > 0)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + depth * bytes),
+                         "r"(min(items, count - depth) * bytes));
+#endif
+    }
+
+    METHOD const uint8_t* front() {
+#if COPY == DIRECT
+        return source + (int64_t)item * bytes;
+#else
+        asm volatile("{.reg .pred done; again:"
+#if COPY == BULK
+                     "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+#else
+                     "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+#endif
+                     "@!done bra again;}" ::"r"(shared_address(barriers + slot)),
+                     "r"(phase)
+                     : "memory");
+        return slots + slot * bytes;
+#endif
+    }
+
+    // The last warp to finish with an item refills its slot.
+    METHOD void pop(bool last = true) {
+        __syncwarp();
+        if (last && item + depth < count) fetch(item + depth, slot);
+        item++;
+        if (++slot == depth) slot = 0, phase ^= 1;
+    }
+
+    METHOD void fetch(int which, int into) {
+#if COPY != DIRECT
+        const uint8_t* from = source + (int64_t)which * bytes;
+        uint to = shared_address(slots + into * bytes), barrier = shared_address(barriers + into);
+#endif
+#if COPY == BULK
+        constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
+        asm volatile("{.reg .pred one; elect.sync _|one, -1;"
+                     "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+                     "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], %4;}" ::"r"(to),
+                     "l"(from), "r"(bytes), "r"(barrier), "l"(STREAMED ? EVICT_FIRST : EVICT_NORMAL)
+                     : "memory");
+#elif COPY == BY_LANES
+        for (int at = lane_index() * 16; at < bytes; at += 512)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at) : "memory");
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+#endif
+    }
+};

@@ -1,0 +1,211 @@
+// `sample`, with a cluster of CLUSTER blocks for each sequence, which passes over its logits a few times.
+//
+// The draw is the best score after Gumbel noise among the tokens kept. Top-k finds its floor by radix selection. Top-p
+// needs no floor: draw, weigh the tokens above the one drawn, and if they are too many, draw again among them.
+// It never releases the next kernel early, because attention reads positions without waiting.
+// targets: sm_90+
+// variants: CLUSTER=8
+#include "warp.cuh"
+
+constexpr int THREADS = 1024, DIGIT = 11, BINS = 1 << DIGIT;
+
+#if CLUSTER > 1
+#define CLUSTER_OF(blocks) __cluster_dims__(blocks, 1, 1)
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+template <class T> DEVICE T* in_block(T* shared, int block) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(block));
+    return shared;
+}
+#else
+#define CLUSTER_OF(blocks)
+DEVICE void sync_cluster() { __syncthreads(); }
+template <class T> DEVICE T* in_block(T* shared, int) { return shared; }
+#endif
+
+// What a pass finds: the best token, the lowest id among equals, with a value of its own; and two sums.
+struct Tally {
+    float best = -INFINITY;
+    int id = INT_MAX;
+    float value = 0, mass = 0, other = 0;
+
+    METHOD void offer(float score, int token, float with) {
+        if (score > best || (score == best && token < id)) best = score, id = token, value = with;
+    }
+    template <int WIDTH> METHOD void across_lanes() {
+        UNROLL for (int mask = WIDTH / 2; mask; mask /= 2)
+            offer(shuffle_xor(best, mask), shuffle_xor(id, mask), shuffle_xor(value, mask));
+        mass = warp_sum<WIDTH>(mass), other = warp_sum<WIDTH>(other);
+    }
+};
+
+struct Board {
+    float tallies[32 + 2 * CLUSTER][5]; // of each warp; then of each block, twice, so that passes can alternate
+    uint counts[BINS], warp_counts[32], digit, rank;
+};
+
+struct Row {
+    const float* logits;
+    const uint* seen;
+    int vocabulary;
+    float penalty;
+    Board& board;
+    int passes = 0;
+
+    // Calls `visit(token, logit, logit after the penalty)` for this thread's tokens, in order.
+    template <class Visit> METHOD void each(Visit visit) const {
+        constexpr int AT_ONCE = 8, STRIDE = CLUSTER * THREADS;
+#pragma unroll 1
+        for (int first = blockIdx.x % CLUSTER * THREADS + threadIdx.x; first < vocabulary; first += AT_ONCE * STRIDE) {
+            float raw[AT_ONCE];
+            uint words[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int token = min(first + i * STRIDE, vocabulary - 1);
+                raw[i] = logits[token], words[i] = penalty != 1 ? seen[token / 32] : 0;
+            }
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                float factor = !(words[i] >> lane_index() & 1) ? 1 : raw[i] > 0 ? __fdividef(1, penalty) : penalty;
+                if (first + i * STRIDE < vocabulary) visit(first + i * STRIDE, raw[i], raw[i] * factor);
+            }
+        }
+    }
+
+    // Every thread of the cluster gets the same total.
+    METHOD Tally total(Tally mine) {
+        Tally *of_warps = (Tally*)board.tallies, *of_blocks = of_warps + 32 + passes++ % 2 * CLUSTER;
+        mine.across_lanes<32>();
+        if (!lane_index()) of_warps[threadIdx.x / 32] = mine;
+        __syncthreads();
+        if (threadIdx.x < 32) {
+            mine = of_warps[threadIdx.x], mine.across_lanes<32>();
+            if (threadIdx.x < CLUSTER) *in_block(of_blocks + blockIdx.x % CLUSTER, threadIdx.x) = mine;
+        }
+        sync_cluster();
+        mine = of_blocks[threadIdx.x % CLUSTER], mine.across_lanes<CLUSTER>();
+        return mine;
+    }
+
+    // The k-th largest logit after the penalty, a digit at a time from a key that falls as the logit rises.
+    METHOD float kth_largest(uint k) {
+        auto flip = [](uint bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; };
+        uint prefix = 0, known = 0;
+#pragma unroll 1
+        for (int shift : {21, 10, 0}) {
+            board.counts[threadIdx.x] = board.counts[threadIdx.x + THREADS] = 0;
+            __syncthreads();
+            each([&](int, float, float logit) {
+                uint key = flip(__float_as_uint(logit + 0.f));
+                if ((key & known) == prefix) atomicAdd(board.counts + (key >> shift) % BINS, 1);
+            });
+            sync_cluster();
+            uint even = 0, odd = 0;
+            UNROLL for (int block = 0; block < CLUSTER; block++) {
+                uint2 two = *in_block((uint2*)board.counts + threadIdx.x, block);
+                even += two.x, odd += two.y;
+            }
+            uint through = running_sum(even + odd);
+            if (lane_index() == 31) board.warp_counts[threadIdx.x / 32] = through;
+            sync_cluster();
+            uint own = board.warp_counts[lane_index()];
+            through += __shfl_sync(ALL_LANES, running_sum(own) - own, threadIdx.x / 32);
+            if (uint before = through - even - odd; before < k && k <= through) {
+                bool second = k > before + even;
+                board.digit = 2 * threadIdx.x + second, board.rank = k - before - second * even;
+            }
+            __syncthreads();
+            prefix |= board.digit << shift, known |= (BINS - 1u) << shift, k = board.rank;
+        }
+        return __uint_as_float(flip(prefix));
+    }
+
+    static METHOD uint running_sum(uint count) {
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            uint earlier = __shfl_up_sync(ALL_LANES, count, step);
+            if (lane_index() >= step) count += earlier;
+        }
+        return count;
+    }
+};
+
+DEVICE uint mix(uint bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6b, bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+    return bits ^ bits >> 16;
+}
+
+DEVICE float gumbel(uint key, int token) {
+    float uniform = __uint_as_float(0x3f800000 | mix(key + token * 0x9e3779b9) >> 9) - (1 - 0x1p-24f),
+          rest = 1 - uniform;
+    // The draws that win are close to 1, where the fast logarithm is too coarse.
+    return -__logf(rest < 0.03f ? rest * (1 + rest * (0.5f + rest * (1 / 3.f + rest / 4))) : -__logf(uniform));
+}
+
+KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
+    sample(const float* logits, int vocabulary, const float* options, const uint* seeds, uint* seen, int* positions,
+           int* tokens, int* ids, float* logprobs, int columns) {
+    SHARED Board board;
+    sync_cluster(); // a block must have begun before another writes to it
+    await_previous_kernel();
+    int sequence = blockIdx.x / CLUSTER, position = positions[sequence];
+    bool writer = blockIdx.x % CLUSTER == 0 && !threadIdx.x;
+    options += 5 * sequence, ids += sequence * columns, logprobs += sequence * columns;
+    seen += sequence * ceil_div(vocabulary, 32);
+    float temperature = options[0], top_k = options[1], top_p = options[2], min_p = options[3];
+    uint key = mix(mix(seeds[sequence]) + position);
+    Row row{logits + (int64_t)sequence * vocabulary, seen, vocabulary, options[4], board};
+
+    Tally mine;
+    row.each([&](int token, float raw, float logit) {
+        mine.other += raw - raw; // NaN unless it is finite
+        if (logit > mine.best) mine.best = logit, mine.id = token, mine.value = raw;
+    });
+    Tally top = row.total(mine);
+    if (position < 0 || top.other != 0) {
+        for (int i = 0; i < columns && writer; i++) ids[i] = position < 0 ? 0 : -1, logprobs[i] = 0;
+        return;
+    }
+
+    // The likeliest token after `last`, by the model's own logits.
+    auto next_likeliest = [&](Tally last) {
+        Tally mine;
+        row.each([&](int token, float raw, float) {
+            if (raw < last.best || (raw == last.best && token > last.id)) mine.offer(raw, token, raw);
+        });
+        return row.total(mine);
+    };
+    float largest = row.penalty == 1 ? top.best : next_likeliest({INFINITY}).best;
+    float coldness = fminf(1 / temperature, FLT_MAX), least = min_p > 0 ? logf(min_p) : -INFINITY;
+    float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k) : -INFINITY;
+
+    // The first pass draws from all that top-k kept, and also sums the model's own softmax.
+    Tally drawn = top;
+    float log_total = 0, allowed = 0;
+#pragma unroll 1
+    for (bool first = true;; first = false) {
+        mine = {};
+        if (first) row.each([&](int, float raw, float) { mine.other += __expf(raw - largest); });
+        if (temperature > 0)
+            row.each([&](int token, float, float logit) {
+                if (first ? logit < floor : logit <= drawn.value) return;
+                float score = (logit - top.best) * coldness, noisy = score + gumbel(key, token);
+                mine.mass += __expf(score);
+                if (score >= least && noisy > mine.best) mine.best = noisy, mine.id = token, mine.value = logit;
+            });
+        Tally all = row.total(mine);
+        if (first) log_total = logf(all.other), allowed = top_p * all.mass;
+        if (all.id == INT_MAX || (!first && all.mass < allowed)) break;
+        drawn = all;
+        if (top_p >= 1) break;
+    }
+
+    if (writer) {
+        int token = min(drawn.id, vocabulary - 1);
+        ids[0] = tokens[sequence] = token, logprobs[0] = row.logits[token] - largest - log_total;
+        positions[sequence] = position + 1;
+        atomicOr(seen + token / 32, 1u << token % 32);
+        __threadfence();
+    }
+    Tally likely{INFINITY};
+    for (int i = 1; i < columns; i++) {
+        likely = next_likeliest(likely);
+        if (writer) ids[i] = likely.id, logprobs[i] = likely.best - largest - log_total;
+    }
+}

@@ -1,0 +1,32 @@
+"""What these implementations share: which cards they serve, and how their kernels are found."""
+
+from pathlib import Path
+from typing import Any
+
+from gpucore import Device, Feature, Kernel, Tensor, ops
+
+GATE: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES], "min_level": (7, 5)}
+FLOAT16_ARITHMETIC = 1e-2  # as a tolerance: weights err by up to 1e-3, which gating multiplies
+
+
+def kernel(file: str, name: str | None = None, *, overlap: bool = True) -> Kernel:
+    return Kernel.from_file(Path(__file__).with_name(file), name, overlap=overlap)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def copy_method(device: Device) -> str:
+    """The best way to fill shared memory, as ring.cuh names it."""
+    return "BULK" if device.supports("cuda.bulk_copy") else "BY_LANES" if device.supports("async_copy") else "DIRECT"
+
+
+def shared_bytes(device: Any, blocks: int = 1) -> int:
+    """The dynamic shared memory that each of `blocks` on one multiprocessor can have."""
+    reserved, static = 1024, 2048
+    return int((device.max_shared + reserved) // blocks - reserved - static)
+
+
+def rms_arguments(norm: ops.Norm | None) -> tuple[Tensor | None, float]:
+    return (norm.weight, norm.epsilon) if norm else (None, 0.0)

@@ -1,0 +1,182 @@
+// The layout of a prepared weight, and how a warp reads it.
+//
+// A matrix is cut into strips of 16 rows, and a strip into slabs of 128 inputs. A tile is one slab, or two where the
+// type has blocks of 256. Tiles follow each other along a strip, and after the last strip comes a float for each row.
+//
+// Lane 4g + t owns inputs 32t to 32t + 31 of rows g and g + 8 of a slab: whole groups, so it needs few scales. A dot
+// product does not mind the order of its terms, so activations are permuted to match. A tile holds, in this order:
+//   codes    for each slab and lane, 2 * BITS words, alternately of the two rows. A word's low half carries the bits of
+//            even inputs and its high half those of odd ones, so that one mask yields a float16 pair.
+//   factors  the small integers by which a group multiplies its block's scale and addend, packed the same way
+//   scales   a float16 pair for the two rows; then one of addends, if the type has them
+//
+// A masked code is a subnormal float16, code * 2^-24, so one multiply-add makes two weights. For that, each row's
+// scales are moved by a power of two to the top of float16's range, which the row's float undoes.
+#pragma once
+#include "warp.cuh"
+
+constexpr int STRIP = 16, SLAB = 128;
+
+template <int BITS_, int GROUP = 32, bool HAS_ADDEND_ = false, int FACTOR_BITS_ = 0, bool TABLE_ = false>
+struct Format {
+    static constexpr int BITS = BITS_, FACTOR_BITS = FACTOR_BITS_;
+    static constexpr bool HAS_ADDEND = HAS_ADDEND_, TABLE = TABLE_, QUANTIZED = BITS <= 8;
+    static constexpr int SLABS = FACTOR_BITS ? 2 : 1, GROUPS = 32 / GROUP, TERMS = 1 + HAS_ADDEND;
+    static constexpr int ZERO = HAS_ADDEND || !QUANTIZED ? 0 : TABLE ? 128 : 1 << (BITS - 1) % 8;
+    static constexpr int FACTOR_ZERO = HAS_ADDEND ? 0 : (1 << FACTOR_BITS) / 2;
+    static constexpr int FACTOR_BYTES = ceil_div(SLABS * GROUPS * TERMS * FACTOR_BITS, 8); // of a lane's row
+    static constexpr int SLAB_BYTES = STRIP * SLAB * BITS / 8, FACTORS_AT = SLABS * SLAB_BYTES;
+    static constexpr int SCALES_AT = FACTORS_AT + 64 * FACTOR_BYTES, SCALE_PAIRS = FACTOR_BITS ? 8 : 32;
+    static constexpr int BYTES = SCALES_AT + QUANTIZED * TERMS * SCALE_PAIRS * 4;
+
+    // Lanes load four words at once, and the last two by themselves.
+    static METHOD int word_at(int slab, int lane, int word) {
+        return slab * SLAB_BYTES + word / 4 * 512 + lane * (word / 4 < BITS / 2 ? 16 : 8) + word % 4 * 4;
+    }
+    static METHOD int scale_at(int lane, int term) { return SCALES_AT + (lane * SCALE_PAIRS / 32 * TERMS + term) * 4; }
+    static METHOD constexpr int factor_index(int slab, int group, int term) {
+        return (slab * GROUPS + group) * TERMS + term;
+    }
+};
+
+using Q4_0 = Format<4>;
+using Q4_1 = Format<4, 32, true>;
+using Q5_0 = Format<5>;
+using Q5_1 = Format<5, 32, true>;
+using Q8_0 = Format<8>;
+using Q2_K = Format<2, 16, true, 4>;
+using Q3_K = Format<3, 16, false, 6>;
+using Q4_K = Format<4, 32, true, 6>;
+using Q5_K = Format<5, 32, true, 6>;
+using Q6_K = Format<6, 16, false, 8>;
+using IQ4_NL = Format<4, 32, false, 0, true>; // codes in plain order, eight a word
+using IQ4_XS = Format<4, 32, false, 6, true>;
+using FLOAT16 = Format<16>;
+using FLOAT32 = Format<32>; // a word an input
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+// Two small integers, each in its half of `bits` and `shift` bits up.
+struct Field {
+    uint bits;
+    int shift;
+};
+
+// A float16 is proportional to its lowest eleven bits, so a field there can stay where it is.
+DEVICE int field_shift(int width, int index) {
+    int at = index * width % 16;
+    return at + width > 16 ? 0 : at + width <= 11 ? at : max(at - 8, 0);
+}
+
+template <int WIDTH> DEVICE Field field(const uint* words, int index) {
+    constexpr uint MASK = (1 << WIDTH) - 1;
+    int word = index * WIDTH / 16, at = index * WIDTH % 16;
+    if (at + WIDTH > 16) {
+        uint low = MASK >> (at + WIDTH - 16);
+        return {(words[word] >> at & twice(low)) | (words[word + 1] << (16 - at) & twice(MASK ^ low)), 0};
+    }
+    int shift = field_shift(WIDTH, index);
+    return {words[word] >> (at - shift) & twice(MASK << shift), shift};
+}
+
+// The levels of the IQ4 types, plus 128, for the four codes in half `which` of `word`.
+DEVICE uint levels(uint word, int which) {
+    uint low = (word & 0x77777777) >> 16 * which, side = ((word >> 1 & 0x44444444) | 0x32103210) >> 16 * which, result;
+    asm("{.reg .b32 a, b; prmt.b32 a, 0x3f2d1801, 0x766a5d4f, %1; prmt.b32 b, 0xa6998d81, 0xf1d9c5b5, %1;"
+        "prmt.b32 %0, a, b, %2;}"
+        : "=r"(result)
+        : "r"(low), "r"(side));
+    return result;
+}
+
+// One lane's part of a slab.
+template <class F> struct Run {
+    uint words[2][F::BITS], factors[2], terms[2];
+    int slab;
+
+    METHOD Run(const uint8_t* tile, int slab, int lane) : slab(slab) {
+        UNROLL for (int j = 0; j < F::BITS; j += 2) {
+            const uint8_t* at = tile + F::word_at(slab, lane, 2 * j);
+            if (j + 1 < F::BITS) {
+                uint4 four = *(const uint4*)at;
+                words[0][j] = four.x, words[1][j] = four.y, words[0][j + 1] = four.z, words[1][j + 1] = four.w;
+            } else {
+                uint2 two = *(const uint2*)at;
+                words[0][j] = two.x, words[1][j] = two.y;
+            }
+        }
+        const uint8_t* first = tile + F::FACTORS_AT;
+        if (F::FACTOR_BYTES >= 2) factors[0] = ((const uint*)first)[lane];
+        if (F::FACTOR_BYTES == 3) factors[1] = __byte_perm(((const ushort*)(first + 128))[lane], 0, 0x4140);
+        if (F::FACTOR_BYTES == 4) factors[1] = ((const uint*)(first + 128))[lane];
+        if (F::HAS_ADDEND)
+            *(uint2*)terms = *(const uint2*)(tile + F::scale_at(lane, 0));
+        else if (F::QUANTIZED)
+            terms[0] = *(const uint*)(tile + F::scale_at(lane, 0));
+    }
+
+    // The codes of inputs 2 * pair and 2 * pair + 1.
+    METHOD Field codes(int row, int pair) const {
+        if (F::TABLE)
+            return {__byte_perm(levels(words[row][pair / 4], pair / 2 % 2), 0, pair % 2 ? 0x4342 : 0x4140), 0};
+        return field<F::BITS>(words[row], pair);
+    }
+
+    // Of both rows.
+    METHOD uint factor(int group, int term) const {
+        if (!F::FACTOR_BITS) return twice(1);
+        Field both = field<F::FACTOR_BITS>(factors, F::factor_index(slab, group, term));
+        return both.bits >> both.shift;
+    }
+
+    // A pair as float16: its codes times 2^-24, shifted up by `shift`. For a float type, the weights themselves.
+    METHOD uint bare(int row, int pair) const {
+        if constexpr (F::BITS == 32)
+            return pair_of(__uint_as_float(words[row][2 * pair]), __uint_as_float(words[row][2 * pair + 1]));
+        else
+            return F::QUANTIZED ? codes(row, pair).bits : words[row][pair];
+    }
+    static METHOD int shift(int pair) { return F::TABLE || !F::QUANTIZED ? 0 : field_shift(F::BITS, pair); }
+
+    // A weight is `bare * scale + addend`. Each is a pair, for the two rows.
+    METHOD uint scale(int group) const {
+        constexpr uint INTEGER = twice(0x6400); // 1024, whose last place is worth one
+        if (!F::FACTOR_BITS) return terms[0];
+        return pair_multiply(terms[0], pair_subtract(factor(group, 0) | INTEGER, INTEGER + twice(F::FACTOR_ZERO)));
+    }
+    METHOD uint addend(int group) const {
+        return F::HAS_ADDEND ? pair_multiply(terms[1], factor(group, 1))
+                             : pair_multiply(scale(group), twice(0x8000 | F::ZERO));
+    }
+
+    // The weights as eight operands for mma.
+    METHOD void decode(uint (&a)[32]) const {
+        UNROLL for (int i = 0; i < 32; i++) {
+            int row = i % 2, pair = i / 2, group = pair * F::GROUPS / 16;
+            a[i] = bare(row, pair);
+            if constexpr (F::QUANTIZED) {
+                uint unshifted =
+                    shift(pair) ? pair_multiply(scale(group), twice((15 - shift(pair)) << 10)) : scale(group);
+                a[i] = pair_fma(a[i], pair_spread(unshifted, row), pair_spread(addend(group), row));
+            }
+        }
+    }
+
+    // The same weights one by one, with no rounding.
+    METHOD float exact(int row, int input) const {
+        if constexpr (F::BITS == 32) {
+            return __uint_as_float(words[row][input]);
+        } else if constexpr (F::BITS == 16) {
+            return pair_member(words[row][input / 2], input % 2);
+        } else {
+            int group = input * F::GROUPS / 32;
+            auto term = [&](int which) {
+                return pair_member(terms[which], row) * ((ushort)(factor(group, which) >> 16 * row) - F::FACTOR_ZERO);
+            };
+            Field code = codes(row, input / 2);
+            int level = ((ushort)(code.bits >> 16 * (input % 2)) >> code.shift) - F::ZERO;
+            return (term(0) * level + (F::HAS_ADDEND ? term(1) : 0)) * 0x1p-24f;
+        }
+    }
+};
