@@ -27,9 +27,10 @@ def _definition(queries: Array, centre: Array, metric: str, ratio: int = 128) ->
     def length(x: Array) -> Array:
         return np.asarray(np.sqrt(np.vecdot(x, x)) + _TINY)
 
+    # The CPU runs this. A matrix product would wake BLAS's threads, which then compete with the scan.
     q, (mean, direction) = queries.astype(np.float64), centre.astype(np.float64)
     width, slack = q.shape[1], (q.shape[1] + 32) * 2.0**-22
-    share = q @ direction if metric == "dot" else np.ones(len(q))
+    share = np.vecdot(q, direction) if metric == "dot" else np.ones(len(q))
     p = q - np.outer(share, direction if metric == "dot" else mean)
     exact_step = (np.abs(p).max(1, initial=_TINY) / 127).astype(np.float32)
     step = bfloat16.decode((exact_step.view(np.uint32) + 0xFFFF >> 16).astype(np.uint16))
@@ -38,7 +39,7 @@ def _definition(queries: Array, centre: Array, metric: str, ratio: int = 128) ->
     reach = (length(p) + ratio * length(p - step[:, None] * codes[:, :width])) * (1 + slack)
     if metric == "dot":
         doubt = slack * length(q)
-        terms = [step, share, reach + doubt * (ratio + 1), q @ mean + doubt * length(mean) + 2.0**-100]
+        terms = [step, share, reach + doubt * (ratio + 1), np.vecdot(q, mean) + doubt * length(mean) + 2.0**-100]
     else:
         terms = [2 * step, share, 2 * reach, np.vecdot(p, p) * (slack - 1) + 2.0**-100]
     return codes, np.stack(terms, 1, dtype=np.float32)

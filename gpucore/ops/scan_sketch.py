@@ -67,7 +67,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     for count, rows, width, metric in [
         (1, 700, 100, "dot"),
         (3, 40, 64, "l2"),
-        (11, 333, 208, "dot"),
+        (11, 133, 790, "dot"),
         (70, 500, 96, "l2"),
     ]:
         queries, vectors = (1 + rng.standard_normal((size, width), np.float32) for size in (count, rows))

@@ -41,12 +41,14 @@ class Plan:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
         room = min(_SCRATCH, device.pool.headroom // 2)
-        worth_it = sum(sizes) * width * max(1, queries // 8) > _SMALL * device.info.units and 32 * k <= sum(sizes)
+        worth_it = sum(sizes) * width * max(1, queries // 8) > _SMALL * device.info.units
+        worth_it &= 12 * _doubtful(width, k) <= sum(sizes)
         screened = screened and worth_it and all(segment.sketch.layout for segment in segments)
         each = 5 * width + 64 * k  # bytes for each query
         if screened:
-            each += 9 * _buckets(device, max(sizes), width, k) + 24 * _least_limit(k)
-        return cls(segments, metric, max(1, min(queries, _MAX_QUERIES, room // 2 // each)), k, screened, room)
+            each += 9 * _buckets(device, max(sizes), width, queries, k) + 24 * _least_limit(k)
+        fitting = 1 << max(1, room // 2 // each).bit_length() - 1  # a power of two fills the kernels' tiles
+        return cls(segments, metric, min(queries, _MAX_QUERIES, fitting), k, screened, room)
 
     @property
     def device(self) -> Device:
@@ -115,7 +117,8 @@ class Pass:
 
     def _screen(self, segment: Segment, unsettled: Tensor, out: Ranked | None) -> Ranked:
         plan, sketch, rows, k = self.plan, segment.sketch, len(segment.ids), min(self.plan.k, segment.count)
-        bounds = ops.scan_sketch(self.queries, sketch, _buckets(plan.device, rows, plan.width, k), segment.allowed)
+        buckets = _buckets(plan.device, rows, plan.width, plan.count, k)
+        bounds = ops.scan_sketch(self.queries, sketch, buckets, segment.allowed)
         # Beyond this many rows a query, scoring them all at once for the whole batch is quicker.
         limit = max(_least_limit(k), min(rows // min(plan.count + 1, 32), plan.room // 24 // plan.count))
         out = out or self._ranking(k)
@@ -135,10 +138,15 @@ class Pass:
         return device.empty(shape, np.float32), device.empty(shape, np.int64)
 
 
-def _buckets(device: Device, rows: int, width: int, k: int) -> int:
+def _doubtful(width: int, k: int) -> int:
+    """About how many rows the bounds leave in doubt."""
+    return (k + 10) * (4 + width // 128)
+
+
+def _buckets(device: Device, rows: int, width: int, count: int, k: int) -> int:
     """Few enough to search quickly, but so many that two doubtful rows seldom share one and all units have work."""
-    doubtful = (k + 10) * (4 + width // 128)
-    most = min(math.isqrt(rows // doubtful), rows // (96 * device.info.units), MAX_DEPTH)
+    most = min(math.isqrt(rows // _doubtful(width, k)), rows // (96 * device.info.units))
+    most = min(most, MAX_DEPTH if count > 32 else MAX_DEPTH // 2)  # short work ends more evenly
     depth = max(_MIN_DEPTH, most & -16)  # kernels take up to 16 depths at a time
     return -(-max(-(-rows // depth), k) // BUCKET_STEP) * BUCKET_STEP
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 
 import attrs
 import numpy as np
@@ -81,8 +82,14 @@ class Replay:
         self.device.call(self.device.raw_synchronize)
         scores, ids = self.scores.copy(), self.ids.copy()
         if np.count_nonzero(self.flags):
+            if not self.flags[0].any() and self.flags.any(0).all():
+                return self._unscreened(queries)
             _settle(self.plan, self.flags, queries, scores, ids, 0)
         return scores, ids
+
+    @cached_property
+    def _unscreened(self) -> "Replay":
+        return Replay(attrs.evolve(self.plan, screened=False))
 
 
 @attrs.frozen(eq=False)

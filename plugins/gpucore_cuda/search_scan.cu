@@ -21,15 +21,10 @@ DEVICE void multiply(int (&sums)[4], int4 queries, int rows_low, int rows_high) 
 #endif
 }
 
-#if __CUDA_ARCH__ < 800
-#define HINT ".L2::128B"
-#elif !defined(HINT)
-#define HINT ".L2::256B"
-#endif
-// A step uses half of a cache line, and memory is slow at serving halves, so ask for the next steps' bytes too.
+// A step uses half of a cache line, and memory is slow at serving halves, so ask for the whole.
 DEVICE int4 stream(const int4* from) {
     int4 v;
-    asm("ld.global.nc" HINT ".v4.s32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    asm("ld.global.nc.L2::128B.v4.s32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
     return v;
 }
 

@@ -116,7 +116,7 @@ def measure(device, peers, kind, rows, width, k, targets):
             name, call = peer(ops.admit_rows(vectors, True)[0], queries, k)
             calls.append(call)
         timing = (
-            {"repeat": 5 if count == 1 else 1, "rounds": 9 if count == 1 else 3, "pick": min}
+            {"repeat": 10 if count == 1 else 1, "rounds": 7 if count == 1 else 3, "pick": min}
             if on_cpu
             else {"repeat": 10 if count < 256 else 2, "rounds": 5}
         )

@@ -1,7 +1,7 @@
-"""A search's sketch at six bits a value, and its scan. Memory limits the scan, and the wider bound costs few rows.
+"""A search's sketch and its scan. Memory limits the scan, so narrow rows get six bits a value instead of eight.
 
-Rows come in blocks of 16, one to a lane. For each 16 columns a block has three words a lane. The low six bits of
-their bytes are twelve codes, plus 32; the top two bits of the three make up the other four. A block's terms are 16
+Rows come in blocks of 16, one to a lane. For each 16 columns a block has four words a lane, whose bytes are the codes
+made unsigned. At six bits it has three, and the top two bits of their bytes make up the fourth. A block's terms are 16
 biases, then 16 words with a radius and a step as their high and low bfloat16. docs/search.md gives the bound.
 """
 
@@ -14,35 +14,47 @@ from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Tile, current_form, inline, simd, task
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 
-LAYOUT = "int6"
-_ZERO = 32  # the code for 0, and the ratio of a coded row's length to its radius
+_LAYOUT = "blocks"
+_NARROW = 768  # wider rows have scores so close together that six bits leave too many in doubt
 _TINY = np.float32(2.0**-55)
 _AHEAD = 512  # words between a load and its prefetch
 
 
 @attrs.frozen
-class _Tiling:
-    queries: int
+class _Coding:
+    planes: int  # words for 16 values
+    queries: int = 1  # at a time
+
+    @property
+    def zero(self) -> int:
+        """The code for 0, and the ratio of a coded row's length to its radius."""
+        return 1 << 2 * self.planes - 1
 
 
-@ops.sketch_rows.implement(backend="cpu", when=lambda call: ops.Sketch.pays(call.vectors, bits=6))
-def as_int6(vectors: Tensor, metric: str) -> ops.Sketch:
-    device, (rows, width) = vectors.device, vectors.shape
+def _planes(vectors: Tensor) -> int:
+    return 3 if vectors.shape[1] <= _NARROW else 4
+
+
+@ops.sketch_rows.implement(
+    backend="cpu", when=lambda call: ops.Sketch.pays(call.vectors, bits=2 * _planes(call.vectors))
+)
+def as_blocks(vectors: Tensor, metric: str) -> ops.Sketch:
+    device, (rows, width), coding = vectors.device, vectors.shape, _Coding(_planes(vectors))
     centre = device.empty((2, width), name="index centre")
-    codes = device.empty((ceil_div(rows, 16), ceil_div(width, 16), 3, 16), np.uint32, "index codes")
+    codes = device.empty((ceil_div(rows, 16), ceil_div(width, 16), coding.planes, 16), np.uint32, "index codes")
     terms = device.empty((len(codes), 2, 16), np.uint32, "index terms")
     samples, mean = vectors.view()[:: ceil_div(rows, ops.Sketch.SAMPLES)], centre.view()[0]
     device.submit(lambda: np.mean(samples, 0, out=mean))
     ops.admit_rows(centre[:1], True, out=(centre[1:], device.empty(1, np.uint8)))
-    arrays = vectors, centre, codes, terms
-    device.submit(_sketch.bind(16 * len(codes), *arrays, rows, width, metric == "l2", grain=rows_at_once(width)))
-    return ops.Sketch(vectors, metric, LAYOUT, (centre, codes, terms))
+    arguments = vectors, centre, codes, terms, rows, width, metric == "l2", coding
+    device.submit(_sketch.bind(16 * len(codes), *arguments, grain=rows_at_once(width)))
+    return ops.Sketch(vectors, metric, _LAYOUT, (centre, codes, terms))
 
 
 @task
 def _sketch(
     start: int, stop: int, vectors: Pointer, centre: Pointer, codes: Pointer, terms: Pointer,
-    rows: int, width: int, l2: int,
+    rows: int, width: int, l2: int, coding: _Coding,
 ) -> None:  # fmt: skip
     slack = np.float32((width + 32) * 2.0**-22)
     for row in range(start, stop):
@@ -50,17 +62,17 @@ def _sketch(
         peaks = simd.full(_TINY, np.float32, 16)
         for i in range(0, width, 16):
             peaks = simd.maximum(peaks, simd.absolute(_centred(x, centre, i, width)))
-        step = _round_up(simd.largest(peaks) / np.float32(_ZERO - 1))
+        step = _round_up(simd.largest(peaks) / np.float32(coding.zero - 1))
 
         sums = simd.full(0, np.float32, 16, 4)
         for i in range(0, width, 16):
             y = _centred(x, centre, i, width)
             code = simd.nearest(y / step)
-            _pack(codes + row // 16 * ((width + 15) // 16 * 48) + 3 * i + row % 16, code)
+            _pack(codes + (row // 16 * ((width + 15) & -16) + i) * coding.planes + row % 16, code, coding)
             direction = simd.load(centre + width + i, 16, count=width - i)
             sums += _products(y, simd.convert(code, np.float32) * step, direction)
         along, squares, coded, residual = _totals(sums)
-        radius = simd.maximum(simd.sqrt(residual) + _TINY, (simd.sqrt(coded) + _TINY) / np.float32(_ZERO))
+        radius = simd.maximum(simd.sqrt(residual) + _TINY, (simd.sqrt(coded) + _TINY) / np.float32(coding.zero))
         at = terms + row // 16 * 32 + row % 16
         at[0] = simd.bitcast(squares * (slack - np.float32(1)) if l2 else along, np.uint32)
         at[16] = _bfloat_pair(_round_up(radius * (np.float32(1) + slack)), step)
@@ -93,20 +105,20 @@ def _totals(sums: Tile) -> tuple[Any, ...]:
 
 
 @inline
-def _pack(words: Pointer, codes: Tile) -> None:
-    *quads, last = simd.split((codes + _ZERO).astype(np.uint8).view(np.uint32), 1)
-    for plane, quad in enumerate(quads):
-        words[16 * plane] = quad | last << 6 - 2 * plane & 0xC0C0C0C0
+def _pack(words: Pointer, codes: Tile, coding: _Coding) -> None:
+    quads = simd.split((codes + coding.zero).astype(np.uint8).view(np.uint32), 1)
+    for plane, quad in enumerate(quads[: coding.planes]):
+        words[16 * plane] = quad if coding.planes == 4 else quad | quads[3] << 6 - 2 * plane & 0xC0C0C0C0
 
 
-@ops.scan_sketch.implement(backend="cpu", when=lambda call: call.sketch.layout == LAYOUT)
+@ops.scan_sketch.implement(backend="cpu", when=lambda call: call.sketch.layout == _LAYOUT)
 def by_blocks(
     queries: Tensor, sketch: ops.Sketch, buckets: int, allowed: Tensor | None, out: tuple[Tensor, ...]
 ) -> None:
     device, count, (centre, codes, terms) = queries.device, len(queries), sketch.parts
-    encoded = ops.encode_queries(queries, centre, sketch.metric, _ZERO)
-    tall = 1 if count <= 2 else 12 if current_form().lanes == 16 else 4
-    tiles = ceil_div(count, tall)
+    tall = 1 if count == 1 else 12 if current_form().lanes == 16 and count > 8 else 4
+    coding, tiles = _Coding(codes.shape[2], tall), ceil_div(count, tall)
+    encoded = ops.encode_queries(queries, centre, sketch.metric, coding.zero)
     tiled = device.empty((tiles, 4 * codes.shape[1], tall), np.int32), device.empty((tiles, 5, tall), np.float32)
     query_codes, query_terms, tiled_codes, tiled_terms = map(Tensor.view, (*encoded, *tiled))
     order = np.minimum(np.arange(tiles * tall), count - 1).reshape(tiles, tall)
@@ -114,34 +126,36 @@ def by_blocks(
     def arrange() -> None:
         tiled_codes[:] = query_codes.view(np.int32)[order].transpose(0, 2, 1)
         tiled_terms[:, :4] = query_terms[order].transpose(0, 2, 1)
-        tiled_terms[:, 4].view(np.int32)[:] = -_ZERO * query_codes.sum(1)[order]
+        tiled_terms[:, 4].view(np.int32)[:] = -coding.zero * query_codes.sum(1)[order]
 
     device.submit(arrange)
     arrays = codes.view(), terms.view(), optional(allowed, np.uint8), *tiled, *out
     sizes = len(sketch.vectors), codes.shape[1], count, buckets
-    device.submit(_scan.bind(buckets // 16, *arrays, *sizes, _Tiling(tall)))
+    device.submit(_scan.bind(buckets // 16, *arrays, *sizes, coding))
 
 
 @task
 def _scan(
     start: int, stop: int, codes: Pointer, terms: Pointer, allowed: Pointer, query_codes: Pointer, query_terms: Pointer,
-    best: Pointer, rest: Pointer, depths: Pointer, rows: int, steps: int, count: int, buckets: int, tiling: _Tiling,
+    best: Pointer, rest: Pointer, depths: Pointer, rows: int, steps: int, count: int, buckets: int, coding: _Coding,
 ) -> None:  # fmt: skip
     """An item is 16 buckets, whose rows stay in the cache while each tile of queries goes down them."""
+    stride = 16 * coding.planes
     for column in range(start, stop):
-        for first in range(0, count, tiling.queries):
+        for first in range(0, count, coding.queries):
             own_terms = query_terms + 5 * first
-            top = second = simd.full(-np.inf, np.float32, 16, tiling.queries)
-            top_depth = simd.full(0, np.int32, 16, tiling.queries)
+            top = second = simd.full(-np.inf, np.float32, 16, coding.queries)
+            top_depth = simd.full(0, np.int32, 16, coding.queries)
             for depth in range((rows - 16 * column + buckets - 1) // buckets):
                 block = depth * (buckets // 16) + column
-                words, beyond = codes + block * steps * 48, (buckets // 16 - 1) * steps * 48
+                words, beyond = codes + block * steps * stride, (buckets // 16 - 1) * steps * stride
                 simd.prefetch(terms + (block + buckets // 16) * 32, 2)
-                dots = _column(simd.cast(own_terms, np.int32), 4, tiling.queries) + simd.full(0, np.int32, 16)
+                dots = _column(simd.cast(own_terms, np.int32), 4, coding.queries) + simd.full(0, np.int32, 16)
                 for step in range(steps):
-                    ahead = 48 * step + simd.minimum(_AHEAD, 48 * steps)
-                    simd.prefetch(words + ahead + (beyond if ahead >= 48 * steps else 0), 3)
-                    dots = _add_dots(dots, words + 48 * step, query_codes + 4 * (first * steps + step * tiling.queries))
+                    ahead = stride * step + simd.minimum(_AHEAD, stride * steps)
+                    simd.prefetch(words + ahead + (beyond if ahead >= stride * steps else 0), coding.planes)
+                    own_codes = query_codes + 4 * (first * steps + step * coding.queries)
+                    dots = _add_dots(dots, words + stride * step, own_codes, coding)
 
                 bits = 0xFFFF
                 if simd.present(allowed):
@@ -151,7 +165,7 @@ def _scan(
                 top_depth = simd.where(bound > top, depth, top_depth)
                 top = simd.maximum(top, bound)
 
-            at, common = first * buckets + 16 * column, _column(own_terms, 3, tiling.queries)
+            at, common = first * buckets + 16 * column, _column(own_terms, 3, coding.queries)
             simd.store(best + at, top + common, buckets, height=count - first)
             simd.store(rest + at, second + common, buckets, height=count - first)
             simd.store(depths + at, top_depth, buckets, height=count - first)
@@ -164,13 +178,15 @@ def _column(tiled: Pointer, number: int, tall: int) -> Tile:
 
 
 @inline
-def _add_dots(dots: Tile, words: Pointer, query_codes: Pointer) -> Tile:
-    planes, tall = [simd.load(words + 16 * plane, 16) for plane in range(3)], len(dots.rows)
-    last = planes[0] >> 6 & 0x03030303 | planes[1] >> 4 & 0x0C0C0C0C | planes[2] >> 2 & 0x30303030
-    quads = [*(plane & 0x3F3F3F3F for plane in planes), last]
+def _add_dots(dots: Tile, words: Pointer, query_codes: Pointer, coding: _Coding) -> Tile:
+    quads, tall = [simd.load(words + 16 * plane, 16) for plane in range(coding.planes)], coding.queries
+    if coding.planes == 3:
+        last = quads[0] >> 6 & 0x03030303 | quads[1] >> 4 & 0x0C0C0C0C | quads[2] >> 2 & 0x30303030
+        quads = [*(quad & 0x3F3F3F3F for quad in quads), last]
     pairs = [(quad.view(np.uint8), _column(query_codes, i, tall)) for i, quad in enumerate(quads)]
-    # A lone query would wait on its one chain of sums.
-    return dots + simd.dots(dots * 0, pairs, bits=6) if tall == 1 else simd.dots(dots, pairs, bits=6)
+    if tall == 1:  # it would wait on its one chain of sums
+        return dots + simd.dots(dots * 0, pairs, 2 * coding.planes)
+    return simd.dots(dots, pairs, 2 * coding.planes)
 
 
 @inline
