@@ -132,4 +132,5 @@ def _buckets() -> Array:
     offsets, side = np.arange(-_REACH, _REACH + 1), _BUCKETS // 2
     distances, near = abs(offsets), side // 2
     far = near + np.log2(np.maximum(distances, near) / near) / math.log2(_REACH / near) * (side - near)
-    return np.where(distances < near, distances, np.minimum(far.astype(int), side - 1)) + side * (offsets > 0)
+    buckets = np.where(distances < near, distances, np.minimum(far.astype(int), side - 1))
+    return np.where(offsets > 0, side + buckets, buckets)

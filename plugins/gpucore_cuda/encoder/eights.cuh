@@ -16,7 +16,8 @@ DEVICE float gelu(float x) {
 template <int KIND> DEVICE float activated(float x) { return KIND == GELU ? gelu(x) : activate(x, KIND); }
 
 struct Eight {
-    float values[8] = {};
+    float values[8] = {-0.f, -0.f, -0.f, -0.f,
+                       -0.f, -0.f, -0.f, -0.f}; // adding to -0, unlike to 0, compiles to nothing
 
     METHOD float& operator[](int i) { return values[i]; }
 

@@ -78,18 +78,22 @@ struct Share {
     METHOD int column(int j) { return left + 32 * j + lane_index() % 4 * 8; }
     METHOD float& sum(int r, int j, int i) { return sums[r / 2][16 * j + i / 2 * 4 + r % 2 * 2 + i % 2]; }
 
-    // Each branch is free of others, so that its loads are on their way together.
+    // The residual's loads share one branch, so that they are on their way together. The bias is added even if there is
+    // none: were any sum a constant, the compiler would make each product wait for the one before.
     METHOD void start(const float* bias, const half* residual, int tokens, int outputs) {
         UNROLL for (int i = 0; i < COLUMNS; i++) sums[i % 2][i / 2] = 0;
-        if (residual) UNROLL for (int r = 0; r < 4; r++) UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
+        if (residual) {
+            UNROLL for (int r = 0; r < 4; r++) UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
                 int64_t at = (int64_t)min(row(r), tokens - 1) * outputs + min(column(j), outputs - 8);
                 Eight carried = Eight().add(*(const uint4*)(residual + at));
                 UNROLL for (int i = 0; i < 8; i++) sum(r, j, i) = carried[i];
             }
-        if (bias) UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
-                Eight biases = Eight().add(bias, min(column(j), outputs - 8));
-                UNROLL for (int r = 0; r < 4; r++) UNROLL for (int i = 0; i < 8; i++) sum(r, j, i) += biases[i];
-            }
+        }
+        UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
+            if (j % 2 == 0) __syncwarp(); // or these loads all move to the top, and the sums spill
+            Eight biases = Eight().add(bias, min(column(j), outputs - 8));
+            UNROLL for (int r = 0; r < 4; r++) UNROLL for (int i = 0; i < 8; i++) sum(r, j, i) += biases[i];
+        }
     }
 
     METHOD void finish(half* out, int tokens, int outputs) {

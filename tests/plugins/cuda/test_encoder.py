@@ -1,13 +1,14 @@
 """The encoder's tuned kernels, at the sizes where their tiles end unevenly."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from gpucore import dtypes, ops
+from gpucore import Kernel, dtypes, ops
 from gpucore.ops.encoder_attention import spans_of
 from gpucore.ops.launching import sample
 
-pytestmark = pytest.mark.gpu
 HALF = dtypes.float16
 
 
@@ -39,3 +40,18 @@ def test_attention(cuda, size, reach):
     qkv = (2 * rng.standard_normal((sum(counts), 3 * 2 * size))).astype(np.float16)
     example = ops.Example(qkv, spans_of(counts).repeat(counts, 0), 2, reach and sample(rng, (2, 2 * reach + 1)))
     assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [example]))
+
+
+def test_the_compiler_lets_hoppers_products_overlap(monkeypatch):
+    """A small change to the source can make it wait for each, which costs a quarter of the speed and nothing else."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from gpucore_cuda import toolchain
+
+    logs, fetch = [], toolchain._fetch
+    monkeypatch.setattr(toolchain, "_fetch", lambda program, _: logs.append(fetch(program, "ProgramLog")))
+    source = Path(toolchain.__file__).parent / "encoder" / "many_rows.cu"
+    Kernel.from_file(source, constants={"ACTIVATION": "GELU"}, options=["-Xptxas=-v"]).program.build(
+        toolchain.Nvrtc("sm_90")
+    )
+    assert b"many_rows" in logs[0]
+    assert b"serialized" not in logs[0]
