@@ -4,9 +4,18 @@
 // variants: QUERIES=1,4,8 LANES=8
 #include "search.cuh"
 
-#ifndef ROWS
 #define ROWS 4
+
+DEVICE int dot16(int4 a, int4 b, int sum) {
+#if defined(__OPENCL_VERSION__) && !defined(HAS_PTX) // no instruction does it, but vectors come close
+    short16 products = convert_short16(as_char16(a)) * convert_short16(as_char16(b));
+    int8 pairs = convert_int8(products.lo + products.hi); // codes stop at 127, so two products fit
+    int4 fours = pairs.lo + pairs.hi;
+    return sum + fours.x + fours.y + fours.z + fours.w;
+#else
+    return dot4(a.x, b.x, dot4(a.y, b.y, dot4(a.z, b.z, dot4(a.w, b.w, sum))));
 #endif
+}
 
 KERNEL void scan_sketch(GLOBAL const int4* RESTRICT codes, GLOBAL const uint2* RESTRICT terms,
                         OPTIONAL GLOBAL const uint8_t* RESTRICT allowed, int rows, int chunks,
@@ -31,8 +40,7 @@ KERNEL void scan_sketch(GLOBAL const int4* RESTRICT codes, GLOBAL const uint2* R
             for (int q = 0; q < QUERIES; q++) {
                 int4 v = query_codes[min(first + q, queries - 1) * chunks + chunk];
 #pragma unroll
-                for (int r = 0; r < ROWS; r++)
-                    dots[r][q] = dot4(x[r].x, v.x, dot4(x[r].y, v.y, dot4(x[r].z, v.z, dot4(x[r].w, v.w, dots[r][q]))));
+                for (int r = 0; r < ROWS; r++) dots[r][q] = dot16(x[r], v, dots[r][q]);
             }
         }
 #pragma unroll
@@ -48,6 +56,6 @@ KERNEL void scan_sketch(GLOBAL const int4* RESTRICT codes, GLOBAL const uint2* R
     }
 #pragma unroll
     for (int q = 0; q < QUERIES; q++)
-        if (lane == q % LANES && first + q < queries && bucket < buckets)
+        if (lane == 0 && first + q < queries && bucket < buckets)
             store_bucket(top[q], query_terms[first + q], (int64_t)(first + q) * buckets + bucket, best, rest, depths);
 }

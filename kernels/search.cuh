@@ -23,7 +23,9 @@ DEVICE float add_term(float sum, float a, float b) { return METRIC == L2 ? fmaf(
 DEVICE float partial_score(GLOBAL const float* a, GLOBAL const float* b, int width, int lanes) {
     int lane = threadIdx.x % lanes, whole = width & -4;
     float4 sum = make_float4(0, 0, 0, 0);
+#ifdef HAS_PTX
 #pragma unroll 4
+#endif
     for (int i = 4 * lane; i < whole; i += 4 * lanes) {
         float4 x = load4(a, i), y = load4(b, i);
         sum.x = add_term(sum.x, x.x, y.x), sum.y = add_term(sum.y, x.y, y.y);

@@ -1,6 +1,6 @@
 // The k highest of each part of each row of x [rows, width], in order, as values and labels [rows, parts, k].
 // A block takes a part. The k-th highest of `slots` interleaved maxima is a floor that few elements reach, and those
-// are sorted in shared memory. If more than ROOM reach it, the k-th highest of those that fitted is the next floor.
+// are sorted in shared memory. If ROOM or more reach it, the k-th highest of those that fitted is the next floor.
 // variants: T=float,half,bf16 ROOM=1024,4096
 #include "ranking.cuh"
 
@@ -49,12 +49,12 @@ DEVICE void sort_keys(LOCAL uint64_t* keys, int count) {
 }
 
 // `labels` stand in for positions. `counts` gives each row's length; one beyond `width` means an empty row.
-// `slots` and the block's size are powers of two, and k is below ROOM unless a part fits in ROOM.
+// `slots` and the block's size are powers of two, and 2 k is at most ROOM unless parts are shorter than ROOM.
 KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* RESTRICT labels,
                  OPTIONAL GLOBAL const int* counts, int width, int parts, int k, int slots, GLOBAL T* values,
                  GLOBAL int64_t* indices) {
     SHARED uint64_t keys[ROOM];
-    SHARED int found[1];
+    LOCAL int* found = (LOCAL int*)(keys + ROOM - 1); // borrowed, since OpenCL promises no more than 32 KiB
     int64_t row = blockIdx.x / parts;
     x += row * width;
     if (labels) labels += row * width;
@@ -78,9 +78,10 @@ KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* REST
     // Each turn sorts what the last one left: first the maxima, then the elements that reached the floor.
     int count = lanes ? slots : 0;
     for (bool done = false;;) {
-        sort_keys(keys, min(count, ROOM));
+        sort_keys(keys, count);
         if (done) break;
         uint64_t lowest = count ? higher(keys[k - 1], 1) : 1;
+        __syncthreads();
         if (threadIdx.x == 0) found[0] = 0;
         __syncthreads();
         for (uint i = first + threadIdx.x; i < end; i += BATCH * blockDim.x) {
@@ -88,11 +89,12 @@ KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* REST
 #pragma unroll
             for (int j = 0; j < BATCH; j++) {
                 int slot = batch[j] >= lowest ? atomicAdd(found, 1) : ROOM;
-                if (slot < ROOM) keys[slot] = batch[j];
+                if (slot < ROOM - 1) keys[slot] = batch[j];
             }
         }
         __syncthreads();
-        count = found[0], done = count <= ROOM;
+        done = found[0] < ROOM, count = min(found[0], ROOM - 1);
+        __syncthreads();
     }
     for (int i = threadIdx.x; i < k; i += blockDim.x) {
         uint64_t key = i < count ? keys[i] : 0;

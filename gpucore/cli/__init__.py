@@ -10,12 +10,15 @@ import gpucore
 from gpucore.core.errors import Error
 
 COMMANDS = [
+    "demo",
+    "search",
     "compile",
     "devices",
     "doctor",
     "new-backend",
     "embed",
     "validate",
+    "serve",
 ]
 
 

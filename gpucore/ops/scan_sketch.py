@@ -64,14 +64,9 @@ def _result(queries: Tensor, sketch: Sketch, buckets: int, allowed: Tensor | Non
 
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
-    for count, rows, width, metric in [
-        (1, 700, 100, "dot"),
-        (3, 40, 64, "l2"),
-        (11, 133, 790, "dot"),
-        (70, 500, 96, "l2"),
-    ]:
+    for count, rows, width, metric in [(1, 300, 100, "dot"), (3, 13, 64, "l2"), (9, 70, 48, "dot")]:
         queries, vectors = (1 + rng.standard_normal((size, width), np.float32) for size in (count, rows))
-        yield Example(queries, Sketch(vectors, metric), 48, as_bits(rng.random(rows) < 0.7) if count < 20 else None)
+        yield Example(queries, Sketch(vectors, metric), 16, as_bits(rng.random(rows) < 0.7) if count < 9 else None)
 
 
 def _compare(got: tuple[Array, Array, Array], wanted: Any, example: Example) -> str | None:

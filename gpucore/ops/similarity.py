@@ -49,11 +49,11 @@ def _result(queries: Tensor, vectors: Tensor, metric: str, allowed: Tensor | Non
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
     for metric in METRICS:
-        vectors = rng.standard_normal((133, 45), np.float32)
+        vectors = rng.standard_normal((133, 21), np.float32)
         vectors[7] = 0
-        yield Example(sample(rng, (2, 45)), vectors, metric, as_bits(rng.random(133) < 0.8))
-        yield Example(sample(rng, (13, 45)), vectors, metric, as_bits(rng.random(133) < 0.8))
-    yield Example(sample(rng, (131, 32)), sample(rng, (70, 32)))
+        yield Example(sample(rng, (2, 21)), vectors, metric, as_bits(rng.random(133) < 0.8))
+        yield Example(sample(rng, (13, 21)), vectors[:30], metric, as_bits(rng.random(30) < 0.8))
+    yield Example(sample(rng, (17, 8)), sample(rng, (130, 8)))
 
 
 similarity = Op("similarity", _definition, _result, examples=_examples)

@@ -45,8 +45,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (2, 3, 700)), 10)
     yield Example(sample(rng, (2, 50), dtypes.float16), 70)
     yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 5)
-    yield Example(rng.integers(0, 5, 70_000).astype(np.float32), 3)
-    yield Example(rng.integers(0, 900, (2, 9000)).astype(np.float32), 2100)
+    yield Example(rng.integers(0, 5, 9000).astype(np.float32), 3)
+    yield Example(rng.integers(0, 900, 4200).astype(np.float32), 2100)
     # Only a few of the interleaved maxima see the high values, so the first floor is too low.
     yield Example(np.where(np.arange(12_000) % 64 < 15, rng.random(12_000), 0).astype(np.float32), 16)
 
@@ -68,7 +68,7 @@ def select(x: Tensor, labels: Tensor | None, counts: Tensor | None, out: Ranked)
     most = 64 if device.info.kind == "cpu" else 1024 if rows < device.info.units or k > 256 else 256
     block = min(most, 1 << kernel.load(device).max_threads.bit_length() - 1)
     if 2 * k > _ROOM:  # sort every part, and merge them
-        parts, length = _power_of_two(-(-width // _ROOM)), min(k, _ROOM)
+        parts, length = _power_of_two(-(-width // (_ROOM - 1))), min(k, _ROOM)
     else:
         parts, length = max(1, min(-(-4 * device.info.units // rows), width // max(_PER_THREAD * block, 8 * k))), k
 

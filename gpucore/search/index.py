@@ -1,7 +1,8 @@
 """`Index`."""
 
 import threading
-from typing import Any, Literal, Self, overload
+from collections.abc import Callable
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -10,10 +11,9 @@ from gpucore import ops
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
-from gpucore.core.tensor import Tensor
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
-from gpucore.registry import current, pick
+from gpucore.registry.picking import resolve
 from gpucore.search import segments, storage
 from gpucore.search.inputs import Matrix, as_ids, as_mask, as_matrix, fill, refuse_faults
 from gpucore.search.searching import Snapshot, search
@@ -30,7 +30,7 @@ class Index:
     def __init__(self, vectors: Any, metric: str = "cosine", device: Device | str | None = None) -> None:
         expect_metric(metric)
         self.metric = metric
-        self.device = device if isinstance(device, Device) else current() if device is None else pick(device)
+        self.device = resolve(device)
         matrix, _ = as_matrix(vectors, self.device, "vectors", None)
         self.width: int = matrix.shape[1]
         self._snapshot = Snapshot(metric)
@@ -50,20 +50,20 @@ class Index:
         """The ids of all rows, ascending."""
         return np.concatenate([np.empty(0, np.int64), *(segment.live_ids() for segment in self._snapshot.segments)])
 
-    @overload
     def search(
-        self, queries: Any, k: int = 10, *, where: Any = None, on_device: Literal[False] = False
-    ) -> tuple[Array, Array]: ...
-    @overload
-    def search(
-        self, queries: Any, k: int = 10, *, where: Any = None, on_device: Literal[True]
-    ) -> tuple[Tensor, Tensor]: ...
-    def search(self, queries: Any, k: int = 10, *, where: Any = None, on_device: bool = False) -> tuple[Matrix, Matrix]:
+        self,
+        queries: Any,
+        k: int = 10,
+        *,
+        where: Any = None,
+        on_device: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> tuple[Any, Any]:
         """Float32 scores and int64 ids, both [queries, k], nearest first; for one vector, both [k].
 
         "l2" scores are squared distances. Among equal scores the lowest id is first. With fewer than k rows, all come
         back. `where` limits the search to a list of ids, or to those that are true in a mask of length `next_id`.
-        With `on_device`, the results are tensors.
+        With `on_device`, the results are tensors instead of arrays. `progress` gets the size of each finished batch.
         """
         snapshot, k = self._snapshot, expect_count("k", k, 1)
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
@@ -73,13 +73,13 @@ class Index:
         shape = len(matrix), min(k, snapshot.count)
 
         found: tuple[Matrix, Matrix] | None = None
-        if all(shape) and isinstance(matrix, np.ndarray) and not on_device:
+        if all(shape) and isinstance(matrix, np.ndarray) and not (on_device or progress):
             found = snapshot.replay(matrix, shape[1])
         if found is None:
             empty: Any = self.device.empty if on_device else np.empty
             found = empty(shape, np.float32), empty(shape, np.int64)
             if all(shape):
-                search(snapshot.segments, self.metric, matrix, *found)
+                search(snapshot.segments, self.metric, matrix, *found, progress=progress)
         return (found[0][0], found[1][0]) if lone else found
 
     def add(self, vectors: Any) -> Array:

@@ -1,7 +1,7 @@
 """A search from its queries to its results: batches, the second try for unsettled queries, and replays."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import attrs
@@ -20,7 +20,13 @@ _SHAPES = 64
 
 
 def search(
-    segments: Sequence[Segment], metric: str, queries: Matrix, scores: Matrix, ids: Matrix, screened: bool = True
+    segments: Sequence[Segment],
+    metric: str,
+    queries: Matrix,
+    scores: Matrix,
+    ids: Matrix,
+    screened: bool = True,
+    progress: Callable[[int], object] | None = None,
 ) -> None:
     """Fill `scores` and `ids`, which are [queries, k] on the host or on the device."""
     plan = Plan.of(segments, metric, len(queries), scores.shape[1], screened)
@@ -39,6 +45,8 @@ def search(
             assert not isinstance(scores, Tensor) and not isinstance(ids, Tensor)
             scores[span], ids[span], flags = batch.unpack(batch.report.numpy())
         _settle(plan, flags, given, scores[span], ids[span], start)
+        if progress:
+            progress(len(given))
 
 
 def _settle(plan: Plan, flags: Array, queries: Matrix, scores: Matrix, ids: Matrix, first: int) -> None:

@@ -1,5 +1,6 @@
 """The saved index. docs/search.md describes the format."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -71,6 +72,15 @@ def load(path: PathLike) -> Saved:
     if (np.diff(ids, prepend=-1, append=int(next_id)) <= 0).any():
         raise FileFormat(f"{path} is damaged: its ids must ascend from 0 and stay below next_id")
     return Saved(metric, int(next_id), ids, vectors)
+
+
+def looks_saved(path: Path) -> bool:
+    """Whether a file starts as safetensors does. It does not touch a pipe, which can be read only once."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(9)[4:] == b"\0\0\0\0{"
+    return False
 
 
 def _seed(metadata: Mapping[str, str], shape: tuple[int, ...]) -> int:
