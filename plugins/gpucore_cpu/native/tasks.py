@@ -67,7 +67,7 @@ class Task:
         self.bind(count, *arguments, grain=grain)()
 
 
-def _pack(arguments: Iterable[Any], slots: list[int], kept: list[object]) -> list[Any]:
+def _pack(arguments: Iterable[Any], slots: list[Any], kept: list[object]) -> list[Any]:
     """Add the arguments' slots and what owns their memory, and give their kinds as `bridge.to_llvm` takes them."""
     kinds = []
     for argument in arguments:

@@ -59,7 +59,7 @@ class _Pool:
         python = ctypes.pythonapi
         give_way = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
         functions = give_way, python.PyThread_acquire_lock, python.PyThread_release_lock
-        self.board[[_YIELD, _ACQUIRE, _RELEASE]] = [ctypes.cast(each, ctypes.c_void_p).value for each in functions]
+        self.board[[_YIELD, _ACQUIRE, _RELEASE]] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
         self.board[_SEATS::2] = [new_lock() for _ in range(thread_count())]
         self.board[_THREADS] = thread_count()

@@ -10,7 +10,7 @@ from gpucore import Tensor, ops
 from gpucore.plugin import Array
 from gpucore_cpu.native import Pointer, Step, Tile, inline, simd, task
 from gpucore_cpu.ops.common import ceil_div, rows_at_once, workspace
-from gpucore_cpu.ops.layouts import HALF_SUMS, QUANTIZED_RECORD, SCALE, SUM, Record
+from gpucore_cpu.ops.layouts import QUANTIZED_RECORD, SCALED_SUMS, SCALED_TOTAL, SCALES, SUMS, Record
 from gpucore_cpu.ops.norm import Scaling, moments, normalized
 
 
@@ -52,11 +52,13 @@ def _write(record: Record, target: Pointer, values: Tile) -> None:
     if record != QUANTIZED_RECORD:
         simd.store(target, values)
         return
+    halves = simd.stack(simd.split(values, 16))
     # Sizes compare as integers, among which NaN is the largest. So it reaches the scale, and the result.
-    largest = simd.largest(simd.absolute(values).view(np.int32)).view(np.float32)
-    codes = simd.nearest(values * (127 / simd.maximum(largest, 1e-30)))
-    simd.store(simd.cast(target, np.int8), codes)
-    target[SCALE] = largest * (1 / 127)
-    low, high = (-simd.total(half) for half in simd.split(codes, 16))
-    words = simd.cast(target, np.int32)
-    words[SUM], words[HALF_SUMS], words[HALF_SUMS + 1] = low + high, low, high
+    largest = simd.largest(simd.absolute(halves).view(np.int32)).view(np.float32)
+    codes, scales = simd.nearest(halves * (127 / simd.maximum(largest, 1e-30))), largest * (1 / 127)
+    sums = -simd.total(codes)
+    simd.store(simd.cast(target, np.int8), codes, 16)
+    simd.store(target + SCALES, scales, 1)
+    simd.store(simd.cast(target + SUMS, np.int32), sums, 1)
+    simd.store(target + SCALED_SUMS, scaled := scales * sums, 1)
+    target[SCALED_TOTAL] = scaled[0] + scaled[1]

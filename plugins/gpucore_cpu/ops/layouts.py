@@ -26,8 +26,10 @@ class Record:
 
 
 FLOAT_RECORD = Record(16, 16)
-QUANTIZED_RECORD = Record(32, 12)  # 32 int8, their float32 scale, and minus the int32 sums of all and of each half
-SCALE, SUM, HALF_SUMS = 8, 9, 10
+# 32 int8. Then for each half of them: a float32 scale, minus their int32 sum, and that times the scale. Then the last
+# for both together. With one scale for all 32, the outliers of real models cost twice the error.
+QUANTIZED_RECORD = Record(32, 16)
+SCALES, SUMS, SCALED_SUMS, SCALED_TOTAL = 8, 10, 12, 14
 
 
 @attrs.frozen(cache_hash=True)
@@ -153,18 +155,20 @@ class Quantized:
         if signed:
             vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
         pairs = [(codes, simd.load(words + index, 1, height, stride)) for index, codes in enumerate(vectors)]
-        size, terms = 8 // len(groups), []
-        for index, (scale, offset) in enumerate(groups):
-            negated = simd.load(words + (SUM if size == 8 else HALF_SUMS + index), 1, height, stride)
-            negated = negated.expand(self.width, height)
-            products = simd.dots(negated * zero, pairs[size * index :][:size], 8 if scheme.table else scheme.bits)
-            terms.append((products.astype(np.float32), scale))
+        bits, halves = 8 if scheme.table else scheme.bits, []
+        for half in range(2):
+            start = (simd.load(words + SUMS + half, 1, height, stride).expand(self.width, height)) * zero
+            products = simd.dots(start, pairs[4 * half : 4 * half + 4], bits).astype(np.float32)
+            halves.append((products, simd.load(records + SCALES + half, 1, height, stride)))
+        if len(groups) == 1:
+            terms = [(simd.fma(halves[0][0], halves[0][1], halves[1][0] * halves[1][1]), SCALED_TOTAL)]
+        else:
+            terms = [(products * scale, SCALED_SUMS + half) for half, (products, scale) in enumerate(halves)]
+        for (term, negated), (scale, offset) in zip(terms, groups, strict=True):
+            sums = simd.fma(term, scale, sums)
             if offset is not None:
-                terms.append((negated.astype(np.float32), offset))
-        total = functools.reduce(
-            lambda acc, term: simd.fma(term[0], term[1], acc), terms[1:], terms[0][0] * terms[0][1]
-        )
-        return simd.fma(total, simd.load(records + SCALE, 1, height, stride), sums)
+                sums = simd.fma(simd.load(records + negated, 1, height, stride), offset, sums)
+        return sums
 
     def copy_row(self, target: Pointer, panel: Pointer, step: Tile, lane: Tile, scale: Tile) -> None:
         vectors, groups = self._read(panel, step)

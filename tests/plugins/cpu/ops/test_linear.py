@@ -24,7 +24,7 @@ def weight(cpu, rng, shape, dtype):
 
 def roundable(rng, tokens, depth):
     """Activations that int8 holds exactly, so that quantised kernels must be as exact as float ones."""
-    codes = rng.integers(-127, 128, (tokens, -(-depth // 32), 32))
+    codes = rng.integers(-127, 128, (tokens, -(-depth // 16), 16))
     codes[..., 5] = 127
     return (codes * rng.uniform(0.001, 0.02, (*codes.shape[:2], 1))).reshape(tokens, -1)[:, :depth].astype(np.float32)
 
