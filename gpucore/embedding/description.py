@@ -167,6 +167,7 @@ def describe(folder: Folder) -> Description:
 
 def _modules(folder: Folder) -> list[tuple[str, str]]:
     """The kind and subfolder of each step."""
+    folder.find("config.json")  # a hub's cache can note that a file is absent only once it holds another
     if not (path := folder.find("modules.json")):
         return [("Transformer", "")]
     if not isinstance(listed := read_json(path), list):

@@ -158,12 +158,13 @@ def _path(name: PathLike) -> Path:
 def _hub_file(repo: str, name: str) -> Path | None:
     # The cache's layout is documented. Looking there ourselves saves importing an HTTP client at every start.
     cache = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    if (main := cache / "refs" / "main").is_file():
-        commit = main.read_text().strip()
-        if (cached := cache / "snapshots" / commit / name).is_file():
-            return cached
-        if (cache / ".no_exist" / commit / name).is_file():
-            return None
+    main = cache / "refs" / "main"
+    commit = main.read_text().strip() if main.is_file() else ""
+    snapshot, absent = cache / "snapshots" / commit, cache / ".no_exist" / commit / name
+    if commit and (snapshot / name).is_file():
+        return snapshot / name
+    if commit and absent.is_file():
+        return None
 
     hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
     try:
@@ -173,5 +174,11 @@ def _hub_file(repo: str, name: str) -> Path | None:
         reply = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(reply, "response", None), "status_code", None)
         if status == 404 and not isinstance(reply, errors.RepositoryNotFoundError):
+            if commit:  # the library notes this for the hub itself, but not for a mirror
+                with contextlib.suppress(OSError):
+                    absent.parent.mkdir(parents=True, exist_ok=True)
+                    absent.touch()
             return None
+        if commit and (snapshot / ".gitattributes").is_file() and isinstance(error, errors.LocalEntryNotFoundError):
+            return None  # offline, with the whole repository in the cache: nothing else fetches that file
         raise FileFormat(f"{repo} is not on disk, and fetching its {name} from the hub failed: {error}") from error

@@ -68,6 +68,19 @@ def test_a_hub_file_is_fetched_once_and_then_needs_no_client(hub):
     assert hub.requests == requests
 
 
+def test_offline_a_file_is_absent_only_if_that_is_known(hub, tmp_path):
+    cache = tmp_path / "hub/models--acme--mirror"
+    for name, content in {"refs/main": "abc", "snapshots/abc/config.json": "{}"}.items():
+        (cache / name).parent.mkdir(parents=True)
+        (cache / name).write_text(content)
+    find = "print(Folder.of('acme/mirror').find('{}'))".format
+    offline = "os.environ['HF_HUB_OFFLINE'] = '1'; "
+    assert hub.run(find("asked")) == hub.run(offline + find("asked")) == "None"
+    assert "from the hub failed" in hub.run(offline + find("unasked"))
+    (cache / "snapshots/abc/.gitattributes").touch()
+    assert hub.run(offline + find("unasked")) == "None"
+
+
 def test_hub_failures_are_named(hub):
     assert "x is missing from the hub repository acme/mirror" in hub.run("Folder.of('acme/mirror').file('x')")
     code = "\ntry: Folder.of('acme/typo').find('x')\nexcept ValueError as error: print(error)"
