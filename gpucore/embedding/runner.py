@@ -89,9 +89,9 @@ class Runner:
         return vectors
 
     def _describe(self, tokens: Tokens, skip: int, ids: Array, positions: Array, spans: Array, pooled: Array) -> None:
-        """Fill in a `Batch` on the host. The ids and positions that pad it may be anything."""
+        """Fill in a `Batch` on the host."""
         count, texts, bounds = len(tokens.ids), len(tokens.counts), spans_of(tokens.counts)
-        ids[:count] = tokens.ids
+        ids[:count], ids[count:], positions[count:] = tokens.ids, 0, 0
         spans[:count], spans[count:] = bounds.repeat(tokens.counts, 0), self._alone[count : len(ids)]
         pooled[:texts], pooled[texts:] = bounds, 0
         if skip:

@@ -42,13 +42,14 @@ def test_attention(cuda, size, reach):
     assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [example]))
 
 
-def test_the_compiler_lets_hoppers_products_overlap(monkeypatch):
+def test_the_compiler_lets_hoppers_products_overlap(monkeypatch, tmp_path):
     """A small change to the source can make it wait for each, which costs a quarter of the speed and nothing else."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from gpucore_cuda import toolchain
 
     logs, fetch = [], toolchain._fetch
-    monkeypatch.setattr(toolchain, "_fetch", lambda program, _: logs.append(fetch(program, "ProgramLog")))
+    monkeypatch.setattr(toolchain, "_fetch", lambda program, _: logs.append(fetch(program, "ProgramLog")) or b"binary")
+    monkeypatch.setenv("GPUCORE_CACHE_DIR", str(tmp_path))
     source = Path(toolchain.__file__).parent / "encoder" / "many_rows.cu"
     Kernel.from_file(source, constants={"ACTIVATION": "GELU"}, options=["-Xptxas=-v"]).program.build(
         toolchain.Nvrtc("sm_90")
