@@ -1,0 +1,96 @@
+"""The routes."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gpucore.core.errors import InvalidArgument, UnsupportedModel, suggest
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.serve.access import Guard, has_key
+from gpucore.serve.completions import CompletionService
+from gpucore.serve.embeddings import EmbeddingService
+from gpucore.serve.endpoint import Endpoint, Handler
+from gpucore.serve.health import HealthCheck
+from gpucore.serve.metrics import Metrics
+from gpucore.serve.responses import Failure, Json
+from gpucore.serve.service import Service
+from gpucore.serve.settings import Settings
+
+
+class App:
+    """Making one warms its models."""
+
+    def __init__(self, llm: LLM | None, embedder: Embedder | None, settings: Settings, public: bool) -> None:
+        if not (llm or embedder):
+            raise InvalidArgument("there is nothing to serve; give a language model, an embedder or both")
+        self._llm, self._settings, self._metrics, self._created = llm, settings, Metrics(), int(time.time())
+        self.services: list[Service[Any, Any]] = []
+        self._routes = [
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/health", self._health),
+            Route("/metrics", self._figures),
+        ]
+        if llm:
+            text = CompletionService(llm, settings, self._metrics)
+            self._add(text, {"/v1/completions": text.complete, "/v1/chat/completions": text.chat})
+        if embedder:
+            vectors = EmbeddingService(embedder, settings, self._metrics)
+            self._add(vectors, {"/v1/embeddings": vectors.answer})
+        self._check = HealthCheck(self.services)
+
+        middleware = [Middleware(Guard, settings, public)]
+        if origins := settings.allow_origins:  # outermost, as a browser's preflight carries no key
+            middleware.insert(0, Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"]))
+        self.asgi = Starlette(False, self._routes, middleware, {HTTPException: self._no_route}, self._lifespan)
+
+    def _add(self, service: CompletionService | EmbeddingService, handlers: dict[str, Handler]) -> None:
+        service.warm()
+        service.model.check_residency()
+        self.services.append(service)
+        self._routes += [Route(path, Endpoint(path, service, handlers[path]), methods=["POST"]) for path in handlers]
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            for service in self.services:
+                stack.enter_context(service.running())
+            yield
+
+    def _cards(self) -> dict[str, dict[str, Any]]:
+        card = {"object": "model", "created": self._created, "owned_by": "gpucore"}
+        return {service.name: {"id": service.name, **card} for service in self.services}
+
+    async def _models(self, _: Request) -> Response:
+        return Json({"object": "list", "data": list(self._cards().values())})
+
+    async def _model(self, request: Request) -> Response:
+        name, cards = request.path_params["name"], self._cards()
+        if name not in cards:
+            return Failure(404, UnsupportedModel(suggest("model", name, cards)), "model").response()
+        return Json(cards[name])
+
+    async def _health(self, request: Request) -> Response:
+        """Probes need no key, but without it they learn only the status."""
+        report = await self._check.report() | {"errors": dict(self._metrics.errors)}
+        status = report["status"]
+        shown = report if has_key(request.headers, self._settings) else {"status": status}
+        return Json(shown, 200 if status == "ok" else 503)
+
+    async def _figures(self, _: Request) -> Response:
+        return self._metrics.response(self._check.devices, self._llm)
+
+    async def _no_route(self, request: Request, error: Any) -> Response:
+        known = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in self._routes)
+        missing = InvalidArgument(f"there is no {request.method} {request.scope['path']}; this server has {known}")
+        return Json(Failure(error.status_code, missing).body(), error.status_code, error.headers)

@@ -1,0 +1,115 @@
+"""/v1/completions and /v1/chat/completions."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from gpucore.core.errors import InvalidArgument
+from gpucore.llm import LLM, Generation
+from gpucore.serve.bodies import ChatBody, CompletionBody
+from gpucore.serve.relay import Choice, Piece, relay
+from gpucore.serve.replies import ChatReply, Reply, TextReply
+from gpucore.serve.responses import Json, event
+from gpucore.serve.service import Service, check_size
+
+_CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer prompt need not be tokenised to be refused
+
+
+class CompletionService(Service[LLM, Choice]):
+    def warm(self) -> None:
+        """Run each size of batch and prompt that may have kernels of its own."""
+        llm, on_cpu = self.model, self.model.device.info.kind == "cpu"
+        if llm.tokenizer.chat_template:
+            with contextlib.suppress(InvalidArgument):  # a template may insist on other messages
+                llm.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+        batches = [(count, 2) for count in ((1, 4) if on_cpu else (1, 2, 4, 8, 16, 24, 32, 48, 64))]
+        prompts = [(1, length) for length in ((24,) if on_cpu else (24, 48, 100, 200, 600, 2100))]
+        for first, (count, length) in enumerate(batches + prompts):
+            ids = [(first + at) % len(llm.tokenizer) for at in range(min(length, llm.context))]
+            for options in ({}, {"temperature": 1.0, "top_p": 0.9, "logprobs": 5}):
+                llm.generate_batch([ids] * min(count, llm.plan.max_sequences), max_tokens=3, ignore_eos=True, **options)
+
+    def work(self) -> None:
+        relay(self.inbox)
+
+    async def complete(self, data: bytes, held: contextlib.ExitStack) -> Response:
+        def encode() -> list[list[int]]:
+            return [tokenizer.encode(each, add_special=True) if isinstance(each, str) else each for each in prompts]
+
+        body, tokenizer = CompletionBody.parse(data), self.model.tokenizer
+        self.check_name(body)
+        prompts = body.prompts
+        self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, held)
+        return await self._answer(TextReply(body, self.name, tokenizer), await asyncio.to_thread(encode), held)
+
+    async def chat(self, data: bytes, held: contextlib.ExitStack) -> Response:
+        body, tokenizer = ChatBody.parse(data), self.model.tokenizer
+        self.check_name(body)
+        check_size("messages", len(body.messages), self.settings.max_inputs, "messages")
+        messages = [message.plain() for message in body.messages]
+        self._admit("messages", sum(len(message["content"]) for message in messages), body.n, held)
+        ids = await asyncio.to_thread(tokenizer.encode_chat, messages)
+        return await self._answer(ChatReply(body, self.name, tokenizer), [ids], held)
+
+    def _admit(self, field: str, characters: int, choices: int, held: contextlib.ExitStack) -> None:
+        check_size(field, characters, _CHARACTERS_A_TOKEN * self.model.context, "characters")
+        check_size("n", choices, self.settings.max_queue, "choices in all")
+        held.enter_context(self.places(choices - 1))  # the request has one already
+
+    async def _answer(self, reply: Reply, prompts: list[list[int]], held: contextlib.ExitStack) -> Response:
+        body, pieces = reply.body, asyncio.Queue[Piece]()
+        generations = [
+            held.enter_context(self.model.generate(ids, **body.options(sample)))
+            for ids, sample in itertools.product(prompts, range(body.n))
+        ]
+        held.callback(self._count, generations, body.n)
+        for index, generation in enumerate(generations):
+            self.inbox.put(Choice(index, generation, pieces, body.stream))
+
+        choices = _choices(reply, pieces, len(generations))
+        if body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_events(reply, choices, generations), 200, headers, "text/event-stream")
+        whole = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
+        return Json({**reply.head, "choices": whole, "usage": _usage(generations, body.n)})
+
+    def _count(self, generations: list[Generation], samples: int) -> None:
+        usage = _usage(generations, samples)
+        for kind in ("prompt", "completion"):
+            self.metrics.tokens.labels(kind).inc(usage[f"{kind}_tokens"])
+
+
+async def _choices(reply: Reply, pieces: asyncio.Queue[Piece], unfinished: int) -> AsyncIterator[dict[str, Any]]:
+    while unfinished:
+        piece = await pieces.get()
+        if piece.error:
+            raise piece.error
+        unfinished -= piece.finish_reason is not None
+        yield reply.choice(piece)
+
+
+async def _events(
+    reply: Reply, choices: AsyncIterator[dict[str, Any]], generations: list[Generation]
+) -> AsyncIterator[bytes]:
+    async for choice in choices:
+        yield event({**reply.head, "choices": [choice]})
+    if reply.body.stream_options.include_usage:
+        yield event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)})
+    yield b"data: [DONE]\n\n"
+
+
+def _usage(generations: list[Generation], samples: int) -> dict[str, Any]:
+    """A prompt counts once, however many samples it has."""
+    prompt = sum(generation.prompt_tokens for generation in generations[::samples])
+    cached = sum(generation.cached_tokens for generation in generations[::samples])
+    completion = sum(generation.completion_tokens for generation in generations)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

@@ -1,0 +1,83 @@
+"""/v1/embeddings. Requests that arrive while the model is busy run together as its next call."""
+
+import asyncio
+import base64
+import contextlib
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from gpucore.core.errors import FeatureNotSupported, InferenceFailed, InvalidArgument
+from gpucore.embedding import Embedder, Embeddings
+from gpucore.serve.bodies import EmbeddingBody
+from gpucore.serve.responses import Failure, Json
+from gpucore.serve.service import Service, check_size
+
+_FULL_CALL = 2048  # texts; no more requests join a call that has so many
+
+
+class _Job(NamedTuple):
+    texts: list[str]
+    result: Future[Embeddings]  # cancelled if the client leaves
+
+
+class EmbeddingService(Service[Embedder, _Job]):
+    def warm(self) -> None:
+        """Loading has run single texts. A batch may take other kernels."""
+        self.model.embed(["warm " * 40] * (4 if self.model.device.info.kind == "cpu" else 512))
+
+    async def answer(self, data: bytes, _: contextlib.ExitStack) -> Response:
+        body, model = EmbeddingBody.parse(data), self.model
+        self.check_name(body)
+        if body.dimensions not in (None, model.dimensions):
+            only = f"{self.name} gives {model.dimensions} dimensions, not {body.dimensions}"
+            raise Failure(400, FeatureNotSupported(only), "dimensions")
+        job = _Job([body.input] if isinstance(body.input, str) else body.input, Future())
+        check_size("input", len(job.texts), self.settings.max_inputs, "texts")
+        self.inbox.put(job)
+        result = await asyncio.wrap_future(job.result)
+
+        if result.truncated.any() and not (self.settings.truncate if body.truncate is None else body.truncate):
+            long = (
+                f"text {result.truncated.argmax()} is over the {model.max_tokens} tokens that {self.name} reads; "
+                'split it, or have it cut with "truncate": true or the server\'s --truncate'
+            )
+            raise Failure(400, InvalidArgument(long), "input")
+        tokens, vectors = int(result.tokens.sum()), result.vectors
+        self.metrics.tokens.labels("embedded").inc(tokens)
+        packed = body.encoding_format == "base64"
+        rows = [base64.b64encode(row.data).decode() for row in vectors.astype("<f4")] if packed else vectors
+        listed = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return Json({"object": "list", "model": self.name, "data": listed, "usage": usage})
+
+    def work(self) -> None:
+        jobs: list[_Job] = []
+        while job := self.inbox.get():
+            if not job.result.cancelled():
+                jobs.append(job)
+            if jobs and (self.inbox.empty() or sum(len(job.texts) for job in jobs) >= _FULL_CALL):
+                self._run(jobs)
+                jobs = []
+
+    def _run(self, jobs: list[_Job]) -> None:
+        def stop_if_abandoned(_: int) -> None:
+            if all(job.result.cancelled() for job in jobs):
+                raise CancelledError
+
+        try:
+            whole = self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned)
+        except Exception as error:
+            for job in jobs:
+                if len(jobs) > 1 and isinstance(error, InferenceFailed):
+                    self._run([job])  # one client's text must not fail another's
+                else:
+                    with contextlib.suppress(InvalidStateError):
+                        job.result.set_exception(error)
+            return
+        done = 0
+        for job in jobs:
+            rows = slice(done, done := done + len(job.texts))
+            with contextlib.suppress(InvalidStateError):
+                job.result.set_result(Embeddings(whole.vectors[rows], whole.tokens[rows], whole.truncated[rows]))

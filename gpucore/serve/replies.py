@@ -1,0 +1,81 @@
+"""The shapes of a completion and of a chat completion, whole or in chunks."""
+
+import secrets
+import time
+from collections import Counter
+from typing import Any, ClassVar
+
+from gpucore.llm import Token, Tokenizer
+from gpucore.serve.bodies import GenerationBody
+from gpucore.serve.relay import Piece
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply:
+    prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # whole, and streamed
+
+    def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
+        self.body, self._tokenizer = body, tokenizer
+        self.head = {
+            "id": f"{self.prefix}-{secrets.token_hex(12)}",
+            "object": self.objects[body.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.written: Counter[int] = Counter()  # characters, by choice
+
+    def choice(self, piece: Piece) -> dict[str, Any]:
+        text, logprobs = "".join([token.text for token in piece.tokens]), None
+        if self.body.alternatives is not None:
+            ends = () if self.body.ignore_eos else self._tokenizer.end_ids
+            logprobs = self.logprobs([token for token in piece.tokens if token.id not in ends], piece.choice)
+        content = self.content(text, first=piece.choice not in self.written)
+        self.written[piece.choice] += len(text)
+        return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+    def content(self, text: str, first: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def scored(self, token: Token) -> list[tuple[str, float]]:
+        """The token and then its alternatives, each as it reads in the middle of a text."""
+        pairs = (token.id, token.logprob), *token.alternatives
+        return [(self._tokenizer.decode([id], after=[id]), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
+
+
+class TextReply(Reply):
+    prefix, objects = "cmpl", ("text_completion", "text_completion")
+
+    def content(self, text: str, first: bool) -> dict[str, Any]:
+        return {"text": text}
+
+    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+        rows, offsets = list(map(self.scored, tokens)), [self.written[choice]]
+        for token in tokens:
+            offsets.append(offsets[-1] + len(token.text))
+        return {
+            "tokens": [row[0][0] for row in rows],
+            "token_logprobs": [row[0][1] for row in rows],
+            "top_logprobs": [dict(sorted(row, key=lambda pair: pair[1])) for row in rows],  # the likeliest wins a name
+            "text_offset": offsets[:-1],
+        }
+
+
+class ChatReply(Reply):
+    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def content(self, text: str, first: bool) -> dict[str, Any]:
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        return {"delta" if self.body.stream else "message": message}
+
+    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+        rows = ([_entry(*pair) for pair in self.scored(token)] for token in tokens)
+        return {"content": [chosen | {"top_logprobs": others} for chosen, *others in rows]}
+
+
+def _entry(text: str, logprob: float) -> dict[str, Any]:
+    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}

@@ -1,0 +1,101 @@
+"""`Server`: a port, and uvicorn on it."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import attrs
+import uvicorn
+
+from gpucore.core.errors import InvalidArgument, NotInitialized, suggest
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.serve.access import is_loopback
+from gpucore.serve.app import App
+from gpucore.serve.settings import Settings
+
+_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that none reuses one as we close it
+
+
+class Server:
+    """Takes its port at once, so that a bad one fails before any model loads, and listens only when they are warm.
+
+    The keywords are the fields of `Settings`. A server runs once.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        if unknown := settings.keys() - (known := attrs.fields_dict(Settings)):
+            raise InvalidArgument(suggest("setting", min(unknown), known))
+        self.settings = Settings(**settings)
+        with self._explaining():
+            found = socket.getaddrinfo(self.settings.host, self.settings.port, proto=socket.IPPROTO_TCP)
+            family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        host = str(address[0])
+        self._public = not is_loopback(host)
+        if self._public and self.settings.api_key is None:
+            raise InvalidArgument(
+                f"other machines could reach {self.settings.host}, so it needs an API key; set GPUCORE_API_KEY"
+            )
+        with self._explaining(), contextlib.ExitStack() as undo:
+            self._socket = undo.enter_context(socket.socket(family, kind, protocol))
+            if os.name == "posix":  # elsewhere this would let two servers share the port
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.bind(address)
+            undo.pop_all()
+        self.port: int = self._socket.getsockname()[1]
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        self.models: list[str] = []  # as clients name them, once it runs
+
+    def run(
+        self, llm: LLM | None = None, embedder: Embedder | None = None, ready: Callable[[], object] = lambda: None
+    ) -> None:
+        """Serve until SIGINT or SIGTERM, finish the requests in hand, then pass the signal on to its old handler."""
+        with self._socket:
+            server = self._listen(llm, embedder)
+            ready()
+            server.run([self._socket])
+
+    @contextlib.contextmanager
+    def running(self, llm: LLM | None = None, embedder: Embedder | None = None) -> Iterator[Self]:
+        """Serve from another thread until the block ends, then finish the requests in hand."""
+        with self._socket:
+            server = self._listen(llm, embedder)
+            thread = threading.Thread(target=server.run, args=([self._socket],), name="gpucore-serve", daemon=True)
+            thread.start()
+            try:
+                yield self
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    def _listen(self, llm: LLM | None, embedder: Embedder | None) -> uvicorn.Server:
+        if self._socket.fileno() < 0:
+            raise NotInitialized("this server has already run; make another")
+        app = App(llm, embedder, self.settings, self._public)
+        self.models = [service.name for service in app.services]
+        config = uvicorn.Config(
+            app.asgi,
+            loop="asyncio",  # it lets go of the GIL at every write
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=self.settings.drain_seconds,
+        )
+        with self._explaining():
+            self._socket.listen(config.backlog)
+        return uvicorn.Server(config)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            where = f"port {self.settings.port} of {self.settings.host!r}"
+            raise InvalidArgument(f"cannot listen on {where}: {error}; choose another") from error

@@ -1,0 +1,68 @@
+"""What serving either kind of model takes: its name, its queue, and the thread that runs it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+from gpucore.core.errors import BudgetExceeded, InvalidArgument, MockDevice, UnsupportedModel
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.serve.bodies import Body
+from gpucore.serve.metrics import Metrics
+from gpucore.serve.responses import Failure
+from gpucore.serve.settings import Settings
+
+Model = TypeVar("Model", LLM, Embedder)
+Job = TypeVar("Job")
+
+
+class Service(Generic[Model, Job]):
+    """The event loop never waits for a device: it puts jobs in `inbox`, and `work` does them on another thread."""
+
+    def __init__(self, model: Model, settings: Settings, metrics: Metrics) -> None:
+        if model.device.info.mock:
+            raise MockDevice(f"{model.device.id} is simulated, so it cannot serve; load the model on a real device")
+        self.model: Model = model
+        self.settings, self.metrics = settings, metrics
+        path = Path(model.name).expanduser()  # clients need not learn where its files are
+        self.name = path.absolute().name.removesuffix(".gguf") if path.exists() else model.name
+        self.queued = 0
+        self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the thread
+        metrics.queued.labels(self.name).set_function(lambda: self.queued)
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self.work, name=f"gpucore-{self.name}", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self.inbox.put(None)
+            thread.join()
+
+    @contextlib.contextmanager
+    def places(self, count: int) -> Iterator[None]:
+        """Hold places in the queue."""
+        if self.queued + count > self.settings.max_queue:
+            full = f"{self.name} has {self.queued} of its {self.settings.max_queue} places in use; try again shortly"
+            raise Failure(429, BudgetExceeded(full))
+        self.queued += count
+        try:
+            yield
+        finally:
+            self.queued -= count
+
+    def check_name(self, body: Body) -> None:
+        if body.model not in (None, self.name, self.model.name):
+            raise Failure(404, UnsupportedModel(f"this route serves {self.name!r}, not {body.model!r}"), "model")
+
+
+def check_size(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise Failure(413, InvalidArgument(f"{field} has {count:,} {unit}, over the limit of {limit:,}"), field)
