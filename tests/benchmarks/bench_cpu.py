@@ -1,6 +1,7 @@
 """Models on the CPU, each as a ratio to a peer whose runs alternate with ours. The best run of each counts.
 
-GPUCORE_TEST_MODELS names a folder with smollm2-{q4_0,q4_k_m,q8_0}.gguf. `llama-bench` is looked for on PATH.
+GPUCORE_TEST_MODELS names a folder with smollm2-{q4_0,q4_k_m,q8_0}.gguf, quantised from a file by `write_transformers`.
+Without it, the models have the same shapes and random weights. `llama-bench` is looked for on PATH.
 """
 
 import json
@@ -19,7 +20,7 @@ from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore_cpu.native import thread_count
 from support.encoder_models import cosines, paragraphs
-from support.gguf_models import reference_logits
+from support.gguf_models import reference_logits, write_random
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 QUERY = "how do I pick a compute backend at run time?"
@@ -31,12 +32,18 @@ def rows(device, peers):
     if device.backend != "cpu":
         return
     yield from embedding(device, peers)
-    if folder := os.environ.get("GPUCORE_TEST_MODELS"):
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {kind: smollm(kind, folder) for kind in DECODE_TARGETS}
         for kind, target in DECODE_TARGETS.items():
-            yield from generation(device, Path(folder, f"smollm2-{kind}.gguf"), target, peers)
-        yield first_use(
-            "token", f"from gpucore.llm import LLM; next(LLM.load('{folder}/smollm2-q4_k_m.gguf').generate('Hi there'))"
-        )
+            yield from generation(device, paths[kind], target, peers)
+        load = f"from gpucore.llm import LLM; llm = LLM.load({str(paths['q4_k_m'])!r}, 'cpu')"
+        yield first_use("token", f"{load}; next(llm.generate('Hi there'))")
+
+
+def smollm(kind, folder):
+    if real := os.environ.get("GPUCORE_TEST_MODELS"):
+        return Path(real, f"smollm2-{kind}.gguf")
+    return write_random(Path(folder, f"random-135m-{kind}.gguf"), "smollm-135m", kind.upper())
 
 
 def best(*calls, repeat=1):
