@@ -12,13 +12,21 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import sample
-from gpucore.ops.norm import Norm
+from gpucore.ops.launching import by_rows, is_gpu, portable_kernel, sample
+from gpucore.ops.norm import Norm, rms_arguments
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
+from gpucore.ops.prepare import ragged
 
 PAGE = 64  # tokens in a page of the cache
 _QUERIES_AT_ONCE = 256  # bounds the definition's scores
+_LARGEST_HEAD = 512  # for the portable kernels
+_UNSPLIT_PAGES = 8
+
+_place, _alone, _join = (
+    portable_kernel("attention.cu", name) for name in ("place_heads", "attend_alone", "join_splits")
+)
+_together = portable_kernel("attention_blocks.cu")
 
 
 @attrs.frozen
@@ -185,3 +193,40 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
 
 attention = Op("attention", _definition, _result, examples=_examples)
+
+
+@attention.portable(when=lambda call: call.cache.keys.shape[3] <= _LARGEST_HEAD, tolerance=1e-3)  # a key's last bit
+def place_then_attend(
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    rope: Rope,
+    *,
+    scale: float,
+    window: int,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    out: Tensor,
+) -> None:
+    device, (_, kv_heads, _, size), pages = qkv.device, cache.keys.shape, batch.tables.shape[1]
+    tokens, heads = len(qkv), out.shape[1] // size
+    paged = cache.keys, cache.values, batch.positions, batch.tables, pages, batch.starts
+    turning = rope.frequencies, rope.interleaved, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)
+    queries = device.empty(out.shape, name="queries")
+    group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads), size)
+    _place(qkv, *paged, tokens, heads, kv_heads, size, *turning, queries, group, **geometry)
+
+    uneven = ragged(size, cache.keys, cache.values)
+    if not is_gpu(device):
+        _alone(queries, *paged, tokens, heads, kv_heads, size, window, uneven, out, threads=tokens * heads, block=8)
+        return
+    # Heads share their reading of keys where there are blocks enough, or splits will make more.
+    wanted = 4 * device.info.units
+    few = pages <= _UNSPLIT_PAGES and tokens * heads < wanted
+    together = 1 if few else max(count for count in range(1, 5) if heads // kv_heads % count == 0)
+    splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, wanted * together // max(tokens * heads, 1)), 1)
+    parts = device.empty((tokens * heads, splits, size + 2), name="attention splits") if splits > 1 else out
+    kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven)
+    kernel(queries, *paged, kv_heads, window, parts, grid=(tokens, heads // together, splits), block=128)
+    if splits > 1:
+        _join(parts, splits, size, out.size, out, threads=out.size, block=64)

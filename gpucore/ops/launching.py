@@ -33,9 +33,14 @@ def types_fit(call: Call) -> bool:
     return Feature.FP64 in call.device.features or dtypes.float64 not in types
 
 
+def is_gpu(device: Device) -> bool:
+    """Whether threads should share their work. On a CPU a barrier costs far more than it saves."""
+    return device.info.kind != "cpu"
+
+
 def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
     """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
-    group = 1 if device.info.kind == "cpu" else 256 if width > 1024 else 32 if width > 16 else 4
+    group = 1 if not is_gpu(device) else 256 if width > 1024 else 32 if width > 16 else 4
     return group, {"threads": rows * group, "block": max(group, 64)}
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,19 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch, suggest
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import sample
-from gpucore.ops.norm import Norm
+from gpucore.ops.elementwise import add
+from gpucore.ops.launching import is_gpu, portable_kernel, sample
+from gpucore.ops.norm import Norm, rms_arguments
+from gpucore.ops.norm import norm as normalize
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
-from gpucore.ops.prepare import Weight
+from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
 
 _ROWS_AT_ONCE = 4096  # bounds the definition's dequantised copy
+_FEW_TOKENS = 24  # up to which a GPU goes by rows, not by tiles
+_AT_ONCE = 3  # weights in a launch
+TUNE = {"rows": 8, "team": 256}
+_by_rows, _by_tiles = portable_kernel("linear_rows.cu"), portable_kernel("linear_tiles.cu")
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
 ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
@@ -116,7 +123,78 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         bias, residual = sample(rng, (128,)), sample(rng, (tokens, 128), dtype)  # an encoder's calls
         yield Example(x, weight, bias=bias, activation="gelu")
         yield Example(x, weight, bias=bias, residual=residual, post_norm=Norm.sample(rng, 128, centered=True))
+    unlike = weights(256, (40, dtypes.q4_k), (40, dtypes.q6_k))
+    for tokens in (1, 30):
+        yield Example(sample(rng, (tokens, 256)), unlike, bias=sample(rng, (80,)), activation="gelu_tanh", gated=True)
+    four = weights(64, *((rows, dtypes.float16) for rows in (3, 20, 9, 5)))
+    yield Example(sample(rng, (2, 64)), four, bias=sample(rng, (37,)), residual=sample(rng, (2, 37)), activation="relu")
     yield Example(sample(rng, (2, 21)), weights(21, (5, dtypes.float32)), activation="tanh")
 
 
 linear = Op("linear", _definition, _result, examples=_examples, in_place=["residual"])
+
+
+@linear.portable(when=lambda call: all(weight.layout == PLAIN for weight in call.weights))
+def as_stored(
+    x: Tensor,
+    weights: tuple[Weight, ...],
+    *,
+    norm: Norm | None,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+    branch_norm: Norm | None,
+    residual: Tensor | None,
+    post_norm: Norm | None,
+    out: Tensor,
+) -> None:
+    if not out.size:
+        return
+    if norm and (norm.centered or norm.bias is not None or _tiled(x)):
+        x, norm = normalize(x, norm), None
+    branch = x.device.empty(out.shape, out.dtype, "branch") if branch_norm and residual is not None else out
+    for first in range(0, len(weights), _AT_ONCE):
+        column = sum(weight.shape[0] for weight in weights[:first])
+        biases, added, target = (_from(column, part) for part in (bias, residual if branch is out else None, branch))
+        ending = biases, list(ACTIVATIONS).index(activation), gated, added, target, out.shape[1]
+        _multiply(x, weights[first : first + _AT_ONCE], norm, gated, ending)
+    if branch_norm:
+        normalize(branch, branch_norm, out=branch)
+    if branch is not out:
+        add(residual, branch, out=out)
+    if post_norm:
+        normalize(out, post_norm, out=out)
+
+
+def _tiled(x: Tensor) -> bool:
+    return is_gpu(x.device) and len(x) > _FEW_TOKENS
+
+
+def _from(element: int, tensor: Tensor | None) -> Tensor | None:
+    return tensor.reshape(-1)[element:] if element and tensor is not None else tensor
+
+
+def _multiply(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, gated: bool, ending: tuple[Any, ...]) -> None:
+    (tokens, width), spare = x.shape, _AT_ONCE - len(weights)
+    tensors, rows = [weight.parts[0] for weight in weights], [weight.shape[0] for weight in weights]
+    formats = [FORMATS[weight.dtype] for weight in (*weights, *weights[:1] * spare)]
+    matrices = *tensors, *[None] * spare, *rows, *[0] * spare, formats[0] | formats[1] << 4 | formats[2] << 8
+    constants = {"T": x.dtype, "RAGGED": ragged(width, x, norm and norm.weight, *tensors)}
+
+    def jobs(tokens_each: int, rows_each: int) -> int:
+        return -(-tokens // tokens_each) * sum(-(-count // (rows_each >> gated)) for count in rows[gated:])
+
+    if _tiled(x):
+        _by_tiles.specialize(**constants)(x, *x.shape, *matrices, *ending, grid=jobs(128, 128), block=256)
+        return
+    tokens_each = 1 if tokens == 1 else 4
+    if is_gpu(x.device):
+        rows_each, pairs = TUNE["rows"] if tokens == 1 else 4, max(-(-width // 32), 1)
+        rounds = -(-pairs // TUNE["team"])
+        constants |= {f"FORMAT{index}": number for index, number in enumerate(formats)}
+        geometry = {"grid": jobs(tokens_each, rows_each), "block": 32 * -(-pairs // (32 * rounds))}
+    else:
+        rows_each = 2
+        geometry = {"threads": jobs(tokens_each, rows_each), "block": 32}
+    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, ROWS=rows_each, TEAM=is_gpu(x.device))
+    kernel(x, *x.shape, *rms_arguments(norm), *matrices, *ending, **geometry)

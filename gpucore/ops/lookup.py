@@ -9,10 +9,12 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS
+from gpucore.ops.launching import FLOATS, portable_kernel
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
-from gpucore.ops.prepare import Weight
+from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
+
+_kernel = portable_kernel("lookup.cu")
 
 
 def _definition(ids: Array, weight: Weight, scale: float = 1.0) -> Array:
@@ -34,3 +36,10 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
 
 lookup = Op("lookup", _definition, _result, examples=_examples)
+
+
+@lookup.portable(when=lambda call: call.weight.layout == PLAIN)
+def by_runs(ids: Tensor, weight: Weight, scale: float, out: Tensor) -> None:
+    (tokens, width), table = out.shape, weight.parts[0]
+    threads = tokens * -(-width // 16)
+    _kernel(ids, table, FORMATS[weight.dtype], ragged(width, table), *out.shape, scale, out, threads=threads, block=64)

@@ -45,6 +45,11 @@ class Norm:
         return cls(weight, sample(rng, (width,)) if centered else None, centered=centered)
 
 
+def rms_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """An RMS norm with no bias, or the lack of one, as kernels take it."""
+    return (norm.weight, norm.epsilon) if norm else (None, 0.0)
+
+
 def _definition(x: Array, norm: Norm) -> Array:
     """Each row of x [tokens, width], normalised."""
     return norm.apply(x)

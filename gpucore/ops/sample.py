@@ -11,11 +11,13 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
+from gpucore.ops.launching import is_gpu, portable_kernel
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
 OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # off at 0, 0, 1, 0 and 1
 _GOLDEN = np.uint32(0x9E3779B9)
+_kernel = portable_kernel("sample.cu")
 
 
 @attrs.frozen
@@ -124,3 +126,11 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
 
 sample = Op("sample", _definition, _result, examples=_examples)
+
+
+@sample.portable()
+def by_blocks(logits: Tensor, sampler: Sampler, alternatives: int, out: tuple[Tensor, Tensor]) -> None:
+    (sequences, vocabulary), device = logits.shape, logits.device
+    kernel = _kernel.specialize(ALONE=not is_gpu(device))
+    block = min(kernel.load(device).max_threads, 1024, 32 * -(-vocabulary // 256)) if is_gpu(device) else 1
+    kernel(logits, vocabulary, *attrs.astuple(sampler, recurse=False), alternatives, *out, grid=sequences, block=block)

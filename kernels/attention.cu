@@ -1,0 +1,91 @@
+// Paged attention, but for the kernel that a GPU attends with. Queries are [tokens, heads, size].
+#include "attention.cuh"
+
+#define MAX_RUNS 32
+
+// Norms and turns each head, by `group` threads: queries go to `queries`, scaled, and keys and values to the cache.
+KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, GLOBAL const int* positions,
+                        GLOBAL const int* tables, int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads,
+                        int kv_heads, int size, GLOBAL const float* frequencies, int interleaved, float magnitude,
+                        float scale, OPTIONAL GLOBAL const float* q_norm, float q_epsilon,
+                        OPTIONAL GLOBAL const float* k_norm, float k_epsilon, GLOBAL float* queries, int group) {
+    SHARED float scratch[256];
+    int64_t index = thread_index() / group;
+    int token = index / (heads + 2 * kv_heads), head = index % (heads + 2 * kv_heads), lane = threadIdx.x % group;
+    int position = token < tokens ? positions[token] : -1, is_query = head < heads, is_value = head >= heads + kv_heads;
+    GLOBAL const float *x = qkv + index * size, *norm = is_query ? q_norm : k_norm;
+
+    float squares = 0;
+    if (q_norm || k_norm) {
+        for (int i = lane; position >= 0 && i < size; i += group) squares += x[i] * x[i];
+        squares = group_sum(squares, group, scratch);
+    }
+    if (position < 0) return;
+    float gain = magnitude * (norm ? rsqrtf(squares / size + (is_query ? q_epsilon : k_epsilon)) : 1);
+    int64_t slot = ((int64_t)token * heads + head) * size;
+    if (!is_query)
+        slot = slot_of(table_of(token, tables, pages, starts), position, (head - heads) % kv_heads, kv_heads, size);
+
+    for (int pair = lane; pair < size / 2; pair += group) {
+        int i = interleaved ? 2 * pair : pair, j = interleaved ? i + 1 : i + size / 2;
+        if (is_value) {
+            store(values, slot + i, x[i]), store(values, slot + j, x[j]);
+            continue;
+        }
+        float a = x[i] * gain * (norm ? norm[i] : 1), b = x[j] * gain * (norm ? norm[j] : 1);
+        float angle = position * frequencies[pair], c = cosf(angle), s = sinf(angle);
+        if (is_query)
+            queries[slot + i] = (a * c - b * s) * scale, queries[slot + j] = (a * s + b * c) * scale;
+        else
+            store(keys, slot + i, a * c - b * s), store(keys, slot + j, a * s + b * c);
+    }
+}
+
+// For a CPU: a thread takes one query through all its keys.
+KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, GLOBAL const half* values,
+                         GLOBAL const int* positions, GLOBAL const int* tables, int pages,
+                         OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size, int window,
+                         int ragged, GLOBAL float* out) {
+    int64_t index = thread_index();
+    int token = index / heads, kv_head = index % heads / (heads / kv_heads), runs = (size + RUN - 1) / RUN;
+    if (token >= tokens) return;
+    int position = positions[token];
+    GLOBAL const int* table = position < 0 ? tables : table_of(token, tables, pages, starts);
+
+    Run query[MAX_RUNS], mixed[MAX_RUNS];
+    for (int r = 0; r < runs; r++) {
+        query[r] = position < 0 ? no_run() : run_at(F32, (Bytes)(queries + index * size), r * RUN, size, ragged);
+        mixed[r] = no_run();
+    }
+    float best = -INFINITY, total = position < 0;
+    for (int seen = first_seen(position, window); seen <= position; seen++) {
+        int64_t slot = slot_of(table, seen, kv_head, kv_heads, size);
+        Sum sum = no_sum();
+        for (int r = 0; r < runs; r++)
+            sum = add_products(sum, query[r], run_at(F16, (Bytes)(keys + slot), r * RUN, size, ragged));
+        float score = total_of(sum), lesser = expf(-fabsf(score - best));
+        float kept = score > best ? lesser : 1, weight = score > best ? 1 : lesser;
+        best = fmaxf(best, score), total = total * kept + weight;
+        for (int r = 0; r < runs; r++)
+            mixed[r] = blend(mixed[r], kept, run_at(F16, (Bytes)(values + slot), r * RUN, size, ragged), weight);
+    }
+    for (int r = 0; r < runs; r++) {
+        float some[RUN];
+        spill(mixed[r], some);
+        for (int i = 0; i < min(RUN, size - r * RUN); i++) out[index * size + r * RUN + i] = some[i] / total;
+    }
+}
+
+// Joins the parts that attention_blocks.cu made of each query's keys, with a thread for each element.
+KERNEL void join_splits(GLOBAL const float* parts, int splits, int size, int64_t count, GLOBAL float* out) {
+    int64_t index = thread_index();
+    if (index >= count) return;
+    parts += index / size * splits * (size + 2);
+    float best = -FLT_MAX, total = 0, sum = 0;
+    for (int split = 0; split < splits; split++) best = fmaxf(best, parts[split * (size + 2) + size]);
+    for (int split = 0; split < splits; split++, parts += size + 2) {
+        float weight = expf(parts[size] - best);
+        total += weight * parts[size + 1], sum += weight * parts[index % size];
+    }
+    out[index] = total == 0 ? 0 : sum / total;
+}

@@ -1,0 +1,90 @@
+// Attention on a GPU. A block takes HEADS queries of one token and KV head through tiles of keys: first a thread
+// scores a key, then it mixes one run of some of the values. The grid is (tokens, heads / HEADS, splits). With several
+// splits they take tiles in turn, and `out` gets each one's sums, its best score and its total weight.
+// variants: SIZE=128 HEADS=1,4 RAGGED=0
+// variants: SIZE=100 HEADS=3 RAGGED=1
+#include "attention.cuh"
+
+#define TILE 128 // keys, and threads
+#define RUNS ((SIZE + RUN - 1) / RUN)
+#define LANES (TILE / RUNS)
+
+KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const half* keys,
+                                              GLOBAL const half* values, GLOBAL const int* positions,
+                                              GLOBAL const int* tables, int pages, OPTIONAL GLOBAL const int* starts,
+                                              int kv_heads, int window, GLOBAL float* out) {
+    SHARED float query[HEADS][RUNS * RUN];
+    SHARED float weights[HEADS][TILE];
+    SHARED float lanes[LANES][RUNS * RUN];
+    SHARED float scratch[TILE];
+    int token = gridDim.x - 1 - blockIdx.x, position = positions[token]; // the longest first
+    int heads = gridDim.y * HEADS, kv_head = blockIdx.y * HEADS / (heads / kv_heads), splits = gridDim.z;
+    int me = threadIdx.x, run = me % RUNS, lane = me / RUNS;
+    int64_t index = (int64_t)token * heads + blockIdx.y * HEADS;
+    GLOBAL const int* table = position < 0 ? tables : table_of(token, tables, pages, starts);
+
+    Run mixed[HEADS];
+    float best[HEADS], total[HEADS];
+#pragma unroll
+    for (int h = 0; h < HEADS; h++) {
+        mixed[h] = no_run(), best[h] = -FLT_MAX, total[h] = 0;
+        for (int i = me; i < RUNS * RUN; i += TILE)
+            query[h][i] = i < SIZE && position >= 0 ? queries[(index + h) * SIZE + i] : 0;
+    }
+
+    for (int start = first_seen(position, window) + blockIdx.z * TILE; start <= position; start += splits * TILE) {
+        __syncthreads();
+        int count = min(TILE, position + 1 - start);
+        Bytes key = (Bytes)(keys + slot_of(table, start + min(me, count - 1), kv_head, kv_heads, SIZE));
+        Sum scores[HEADS];
+#pragma unroll
+        for (int h = 0; h < HEADS; h++) scores[h] = no_sum();
+#pragma unroll 8
+        for (int r = 0; r < RUNS; r++) {
+            Run some = run_at(F16, key, r * RUN, SIZE, RAGGED);
+#pragma unroll
+            for (int h = 0; h < HEADS; h++) {
+                float asked[RUN];
+#pragma unroll
+                for (int i = 0; i < RUN; i++) asked[i] = query[h][r * RUN + i];
+                scores[h] = add_products(scores[h], run_from(asked), some);
+            }
+        }
+#pragma unroll
+        for (int h = 0; h < HEADS; h++) {
+            float score = total_of(scores[h]), top = fmaxf(best[h], block_max(score, scratch)),
+                  kept = expf(best[h] - top);
+            weights[h][me] = me < count ? expf(score - top) : 0;
+            best[h] = top, total[h] = total[h] * kept + weights[h][me];
+            mixed[h] = blend(mixed[h], kept, no_run(), 0);
+        }
+        __syncthreads();
+#pragma unroll 8
+        for (int k = 0; k < TILE; k += LANES) {
+            int valid = k + lane < count, seen = valid ? k + lane : 0;
+            Bytes value = (Bytes)(values + slot_of(table, start + seen, kv_head, kv_heads, SIZE));
+            Run some = run_at(F16, value, run * RUN, SIZE, RAGGED);
+#pragma unroll
+            for (int h = 0; h < HEADS; h++) mixed[h] = blend(mixed[h], 1, some, valid ? weights[h][seen] : 0);
+        }
+    }
+
+#pragma unroll
+    for (int h = 0; h < HEADS; h++) {
+        float some[RUN], all = block_sum(total[h], scratch);
+        spill(mixed[h], some);
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+            if (lane < LANES) lanes[lane][i * RUNS + run] = some[i];
+        __syncthreads();
+        GLOBAL float* result =
+            out + (splits > 1 ? ((index + h) * splits + blockIdx.z) * (SIZE + 2) : (index + h) * SIZE);
+        for (int i = me; i < SIZE; i += TILE) {
+            float sum = 0;
+            for (int other = 0; other < LANES; other++) sum += lanes[other][i % RUN * RUNS + i / RUN];
+            result[i] = splits > 1 || position < 0 ? sum : sum / all;
+        }
+        if (splits > 1 && me == 0) result[SIZE] = best[h], result[SIZE + 1] = all;
+        __syncthreads();
+    }
+}

@@ -1,0 +1,262 @@
+// Rows of any float or quantised type, as a file stores them, read in runs of 16 elements.
+// A format may be a constant or a variable. gpucore/core/quants.py says what each one's bytes mean.
+#pragma once
+
+#define RUN 16
+
+enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+
+typedef GLOBAL const uint8_t* Bytes;
+
+// A Run is 16 floats, and a Sum gathers products of them. Where threads are scalar, these are loops.
+#if defined(__OPENCL_VERSION__) && !defined(HAS_PTX)
+
+typedef float16 Run;
+typedef float8 Sum;
+
+DEVICE uint4 sixteen_bytes(Bytes p) { return as_uint4(vload16(0, p)); }
+DEVICE Run run_from(const float* values) { return vload16(0, values); }
+DEVICE void spill(Run run, float* values) { vstore16(run, 0, values); }
+DEVICE Run run_of_floats(Bytes p) { return vload16(0, (GLOBAL const float*)p); }
+DEVICE Run run_of_halves(Bytes p) { return vload_half16(0, (GLOBAL const half*)p); }
+DEVICE Run run_of_bfloats(Bytes p) { return as_float16(convert_uint16(vload16(0, (GLOBAL const ushort*)p)) << 16); }
+DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
+    return convert_float16(as_uchar16(codes)) * scale - offset;
+}
+DEVICE Run no_run() { return 0; }
+DEVICE Run times(Run a, Run b) { return a * b; }
+DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) { return a * a_weight + b * b_weight; }
+DEVICE Sum no_sum() { return 0; }
+DEVICE Sum add_products(Sum sum, Run a, Run b) { return a.hi * b.hi + (a.lo * b.lo + sum); }
+DEVICE float total_of(Sum sum) {
+    float4 four = sum.lo + sum.hi;
+    return (four.x + four.y) + (four.z + four.w);
+}
+
+#else
+
+typedef struct {
+    float at[RUN];
+} Run;
+typedef float Sum;
+
+#define RUN_WHERE_EACH_IS(value)                                                                                       \
+    Run run;                                                                                                           \
+    _Pragma("unroll") for (int i = 0; i < RUN; i++) run.at[i] = value;                                                 \
+    return run
+
+DEVICE uint permute(uint low, uint high, uint nibbles) {
+    uint bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+    return bytes;
+}
+DEVICE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+// From an even address. Every word that is read holds some of the bytes.
+DEVICE uint4 sixteen_bytes(Bytes p) {
+    int shift = (size_t)p & 2;
+    GLOBAL const uint* words = (GLOBAL const uint*)(p - shift);
+    uint a = words[0], b = words[1], c = words[2], d = words[3], e = words[3 + shift / 2];
+    uint pick = shift ? 0x5432 : 0x3210;
+    return make_uint4(permute(a, b, pick), permute(b, c, pick), permute(c, d, pick), permute(d, e, pick));
+}
+DEVICE Run run_from(const float* values) { RUN_WHERE_EACH_IS(values[i]); }
+DEVICE void spill(Run run, float* values) {
+#pragma unroll
+    for (int i = 0; i < RUN; i++) values[i] = run.at[i];
+}
+// Floats are aligned to 16 bytes here.
+DEVICE uint word_at(Bytes p, int i) { return word_of(((GLOBAL const uint4*)p)[i / 4], i % 4); }
+DEVICE Run run_of_floats(Bytes p) { RUN_WHERE_EACH_IS(__uint_as_float(word_at(p, i))); }
+DEVICE float half_in(uint word, int which) {
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(low), "=f"(high)
+        : "r"(word));
+    return which ? high : low;
+}
+DEVICE Run run_of_halves(Bytes p) { RUN_WHERE_EACH_IS(half_in(word_at(p, i / 2), i % 2)); }
+DEVICE Run run_of_bfloats(Bytes p) { RUN_WHERE_EACH_IS(bf16_to_float(word_at(p, i / 2) >> i % 2 * 16)); }
+
+// Converting is slow, so a code goes into the mantissa of 128, or of 32768 if it needs all eight bits.
+DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
+    if (bits < 8)
+        return fmaf(__uint_as_float(permute(codes, 0x43000000, 0x7044 | i << 8)), scale, -128 * scale - offset);
+    return fmaf(__uint_as_float(permute(codes, 0x47000000, 0x7404 | i << 4)) - 32768, scale, -offset);
+}
+DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
+    RUN_WHERE_EACH_IS(level(word_of(codes, i / 4), i % 4, bits, scale, offset));
+}
+DEVICE Run no_run() { RUN_WHERE_EACH_IS(0); }
+DEVICE Run times(Run a, Run b) { RUN_WHERE_EACH_IS(a.at[i] * b.at[i]); }
+DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) {
+    RUN_WHERE_EACH_IS(a.at[i] * a_weight + b.at[i] * b_weight);
+}
+DEVICE Sum no_sum() { return 0; }
+DEVICE Sum add_products(Sum sum, Run a, Run b) {
+#pragma unroll
+    for (int i = 0; i < RUN; i++) sum += a.at[i] * b.at[i];
+    return sum;
+}
+DEVICE float total_of(Sum sum) { return sum; }
+
+#endif
+
+DEVICE int block_bytes(int format) {
+    switch (format) {
+    case F32:
+        return 4;
+    case Q4_0:
+    case IQ4_NL:
+        return 18;
+    case Q4_1:
+        return 20;
+    case Q5_0:
+        return 22;
+    case Q5_1:
+        return 24;
+    case Q8_0:
+        return 34;
+    case Q2_K:
+        return 84;
+    case Q3_K:
+        return 110;
+    case Q4_K:
+        return 144;
+    case Q5_K:
+        return 176;
+    case Q6_K:
+        return 210;
+    case IQ4_XS:
+        return 136;
+    default:
+        return 2;
+    }
+}
+
+// The bytes of so many elements, rounded down to whole blocks.
+DEVICE uint bytes_of(int format, uint elements) {
+    return (elements >> (format >= Q2_K ? 8 : format >= Q4_0 ? 5 : 0)) * block_bytes(format);
+}
+
+// How far apart two runs are that share their bytes.
+DEVICE uint twin_distance(int format) { return format == Q6_K ? 64 : format >= Q2_K && format <= Q5_K ? 32 : 16; }
+
+// From each byte, `bits` bits that start at `shift`.
+DEVICE uint4 fields(uint4 bytes, int shift, int bits) {
+    uint mask = 0x01010101u * ((1 << bits) - 1);
+    return make_uint4(bytes.x >> shift & mask, bytes.y >> shift & mask, bytes.z >> shift & mask,
+                      bytes.w >> shift & mask);
+}
+DEVICE uint4 joined(uint4 low, uint4 high, int shift) {
+    return make_uint4(low.x | high.x << shift, low.y | high.y << shift, low.z | high.z << shift,
+                      low.w | high.w << shift);
+}
+DEVICE uint bit_a_byte(uint bits) { return (bits & 15) * 0x00204081u & 0x01010101u; }
+DEVICE uint4 bits_to_bytes(uint bits) {
+    return make_uint4(bit_a_byte(bits), bit_a_byte(bits >> 4), bit_a_byte(bits >> 8), bit_a_byte(bits >> 12));
+}
+
+// The uneven levels of the IQ4 types, plus 128, for four codes.
+DEVICE uint uneven_word(uint codes) {
+    uint levels = 0;
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 8) {
+        uint64_t eight = codes >> shift & 8 ? 0xf1d9c5b5a6998d81UL : 0x766a5d4f3f2d1801UL;
+        levels |= ((uint)(eight >> 8 * (codes >> shift & 7)) & 255) << shift;
+    }
+    return levels;
+}
+DEVICE Run uneven_run(uint4 c, float scale) {
+    uint4 levels = make_uint4(uneven_word(c.x), uneven_word(c.y), uneven_word(c.z), uneven_word(c.w));
+    return run_of_codes(levels, 8, scale, 128 * scale);
+}
+
+DEVICE uint short_at(Bytes p) { return *(GLOBAL const ushort*)p; }
+DEVICE float half_at(Bytes p) { return half_to_float(short_at(p)); }
+
+// Q4_K and Q5_K, whose blocks are aligned to 16 bytes.
+DEVICE Run run_of_q4_k(Bytes block, uint at, int bits) {
+    GLOBAL const uint4* parts = (GLOBAL const uint4*)block;
+    uint4 head = parts[0], codes = fields(parts[(bits == 5 ? 3 : 1) + (at >> 6) * 2 + (at >> 4 & 1)], at >> 3 & 4, 4);
+    if (bits == 5) codes = joined(codes, fields(parts[1 + (at >> 4 & 1)], at >> 5, 1), 4);
+    uint scales = at & 128 ? (head.w & 0x0f0f0f0f) | (head.y >> 2 & 0x30303030) : head.y;
+    uint offsets = at & 128 ? (head.w >> 4 & 0x0f0f0f0f) | (head.z >> 2 & 0x30303030) : head.z;
+    uint shift = at >> 2 & 24;
+    float scale = half_to_float(head.x) * (scales >> shift & 63);
+    return run_of_codes(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
+}
+
+// The end of a float row, or any of one that is not aligned.
+DEVICE Run ragged_run(int format, Bytes p, int count) {
+    float values[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+        values[i] = i >= count      ? 0
+                    : format == F32 ? ((GLOBAL const float*)p)[i]
+                    : format == F16 ? half_at(p + 2 * i)
+                                    : bf16_to_float(short_at(p + 2 * i));
+    return run_from(values);
+}
+
+// Elements `column` to `column + 15` of a row, where `column` is a multiple of 16. With `ragged`, a float row may
+// have any alignment and width, and is followed by zeros.
+DEVICE Run run_at(int format, Bytes row, uint column, int width, int ragged) {
+    Bytes block = row + bytes_of(format, column);
+    if (ragged && format <= BF16) return ragged_run(format, block, width - (int)column);
+    uint at = column & 255, second = column >> 4 & 1, group = at >> 4;
+    switch (format) {
+    case F32:
+        return run_of_floats(block);
+    case F16:
+        return run_of_halves(block);
+    case BF16:
+        return run_of_bfloats(block);
+    case Q4_K:
+        return run_of_q4_k(block, at, 4);
+    case Q5_K:
+        return run_of_q4_k(block, at, 5);
+    case Q4_0:
+    case Q4_1:
+    case Q5_0:
+    case Q5_1: {
+        int five = format >= Q5_0, minimum = format == Q4_1 || format == Q5_1;
+        Bytes high = block + 2 + 2 * minimum;
+        uint4 codes = fields(sixteen_bytes(high + 4 * five), 4 * second, 4);
+        if (five) codes = joined(codes, bits_to_bytes(short_at(high + 2 * second)), 4);
+        float scale = half_at(block);
+        return run_of_codes(codes, 5, scale, minimum ? -half_at(block + 2) : (8 << five) * scale);
+    }
+    case Q8_0: {
+        uint4 c = sixteen_bytes(block + 2 + 16 * second);
+        uint signs = 0x80808080u;
+        float scale = half_at(block);
+        return run_of_codes(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, scale, 128 * scale);
+    }
+    case Q2_K: {
+        uint4 codes = fields(sixteen_bytes(block + 16 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
+        uint factors = block[group];
+        return run_of_codes(codes, 2, half_at(block + 80) * (factors & 15), half_at(block + 82) * (factors >> 4));
+    }
+    case Q3_K: {
+        uint4 low = fields(sixteen_bytes(block + 32 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
+        uint4 high = fields(sixteen_bytes(block + 16 * second), at >> 5, 1);
+        int factor = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3) << 4;
+        float scale = half_at(block + 108) * (factor - 32);
+        return run_of_codes(joined(low, high, 2), 3, scale, 4 * scale);
+    }
+    case Q6_K: {
+        uint4 low = fields(sixteen_bytes(block + (at >> 7) * 64 + (at & 48)), at >> 4 & 4, 4);
+        uint4 high = fields(sixteen_bytes(block + 128 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
+        float scale = half_at(block + 208) * (int8_t)block[192 + group];
+        return run_of_codes(joined(low, high, 4), 6, scale, 32 * scale);
+    }
+    case IQ4_NL:
+        return uneven_run(fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
+    default: { // IQ4_XS
+        uint pair = at >> 5;
+        int factor = (block[4 + pair / 2] >> pair % 2 * 4 & 15) | (short_at(block + 2) >> 2 * pair & 3) << 4;
+        return uneven_run(fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4), half_at(block) * (factor - 32));
+    }
+    }
+}
