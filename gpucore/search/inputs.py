@@ -16,10 +16,10 @@ Matrix: TypeAlias = Array | Tensor  # real numbers of any type; an array may hav
 _PIECE = 16 << 20  # bytes that are converted or copied at a time
 
 
-def as_matrix(values: Any, device: Device, name: str, width: int | None) -> tuple[Matrix, bool]:
-    """`values` as [rows, width] without a copy, and whether it was a lone vector."""
+def as_matrix(values: Any, device: Device | None, name: str, width: int | None) -> tuple[Matrix, bool]:
+    """`values` as [rows, width] without a copy, and whether it was a lone vector. No device means the host."""
     on_device = isinstance(values, Tensor) or hasattr(values, "__cuda_array_interface__")
-    matrix: Matrix = device.asarray(values) if on_device else _as_array(values, name, "biuf", "real numbers")
+    matrix: Matrix = device.asarray(values) if on_device and device else _as_array(values, name, "biuf", "real numbers")
     lone = matrix.ndim == 1 and matrix.size > 0
     if lone:
         matrix = matrix.reshape(1, -1)
