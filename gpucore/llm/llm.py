@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeAlias
 
-import attrs
 import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument, NotResident, suggest
+from gpucore.core.errors import InvalidArgument, NotResident
 from gpucore.core.tensor import Tensor
 from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
@@ -138,9 +137,7 @@ class LLM:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
 
     def _sequence(self, prompt: Prompt, options: Mapping[str, Any]) -> request.Sequence:
-        if unknown := options.keys() - (known := attrs.fields_dict(Options)):
-            raise InvalidArgument(suggest("option", min(unknown), known))
-        checked = Options(**options)
+        checked = request.from_keywords(Options, options)
         ids = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else self._ids(prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")

@@ -4,19 +4,26 @@ import math
 import numbers
 import secrets
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument
+from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.formats.tokenizer import Tokenizer
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
+Record = TypeVar("Record", bound=attrs.AttrsInstance)
 
 MAX_ALTERNATIVES = 20
+
+
+def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
+    if unknown := given.keys() - (known := attrs.fields_dict(record)):
+        raise InvalidArgument(suggest("option", min(unknown), known))
+    return record(**given)
 
 
 def whole_number(least: float = -math.inf, most: float = math.inf, *, optional: bool = False) -> Validator:
