@@ -6,7 +6,6 @@
 #include "eights.cuh"
 
 constexpr int PARTS = HEAD / 32, KEYS = 32; // a lane holds 8 columns of each part; keys are taken KEYS at a time
-constexpr float LOG2_E = 1.44269504f;
 
 DEVICE uint transposed(uint matrix) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
