@@ -41,27 +41,8 @@ KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, cons
     }
 }
 
-// A page of keys or values into shared memory, with zeros after its first `filled` slots.
-DEVICE void copy_page(uint8_t* to, const half* from, int filled) {
-    constexpr int ACROSS = SIZE / 8;
-    UNROLL for (int turn = 0; turn < ceil_div(PAGE * ACROSS, WARPS * 32); turn++) {
-        int i = turn * WARPS * 32 + threadIdx.x, row = i / ACROSS;
-        if (row >= PAGE) break;
-        uint8_t* chunk = to + swizzled(row, i % ACROSS, PAGE);
-#if ASYNC
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(from + 8 * i),
-                     "r"(row < filled ? 16 : 0)
-                     : "memory");
-#else
-        *(uint4*)chunk = row < filled ? ((const uint4*)from)[i] : uint4{};
-#endif
-    }
-}
-
 DEVICE void await_pages() {
-#if ASYNC
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+    await_rows<0>();
 #if WGMMA
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -93,8 +74,8 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
     auto fetch = [&](int page) {
         int64_t offset = cache_offset(upcoming, kv_head, kv_heads, 0);
         uint8_t* to = pages + page % STAGES * 2 * PAGE_BYTES;
-        copy_page(to, keys + offset, latest + 1 - page * PAGE);
-        copy_page(to + PAGE_BYTES, values + offset, latest + 1 - page * PAGE);
+        copy_rows<PAGE, WARPS * 32>(to, keys + offset, latest + 1 - page * PAGE);
+        copy_rows<PAGE, WARPS * 32>(to + PAGE_BYTES, values + offset, latest + 1 - page * PAGE);
         upcoming = table[min(page + 1, last_page)];
     };
     if (STAGES > 1) fetch(first_page);

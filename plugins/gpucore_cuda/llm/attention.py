@@ -4,12 +4,12 @@ from typing import Any
 
 from gpucore import Tensor, dtypes, ops
 from gpucore.ops import PAGE, Batch, KVCache, Norm, Rope
-from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shared_bytes
+from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
 
 _SIZES = (64, 128, 256)
 _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
 _MAX_SPLITS = 64  # one block merges them all
-TUNE = dict(alone=2, ahead=2, warps=12)
+TUNE = dict(alone=2, ahead=2, warps=12, tw=8)
 
 _attend_token = kernel("attend_token.cu")
 _place, _attend_prompt = (kernel("attend_prompt.cu", name) for name in ("place", "attend_prompt"))
@@ -47,16 +47,19 @@ def _tokens(
     heads: tuple[Any, ...], shape: dict[str, int], cache: KVCache, batch: Batch, window: int, out: Tensor
 ) -> None:
     device, size, team = out.device, shape["SIZE"], min(shape["GROUP"], _TEAM)
-    warps = 8 if size <= 128 else 4  # half the registers of a multiprocessor
+    # A block leaves room for the product before it and for the one after.
+    warp_bytes, registers = 2 * _CHUNK * size * 2, (72 if TUNE["tw"] > 8 else 112) if size <= 128 else 112
+    warps = min(TUNE["tw"] if size <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
     teams = cache.keys.shape[1] * ceil_div(shape["GROUP"], team)
     longest = min(batch.tables.shape[1] * PAGE, window + _CHUNK if window else 1 << 31)
     # Sequences of uneven length share the card better in smaller pieces.
     blocks = device.info.units * (1 if len(out) == 1 else 2)
     splits = max(1, min(blocks // (teams * len(out)), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
     scratch = device.empty(len(out) * teams * (splits * team * (size + 4) + 4), name="attention splits")
-    _attend_token.specialize(**shape, WARPS=warps)(
+    variant(_attend_token, device, **shape, WARPS=warps, REGISTERS=registers, ASYNC=device.supports("async_copy"))(
         *(*heads, window, out, scratch, TUNE["alone"] * warps, TUNE["ahead"]),
         grid=(teams, splits, len(out)),
+        shared=warps * warp_bytes,
         block=32 * warps,
     )
 
@@ -70,8 +73,8 @@ def _prompts(
     method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma")}
     constants = shape | method | {"WARPS": warps, "STAGES": stages}
     queries = device.empty(out.shape, dtypes.float16, "queries")
-    _place.specialize(**constants)(*heads, batch.starts, sequences, queries, out, grid=len(out), block=256)
-    _attend_prompt.specialize(**constants)(
+    variant(_place, device, **constants)(*heads, batch.starts, sequences, queries, out, grid=len(out), block=256)
+    variant(_attend_prompt, device, **constants)(
         *(queries, cache.keys, cache.values, batch.positions, batch.tables, batch.tables.shape[1]),
         *(batch.starts, sequences, window, out),
         grid=(cache.keys.shape[1], len(out) * shape["GROUP"] // (16 * warps) + sequences),

@@ -1,14 +1,9 @@
-// What happens to a head before attention: its norm, rope, and rounding to float16. A warp takes a head of SIZE.
+// What both kinds of attention do with heads of SIZE: norm, rope and rounding, a warp a head; and reading the cache.
 #pragma once
 #include "warp.cuh"
 
 constexpr int PAGE = 64;
-constexpr float LOG2_E = 1.44269504f, NO_SCORE = -1e30f; // finite, so that the difference of two is not NaN
-
-DEVICE float exp2_fast(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
+constexpr float NO_SCORE = -1e30f; // finite, so that the difference of two is not NaN
 
 // A lane's pairs of one head.
 struct Head {
@@ -66,4 +61,33 @@ struct Head {
 // Where a position of one KV head lies in the cache, in elements.
 DEVICE int64_t cache_offset(int page, int kv_head, int kv_heads, int position) {
     return (((int64_t)page * kv_heads + kv_head) * PAGE + position % PAGE) * SIZE;
+}
+
+// THREADS threads copy ROWS keys or values into shared memory, as `swizzled`, with zeros after the first `filled`.
+template <int ROWS, int THREADS> DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
+    constexpr int ACROSS = SIZE / 8, AT_ONCE = THREADS / ACROSS;
+    int first = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS;
+    UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
+        int row = first + down;
+        if (ROWS % AT_ONCE && row >= ROWS) break;
+        uint8_t* chunk = to + swizzled(first + down % 8, column, ROWS) + down / 8 * 1024;
+        const uint4* source = (const uint4*)from + threadIdx.x % THREADS + down * ACROSS;
+#if ASYNC
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
+                     "r"(row < filled ? 16 : 0)
+                     : "memory");
+#else
+        *(uint4*)chunk = row < filled ? *source : uint4{};
+#endif
+    }
+#if ASYNC
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's part of all but the latest PENDING copies.
+template <int PENDING> DEVICE void await_rows() {
+#if ASYNC
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
 }

@@ -3,7 +3,7 @@
 import attrs
 
 from gpucore import DType, Tensor, dtypes, ops
-from gpucore_cuda.llm.support import GATE, ceil_div, kernel
+from gpucore_cuda.llm.support import GATE, ceil_div, kernel, variant
 
 LAYOUT = "cuda.tiles"
 STRIP, SLAB = 16, 128
@@ -49,5 +49,5 @@ def into_tiles(weight: Tensor, activations: DType) -> ops.Weight:
 @ops.lookup.implement(**GATE, when=lambda call: call.weight.layout == LAYOUT)
 def from_tiles(ids: Tensor, weight: ops.Weight, scale: float, out: Tensor) -> None:
     rows, inputs = weight.shape
-    lookup = _lookup.specialize(FORMAT=Tiling(weight.dtype).format)
+    lookup = variant(_lookup, out.device, FORMAT=Tiling(weight.dtype).format)
     lookup(ids, weight.parts[0], rows, inputs, scale, out, grid=(len(ids), ceil_div(inputs, 1024)), block=32)

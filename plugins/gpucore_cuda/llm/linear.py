@@ -15,13 +15,14 @@ from gpucore_cuda.llm.support import (
     kernel,
     rms_arguments,
     shared_bytes,
+    variant,
 )
 
 _ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
 _AT_ONCE = 3  # weights in a launch
 _MAX_WARPS = 16
 _STAGED_BYTES = 320  # of a slab in matvec.cu
-TUNE = dict(warps=16, ahead=0, lead=0, ring=1 << 20, plan=None, wg=32, flip=False, small=109, big=20)
+TUNE = dict(warps=16, ahead=0, lead=0, ring=1 << 20, plan=None, wg=32, flip=False, small=109, big=20, total=228)
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
@@ -110,7 +111,9 @@ def _is_rms(norm: Norm) -> bool:
 def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
     if _is_rms(norm):
-        _join_branch(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(width))
+        variant(_join_branch, out.device)(
+            branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(width)
+        )
     elif residual is None:
         ops.norm(branch, norm, out=out)
     else:
@@ -151,7 +154,11 @@ def _footprint(device: Device, normed: bool) -> tuple[int, int, int]:
     if not device.supports("cuda.dependent_launch"):
         return _MAX_WARPS, 0, shared_bytes(device)
     half, less = shared_bytes(device, 2), TUNE["small"] * 1024
-    return (TUNE["big"], 0, less) if normed != TUNE["flip"] else (_MAX_WARPS, half + 1280, 2 * half + 1536 - less)
+    return (
+        (TUNE["big"], 0, less)
+        if normed != TUNE["flip"]
+        else (_MAX_WARPS, half + 1280, TUNE["total"] * 1024 - 5 * 1024 - less)
+    )
 
 
 @lru_cache(1024)
@@ -179,7 +186,7 @@ def _multiply_vector(
     x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: _Ending, out: Tensor, plan: _VectorPlan
 ) -> None:
     constants, matrices = _matrices(weights)
-    _matvec.specialize(**constants)(
+    variant(_matvec, x.device, **constants)(
         *(x, x.size, *rms_arguments(norm), *matrices, *ending, out),
         *(plan.strips, plan.workers, plan.ring_bytes, TUNE["ahead"], TUNE["lead"]),
         grid=plan.blocks,
@@ -239,12 +246,12 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     staged = device.empty(ceil_div(tokens, tile) * tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
     block = _block_for(8 * job.slabs if tokens <= device.info.units else min(8 * job.slabs, 1024))
-    _stage(x, inputs, *rms_arguments(norm), staged, scales, tile, grid=tokens, block=block)
+    variant(_stage, device)(x, inputs, *rms_arguments(norm), staged, scales, tile, grid=tokens, block=block)
 
     def multiply(some: Sequence[Weight], plan: _MatrixPlan, ending: _Ending, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
         shares = _Job.of(some, ending.gated).shares(plan.warps >> ending.gated)
-        _matmul.specialize(**constants, TOKENS=tile, WGMMA=wgmma)(
+        variant(_matmul, device, **constants, TOKENS=tile, WGMMA=wgmma)(
             *(staged, scales, tokens, inputs, *matrices, *ending, target, width),
             *(plan.split_slabs, plan.ring_bytes, plan.depth),
             grid=(ceil_div(tokens, tile), shares, ceil_div(job.slabs, plan.split_slabs)),
@@ -259,4 +266,6 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     products = device.empty(splits * tokens * columns, name="products")
     for first in range(0, len(weights), _AT_ONCE):
         multiply(weights[first : first + _AT_ONCE], plan, _Ending(), products[sum(job.rows[:first]) :], columns)
-    return _finish(products, splits, *ending, out, width, grid=(tokens, ceil_div(width, 256)), block=256)
+    return variant(_finish, device)(
+        products, splits, *ending, out, width, grid=(tokens, ceil_div(width, 256)), block=256
+    )

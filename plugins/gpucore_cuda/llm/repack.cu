@@ -95,7 +95,7 @@ KERNEL void MAX_THREADS(512) repack(const uint8_t* stored, int rows, int inputs,
                         F::BITS == 32 ? __float_as_uint(value) : float_to_half(value) << i % 2 * 16;
                 } else {
                     uint value = block ? code(block, (uint)first % BLOCK / 32 * 32 + i) : 0;
-                    F::TABLE ? void(words[i / 8] |= value << i % 8 * 4)
+                    F::TABLE ? void(words[i / 8] |= value << ((i & 4) + i % 2 * 2 + i / 2 % 2) * 4)
                              : put_field(words, F::BITS, i / 2, i % 2, value);
                 }
             }

@@ -57,13 +57,18 @@ struct Row {
 #pragma unroll 1
         for (int first = blockIdx.x % CLUSTER * THREADS + threadIdx.x; first < vocabulary; first += AT_ONCE * STRIDE) {
             float raw[AT_ONCE];
-            uint words[AT_ONCE];
-            UNROLL for (int i = 0; i < AT_ONCE; i++) {
-                int token = min(first + i * STRIDE, vocabulary - 1);
-                raw[i] = logits[token], words[i] = penalty != 1 ? seen[token / 32] : 0;
+            UNROLL for (int i = 0; i < AT_ONCE; i++) raw[i] =
+                first + i * STRIDE < vocabulary ? logits[first + i * STRIDE] : -FLT_MAX;
+            if (penalty == 1) {
+                UNROLL for (int i = 0; i < AT_ONCE; i++) if (first + i * STRIDE < vocabulary)
+                    visit(first + i * STRIDE, raw[i], raw[i]);
+                continue;
             }
+            uint hits = 0;
+            UNROLL for (int i = 0; i < AT_ONCE; i++) hits |=
+                (seen[min(first + i * STRIDE, vocabulary - 1) / 32] >> lane_index() & 1) << i;
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
-                float factor = !(words[i] >> lane_index() & 1) ? 1 : raw[i] > 0 ? __fdividef(1, penalty) : penalty;
+                float factor = !(hits >> i & 1) ? 1 : raw[i] > 0 ? __fdividef(1, penalty) : penalty;
                 if (first + i * STRIDE < vocabulary) visit(first + i * STRIDE, raw[i], raw[i] * factor);
             }
         }
@@ -85,7 +90,10 @@ struct Row {
     }
 
     // The k-th largest logit after the penalty, a digit at a time from a key that falls as the logit rises.
-    METHOD float kth_largest(uint k) {
+    // `mine` is this thread's largest.
+    METHOD float kth_largest(uint k, float mine) {
+        // Each warp has a logit that reaches this bound, so smaller ones need no counting.
+        float bound = k <= CLUSTER * THREADS / 32 ? -total({-warp_max(mine)}).best : -INFINITY;
         auto flip = [](uint bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; };
         uint prefix = 0, known = 0;
 #pragma unroll 1
@@ -94,7 +102,7 @@ struct Row {
             __syncthreads();
             each([&](int, float, float logit) {
                 uint key = flip(__float_as_uint(logit + 0.f));
-                if ((key & known) == prefix) atomicAdd(board.counts + (key >> shift) % BINS, 1);
+                if (logit >= bound && (key & known) == prefix) atomicAdd(board.counts + (key >> shift) % BINS, 1);
             });
             sync_cluster();
             uint even = 0, odd = 0;
@@ -131,11 +139,17 @@ DEVICE uint mix(uint bits) {
     return bits ^ bits >> 16;
 }
 
+DEVICE float log2_fast(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// In base 2, as the scores are, and up to a constant.
 DEVICE float gumbel(uint key, int token) {
-    float uniform = __uint_as_float(0x3f800000 | mix(key + token * 0x9e3779b9) >> 9) - (1 - 0x1p-24f),
-          rest = 1 - uniform;
+    float rest = (2 - 0x1p-23f) - __uint_as_float(0x3f800000 | mix(key + token * 0x9e3779b9) >> 9) + 0x1p-24f;
     // The draws that win are close to 1, where the fast logarithm is too coarse.
-    return -__logf(rest < 0.03f ? rest * (1 + rest * (0.5f + rest * (1 / 3.f + rest / 4))) : -__logf(uniform));
+    float series = rest * (LOG2_E + rest * (LOG2_E / 2 + rest * (LOG2_E / 3)));
+    return -log2_fast(rest < 0.02f ? series : -log2_fast(1 - rest));
 }
 
 KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
@@ -172,29 +186,33 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
         return row.total(mine);
     };
     float largest = row.penalty == 1 ? top.best : next_likeliest({INFINITY}).best;
-    float coldness = fminf(1 / temperature, FLT_MAX), least = min_p > 0 ? logf(min_p) : -INFINITY;
-    float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k) : -INFINITY;
+    float coldness = fminf(LOG2_E / temperature, FLT_MAX), least = min_p > 0 ? log2f(min_p) : -INFINITY;
+    float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k, mine.best) : -INFINITY;
 
-    // The first pass draws from all that top-k kept, and also sums the model's own softmax.
-    Tally drawn = top;
-    float log_total = 0, allowed = 0;
-#pragma unroll 1
-    for (bool first = true;; first = false) {
+    Tally drawn = top, all;
+    auto softmax_term = [&](float raw) { return exp2_fast((raw - largest) * LOG2_E); };
+    auto score_of = [&](float logit) { return (logit - top.best) * coldness; };
+    if (temperature == 0) {
         mine = {};
-        if (first) row.each([&](int, float raw, float) { mine.other += __expf(raw - largest); });
-        if (temperature > 0)
-            row.each([&](int token, float, float logit) {
-                if (first ? logit < floor : logit <= drawn.value) return;
-                float score = (logit - top.best) * coldness, noisy = score + gumbel(key, token);
-                mine.mass += __expf(score);
-                if (score >= least && noisy > mine.best) mine.best = noisy, mine.id = token, mine.value = logit;
-            });
-        Tally all = row.total(mine);
-        if (first) log_total = logf(all.other), allowed = top_p * all.mass;
-        if (all.id == INT_MAX || (!first && all.mass < allowed)) break;
-        drawn = all;
-        if (top_p >= 1) break;
+        row.each([&](int, float raw, float) { mine.other += softmax_term(raw); });
+        all = row.total(mine);
     }
+#pragma unroll 1
+    for (float allowed = -1; temperature > 0; floor = nextafterf(drawn.value, INFINITY)) {
+        mine = {};
+        row.each([&](int token, float raw, float logit) {
+            float score = logit < floor ? -INFINITY : score_of(logit), noisy = score + gumbel(key, token);
+            mine.mass += exp2_fast(score), mine.other += softmax_term(raw);
+            if (score >= least && noisy > mine.best) mine.best = noisy, mine.id = token, mine.value = logit;
+        });
+        drawn = all = row.total(mine);
+        if (top_p >= 1 || drawn.value >= top.best) break;
+        if (allowed < 0) allowed = top_p * all.mass;
+        mine = {};
+        row.each([&](int, float, float logit) { mine.mass += logit > drawn.value ? exp2_fast(score_of(logit)) : 0; });
+        if (!(row.total(mine).mass >= allowed) || drawn.id == INT_MAX) break;
+    }
+    float log_total = logf(all.other);
 
     if (writer) {
         int token = min(drawn.id, vocabulary - 1);

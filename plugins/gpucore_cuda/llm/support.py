@@ -1,9 +1,11 @@
 """What these implementations share: which cards they serve, and how their kernels are found."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from gpucore import Device, Feature, Kernel, Tensor, ops
+from gpucore_cuda.launcher import CudaLauncher
 
 GATE: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES], "min_level": (7, 5)}
 FLOAT16_ARITHMETIC = 1e-2  # as a tolerance: weights err by up to 1e-3, which gating multiplies
@@ -11,6 +13,18 @@ FLOAT16_ARITHMETIC = 1e-2  # as a tolerance: weights err by up to 1e-3, which ga
 
 def kernel(file: str, name: str | None = None, *, overlap: bool = True) -> Kernel:
     return Kernel.from_file(Path(__file__).with_name(file), name, overlap=overlap)
+
+
+@cache
+def variant(kernel: Kernel, device: Device, **constants: Any) -> Kernel:
+    """`kernel` with these constants, and with all the shared memory there is on any multiprocessor where it runs.
+
+    The driver would set aside only what one kernel needs, and the next could not start beside it.
+    """
+    special = kernel.specialize(**constants)
+    if isinstance(launcher := special.load(device), CudaLauncher) and device.supports("cuda.dependent_launch"):
+        device.call(launcher.prefer_shared_memory)
+    return special
 
 
 def ceil_div(a: int, b: int) -> int:

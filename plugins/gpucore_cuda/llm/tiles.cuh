@@ -49,7 +49,7 @@ using Q3_K = Format<3, 16, false, 6>;
 using Q4_K = Format<4, 32, true, 6>;
 using Q5_K = Format<5, 32, true, 6>;
 using Q6_K = Format<6, 16, false, 8>;
-using IQ4_NL = Format<4, 32, false, 0, true>; // codes in plain order, eight a word
+using IQ4_NL = Format<4, 32, false, 0, true>; // a half word has the codes of inputs 0, 2, 1 and 3
 using IQ4_XS = Format<4, 32, false, 6, true>;
 using FLOAT16 = Format<16>;
 using FLOAT32 = Format<32>; // a word an input
@@ -80,14 +80,15 @@ template <int WIDTH> DEVICE Field field(const uint* words, int index) {
     return {words[word] >> (at - shift) & twice(MASK << shift), shift};
 }
 
-// The levels of the IQ4 types, plus 128, for the four codes in half `which` of `word`.
+// The levels of the IQ4 types, plus 128, for the four codes in half `which` of `word`. Each table has eight
+// magnitudes, and gives zero for a code whose top bit is set.
 DEVICE uint levels(uint word, int which) {
-    uint low = (word & 0x77777777) >> 16 * which, side = ((word >> 1 & 0x44444444) | 0x32103210) >> 16 * which, result;
-    asm("{.reg .b32 a, b; prmt.b32 a, 0x3f2d1801, 0x766a5d4f, %1; prmt.b32 b, 0xa6998d81, 0xf1d9c5b5, %1;"
-        "prmt.b32 %0, a, b, %2;}"
-        : "=r"(result)
-        : "r"(low), "r"(side));
-    return result;
+    uint negative, positive;
+    asm("prmt.b32 %0, 0x4153687f, 0x0a162331, %1;" : "=r"(negative) : "r"(word >> 16 * which));
+    asm("prmt.b32 %0, 0x26190d01, 0x71594535, %1;" : "=r"(positive) : "r"((word ^ 0x88888888) >> 16 * which));
+    uint sum;
+    asm("{.reg .b32 d; sub.u32 d, %1, %2; add.u32 %0, d, 0x80808080;}" : "=r"(sum) : "r"(positive), "r"(negative));
+    return sum;
 }
 
 // One lane's part of a slab.
@@ -118,8 +119,10 @@ template <class F> struct Run {
 
     // The codes of inputs 2 * pair and 2 * pair + 1.
     METHOD Field codes(int row, int pair) const {
-        if (F::TABLE)
-            return {__byte_perm(levels(words[row][pair / 4], pair / 2 % 2), 0, pair % 2 ? 0x4342 : 0x4140), 0};
+        if (F::TABLE) {
+            uint four = levels(words[row][pair / 4], pair / 2 % 2);
+            return {pair % 2 ? __byte_perm(four, 0, 0x4341) : four & twice(0xff), 0};
+        }
         return field<F::BITS>(words[row], pair);
     }
 

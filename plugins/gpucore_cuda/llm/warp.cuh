@@ -42,6 +42,13 @@ DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, 
 DEVICE float magnitude(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
 DEVICE float sum_of_squares(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; }
 
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float exp2_fast(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // The power of two that takes `largest` to the top of float16's range, and its inverse.
 struct Headroom {
     float gain, inverse;
