@@ -39,13 +39,17 @@ class PassShape(NamedTuple):
     prompt: bool
     samples: bool
 
+    @property
+    def results(self) -> tuple[int, int, int]:
+        return 2, self.sequences, 1 + self.alternatives
+
 
 class Pass:
     """A step feeds itself: the sampler's tokens and positions are the next one's inputs."""
 
     def __init__(self, workspace: Workspace, shape: PassShape) -> None:
         self.workspace, self.shape = workspace, shape
-        self._graph: Graph | None = None
+        self._graphs: dict[Tensor, Graph] = {}  # by where they put their results
         device, count = workspace.logits.device, shape.sequences
         fields: dict[str, tuple[tuple[int, ...], DType]] = {
             "tables": ((count, shape.pages), dtypes.int32),
@@ -57,14 +61,13 @@ class Pass:
         if shape.prompt:
             sizes = {"ids": shape.tokens, "places": shape.tokens, "starts": count + 1, "last_rows": count}
             fields |= {name: ((size,), dtypes.int32) for name, size in sizes.items()}
-        # The inputs share a buffer, and so do the results, so that each way is one copy.
+        # The inputs share a buffer, so that they go up in one copy.
         *offsets, nbytes = itertools.accumulate((-(-math.prod(s) // 4) * 16 for s, _ in fields.values()), initial=0)
         self._buffer = device.allocate(nbytes, "pass inputs")
         self._inputs = {
             name: Tensor(self._buffer, *field, offset)
             for (name, field), offset in zip(fields.items(), offsets, strict=True)
         }
-        self.results = device.empty((2, count, 1 + shape.alternatives), dtypes.int32, "sampled tokens")
 
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
@@ -98,17 +101,18 @@ class Pass:
             ids, batch = inputs["tokens"], Batch(inputs["positions"], inputs["tables"])
         return workspace.model.forward(ids, batch, workspace.caches)
 
-    def run(self, record: bool) -> None:
-        if record and not self._graph:
-            with self._buffer.device.record() as graph:
-                self._queue()
-            self._graph = graph
-        if self._graph:
-            self._graph.replay()
+    def run(self, results: Tensor, record: bool) -> None:
+        """Queue it all. `results` starts with the sampler's ids, and then has its log-probabilities."""
+        if record and results not in self._graphs:
+            with results.device.record() as graph:
+                self._queue(results)
+            self._graphs[results] = graph
+        if results in self._graphs:
+            self._graphs[results].replay()
         else:
-            self._queue()
+            self._queue(results)
 
-    def _queue(self) -> None:
+    def _queue(self, results: Tensor) -> None:
         inputs, workspace, count = self._inputs, self.workspace, self.shape.sequences
         x = self.hidden()
         if not self.shape.samples:
@@ -116,10 +120,10 @@ class Pass:
         if self.shape.prompt:
             x = ops.lookup(inputs["last_rows"], Weight(PLAIN, x.dtype, x.shape, (x,)))
         logits = workspace.model.logits(x, workspace.logits[:count])
-        seen, ids = workspace.seen[:count], self.results[0]
+        seen, results = workspace.seen[:count], results.reinterpret(dtypes.int32, self.shape.results)
         sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
-        logprobs = self.results[1].reinterpret(dtypes.float32, ids.shape)
-        ops.sample(logits, sampler, self.shape.alternatives, out=(ids, logprobs))
+        logprobs = results[1].reinterpret(dtypes.float32, results.shape[1:])
+        ops.sample(logits, sampler, self.shape.alternatives, out=(results[0], logprobs))
 
     def _tables(self, sequences: list[Sequence]) -> Array:
         tables = np.zeros((self.shape.sequences, self.shape.pages), np.int32)

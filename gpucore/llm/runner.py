@@ -44,7 +44,12 @@ class Runner:
             device.empty((most, architecture.vocabulary), name="logits"),
             device.zeros((most, -(-architecture.vocabulary // 32)), dtypes.uint32, "seen tokens"),
         )
-        self._landings = itertools.cycle(device.pinned((2, 2 * most * (1 + MAX_ALTERNATIVES)), np.int32))
+        # Steps land in two places by turns, so that the host can read one while the device fills the other.
+        size = 2 * most * (1 + MAX_ALTERNATIVES)
+        mapped = [landing for _ in range(2) if (landing := device.mapped(size, np.int32))]
+        staged = device.empty(size, np.int32, "sampled tokens")
+        self._landings = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
+        self._copied, self._turn = not mapped, 0
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
 
@@ -94,9 +99,12 @@ class Runner:
     def _queue(
         self, each: Pass, record: bool, sequences: list[Sequence], counts: list[int], sampled: list[Sequence | None]
     ) -> Flight:
-        each.run(record)
-        results = next(self._landings)[: each.results.size].reshape(each.results.shape)
-        each.results.numpy(results, wait=False)
+        self._turn = 0 if each.shape.prompt else 1 - self._turn
+        host, tensor = self._landings[self._turn]
+        each.run(tensor, record)
+        results = np.ndarray(each.shape.results, np.int32, host)
+        if self._copied:
+            tensor.buffer.read(out=results, wait=False)
         for sequence, count in zip(sequences, counts, strict=True):
             sequence.cached += count
         return Flight(sampled, results, self.device.event())
