@@ -17,7 +17,6 @@ KERNEL void pool_rows(GLOBAL const T* x, int tokens, int width, GLOBAL const int
 
     float result = load(x, (mode == POOL_LAST ? end - 1 : first) * width + column);
     if (mode == POOL_MEAN || mode == POOL_MAX)
-#pragma unroll 8
         for (int64_t row = first + 1; row < end; row++) {
             float value = load(x, row * width + column);
             // Not fmaxf, which would hide a NaN.

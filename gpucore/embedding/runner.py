@@ -3,12 +3,13 @@
 import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpucore.core.device import Device
+from gpucore.core.driver import Step
 from gpucore.core.dtypes import Array
 from gpucore.core.graph import Graph
 from gpucore.core.streams import Event
@@ -19,6 +20,7 @@ from gpucore.ops.encoder_attention import spans_of
 
 _GPU_BATCH, _CPU_BATCH = 16384, 512  # tokens: enough to fill a large card; few enough to stay in a processor's cache
 _SHORT = 8  # a batch has room for one text for each this many tokens
+_QUERY = 32  # tokens in a text whose latency matters
 _IN_FLIGHT = 4
 
 Memory = TypeVar("Memory", Array, Tensor)
@@ -51,9 +53,10 @@ class Runner:
         ]
         self._counting = np.arange(tokens, dtype=np.int32)
         self._alone = spans_of(np.ones(tokens, np.int32))  # each token that pads a batch is a text of its own
-        self._sizes = _recorded_sizes(device, tokens)
+        self._on_cpu = device.info.kind == "cpu"
+        self._sizes = _close_sizes(tokens) if self._on_cpu else _spread_sizes(tokens)
         # A processor has too many sizes to record them all now, and records one for little more than running it.
-        self._graphs = {size: self._record(size) for size in self._sizes if size <= 32 or device.info.kind != "cpu"}
+        self._graphs = {size: self._record(size) for size in self._sizes if size <= _QUERY or not self._on_cpu}
 
     def run(self, batches: Iterable[Tokens], skip: int) -> Iterator[tuple[Tokens, Array]]:
         """Each batch with its vectors, which are good until the next. Pooling leaves out each text's first `skip`."""
@@ -67,26 +70,28 @@ class Runner:
             yield _land(*flight)
 
     def _start(self, slot: _Slot, tokens: Tokens, skip: int) -> Array:
-        texts = len(tokens.counts)
-        size = max(len(tokens.ids), _SHORT * (texts - 1) + 1)
-        # Many tiny texts need a batch far above their tokens, which only a processor would notice.
-        recorded = size <= self._sizes[-1] and (self.device.info.kind != "cpu" or size <= len(tokens.ids) + _SHORT)
-        if recorded:
-            size = self._sizes[bisect.bisect_left(self._sizes, size)]
-            room = _texts(size)
+        texts, size = len(tokens.counts), self._recorded_size(tokens)
+        if size is None:
+            size, room = max(len(tokens.ids), 1), texts
+            work: Step = partial(self._forward, size, room)
+        else:
             if size not in self._graphs:
                 self._graphs[size] = self._record(size)
-        else:
-            size, room = max(len(tokens.ids), 1), texts
+            room, work = _texts(size), self._graphs[size].replay
         inputs, vectors = slot.inputs[: 4 * size + 2 * room], slot.vectors[:texts]
         self._describe(tokens, skip, *_split(inputs, size))
         self._inputs.buffer.write(inputs, wait=False)
-        if recorded:
-            self._graphs[size].replay()
-        else:
-            self._forward(size, room)
+        work()
         self._vectors.buffer.read(out=vectors, wait=False)
         return vectors
+
+    def _recorded_size(self, tokens: Tokens) -> int | None:
+        """The size to pad a batch to, or None to run it as it is."""
+        least = max(len(tokens.ids), _SHORT * (len(tokens.counts) - 1) + 1)
+        # Many tiny texts need a size far above their tokens, which only a processor would notice.
+        if least > self._sizes[-1] or (self._on_cpu and least > len(tokens.ids) + _SHORT):
+            return None
+        return self._sizes[bisect.bisect_left(self._sizes, least)]
 
     def _describe(self, tokens: Tokens, skip: int, ids: Array, positions: Array, spans: Array, pooled: Array) -> None:
         """Fill in a `Batch` on the host."""
@@ -125,13 +130,15 @@ class Runner:
         return tokens
 
 
-def _recorded_sizes(device: Device, most: int) -> list[int]:
-    """The sizes that batches are padded to. A processor pays in full for padding, so its sizes are close together."""
-    if device.info.kind == "cpu":
-        return [size for size in (*range(2, 33, 2), *range(36, _CPU_BATCH + 1, 4)) if size <= most]
-    return [
-        size for power in range(4, most.bit_length()) for size in (1 << power, 3 << power - 1) if 24 != size < most
-    ] + [most]
+def _close_sizes(most: int) -> list[int]:
+    """For a processor, which pays in full for padding."""
+    return [size for size in (*range(2, _QUERY, 2), *range(_QUERY, _CPU_BATCH + 1, 4)) if size <= most]
+
+
+def _spread_sizes(most: int) -> list[int]:
+    """For a GPU: 16, 32, then two to each doubling."""
+    sizes = [16, *(step << doubling for doubling in range(most.bit_length()) for step in (32, 48))]
+    return [*(size for size in sizes if size < most), most]
 
 
 def _texts(tokens: int) -> int:

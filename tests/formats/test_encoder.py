@@ -7,24 +7,11 @@ pytest.importorskip("tokenizers")
 
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.formats.encoder import Encoder
+from support.encoder_models import word_piece
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "##b"]
 # As in MiniLM's file, the truncation and padding here are not the model's.
-SPECIFICATION = {
-    "version": "1.0",
-    "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
-    "padding": {"strategy": {"Fixed": 4}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"},
-    "added_tokens": [],
-    "pre_tokenizer": {"type": "BertPreTokenizer"},
-    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
-    "model": {
-        "type": "WordPiece",
-        "unk_token": "[UNK]",
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-        "vocab": {word: index for index, word in enumerate(WORDS)},
-    },
-}
+SPECIFICATION = word_piece(WORDS, length=4)
 
 
 @pytest.fixture

@@ -114,14 +114,19 @@ def _tokenizer(size):
     pieces = ["##" * (at > 0) + word[at : at + 8] for word in words for at in range(0, len(word), 8)]
     tokens = [*SPECIAL, *letters, *string.punctuation, *(f"##{letter}" for letter in letters), *pieces]
     tokens += [*map(str, range(size // 100)), *(f"unused{index}" for index in range(size))]
+    return word_piece(list(dict.fromkeys(tokens))[:size], length=16)
+
+
+def word_piece(words, length):
+    """A tokenizer.json for `words`, of which [CLS] and [SEP] are the third and fourth. It pads and cuts to `length`."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
     cleaning = dict.fromkeys(["clean_text", "handle_chinese_chars", "lowercase"], True)
-    padding = {"strategy": {"Fixed": 16}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "[PAD]"}
+    padding = {"pad_id": words.index("[PAD]"), "pad_type_id": 0, "pad_token": "[PAD]"}
     return {
         "version": "1.0",
-        "truncation": {"max_length": 16, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
-        "padding": padding,
-        "added_tokens": [{"id": index, "content": token, **flags} for index, token in enumerate(SPECIAL)],
+        "truncation": {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "padding": {"strategy": {"Fixed": length}, "direction": "Right", **padding},
+        "added_tokens": [{"id": words.index(word), "content": word, **flags} for word in SPECIAL if word in words],
         "normalizer": {"type": "BertNormalizer", "strip_accents": None, **cleaning},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
@@ -130,7 +135,7 @@ def _tokenizer(size):
             "unk_token": "[UNK]",
             "continuing_subword_prefix": "##",
             "max_input_chars_per_word": 100,
-            "vocab": {token: index for index, token in enumerate(list(dict.fromkeys(tokens))[:size])},
+            "vocab": {word: index for index, word in enumerate(words)},
         },
     }
 

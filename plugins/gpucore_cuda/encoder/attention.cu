@@ -11,10 +11,6 @@ DEVICE uint transposed(uint matrix) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
     return matrix;
 }
-DEVICE float power_of_2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
 
 KERNEL void __launch_bounds__(128, HEAD > 64 ? 2 : 4)
     attend(const half* qkv, const int2* spans, OPTIONAL const float* bias, int reach, half* out, int tokens,
@@ -66,11 +62,11 @@ KERNEL void __launch_bounds__(128, HEAD > 64 ? 2 : 4)
                 most = fmaxf(most, scores[j][2 * h + c]);
             }
             most = warp_max<4>(most);
-            float fade = power_of_2(highest[h] - most);
+            float fade = exp2_fast(highest[h] - most);
             highest[h] = most, total[h] *= fade;
             UNROLL for (int i = 0; i < HEAD / 4; i++) sums[i / 8][i / 2 % 4][2 * h + i % 2] *= fade;
             UNROLL for (int j = 0; j < KEYS / 8; j++) {
-                float even = power_of_2(scores[j][2 * h] - most), odd = power_of_2(scores[j][2 * h + 1] - most);
+                float even = exp2_fast(scores[j][2 * h] - most), odd = exp2_fast(scores[j][2 * h + 1] - most);
                 total[h] += even + odd, weights[j][h] = pair_of(even, odd);
             }
         }

@@ -5,12 +5,11 @@
 // x times the normal distribution function, whose tail is 2 to a fitted polynomial. It is within 5e-7 of the exact
 // value, in a third of the instructions that erff takes.
 DEVICE float gelu(float x) {
-    float a = fabsf(x), tail;
+    float a = fabsf(x);
     float power =
         -1.0000376f +
         a * (-1.1507878f + a * (-0.45999249f + a * (-0.051827352f + a * (0.0070845492f - a * 0.00047330872f))));
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(power));
-    return fmaxf(x, 0) - a * tail;
+    return fmaxf(x, 0) - a * exp2_fast(power);
 }
 
 template <int KIND> DEVICE float activated(float x) { return KIND == GELU ? gelu(x) : activate(x, KIND); }

@@ -1,5 +1,6 @@
 // What follows a matrix product, on float16 rows COLUMNS wide: activation(sums + bias) + residual, then for
-// finish_normed a layer or RMS norm. out may be sums or residual. variants: COLUMNS=384,768 ACTIVATION=IDENTITY
+// finish_normed a layer or RMS norm. out may be sums or residual.
+// variants: COLUMNS=384,768 ACTIVATION=IDENTITY
 // targets: sm_70+
 #include "eights.cuh"
 
