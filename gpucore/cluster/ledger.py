@@ -1,0 +1,85 @@
+"""A sharded index on disk. docs/ray.md describes the folder."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import attrs
+from attrs.validators import deep_iterable, ge, in_, instance_of, matches_re
+
+from gpucore.core.errors import FileFormat
+from gpucore.formats.files import read_json, replacing
+from gpucore.ops.scoring import METRICS
+
+FILE = "index.json"
+FORMAT = "gpucore.cluster.ShardedIndex 1"
+_TAG = r"[0-9a-f]{16}"
+
+
+def new_tag() -> str:
+    return secrets.token_hex(8)
+
+
+@attrs.frozen(kw_only=True)
+class Ledger:
+    """One state of the whole index: shards that were saved whole, and the changes since.
+
+    A tag names one file for each shard, and those files never change. So a ledger is all that an actor needs to be
+    told, and replacing the ledger on disk commits a change to every shard at once.
+    """
+
+    shards: int = attrs.field(validator=[instance_of(int), ge(1)])
+    width: int = attrs.field(validator=[instance_of(int), ge(1)])
+    metric: str = attrs.field(validator=in_(METRICS))
+    count: int = attrs.field(default=0, validator=[instance_of(int), ge(0)])
+    next_id: int = attrs.field(default=0, validator=[instance_of(int), ge(0)])
+    base: str = attrs.field(default="", validator=matches_re(f"({_TAG})?"))  # none, for shards that start empty
+    changes: tuple[str, ...] = attrs.field(default=(), converter=tuple, validator=deep_iterable(matches_re(_TAG)))
+    changed_rows: int = attrs.field(default=0, validator=instance_of(int))  # added or removed since the base
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        match read_json(path := folder / FILE):
+            case {"format": found, **fields} if found == FORMAT:
+                try:
+                    return cls(**fields)
+                except (TypeError, ValueError) as error:
+                    raise FileFormat(f"{path} is damaged: {error.args[0]}") from None
+        raise FileFormat(f"{path} does not describe a sharded index that this gpucore can read")
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / FILE) as file:
+            file.write(json.dumps({"format": FORMAT, **attrs.asdict(self)}, indent=2).encode() + b"\n")
+
+    def after(self, tag: str, gain: int) -> Self:
+        """With a change that adds so many rows, or if that is negative, removes them."""
+        return attrs.evolve(
+            self,
+            changes=(*self.changes, tag),
+            count=self.count + gain,
+            next_id=self.next_id + max(gain, 0),
+            changed_rows=self.changed_rows + abs(gain),
+        )
+
+    @property
+    def tags(self) -> set[str]:
+        return {self.base, *self.changes} - {""}
+
+    def delete(self, folder: Path, tags: Iterable[str]) -> None:
+        """Clear away files that no ledger names. One that stays only takes room."""
+        for tag in tags:
+            for shard in range(self.shards):
+                for path in (base_file(folder, shard, tag), change_file(folder, shard, tag)):
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+
+
+def base_file(folder: Path, shard: int, tag: str) -> Path:
+    return folder / f"shard-{shard}-{tag}.safetensors"
+
+
+def change_file(folder: Path, shard: int, tag: str) -> Path:
+    return folder / f"change-{shard}-{tag}.npz"

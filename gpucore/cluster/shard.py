@@ -1,0 +1,86 @@
+"""The actor that holds one shard."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from gpucore.cluster.ledger import FILE, Ledger, base_file, change_file
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import FileFormat
+from gpucore.formats.files import replacing
+from gpucore.registry import pick
+from gpucore.search import Index
+
+
+class Shard:
+    """An `Index` with ids of its own. Each call names the ledger that it is for.
+
+    A shard in any other state, such as one that Ray has just restarted, loads that one from the folder first. So no
+    answer comes from a wrong state, and a call that is run again has the same effect.
+    """
+
+    def __init__(self, folder: Path, number: int, device: str | None) -> None:
+        self._folder, self._number, self._device = folder, number, device
+        self._held: tuple[Ledger, Index] | None = None
+
+    def place(self, ledger: Ledger) -> str:
+        if not (self._folder / FILE).exists():
+            raise FileFormat(f"shard {self._number} cannot see {self._folder}; give a folder that every machine shares")
+        return self._at(ledger).device.id
+
+    def ids(self, ledger: Ledger) -> Array:
+        return self._at(ledger).ids
+
+    def has(self, ledger: Ledger, ids: Array) -> Array:
+        return np.isin(ids, self.ids(ledger))
+
+    def search(self, ledger: Ledger, queries: Array, k: int, where: Array | None) -> tuple[Array, Array]:
+        return self._at(ledger).search(queries, k, where=where)
+
+    def change(self, ledger: Ledger, after: Ledger, change: Array) -> None:
+        index, self._held = self._at(ledger), None
+        _apply(index, change)
+        with replacing(change_file(self._folder, self._number, after.changes[-1])) as file:
+            np.savez(file, change=change)  # which has a checksum
+        self._held = after, index
+
+    def save(self, ledger: Ledger, after: Ledger) -> None:
+        index = self._at(ledger)
+        index.save(base_file(self._folder, self._number, after.base))
+        self._held = after, index
+
+    def _at(self, ledger: Ledger) -> Index:
+        if self._held is None or self._held[0] != ledger:
+            self._held = None  # its memory is needed
+            self._held = ledger, self._load(ledger)
+        return self._held[1]
+
+    def _load(self, ledger: Ledger) -> Index:
+        device = pick(self._device)  # among the GPUs that Ray lets this process see
+        if ledger.base:
+            index = Index.load(base_file(self._folder, self._number, ledger.base), device)
+        else:
+            index = Index(np.empty((0, ledger.width), np.float32), ledger.metric, device)
+        for tag in ledger.changes:
+            _apply(index, _read_change(change_file(self._folder, self._number, tag)))
+        found = index.next_id, index.width, index.metric
+        if found != (len(range(self._number, ledger.next_id, ledger.shards)), ledger.width, ledger.metric):
+            raise FileFormat(f"the files of shard {self._number} do not match {self._folder / FILE}")
+        return index
+
+
+def _apply(index: Index, change: Array) -> None:
+    """A change is rows to add, or ids to remove."""
+    if change.ndim == 2:
+        index.add(change)
+    else:
+        index.remove(change)
+
+
+def _read_change(path: Path) -> Array:
+    try:
+        with path.open("rb") as file, np.load(file) as arrays:
+            return np.asarray(arrays["change"])
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise FileFormat(f"{path} is missing or damaged: {error}") from error

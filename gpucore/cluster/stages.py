@@ -1,0 +1,136 @@
+"""Embedding and generation as stages of a Ray Data pipeline. Each worker loads the model once, on its own device."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from ray.data import ActorPoolStrategy, Dataset
+
+from gpucore.cluster.connection import spread
+from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.embedding import Embedder
+from gpucore.formats.files import PathLike
+from gpucore.llm import LLM, Generation, Options
+from gpucore.llm.request import from_keywords
+from gpucore.ops.scoring import expect_count
+
+
+def embed(
+    dataset: Dataset,
+    model: PathLike,
+    *,
+    column: str = "text",
+    output: str = "embedding",
+    prompt: str | None = None,
+    prompt_name: str | None = None,
+    device: str | None = None,
+    load: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    batch_size: int = 4096,
+    ray_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
+    arguments = _locate(model), device, load or {}, column, output, {"prompt": prompt, "prompt_name": prompt_name}
+    return _staged(dataset, Embed, arguments, workers, batch_size, ray_options)
+
+
+def generate(
+    dataset: Dataset,
+    model: PathLike,
+    *,
+    column: str = "prompt",
+    output: str = "reply",
+    device: str | None = None,
+    load: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    batch_size: int = 256,
+    ray_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Dataset:
+    """Adds `output`, the reply to each text, list of ids or list of messages in `column`, and `output`_finish_reason.
+
+    `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
+    """
+    from_keywords(Options, options)  # a mistake shows now, and not in a worker
+    arguments = _locate(model), device, load or {}, column, output, options
+    return _staged(dataset, Generate, arguments, workers, batch_size, ray_options)
+
+
+def _locate(model: PathLike) -> str:
+    """Workers have another working directory."""
+    path = Path(model).expanduser()
+    return str(path.absolute() if path.exists() else model)
+
+
+def _staged(
+    dataset: Dataset,
+    stage: type["_Stage"],
+    arguments: tuple[Any, ...],
+    workers: int | None,
+    batch_size: int,
+    ray_options: Mapping[str, Any] | None,
+) -> Dataset:
+    workers, options = spread("workers", workers, ray_options)
+    return dataset.map_batches(
+        stage,
+        fn_constructor_args=arguments,
+        batch_size=expect_count("batch_size", batch_size, 1),
+        batch_format="pyarrow",  # so that the other columns keep their types
+        compute=ActorPoolStrategy(size=workers),
+        **options,
+    )
+
+
+class _Stage:
+    """The model loads at the first batch, since Ray restarts an actor that fails to start instead of reporting it."""
+
+    kind: type[Embedder | LLM]
+    note: str  # the suffix of the second column
+
+    def __init__(
+        self, name: str, device: str | None, load: Mapping[str, Any], column: str, output: str, options: dict[str, Any]
+    ) -> None:
+        self._name, self._device, self._load, self.options = name, device, load, options
+        self._column, self._outputs = column, (output, f"{output}_{self.note}")
+        self.model: Any = None
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        if self._column not in batch.column_names:
+            raise InvalidArgument(suggest("column", self._column, batch.column_names))
+        if taken := set(self._outputs) & set(batch.column_names):
+            raise InvalidArgument(f"the dataset already has a column {min(taken)!r}; give another output")
+        if batch[self._column].null_count:
+            raise InvalidArgument(f"some rows have no {self._column!r}; filter them out, or fill them in")
+        self.model = self.model or self.kind.load(self._name, self._device, **self._load)
+        for name, values in zip(self._outputs, self.run(batch[self._column].to_pylist()), strict=True):
+            batch = batch.append_column(name, values)
+        return batch
+
+    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
+        raise NotImplementedError
+
+
+class Embed(_Stage):
+    kind, note = Embedder, "truncated"
+
+    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
+        result = self.model.embed(values, **self.options)
+        vectors = pa.FixedSizeListArray.from_arrays(result.vectors.ravel(), self.model.dimensions)
+        return vectors, pa.array(result.truncated)
+
+
+class Generate(_Stage):
+    kind, note = LLM, "finish_reason"
+
+    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
+        replies: list[Generation] = self.model.generate_batch(map(self._prompt, values), **self.options)
+        texts, reasons = [reply.text for reply in replies], [reply.finish_reason for reply in replies]
+        return pa.array(texts, pa.string()), pa.array(reasons, pa.string())
+
+    def _prompt(self, value: Any) -> Any:
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return value
+        # Arrow gives every message the keys that any has.
+        messages = [{key: item for key, item in (message or {}).items() if item is not None} for message in value]
+        return self.model.tokenizer.encode_chat(messages)

@@ -1,0 +1,208 @@
+"""The sharded index and the stages, on a private Ray instance."""
+
+import gc
+import json
+import os
+import re
+
+import numpy as np
+import psutil
+import pytest
+import ray
+
+import gpucore
+from gpucore import cluster
+from gpucore.cluster import ShardedIndex
+from gpucore.cluster import index as sharding
+from gpucore.cluster.connection import spread
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.search import Index
+from gpucore.serve.access import is_loopback
+from support.encoder_models import write_model
+from support.gguf_models import write_random
+from support.sharding import assert_same, kill, process_of, tied_vectors
+
+QUERIES = tied_vectors(5, seed=1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def instance():
+    before = os.environ.get("RAY_USAGE_STATS_ENABLED")
+    cluster.connect("local", num_cpus=2, object_store_memory=200 << 20, log_to_driver=False)
+    assert os.environ.get("RAY_USAGE_STATS_ENABLED") == before
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """A sharded index and a single one. Tests change both alike."""
+    vectors = tied_vectors(500)
+    with ShardedIndex(vectors, "l2", "cpu", shards=3) as sharded:
+        yield sharded, Index(vectors, "l2", "cpu")
+
+
+def test_it_listens_on_loopback_and_gathers_no_statistics(pair):
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    hosts = set()
+    for process in processes:
+        facts = process.as_dict(["net_connections", "cmdline"], ad_value=[])
+        hosts |= {each.laddr.ip.removeprefix("::ffff:") for each in facts["net_connections"]}
+        assert not any(word.endswith("dashboard.py") for word in facts["cmdline"])
+    assert hosts and all(map(is_loopback, hosts))
+    assert process_of(pair[0], 0).environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    with pytest.raises(gpucore.InvalidArgument, match="already connected"):
+        cluster.connect("local")
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+def test_an_index_grows_from_nothing_with_a_single_ones_results(metric, monkeypatch):
+    monkeypatch.setattr(sharding, "rows_at_once", lambda width: 331)  # so that one `add` is several changes
+    vectors = np.random.default_rng(0).standard_normal((3001, QUERIES.shape[1]))
+    with ShardedIndex(vectors[:0], metric, "cpu", shards=2) as sharded:
+        single = Index(vectors[:0], metric, "cpu")
+        for rows in (vectors[:0], vectors[0], vectors[1:]):
+            assert np.array_equal(sharded.add(rows), single.add(rows))
+            assert_same(sharded, single, QUERIES)
+        assert sharded.devices == ["cpu:0"] * 2
+    assert not sharded.folder.exists()
+    with pytest.raises(gpucore.NotInitialized):
+        sharded.search(QUERIES)
+
+
+def test_ties_filters_and_removals_match_a_single_index(pair):
+    for index in pair:
+        index.remove(index.ids[::7])
+        index.add(tied_vectors(11, seed=2).tolist())
+    mask = np.arange(pair[0].next_id) % 5 == 0
+    for options in ({}, {"k": 1}, {"k": 9999}, {"where": mask}, {"where": [3, 6, 0]}, {"where": []}):
+        assert_same(*pair, QUERIES, **options)
+    assert_same(*pair, QUERIES[0])
+    assert_same(*pair, QUERIES[:0])
+
+
+def test_bad_input_gets_a_single_indexs_errors_and_changes_nothing(pair):
+    poisoned, gone = tied_vectors(9), pair[0].ids[4]
+    poisoned[7, 1] = np.nan
+    for index in pair:
+        index.remove([gone])
+    for call in (
+        lambda index: index.add(poisoned),
+        lambda index: index.search(poisoned),
+        lambda index: index.search([1, 2]),
+        lambda index: index.search(QUERIES, 0),
+        lambda index: index.remove([index.ids[0], gone]),
+        lambda index: index.remove([10**6]),
+    ):
+        with pytest.raises(gpucore.Error) as wanted:
+            call(pair[1])
+        with pytest.raises(wanted.type, match=re.escape(str(wanted.value))):
+            call(pair[0])
+    assert_same(*pair, QUERIES)
+
+
+def test_a_killed_actor_comes_back_with_every_change(pair):
+    for index in pair:
+        index.add(QUERIES)
+        index.remove(index.ids[:9])
+    kill(pair[0], 1)
+    assert_same(*pair, QUERIES, k=9999)
+
+
+def test_a_shard_that_cannot_reload_fails_every_call_until_it_can(pair):
+    sharded, single = pair
+    for index in pair:
+        index.add(tied_vectors(30, seed=3))
+    path = sharded.folder / f"change-2-{sharded._ledger.changes[-1]}.npz"
+    whole, files = path.read_bytes(), sorted(sharded.folder.iterdir())
+    path.write_bytes(whole[:300] + bytes([whole[300] ^ 1]) + whole[301:])
+    kill(sharded, 2)
+    for call in (sharded.search, sharded.add):  # the other shards take these rows, and must give them up
+        with pytest.raises(gpucore.FileFormat, match=f"{path.name} is missing or damaged"):
+            call(QUERIES)
+    assert sorted(sharded.folder.iterdir()) == files
+    path.write_bytes(whole)
+    assert_same(sharded, single, QUERIES, k=9999)
+
+
+def test_a_shard_that_hangs_times_out(pair, monkeypatch):
+    process = process_of(pair[0], 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(pair[0]._crew, "_timeout", 0.2)
+        process.suspend()
+        try:
+            with pytest.raises(gpucore.Timeout, match="shard 0"):
+                pair[0].search(QUERIES)
+        finally:
+            process.resume()
+    assert_same(*pair, QUERIES)
+
+
+def test_a_folder_outlives_its_index_and_has_one_writer(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharding, "_MAX_CHANGES", 3)
+    vectors = tied_vectors(99)
+    first, single = ShardedIndex(vectors, "dot", "cpu", shards=1, folder=tmp_path), Index(vectors, "dot", "cpu")
+    for row in QUERIES:
+        assert first.add(row) == single.add(row)
+    assert len(list(tmp_path.iterdir())) == 3  # the ledger, the shard as of the fourth row, and the fifth
+    with pytest.raises(gpucore.FileFormat, match="not empty"):
+        ShardedIndex(vectors, folder=tmp_path)
+
+    with ShardedIndex.load(tmp_path, "cpu", ray_options={"max_restarts": 0}) as second:
+        for index in (second, single):
+            index.remove([5])
+        with pytest.raises(gpucore.FileFormat, match="another index has changed"):
+            first.add(QUERIES)
+        assert_same(second, single, QUERIES)
+        kill(second, 0)
+        with pytest.raises(gpucore.DeviceLost, match="no whole answer"):
+            second.search(QUERIES)
+    process = process_of(first, 0)
+    del first
+    gc.collect()
+    assert not psutil.wait_procs([process], 60)[1] and (tmp_path / "index.json").exists()
+
+
+@pytest.mark.parametrize("change", [{"format": 2}, {"shards": 0}, {"base": "../x"}, {"changes": 3}, {"other": 1}])
+def test_a_damaged_ledger_is_refused(pair, tmp_path, change):
+    ledger = json.loads((pair[0].folder / "index.json").read_text())
+    (tmp_path / "index.json").write_text(json.dumps(ledger | change))
+    with pytest.raises(gpucore.FileFormat, match=r"index\.json"):
+        ShardedIndex.load(tmp_path)
+
+
+def test_a_failed_start_leaves_its_folder_empty(tmp_path):
+    with pytest.raises(gpucore.DeviceNotFound):
+        ShardedIndex(QUERIES, device="cpu:7", folder=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "count", "share"), [(0, None, 1, 0), (1, 3, 3, 0.01), (4, None, 4, 1), (2, 5, 5, 0.33)]
+)
+def test_workers_share_out_the_gpus(monkeypatch, gpus, asked, count, share):
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": float(gpus)})
+    workers, options = spread("workers", asked, None)
+    assert (workers, options["num_gpus"]) == (count, share)
+
+
+def test_stages_give_the_librarys_results(tmp_path, monkeypatch):
+    encoder, decoder = write_model(tmp_path / "bert"), write_random(tmp_path / "tiny.gguf", "llama")
+    texts = [f"text number {number}" for number in range(9)] + ["word " * 60]
+    rows = [{"id": n, "text": text, "chat": [{"role": "user", "content": text}]} for n, text in enumerate(texts)]
+    monkeypatch.chdir(tmp_path)
+    data = cluster.embed(ray.data.from_items(rows, override_num_blocks=2), "bert", device="cpu", batch_size=4)
+    data = cluster.generate(data, decoder, column="chat", device="cpu", max_tokens=5)
+    found = sorted(data.take_all(), key=lambda row: row["id"])
+
+    wanted, llm = Embedder.load(encoder, "cpu").embed(texts), LLM.load(decoder, "cpu")
+    assert np.allclose([row["embedding"] for row in found], wanted.vectors, atol=1e-5)
+    assert [row["embedding_truncated"] for row in found] == [False] * 9 + [True]
+    replies = [llm.chat(row["chat"], max_tokens=5).wait() for row in rows]
+    assert [(r["reply"], r["reply_finish_reason"]) for r in found] == [(r.text, r.finish_reason) for r in replies]
+
+    with pytest.raises(gpucore.InvalidArgument, match="did you mean 'max_tokens'"):
+        cluster.generate(data, decoder, max_token=1)
+    with pytest.raises(Exception, match=r"GPU-E101.*absent\.gguf"):
+        cluster.generate(ray.data.from_items(rows), tmp_path / "absent.gguf", column="text").take_all()
