@@ -19,6 +19,7 @@ COMMANDS = [
     "embed",
     "validate",
     "serve",
+    "bench",
 ]
 
 
