@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import attrs
 import uvicorn
 
-from gpucore.core.errors import InvalidArgument, NotInitialized, suggest
+from gpucore.core.errors import InvalidArgument, NotInitialized
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
+from gpucore.llm.request import from_keywords
 from gpucore.serve.access import is_loopback
 from gpucore.serve.app import App
 from gpucore.serve.settings import Settings
@@ -27,9 +27,7 @@ class Server:
     """
 
     def __init__(self, **settings: Any) -> None:
-        if unknown := settings.keys() - (known := attrs.fields_dict(Settings)):
-            raise InvalidArgument(suggest("setting", min(unknown), known))
-        self.settings = Settings(**settings)
+        self.settings = from_keywords(Settings, settings)
         with self._explaining():
             found = socket.getaddrinfo(self.settings.host, self.settings.port, proto=socket.IPPROTO_TCP)
             family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)

@@ -1,0 +1,106 @@
+"""The HTTP worker beside the library that it wraps. The clients are in other processes.
+
+BENCH_SERVE lists the language models, such as "llama-1b Q4_K_M,llama-8b Q4_K_M".
+"""
+
+import base64
+import json
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import Row, seconds
+
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.serve import Server
+from support.encoder_models import MINILM, cosines, paragraphs, write_model
+from support.gguf_models import write_random
+from support.serving import ask, connect, send, stream
+
+CLIENTS, PROCESSES = 32, 4
+PEER = "the library"
+
+
+def rows(device, peers):
+    on_cpu = device.info.kind == "cpu"
+    models = os.environ.get("BENCH_SERVE", "smollm-135m Q8_0" if on_cpu else "llama-8b Q4_K_M,llama-1b Q4_K_M")
+    with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(int, range(PROCESSES)))
+        for model in filter(None, models.split(",")):
+            with tempfile.TemporaryDirectory() as folder:
+                path = write_random(Path(folder, "model.gguf"), *model.split())
+                with LLM.load(path, device) as llm, Server(port=0).running(llm) as server:
+                    yield generation(model, llm, partial(from_clients, pool, server.port), 32 if on_cpu else 128)
+        with tempfile.TemporaryDirectory() as folder:
+            embedder = Embedder.load(write_model(Path(folder), **MINILM), device)
+            with Server(port=0, truncate=True).running(embedder=embedder) as server:
+                yield from embedding(embedder, pool, server.port, 256 if on_cpu else 16_384)
+
+
+def from_clients(pool, port, call, bodies):
+    """`call(port, body)` for each body, with CLIENTS under way at a time."""
+    size = -(-len(bodies) // PROCESSES)
+    shares = [bodies[start : start + size] for start in range(0, len(bodies), size)]
+    return [result for share in pool.map(partial(on_threads, partial(call, port)), shares) for result in share]
+
+
+def on_threads(call, bodies):
+    with ThreadPoolExecutor(CLIENTS // PROCESSES) as threads:
+        return list(threads.map(call, bodies))
+
+
+def generation(model, llm, clients, steps):
+    def library():
+        replies["library"] = [(each.text, each.completion_tokens) for each in llm.generate_batch(prompts, **options)]
+
+    def served():
+        replies["served"] = clients(stream, [{"prompt": prompt, **options} for prompt in prompts])
+
+    prompts = np.random.default_rng(0).integers(5, llm.architecture.vocabulary, (CLIENTS, 8)).tolist()
+    options, replies = {"max_tokens": steps, "temperature": 0, "ignore_eos": True}, {}
+    ours, theirs = (CLIENTS * steps / taken for taken in seconds(served, library, rounds=2, pick=min))
+    assert [count for _, count in replies["served"]] == [steps] * CLIENTS
+    # Batches of other shapes round differently, and random weights then soon part ways.
+    alike = [a[:2] == b[:2] for (a, _), (b, _) in zip(replies["served"], replies["library"], strict=True)]
+    assert np.mean(alike) > 0.6, alike
+    return Row(f"{model}: {CLIENTS} streaming clients", "tok/s", ours, None, PEER, theirs, 0.8)
+
+
+def first_vector(port, texts):
+    status, reply = ask(port, "/v1/embeddings", {"input": texts, "encoding_format": "base64"})
+    assert status == 200 and len(reply["data"]) == len(texts)
+    return np.frombuffer(b"".join(base64.b64decode(row["embedding"]) for row in reply["data"][:1]), "<f4")
+
+
+def one_by_one(port, text, count):
+    with connect(port) as connection:
+        for _ in range(count):
+            send(connection, "/v1/embeddings", {"input": text})
+            reply = json.load(connection.getresponse())
+    return reply["data"][0]["embedding"]
+
+
+def embedding(embedder, pool, port, count):
+    def alone():
+        found["alone"] = pool.submit(one_by_one, port, texts[0], 100).result()
+
+    def together(size):
+        requests = [texts[start : start + size] for start in range(0, min(count, 1024 * size), size)]
+        found[size] = from_clients(pool, port, first_vector, requests)
+
+    texts, found = [f"{index} {paragraphs()[index % len(paragraphs())]}" for index in range(count)], {}
+    vectors = embedder.encode(texts)
+    ours, theirs = seconds(alone, lambda: [embedder.encode(texts[0]) for _ in range(100)], rounds=2, pick=min)
+    assert cosines(found["alone"], vectors[0]) > 0.9999
+    yield Row("Embed one text through HTTP, MiniLM-L6", "ms", 10 * ours, None, PEER, 10 * theirs)
+    for size in (1, 128):
+        some = texts[: 1024 * size]
+        ours, theirs = seconds(partial(together, size), partial(embedder.encode, some), rounds=2, pick=min)
+        assert cosines(found[size], vectors[: len(some) : size]).min() > 0.9999
+        job = f"Embed through HTTP, {CLIENTS} clients, {size} a request, MiniLM-L6"
+        yield Row(job, "texts/s", len(some) / ours, None, PEER, len(some) / theirs)

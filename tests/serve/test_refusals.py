@@ -1,0 +1,184 @@
+"""Bad bodies, limits and strangers."""
+
+import json
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpucore
+from gpucore.embedding import Embedder
+from gpucore.serve import Server, endpoint
+from gpucore.serve.access import Guard
+from gpucore.serve.bodies import ChatBody, CompletionBody, EmbeddingBody
+from gpucore.serve.settings import Settings
+from support.serving import ask, connect, metric, send, until
+
+TEXT, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
+HI = {"role": "user", "content": "Hi"}
+GOOD = {TEXT: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": [HI], "max_tokens": 2}, EMBED: {"input": "a"}}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "status", "code", "words"),
+    [
+        (TEXT, {"prompt": None}, 400, 122, "prompt must be a text"),
+        (TEXT, {"prompt": []}, 400, 122, "prompt must be a text"),
+        (TEXT, {"prompt": ["a", 1]}, 400, 122, "prompt must be a text"),
+        (TEXT, {"prompt": [[1], [999]]}, 400, 122, "999 is no token id"),
+        (TEXT, {"prompt": [1] * 513}, 400, 122, "the context holds 512"),
+        (TEXT, {"prompt": "a" * 20_000}, 413, 122, "20,000 characters"),
+        (TEXT, {"temperature": -1}, 400, 122, "temperature must be"),
+        (TEXT, {"temperature": "1"}, 400, 122, "temperature: "),
+        (TEXT, {"max_tokens": True}, 400, 122, "max_tokens: "),
+        (TEXT, {"stop": [""]}, 400, 122, "stop must be"),
+        (TEXT, {"n": 257}, 413, 122, "257 choices"),
+        (TEXT, {"echo": True}, 400, 112, "echo; leave it out, or set it to false"),
+        (TEXT, {"temprature": 0}, 400, 112, "temprature"),
+        (TEXT, {"stream_options": {"other": 1}}, 400, 112, "stream_options.other"),
+        (CHAT, {"messages": []}, 400, 122, "messages: "),
+        (CHAT, {"messages": [HI] * 2049}, 413, 122, "2,049 messages"),
+        (CHAT, {"messages": [HI, {"role": "tool", "content": "1"}]}, 400, 122, "messages.1.role"),
+        (CHAT, {"messages": [HI | {"name": "x"}]}, 400, 112, "messages.0.name"),
+        (CHAT, {"messages": [HI | {"content": [PICTURE]}]}, 400, 112, "messages.0.content.0.image_url"),
+        (CHAT, {"tools": [{"type": "function"}]}, 400, 112, "tools"),
+        (CHAT, {"response_format": {"type": "json_object"}}, 400, 112, "response_format"),
+        (CHAT, {"max_completion_tokens": 3}, 400, 122, "not both"),
+        (CHAT, {"top_logprobs": 3}, 400, 122, "needs logprobs"),
+        (EMBED, {"input": [[1, 2]]}, 400, 122, "not token ids"),
+        (EMBED, {"input": ["a"] * 2049}, 413, 122, "2,049 texts"),
+        (EMBED, {"input": "\ud800"}, 400, 122, "not valid JSON"),
+        (EMBED, {"dimensions": 32}, 400, 112, "gives 64 dimensions"),
+        (EMBED, {"encoding_format": "int8"}, 400, 122, "'float' or 'base64'"),
+    ],
+)
+def test_a_bad_field_is_named(server, llm, path, change, status, code, words):
+    got, reply = ask(server.port, path, GOOD[path] | change)
+    assert (got, reply["error"]["code"]) == (status, f"GPU-E{code}")
+    assert words in reply["error"]["message"]
+    assert llm.activity.running == llm.activity.waiting == 0
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"input": NaN}', pytest.param(b"[" * 9999, id="deep")])
+def test_a_body_must_be_a_json_object(server, body):
+    status, reply = ask(server.port, EMBED, body)
+    assert status == 400 and "JSON" in reply["error"]["message"]
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", ""]), inner),
+    max_leaves=3,
+)
+
+
+@pytest.mark.parametrize(("path", "kind"), [(TEXT, CompletionBody), (CHAT, ChatBody), (EMBED, EmbeddingBody)])
+@given(data=st.data())
+def test_no_value_of_a_field_is_the_servers_fault(server, path, kind, data):
+    for field in sorted(kind.model_fields.keys() - {"stream", "n", "max_tokens"}):
+        status, reply = ask(server.port, path, GOOD[path] | {field: data.draw(VALUES)})
+        assert status in (200, 400, 404), reply
+
+
+def test_unknown_routes_list_the_known(server):
+    status, reply = ask(server.port, "/chat/completions", {})
+    assert status == 404 and "POST /v1/chat/completions" in reply["error"]["message"]
+    assert ask(server.port, EMBED)[0] == 405
+
+
+def test_a_large_body_is_refused_before_it_is_sent(start):
+    port = start(max_body="1KiB")
+    assert ask(port, EMBED, b"", **{"Content-Length": str(10**12)})[0] == 413
+    assert ask(port, EMBED, iter([b" " * 600] * 2))[0] == 413  # chunked, so of no stated length
+    assert ask(port, EMBED, json.dumps(GOOD[EMBED]).ljust(1024))[0] == 200
+
+
+def test_a_body_that_never_comes_gives_up_its_place(server, monkeypatch):
+    monkeypatch.setattr(endpoint, "BODY_SECONDS", 0.01)
+    assert ask(server.port, EMBED, b"{", **{"Content-Length": "9"})[0] == 408
+    assert metric(server.port, "gpucore_queued") == 0
+
+
+def test_a_full_queue_refuses_at_once_and_only_for_its_model(start, hold):
+    port, gate = start(max_queue=3), hold()
+    with connect(port) as first:
+        send(first, TEXT, GOOD[TEXT] | {"n": 2})
+        until(lambda: metric(port, "gpucore_queued") == 2)
+        status, reply = ask(port, TEXT, GOOD[TEXT] | {"n": 2})
+        assert (status, reply["error"]["code"], reply["error"]["type"]) == (429, "GPU-E106", "rate_limit_error")
+        assert ask(port, EMBED, GOOD[EMBED])[0] == 200
+        gate.open()
+        assert first.getresponse().status == 200
+    assert ask(port, TEXT, GOOD[TEXT] | {"n": 3})[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "LocalHost:1"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "rebound.example"}, 403),
+        ({"Host": "127.0.0.1.example"}, 403),
+        ({"Host": "["}, 403),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "http://localhost:3000"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_foreign_pages_are_refused(server, headers, status):
+    assert ask(server.port, EMBED, GOOD[EMBED], **headers)[0] == ask(server.port, "/health", **headers)[0] == status
+
+
+def test_named_hosts_and_origins_are_let_in(start):
+    port = start(allow_hosts="Proxy.example", allow_origins=["https://page.example/"], api_key="k")
+    page = {"Host": "proxy.example", "Origin": "https://page.example"}
+    assert ask(port, EMBED, GOOD[EMBED], Authorization="Bearer k", **page)[0] == 200
+    assert ask(port, EMBED, GOOD[EMBED], Authorization="Bearer k", Origin="https://other.example")[0] == 403
+    with connect(port) as connection:
+        connection.request("OPTIONS", EMBED, headers=page | {"Access-Control-Request-Method": "POST"})
+        assert connection.getresponse().getheader("Access-Control-Allow-Origin") == "https://page.example"
+
+
+def test_a_key_guards_all_but_the_status(start):
+    port = start(api_key="secret")
+    for wrong in ("", "Bearer", "Bearer secre", "Basic secret", "Bearer sécret"):
+        assert {ask(port, path, Authorization=wrong)[0] for path in ("/v1/models", "/metrics", EMBED)} == {401}
+    assert ask(port, EMBED, GOOD[EMBED], Authorization="bearer secret")[0] == 200
+    assert ask(port, "/health") == (200, {"status": "ok"})
+    assert "devices" in ask(port, "/health", Authorization="Bearer secret")[1]
+
+
+@pytest.mark.parametrize(("hosts", "refused"), [((), False), (["ours.example"], True)])
+def test_a_public_server_takes_any_name_unless_it_has_a_list(hosts, refused):
+    guard = Guard(None, Settings(api_key="k", allow_hosts=hosts), public=True)
+    assert bool(guard._refusal("/v1/models", {"host": "any.example", "authorization": "Bearer k"})) == refused
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"host": "0.0.0.0"}, "needs an API key"),
+        ({"host": "::"}, "needs an API key"),
+        ({"api_key": ""}, "printable ASCII"),
+        ({"allow_origins": "*"}, "an origin reads"),
+        ({"allow_hosts": "proxy.example:80"}, "no port"),
+        ({"max_queue": 0}, "max_queue must be"),
+        ({"max_que": 1}, "did you mean 'max_queue'"),
+    ],
+)
+def test_bad_settings_open_no_socket(settings, words, monkeypatch):
+    monkeypatch.delattr(socket, "socket")
+    with pytest.raises(gpucore.InvalidArgument, match=words):
+        Server(**settings)
+
+
+def test_a_port_in_use_is_named(server):
+    with pytest.raises(gpucore.InvalidArgument, match=f"cannot listen on port {server.port}"):
+        Server(port=server.port)
+
+
+def test_a_simulated_device_is_refused(encoder_path, mock):
+    with pytest.raises(gpucore.MockDevice):
+        Server(port=0).run(embedder=Embedder.load(encoder_path, mock))

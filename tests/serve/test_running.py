@@ -1,0 +1,148 @@
+"""Batching, clients that leave, faults, and what /health and /metrics say of them."""
+
+import contextlib
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpucore
+from gpucore.embedding import Embedder
+from gpucore.llm import LLM
+from gpucore.llm.runner import Runner
+from gpucore.serve import Server, completions
+from support.serving import ask, connect, events, metric, send, stream, until
+
+LONG = {"prompt": "a", "max_tokens": 400, "ignore_eos": True, "temperature": 0}
+
+
+def test_the_port_opens_only_when_the_models_are_warm(llm, monkeypatch):
+    def warm(_):
+        with pytest.raises(ConnectionRefusedError):
+            ask(server.port, "/health")
+        warmed.append(True)
+
+    server, warmed = Server(port=0), []
+    monkeypatch.setattr(completions.CompletionService, "warm", warm)
+    with server.running(llm):
+        assert warmed and ask(server.port, "/health")[0] == 200
+
+
+def test_generations_run_as_one_batch(start, hold, llm):
+    port, gate = start(), hold()
+    with ThreadPoolExecutor(8) as threads:
+        replies = [threads.submit(stream, port, LONG | {"max_tokens": 30}) for _ in range(8)]
+        until(lambda: llm.activity.waiting == 8)
+        gate.open()
+        assert [reply.result()[1] for reply in replies] == [30] * 8
+    assert len(gate.calls) < 3 * 30
+
+
+def test_tokens_are_sent_while_the_model_runs(start, hold):
+    port, gate = start(), hold()
+    with connect(port) as connection:
+        send(connection, "/v1/completions", LONG | {"stream": True})
+        gate.allow(10)
+        assert next(events(connection.getresponse()))["choices"][0]["finish_reason"] is None
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_that_leaves_frees_its_slot(start, hold, llm, streamed):
+    port, gate = start(), hold()
+    with connect(port) as connection:
+        send(connection, "/v1/completions", LONG | {"stream": streamed, "n": 2})
+        gate.allow(10)
+        until(lambda: llm.activity.running == 2)
+        assert metric(port, 'gpucore_sequences{state="running"}') == 2
+    until(lambda: metric(port, "gpucore_queued") == 0)
+    assert llm.activity.running == 0 and metric(port, 'gpucore_requests_total{route="/v1/completions",status="499"}')
+
+
+def test_embeddings_that_wait_run_together_and_fail_alone(start, hold, embedder, monkeypatch):
+    def embed(self, texts, **options):
+        if "poison" in texts:
+            raise gpucore.InferenceFailed("not finite")
+        return real(self, texts, **options)
+
+    texts, real, port = ["first", "second", "poison", "gone", "last"], Embedder.embed, start()
+    wanted = embedder.encode(texts)
+    monkeypatch.setattr(Embedder, "embed", embed)
+    gate = hold(Embedder, "embed")
+    with contextlib.ExitStack() as stack:
+        clients = {text: stack.enter_context(connect(port)) for text in texts}
+        for count, text in enumerate(texts, 1):
+            send(clients[text], "/v1/embeddings", {"input": text})
+            until(lambda count=count: gate.calls and metric(port, "gpucore_queued") == count)
+        clients.pop("gone").close()
+        until(lambda: metric(port, "gpucore_queued") == 4)
+        gate.open()
+        replies = {text: json.load(client.getresponse()) for text, client in clients.items()}
+    assert [call[1] for call in gate.calls[:2]] == [["first"], ["second", "poison", "last"]]
+    assert replies.pop("poison")["error"]["code"] == "GPU-E100"
+    for text, reply in replies.items():
+        assert np.allclose(reply["data"][0]["embedding"], wanted[texts.index(text)], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "code"), [(gpucore.OutOfMemory("full"), 503, "GPU-E104"), (KeyError("secret"), 500, "GPU-E099")]
+)
+def test_a_fault_fails_its_requests_and_the_next_works(start, monkeypatch, error, status, code):
+    def fail(*_):
+        raise error
+
+    port = start()
+    with monkeypatch.context() as patch, connect(port) as connection:
+        patch.setattr(Runner, "step", fail)
+        got, reply = ask(port, "/v1/completions", LONG)
+        assert (got, reply["error"]["code"]) == (status, code) and "secret" not in str(reply)
+        send(connection, "/v1/completions", LONG | {"stream": True})
+        assert list(events(connection.getresponse()))[-1] == reply
+    assert stream(port, LONG)[1] == 400
+    assert ask(port, "/health")[1]["errors"] == {code: 2}
+
+
+def test_health_fails_once_the_device_is_lost(start, llm, monkeypatch):
+    port = start()
+    status, report = ask(port, "/health")
+    assert status == 200 and report["devices"][0]["memory"]["used"] > llm.nbytes == report["models"][0]["bytes"]
+    assert [model["resident"] for model in report["models"]] == [True, True]
+
+    monkeypatch.setattr(llm.device, "problem", gpucore.DeviceLost("an illegal address"))
+    status, report = ask(port, "/health")
+    assert (status, report["status"]) == (503, "failing") and "GPU-E117" in report["devices"][0]["error"]
+    for path, body in [("/v1/completions", LONG), ("/v1/embeddings", {"input": "a"})]:
+        status, reply = ask(port, path, body)
+        assert (status, reply["error"]["code"]) == (503, "GPU-E117")
+    assert metric(port, "gpucore_device_up") == 0
+
+
+def test_health_fails_if_weights_are_not_resident(start, llm, monkeypatch):
+    port = start()
+    monkeypatch.setattr(llm.device, "raw_resident", lambda handle: False)
+    status, report = ask(port, "/health")
+    assert status == 503 and not report["models"][0]["resident"] and "GPU-E109" in report["models"][0]["error"]
+
+
+def test_metrics_count_tokens_and_errors(start):
+    port = start(truncate=True)
+    stream(port, LONG | {"prompt": [5, 6, 7], "max_tokens": 9})
+    ask(port, "/v1/embeddings", {"input": "word " * 100})
+    ask(port, "/v1/embeddings", {})
+    tokens = [metric(port, f'gpucore_tokens_total{{kind="{kind}"}}') for kind in ("prompt", "completion", "embedded")]
+    assert tokens == [3, 9, 48]
+    assert metric(port, 'gpucore_errors_total{code="GPU-E122"}') == 1
+    assert metric(port, "gpucore_request_seconds_count") == 3
+
+
+def test_both_models_and_probes_share_a_device_without_compiling(device, gguf_path, encoder_path, caplog):
+    llm, embedder = LLM.load(gguf_path, device, context=64, max_sequences=4), Embedder.load(encoder_path, device)
+    options = {"prompt": "Once upon a time", "max_tokens": 8, "ignore_eos": True}
+    with Server(port=0).running(llm, embedder) as server, ThreadPoolExecutor(12) as threads:
+        calls = [("/v1/completions", options), ("/v1/embeddings", {"input": ["a b", "c"]}), ("/health", None)] * 6
+        with caplog.at_level(logging.INFO, "gpucore"):
+            replies = list(threads.map(lambda call: ask(server.port, *call), calls))
+    assert [status for status, _ in replies] == [200] * len(calls), replies
+    assert caplog.messages == []
+    assert np.allclose(replies[1][1]["data"][1]["embedding"], embedder.encode("c"), atol=2e-3)
