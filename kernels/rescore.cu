@@ -23,24 +23,39 @@ KERNEL void score_seeds(GLOBAL const float* queries, GLOBAL const float* vectors
     if (thread_index() == 0) counts[blockIdx.y] = 0;
 }
 
+// None of a bucket's rows, its top one, or all.
+DEVICE int doubtful_rows(float best, float rest, float lowest, int bucket, int buckets, int rows) {
+    return rest >= lowest ? (rows - 1 - bucket) / buckets + 1 : best >= lowest;
+}
+
 // Lists the rows whose bounds reach the lowest seed, in listed [queries, limit]. A count may pass the limit.
 KERNEL void list_rows(GLOBAL const float* best, GLOBAL const float* rest, GLOBAL const uint8_t* depths, int buckets,
                       int rows, GLOBAL const float* seeds, int k, int limit, GLOBAL int64_t* listed,
                       GLOBAL int* counts) {
     SHARED float scratch[256];
+    SHARED int claimed[2]; // how many slots, and the first
+    if (threadIdx.x == 0) claimed[0] = 0;
+    __syncthreads();
     int64_t query = blockIdx.y;
     float lowest = INFINITY;
     for (int i = threadIdx.x; i < k; i += blockDim.x) lowest = fminf(lowest, seeds[query * k + i]);
     lowest = fmaxf(block_min(lowest, scratch), NO_ROW);
 
+    // Count first, so that a block claims its slots at once: atomics on one word in global memory take turns.
+    best += query * buckets, rest += query * buckets, depths += query * buckets;
+    int mine = 0;
+    for (int bucket = thread_index(); bucket < buckets; bucket += thread_count())
+        mine += doubtful_rows(best[bucket], rest[bucket], lowest, bucket, buckets, rows);
+    int slot = atomicAdd(claimed, mine);
+    __syncthreads();
+    if (threadIdx.x == 0) claimed[1] = atomicAdd(counts + query, claimed[0]);
+    __syncthreads();
+    if (!mine || claimed[0] + claimed[1] > limit) return;
+
+    listed += query * limit + claimed[1] + slot;
     for (int bucket = thread_index(); bucket < buckets; bucket += thread_count()) {
-        int64_t at = query * buckets + bucket;
-        if (best[at] < lowest) continue;
-        bool whole = rest[at] >= lowest;
-        int first = whole ? bucket : depths[at] * buckets + bucket,
-            many = whole ? (rows - 1 - bucket) / buckets + 1 : 1;
-        int slot = atomicAdd(counts + query, many);
-        for (int i = 0; i < many && slot + many <= limit; i++) listed[query * limit + slot + i] = first + i * buckets;
+        int many = doubtful_rows(best[bucket], rest[bucket], lowest, bucket, buckets, rows);
+        for (int i = 0; i < many; i++) *listed++ = (many == 1 ? depths[bucket] : i) * buckets + bucket;
     }
 }
 

@@ -12,6 +12,17 @@ DEVICE bool is_allowed(GLOBAL const uint8_t* allowed, int64_t row) {
     return !allowed || (allowed[row >> 3] >> (row & 7) & 1);
 }
 
+// For kernels that use half of a cache line in each step. Memory is slow at serving halves, so this asks for the whole.
+DEVICE int4 load_with_line(GLOBAL const int4* from) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 750
+    int4 v;
+    asm("ld.global.nc.L2::128B.v4.s32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
+#else
+    return *from;
+#endif
+}
+
 // Covers the relative error of several float32 sums of `width` terms.
 DEVICE float rounding_slack(int width) { return (width + 32) * 0x1p-22f; }
 DEVICE float safe_length(float squares) { return sqrtf(squares) + TINY; }

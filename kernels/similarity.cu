@@ -34,7 +34,12 @@ KERNEL void by_pair(GLOBAL const float* queries, GLOBAL const float* vectors, OP
 DEVICE float4 fetch(GLOBAL const float* matrix, int64_t rows, int width, int64_t row, int column) {
     int64_t at = row * width + column;
     int left = row < rows ? width - column : 0;
-    if (left >= 4) return load4(matrix, at);
+    if (left >= 4 && (size_t)(matrix + at) % 16) return load4(matrix, at);
+    if (left >= 4) {
+        int4 bits = load_with_line((GLOBAL const int4*)(matrix + at));
+        return make_float4(__int_as_float(bits.x), __int_as_float(bits.y), __int_as_float(bits.z),
+                           __int_as_float(bits.w));
+    }
     return make_float4(left > 0 ? matrix[at] : 0, left > 1 ? matrix[at + 1] : 0, left > 2 ? matrix[at + 2] : 0, 0);
 }
 
@@ -43,8 +48,8 @@ DEVICE void put_transposed(LOCAL float* slab, int row, int column, float4 v) {
     at[0] = v.x, at[PITCH] = v.y, at[2 * PITCH] = v.z, at[3 * PITCH] = v.w;
 }
 
-// A thread's i-th row of the tile. They come in fours, so that neighbours read neighbouring 16 bytes.
-DEVICE int own_row(int i) { return i / 4 * 64 + threadIdx.x % 16 * 4 + i % 4; }
+// A thread's i-th row of the tile. They come in fours, and two neighbours share them, which halves a read's turns.
+DEVICE int own_row(int i) { return i / 4 * 64 + threadIdx.x / 2 % 16 * 4 + i % 4; }
 
 // For many: 256 threads make a tile of 16 TALL queries by 16 WIDE rows, fetching one slab while they use the last.
 KERNEL void MAX_THREADS(256)
@@ -54,7 +59,7 @@ KERNEL void MAX_THREADS(256)
     SHARED float row_slab[DEPTH * PITCH];
     int tiles = (count + 16 * TALL - 1) / (16 * TALL), top = blockIdx.x % tiles * 16 * TALL;
     int64_t left = (int64_t)(blockIdx.x / tiles) * 16 * WIDE;
-    int down = threadIdx.x / 16 * TALL, line = threadIdx.x / 4, column = threadIdx.x % 4 * 4;
+    int down = (threadIdx.x / 32 * 2 + threadIdx.x % 2) * TALL, line = threadIdx.x / 4, column = threadIdx.x % 4 * 4;
 
     float sums[TALL][WIDE] = {{0}}, query_squares[TALL] = {0}, row_squares[WIDE] = {0};
     float4 next_queries[2], next_rows[2];

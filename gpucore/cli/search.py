@@ -54,7 +54,7 @@ def command(
         raise click.UsageError("give either QUERIES or --query")
     if save and save.exists() and any(path and path.exists() and save.samefile(path) for path in (file, queries)):
         raise InvalidArgument(f"the index would overwrite {save}, which is an input; give another --save")
-    wanted = _read_vectors(queries) if queries else []
+    wanted = _read_vectors(queries) if queries else np.empty(0)
     texts = _read_texts(file, field, lines) if words and not (_is_npy(file) or looks_saved(file)) else None
     if words:
         from gpucore.embedding import Embedder

@@ -21,6 +21,7 @@ from gpucore.ops.sketch_rows import Sketch
 from gpucore.ops.topk import select, topk
 
 _kernels = [portable_kernel("rescore.cu", name) for name in ("score_seeds", "list_rows", "score_listed")]
+_BLOCK = 256
 _MAX_QUERIES = 65535  # a grid's height
 
 
@@ -99,18 +100,15 @@ def by_list(
     out: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     device, (rows, width), (count, buckets) = queries.device, vectors.shape, bounds[0].shape
-    group, block = by_rows(device, k, width)[0], 256
-    score_seeds, list_rows, score_listed = (
-        kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels
-    )
+    group, units = by_rows(device, k, width)[0], device.info.units
+    seed, gather, score = (kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels)
     (tops, chosen), seeds, counts = topk(bounds[0], k), device.empty((count, k)), device.empty(count, dtypes.int32)
-    seeding = {"threads": (k * group, count), "block": block}
-    score_seeds(queries, vectors, width, bounds[2], buckets, chosen, k, tops, seeds, counts, **seeding)
+    grid = -(-k * group // _BLOCK), count
+    seed(queries, vectors, width, bounds[2], buckets, chosen, k, tops, seeds, counts, grid=grid, block=_BLOCK)
 
     scores, listed = topk.allocate(device, ranked_specs((count, limit)))
-    blocks = max(8 * device.info.units // max(count, 1), device.info.units // 8, 1)
-    listing = {"grid": (min(blocks, -(-buckets // block)), count), "block": block}
-    list_rows(*bounds, buckets, rows, seeds, k, limit, listed, counts, **listing)
-    scoring = {"grid": (blocks, count), "block": block}
-    score_listed(queries, vectors, width, allowed, listed, counts, limit, scores, out[2], **scoring)
+    blocks = max(8 * units // max(count, 1), units // 8, 1)  # for each query
+    grid = min(blocks, -(-buckets // _BLOCK)), count
+    gather(*bounds, buckets, rows, seeds, k, limit, listed, counts, grid=grid, block=_BLOCK)
+    score(queries, vectors, width, allowed, listed, counts, limit, scores, out[2], grid=(blocks, count), block=_BLOCK)
     select(scores, listed, counts, out[:2])

@@ -43,6 +43,6 @@ def from_bits(allowed: Array | None, rows: int) -> Array:
     return np.ones(rows, bool) if allowed is None else np.unpackbits(allowed, count=rows, bitorder="little").view(bool)
 
 
-def by_wide_groups(device: Device, rows: int, width: int) -> tuple[int, dict[str, int]]:
+def by_wide_groups(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
     """`by_rows` with more threads to a row, for kernels that a lone query waits on."""
     return by_rows(device, rows, 4 * width)

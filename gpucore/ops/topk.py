@@ -69,8 +69,10 @@ def select(x: Tensor, labels: Tensor | None, counts: Tensor | None, out: Ranked)
     block = min(most, 1 << kernel.load(device).max_threads.bit_length() - 1)
     if 2 * k > _ROOM:  # sort every part, and merge them
         parts, length = _power_of_two(-(-width // (_ROOM - 1))), min(k, _ROOM)
-    else:
-        parts, length = max(1, min(-(-4 * device.info.units // rows), width // max(_PER_THREAD * block, 8 * k))), k
+    elif counts is None:
+        parts, length = max(1, min(-(-4 * device.info.units // rows), width // max(_PER_THREAD * block, 64 * k))), k
+    else:  # counts are seldom near the width
+        parts, length = 1, k
 
     found = out if parts == 1 else topk.allocate(device, ranked_specs((rows, parts * length), x.dtype))
     slots = min(_ROOM, max(64, _power_of_two(4 * k)))
@@ -78,7 +80,7 @@ def select(x: Tensor, labels: Tensor | None, counts: Tensor | None, out: Ranked)
     if 2 * k > _ROOM:
         _merge_runs(found, parts, out)
     elif parts > 1:
-        select(*found, None, out)
+        select(found[0], found[1], None, out)
 
 
 def _merge_runs(runs: Ranked, parts: int, out: Ranked) -> None:

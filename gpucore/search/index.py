@@ -66,6 +66,7 @@ class Index:
         With `on_device`, the results are tensors instead of arrays. `progress` gets the size of each finished batch.
         """
         snapshot, k = self._snapshot, expect_count("k", k, 1)
+        self.device.refuse_recording("search an index")
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
             mask = as_mask(where, snapshot.next_id)

@@ -21,7 +21,7 @@ _Bytes = TypeVar("_Bytes", Array, Tensor)
 
 _MAX_QUERIES = 1024
 _SCRATCH = 256 << 20
-_SMALL = 1 << 17  # values for each compute unit, which are sooner scored than screened
+_SMALL = 1 << 17  # values for each of a GPU's units, which are sooner scored than screened
 _MIN_DEPTH = 8
 
 
@@ -41,7 +41,8 @@ class Plan:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
         room = min(_SCRATCH, device.pool.headroom // 2)
-        worth_it = sum(sizes) * width * max(1, queries // 8) > _SMALL * device.info.units
+        small = _SMALL * device.info.units * (8 if device.info.kind == "cpu" else 1)
+        worth_it = sum(sizes) * width * max(1, queries // 8) > small
         worth_it &= 12 * _doubtful(width, k) <= sum(sizes)
         screened = screened and worth_it and all(segment.sketch.layout for segment in segments)
         each = 5 * width + 64 * k  # bytes for each query
@@ -103,7 +104,7 @@ class Pass:
             for rank, *naming in parts:
                 best = ops.merge_topk(best, rank(None), plan.k, *naming, out=out if rank is parts[-1][0] else None)
         if plan.metric == "l2":
-            ops.multiply(self.scores, -1, out=self.scores)
+            ops.add(ops.multiply(self.scores, -1), 0, out=self.scores)  # the sum turns -0 into 0
 
     def _parts(self) -> Iterator[_Part]:
         step = max(8, self.plan.room // 2 // (4 * self.plan.count) & -8)

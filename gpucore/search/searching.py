@@ -13,9 +13,10 @@ from gpucore.search.inputs import Matrix, fill, refuse_faults
 from gpucore.search.passes import Pass, Plan
 from gpucore.search.segments import Segment
 
-_REPLAYED_QUERIES = 32  # with more, the host's share of the time is slight
+_REPLAYED_QUERIES = 256  # with more, the host's share of the time is slight
 _REPLAYED_RESULTS = 1 << 14
-_REPLAYS = 4
+_REPLAYS = 4  # each keeps its scratch, so together they serve at most _ALL_QUERIES
+_ALL_QUERIES = 320
 _SHAPES = 64
 
 
@@ -64,7 +65,7 @@ def _settle(plan: Plan, flags: Array, queries: Matrix, scores: Matrix, ids: Matr
 
 
 class Replay:
-    """A small search from host to host, recorded whole."""
+    """A search from host to host, recorded whole."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.device, self.busy = plan, plan.device, threading.Lock()
@@ -132,12 +133,14 @@ class Snapshot:
         if len(self._seen) >= _SHAPES:
             self._seen.clear()
         seen = self._seen[shape] = self._seen.get(shape, 0) + 1
-        if seen < (2 if len(self._replays) < _REPLAYS else 32):
+        counts = [shape[0], *(count for count, _ in list(self._replays))]
+        full = len(counts) > _REPLAYS or sum(counts) > _ALL_QUERIES
+        if seen < (32 if full else 2):
             return None
         plan = Plan.of(self.segments, self.metric, *shape)
-        if plan.count < shape[0] or plan.cramped:  # a recording keeps its scratch
+        if plan.count < shape[0] or plan.cramped:
             return None
-        if len(self._replays) >= _REPLAYS:
+        if full:
             self._replays.clear()
             self._seen.clear()
         replay = self._replays[shape] = Replay(plan)

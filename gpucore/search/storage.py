@@ -36,7 +36,7 @@ def save(path: PathLike, snapshot: Snapshot, width: int) -> None:
 
     def summed(pieces: Iterable[Array]) -> Iterator[Array]:
         for piece in pieces:
-            checksum[0] = zlib.crc32(piece, int(checksum[0]))
+            checksum[0] = zlib.crc32(piece.data, int(checksum[0]))
             yield piece
 
     ids = (segment.live_ids() for segment in snapshot.segments)
@@ -64,7 +64,7 @@ def load(path: PathLike) -> Saved:
     layout = [(array.dtype.name, array.ndim) for array in (ids, vectors, checksum)]
     if layout != [("int64", 1), ("float32", 2), ("uint32", 1)] or len(ids) != len(vectors) or not vectors.shape[1]:
         raise FileFormat(f"{path} is damaged: its tensors have the wrong types or shapes")
-    if checksum.tolist() != [zlib.crc32(vectors, zlib.crc32(ids, _seed(metadata, vectors.shape)))]:
+    if checksum.tolist() != [zlib.crc32(vectors.data, zlib.crc32(ids.data, _seed(metadata, vectors.shape)))]:
         raise FileFormat(f"{path} is damaged: its checksum does not match; restore it from a copy, or build it again")
     metric, next_id = metadata.get("metric", ""), metadata.get("next_id", "")
     if metric not in METRICS or not next_id.isdecimal() or len(next_id) > 18:

@@ -3,19 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from gpucore import Feature, Kernel, Tensor, dtypes, ops
+from gpucore import Device, Feature, Kernel, Tensor, dtypes, ops
 
 _kernel = Kernel.from_file(Path(__file__).with_name("search_scan.cu"))
-_BLOCK = 128
 
 
 def _shared_bytes(tiles: int, width: int) -> int:
     return 16 * tiles * -(-width // 64) * 64
 
 
-def _tiles(device: Any, count: int, width: int) -> int:
+def _resident(device: Any, tiles: int, width: int) -> int:
+    """How many blocks have room on a multiprocessor."""
+    return int(device.max_shared // (_shared_bytes(tiles, width) + 1024))
+
+
+def _tiles(device: Device, count: int, width: int) -> int:
     """How many sixteens of queries a block takes, or 0 if not even one fits."""
-    fitting = [tiles for tiles in (1, 2, 4) if _shared_bytes(tiles, width) + 1024 <= device.max_shared]
+    fitting = [tiles for tiles in (1, 2, 4) if _resident(device, tiles, width)]
     return next((tiles for tiles in fitting if 16 * tiles >= count), max(fitting, default=0))
 
 
@@ -34,10 +38,11 @@ def on_tensor_cores(
     query_codes, query_terms = ops.encode_queries(queries, centre, sketch.metric)
     (count, width), (rows, stride) = queries.shape, codes.shape
     tiles = _tiles(queries.device, count, width)
+    block = 256 if _resident(queries.device, tiles, width) == 1 else 128  # eight warps keep a multiprocessor busy
     _kernel.specialize(TILES=tiles, PAIRS=8 if rows > 8 * buckets else 4)(
         *(codes.reinterpret(dtypes.int32), terms, allowed, rows, stride // 16),
         *(query_codes.reinterpret(dtypes.int32), query_terms, count, buckets, *out),
-        grid=-(-8 * buckets // _BLOCK) * -(-count // (16 * tiles)),
-        block=_BLOCK,
+        grid=-(-8 * buckets // block) * -(-count // (16 * tiles)),
+        block=block,
         shared=_shared_bytes(tiles, width),
     )

@@ -21,13 +21,6 @@ DEVICE void multiply(int (&sums)[4], int4 queries, int rows_low, int rows_high) 
 #endif
 }
 
-// A step uses half of a cache line, and memory is slow at serving halves, so ask for the whole.
-DEVICE int4 stream(const int4* from) {
-    int4 v;
-    asm("ld.global.nc.L2::128B.v4.s32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-    return v;
-}
-
 KERNEL void MAX_THREADS(256)
     scan_sketch(const int4* RESTRICT codes, const uint2* RESTRICT terms, OPTIONAL const uint8_t* RESTRICT allowed,
                 int rows, int chunks, const int4* RESTRICT query_codes, const float4* RESTRICT query_terms, int queries,
@@ -55,7 +48,7 @@ KERNEL void MAX_THREADS(256)
 #pragma unroll
         for (int pair = 0; pair < PAIRS; pair++) {
             int row = min((depth + 2 * pair + line % 2) * buckets + corner + line / 2, rows - 1);
-            into[pair] = stream(codes + (int64_t)row * chunks + min(4 * step + part, chunks - 1));
+            into[pair] = load_with_line(codes + (int64_t)row * chunks + min(4 * step + part, chunks - 1));
         }
     };
     float2 top[2 * TILES];

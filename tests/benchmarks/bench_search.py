@@ -12,7 +12,7 @@ GPU_JOBS = [
     (1_000_000, 768, {1: (0.39, 0.6), 16: (0.46, None), 256: (1.5, None)}),
     (10_000_000, 384, {1: (1.5, None), 256: (10, None)}),
     (10_000, 384, {1: (0.07, None)}),
-    (1_000_000, 384, {1: (None, None)}),
+    (1_000_000, 384, {1: (None, None), 256: (None, None)}),
 ]
 # Data, width and k, for 1M rows on a GPU and 100k on a CPU.
 OTHER_JOBS = [
@@ -115,12 +115,8 @@ def measure(device, peers, kind, rows, width, k, targets):
             peer = torch_peer if not on_cpu else numpy_peer if count == 1 else faiss_peer
             name, call = peer(ops.admit_rows(vectors, True)[0], queries, k)
             calls.append(call)
-        timing = (
-            {"repeat": 10 if count == 1 else 1, "rounds": 7 if count == 1 else 3, "pick": min}
-            if on_cpu
-            else {"repeat": 10 if count < 256 else 2, "rounds": 5}
-        )
-        times = 1e3 * np.atleast_1d(seconds(*calls, **timing))
+        repeat = 10 if count < 256 else 1 if on_cpu else 2
+        times = 1e3 * np.atleast_1d(seconds(*calls, repeat=repeat, rounds=5, pick=min if on_cpu else np.median))
         check(index.search(queries, k), vectors, queries)
         job = f"Top-{k} of {rows:,} × {width}, {count} {'query' if count == 1 else 'queries'}"
         yield Row(

@@ -16,21 +16,29 @@ with_device = settings(suppress_health_check=[HealthCheck.function_scoped_fixtur
 def test_results_are_those_of_float64(device, kind, metric):
     vectors, queries = make(kind, 4001, 100, 11)
     index = Index(vectors, metric, device)
-    for some, k in [(queries[0], 1), (queries[1], 10), (queries, 100)]:
+    for some, k in [(queries[0], 1), (queries[1], 10), (queries, 60)]:
         assert_exact(index.search(some, k), vectors, some, metric, k)
 
 
 @pytest.mark.parametrize("width", [1, 3, 50, 64, 384, 1539])
 def test_any_width(device, width):
-    vectors, queries = make("gaussian", 1500, width, 9)
+    vectors, queries = make("gaussian", 4000, width, 9)
     index = Index(vectors, "l2", device)
     for some in (queries[0], queries):
         assert_exact(index.search(some, 7), vectors, some, "l2", 7)
 
 
+@pytest.mark.parametrize("count", [2, 4, 17, 40, 131])
+def test_any_number_of_queries(device, count):
+    vectors, queries = make("gaussian", 2500, 100, count)
+    index = Index(vectors, "dot", device)
+    for k in (5, 200):  # screened, and not
+        assert_exact(index.search(queries, k), vectors, queries, "dot", k)
+
+
 @pytest.mark.parametrize("k", [300, 2048, 2100, 20_000, 70_000])
 def test_any_k(device, k):
-    vectors, queries = make("gaussian", 70_000, 48, 2)
+    vectors, queries = make("gaussian", 110_000 if 2000 < k < 3000 else 70_000, 48, 2)
     assert_exact(Index(vectors, "dot", device).search(queries, k), vectors, queries, "dot", k)
 
 
@@ -38,7 +46,7 @@ def test_any_k(device, k):
 @given(
     kind=st.sampled_from(list(KINDS)),
     metric=st.sampled_from(["dot", "l2"]),
-    width=st.sampled_from([48, 100, 131, 400]),
+    width=st.sampled_from([48, 100, 131, 800]),
     powers=st.tuples(st.integers(-40, 14), st.integers(-40, 14)),
     seed=st.integers(0, 999),
 )

@@ -56,6 +56,14 @@ def test_repeated_searches_see_new_queries_and_new_rows(device):
         assert_exact([np.stack(each) for each in zip(*results, strict=True)], vectors[:rows], queries, "cosine", 10)
 
 
+def test_a_search_cannot_be_recorded(device):
+    index = Index(np.eye(3), "l2", device)
+    for _ in range(3):
+        assert str(index.search([1, 0, 0])[0]) == "[0. 2. 2.]"
+    with pytest.raises(gpucore.CopyFailed, match="search an index"), device.record():
+        index.search([0, 1, 0])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_input_and_output_stay_on_the_device(device, dtype):
     vectors, queries = (each.astype(dtype) for each in make("gaussian", 3000, 64, 3))
