@@ -19,7 +19,8 @@ def command(device: str | None, size: str | None, as_json: bool) -> None:
     """Time gpucore on each device, beside limits that are measured on the same device. Every result is checked."""
     reports, errors = [], []
     for info in devices(device) or [pick(device).info]:  # with none, `pick` says why
-        figures, failures = [], {}
+        figures: list[Figure] = []
+        failures = {}
         with progress(f"Timing {info.id}", len(JOBS)) as advance:
             measurements = Measurements(info, size)
             for name, job in JOBS.items():

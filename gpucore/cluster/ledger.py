@@ -23,6 +23,10 @@ def new_tag() -> str:
     return secrets.token_hex(8)
 
 
+def _tags(tags: Iterable[str]) -> tuple[str, ...]:
+    return tuple(tags)
+
+
 @attrs.frozen(kw_only=True)
 class Ledger:
     """One state of the whole index: shards that were saved whole, and the changes since.
@@ -37,18 +41,18 @@ class Ledger:
     count: int = attrs.field(default=0, validator=[instance_of(int), ge(0)])
     next_id: int = attrs.field(default=0, validator=[instance_of(int), ge(0)])
     base: str = attrs.field(default="", validator=matches_re(f"({_TAG})?"))  # none, for shards that start empty
-    changes: tuple[str, ...] = attrs.field(default=(), converter=tuple, validator=deep_iterable(matches_re(_TAG)))
+    changes: tuple[str, ...] = attrs.field(default=(), converter=_tags, validator=deep_iterable(matches_re(_TAG)))
     changed_rows: int = attrs.field(default=0, validator=instance_of(int))  # added or removed since the base
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        match read_json(path := folder / FILE):
-            case {"format": found, **fields} if found == FORMAT:
-                try:
-                    return cls(**fields)
-                except (TypeError, ValueError) as error:
-                    raise FileFormat(f"{path} is damaged: {error.args[0]}") from None
-        raise FileFormat(f"{path} does not describe a sharded index that this gpucore can read")
+        fields = read_json(path := folder / FILE)
+        if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+            raise FileFormat(f"{path} does not describe a sharded index that this gpucore can read")
+        try:
+            return cls(**fields)
+        except (TypeError, ValueError) as error:
+            raise FileFormat(f"{path} is damaged: {error.args[0]}") from None
 
     def write(self, folder: Path) -> None:
         with replacing(folder / FILE) as file:
