@@ -5,7 +5,7 @@
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
 // Positions and tables are read before the wait, so a kernel that writes them must not release the next one early.
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 WARPS=12 REGISTERS=72 ASYNC=0
+// variants: SIZE=128 GROUP=4 WARPS=8 ASYNC=0
 #include "heads.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
@@ -85,7 +85,7 @@ DEVICE void mix(float (&sums)[SIZE / 16][4], const uint8_t* values, const float 
 }
 
 // `alone` is the most chunks that one block takes by itself. Each warp brings `ahead` chunks into the L2 cache early.
-KERNEL void __maxnreg__(REGISTERS)
+KERNEL void __maxnreg__(112)
     attend_token(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
                  int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,

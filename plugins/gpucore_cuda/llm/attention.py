@@ -9,7 +9,7 @@ from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shar
 _SIZES = (64, 128, 256)
 _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
 _MAX_SPLITS = 64  # one block merges them all
-TUNE = dict(alone=2, ahead=2, warps=12, tw=8)
+TUNE = dict(alone=2, ahead=1, warps=12)
 
 _attend_token = kernel("attend_token.cu")
 _place, _attend_prompt = (kernel("attend_prompt.cu", name) for name in ("place", "attend_prompt"))
@@ -48,15 +48,15 @@ def _tokens(
 ) -> None:
     device, size, team = out.device, shape["SIZE"], min(shape["GROUP"], _TEAM)
     # A block leaves room for the product before it and for the one after.
-    warp_bytes, registers = 2 * _CHUNK * size * 2, (72 if TUNE["tw"] > 8 else 112) if size <= 128 else 112
-    warps = min(TUNE["tw"] if size <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
+    warp_bytes = 2 * _CHUNK * size * 2
+    warps = min(8 if size <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
     teams = cache.keys.shape[1] * ceil_div(shape["GROUP"], team)
     longest = min(batch.tables.shape[1] * PAGE, window + _CHUNK if window else 1 << 31)
     # Sequences of uneven length share the card better in smaller pieces.
     blocks = device.info.units * (1 if len(out) == 1 else 2)
     splits = max(1, min(blocks // (teams * len(out)), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
     scratch = device.empty(len(out) * teams * (splits * team * (size + 4) + 4), name="attention splits")
-    variant(_attend_token, device, **shape, WARPS=warps, REGISTERS=registers, ASYNC=device.supports("async_copy"))(
+    variant(_attend_token, device, **shape, WARPS=warps, ASYNC=device.supports("async_copy"))(
         *(*heads, window, out, scratch, TUNE["alone"] * warps, TUNE["ahead"]),
         grid=(teams, splits, len(out)),
         shared=warps * warp_bytes,

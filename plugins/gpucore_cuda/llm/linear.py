@@ -1,5 +1,6 @@
 """`linear` over tiled weights: one launch for a token, and staging, products and ending for more."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from gpucore_cuda.llm.support import (
 _ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
 _AT_ONCE = 3  # weights in a launch
 _MAX_WARPS = 16
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _STAGED_BYTES = 320  # of a slab in matvec.cu
-TUNE = dict(warps=16, ahead=0, lead=0, ring=1 << 20, plan=None, wg=32, flip=False, small=109, big=20, total=228)
+TUNE = dict(warps=16, ahead=0, lead=1000, ring=1 << 20, plan=None, wg=32, flip=False, small=109, big=20, total=228)
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
@@ -201,38 +203,44 @@ def _multiply_vector(
 class _MatrixPlan(NamedTuple):
     cycles: float  # an estimate
     warps: int
-    split_slabs: int
-    ring_bytes: int  # of a warp
-    depth: int  # of the tokens' ring
     shared: int
+    strips: int  # of a block
+    split_slabs: int
+    warp_slabs: int
+    ring_bytes: int  # of a warp
+    depth: int  # slabs of the tokens that shared memory holds
 
 
 def _token_tile(device: Device, tokens: int) -> tuple[int, bool]:
     """The tokens that a block takes, and whether wgmma multiplies them."""
     wgmma = device.supports("cuda.wgmma") and copy_method(device) == "BULK"
-    tile = min(max(8, 1 << (tokens - 1).bit_length()), 128 if wgmma else 64)
+    tile = min(max(8, 1 << (tokens - 1).bit_length()), 128 if wgmma else 32 if copy_method(device) == "DIRECT" else 64)
     return tile, wgmma and tile >= TUNE["wg"]
 
 
 def _matrix_plans(device: Device, job: _Job, tokens: int) -> Iterator[_MatrixPlan]:
+    """The ways to share out the work that fit: by strips, by splits between blocks, and by parts within one."""
     tile, wgmma = _token_tile(device, tokens)
     budget, staged, copies = shared_bytes(device), tile * SLAB * 2, copy_method(device) != "DIRECT"
-    slab_bytes = max(tiling.nbytes / tiling.slabs for tiling in job.tilings)
-    for warps in range(4, _MAX_WARPS + 1, 4 if wgmma else 2):
-        depth = min(8 if tile <= 32 else 4, (budget - 2 * warps * job.tile_bytes) // staged) if copies else 0
-        ring_bytes = min(4, (budget - depth * staged) // (warps * job.tile_bytes)) * job.tile_bytes if copies else 0
-        shared = max(depth * staged + warps * ring_bytes, tile * (warps * STRIP + 5) * 4)
-        if shared > budget or (copies and depth < 2):
+    resident, units = tile <= 16 or not copies, device.info.units
+    slab_bytes, product = max(tiling.nbytes / tiling.slabs for tiling in job.tilings), tile if wgmma else 2 * tile
+    for strips, parts in itertools.product(range(1, _MAX_WARPS + 1), range(1, _MAX_WARPS + 1) if resident else [1]):
+        warps, blocks = strips * parts << job.gated, ceil_div(tokens, tile) * job.shares(strips)
+        if not 4 <= warps <= _MAX_WARPS or (wgmma and warps % 4):
             continue
-        blocks = ceil_div(tokens, tile) * job.shares(warps >> job.gated)
-        product = tile if wgmma else 2 * tile
-        slab_cycles = max(warps * max(product, 40, slab_bytes / 25), 350 + 4 * product)
-        for splits in range(1, 17 if blocks < device.info.units else 2):
-            split_slabs = 2 * ceil_div(job.slabs, 2 * splits)
-            waves = ceil_div(blocks * splits, device.info.units)
-            cycles = waves * (split_slabs * slab_cycles + 2500 + 2 * warps * tile)
-            adding = 4000 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
-            yield _MatrixPlan(cycles + adding, warps, split_slabs, ring_bytes, depth, shared)
+        slab_cycles = max(warps * max(product, 50, slab_bytes / 25), (500 if resident else 750) + 2 * product)
+        for split_slabs in {2 * ceil_div(job.slabs, 2 * splits) for splits in _SPLITS} | {2}:
+            warp_slabs, splits = 2 * ceil_div(split_slabs, 2 * parts), ceil_div(job.slabs, split_slabs)
+            fitting = (budget - 2 * warps * job.tile_bytes) // staged
+            depth = copies * (split_slabs if resident else min(8 if tile <= 32 else 4, fitting))
+            ring_bytes = copies * min(4, (budget - depth * staged) // (warps * job.tile_bytes)) * job.tile_bytes
+            shared = max(depth * staged + warps * ring_bytes, tile * (warps * STRIP + 5) * 4)
+            if shared > budget or (copies and not 2 <= depth <= fitting):
+                continue
+            ends = 2500 + 2 * warps * tile + resident * depth * staged / 50
+            adding = 3500 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
+            cycles = ceil_div(blocks * splits, units) * (warp_slabs * slab_cycles + ends) + adding
+            yield _MatrixPlan(cycles, warps, shared, strips, split_slabs, warp_slabs, ring_bytes, depth)
 
 
 @lru_cache(1024)
@@ -245,16 +253,20 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     tile, wgmma = _token_tile(device, tokens)
     staged = device.empty(ceil_div(tokens, tile) * tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
-    block = _block_for(8 * job.slabs if tokens <= device.info.units else min(8 * job.slabs, 1024))
+    block = _block_for(8 * job.slabs)
     variant(_stage, device)(x, inputs, *rms_arguments(norm), staged, scales, tile, grid=tokens, block=block)
 
     def multiply(some: Sequence[Weight], plan: _MatrixPlan, ending: _Ending, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
-        shares = _Job.of(some, ending.gated).shares(plan.warps >> ending.gated)
+        strips = plan.strips << (job.gated and not ending.gated)
         variant(_matmul, device, **constants, TOKENS=tile, WGMMA=wgmma)(
             *(staged, scales, tokens, inputs, *matrices, *ending, target, width),
-            *(plan.split_slabs, plan.ring_bytes, plan.depth),
-            grid=(ceil_div(tokens, tile), shares, ceil_div(job.slabs, plan.split_slabs)),
+            *(strips, plan.split_slabs, plan.warp_slabs, plan.ring_bytes, plan.depth),
+            grid=(
+                ceil_div(tokens, tile),
+                _Job.of(some, ending.gated).shares(strips),
+                ceil_div(job.slabs, plan.split_slabs),
+            ),
             block=32 * plan.warps,
             shared=plan.shared,
         )

@@ -136,7 +136,7 @@ KERNEL void __maxnreg__(56)
                     bytes,
                     memory + warp * ring_bytes,
                     min(quotient(ring_bytes, bytes), MAX_DEPTH),
-                    barriers[warp]};
+                    uniform(shared_address(barriers[warp]))};
     if (ring.count > 0) ring.open(), ring.fill(), ring.prefetch(ahead);
     int release_at = each - ring.depth - lead;
     if (release_at <= 0) release_next_kernel();

@@ -15,14 +15,14 @@ template <bool STREAMED> struct Ring {
     int count, bytes;
     uint8_t* slots;
     int depth;
-    uint64_t* barriers; // one a slot
+    uint barriers; // the shared address of one a slot
     int item = 0, slot = 0, phase = 0;
 
     // One warp calls `open` and then `fill`.
     METHOD void open() {
 #if COPY != DIRECT
         if (lane_index() < depth)
-            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + lane_index())),
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers + 8 * lane_index()),
                          "n"(COPY == BULK ? 1 : 32)
                          : "memory");
 #endif
@@ -55,7 +55,7 @@ template <bool STREAMED> struct Ring {
 #else
                      "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
 #endif
-                     "@!done bra again;}" ::"r"(shared_address(barriers + slot)),
+                     "@!done bra again;}" ::"r"(barriers + 8 * slot),
                      "r"(phase)
                      : "memory");
         return slots + slot * bytes;
@@ -73,7 +73,7 @@ template <bool STREAMED> struct Ring {
     METHOD void fetch(int which, int into) {
 #if COPY != DIRECT
         const uint8_t* from = source + (int64_t)which * bytes;
-        uint to = shared_address(slots + into * bytes), barrier = shared_address(barriers + into);
+        uint to = shared_address(slots + into * bytes), barrier = barriers + 8 * into;
 #endif
 #if COPY == BULK
         constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;

@@ -40,7 +40,7 @@ struct Tally {
 
 struct Board {
     float tallies[32 + 2 * CLUSTER][5]; // of each warp; then of each block, twice, so that passes can alternate
-    uint counts[BINS], warp_counts[32], digit, rank;
+    uint counts[BINS], totals[3][BINS], warp_counts[32], digit, rank;
 };
 
 struct Row {
@@ -92,27 +92,30 @@ struct Row {
     // The k-th largest logit after the penalty, a digit at a time from a key that falls as the logit rises.
     // `mine` is this thread's largest.
     METHOD float kth_largest(uint k, float mine) {
-        // Each warp has a logit that reaches this bound, so smaller ones need no counting.
-        float bound = k <= CLUSTER * THREADS / 32 ? -total({-warp_max(mine)}).best : -INFINITY;
+        for (auto& bins : board.totals) bins[threadIdx.x] = bins[threadIdx.x + THREADS] = 0;
+        // Each warp has a logit that reaches this bound, so if they are enough, smaller ones need no counting.
+        float bound = -total({-warp_max(mine)}).best;
+        if (k > CLUSTER * THREADS / 32) bound = -INFINITY;
         auto flip = [](uint bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; };
         uint prefix = 0, known = 0;
 #pragma unroll 1
-        for (int shift : {21, 10, 0}) {
+        for (int digit = 0; digit < 3; digit++) {
+            int shift = max(32 - DIGIT * (digit + 1), 0);
             board.counts[threadIdx.x] = board.counts[threadIdx.x + THREADS] = 0;
             __syncthreads();
             each([&](int, float, float logit) {
                 uint key = flip(__float_as_uint(logit + 0.f));
                 if (logit >= bound && (key & known) == prefix) atomicAdd(board.counts + (key >> shift) % BINS, 1);
             });
+            __syncthreads();
+            for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
+                for (int block = 0, count = board.counts[bin]; count && block < CLUSTER; block++)
+                    atomicAdd(in_block(board.totals[digit] + bin, block), count);
             sync_cluster();
-            uint even = 0, odd = 0;
-            UNROLL for (int block = 0; block < CLUSTER; block++) {
-                uint2 two = *in_block((uint2*)board.counts + threadIdx.x, block);
-                even += two.x, odd += two.y;
-            }
+            uint even = board.totals[digit][2 * threadIdx.x], odd = board.totals[digit][2 * threadIdx.x + 1];
             uint through = running_sum(even + odd);
             if (lane_index() == 31) board.warp_counts[threadIdx.x / 32] = through;
-            sync_cluster();
+            __syncthreads();
             uint own = board.warp_counts[lane_index()];
             through += __shfl_sync(ALL_LANES, running_sum(own) - own, threadIdx.x / 32);
             if (uint before = through - even - odd; before < k && k <= through) {

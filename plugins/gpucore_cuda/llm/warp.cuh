@@ -7,8 +7,9 @@
 constexpr uint ALL_LANES = ~0u;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-// By way of a shuffle, so that the compiler knows it is the same in every lane.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same in every lane, and keeps it from working that out again and again.
+DEVICE uint uniform(uint value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE uint shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
