@@ -18,6 +18,8 @@ COMMANDS = [
     "new-backend",
     "embed",
     "validate",
+    "generate",
+    "chat",
     "serve",
     "bench",
 ]

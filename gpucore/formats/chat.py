@@ -24,15 +24,17 @@ class ChatTemplate:
 
     def __init__(self, source: str, control_tokens: Iterable[str], constants: Mapping[str, str]) -> None:
         jinja = require("jinja2")
-        environment = require("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        from gpucore.formats import sandbox
+
+        self._render = sandbox.render
+        environment = sandbox.Sandbox(
+            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = _to_json
         environment.globals.update(constants, raise_exception=_refuse, strftime_now=_now)
         # {% generation %} only marks text for training.
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.limited(source)
         except (jinja.TemplateError, RecursionError, SyntaxError) as error:
             raise FileFormat(f"the chat template is not valid Jinja: {error}") from error
 
@@ -49,8 +51,9 @@ class ChatTemplate:
         stand-ins. So however the template cuts and joins them, every control token in the result is its own.
         """
         context = {**variables, "messages": _checked(messages)}
-        taken = set(_STAND_INS.findall(self._own_text))
-        _map_strings(context, lambda text: taken.update(_STAND_INS.findall(check_text(text, "a message"))))
+        texts = [self._own_text]
+        _map_strings(context, lambda text: texts.append(check_text(text, "a message")))
+        taken = set(_STAND_INS.findall("".join(texts)))
         free = (character for character in map(chr, itertools.count(_FIRST_STAND_IN)) if character not in taken)
         stand_ins = dict(zip(self._marks, free, strict=False))
         table = str.maketrans(stand_ins)
@@ -61,7 +64,9 @@ class ChatTemplate:
             )
 
         try:
-            prompt = self._template.render(_map_strings(context, disguise))
+            prompt = self._render(self._template, _map_strings(context, disguise), sum(len(t) + 16 for t in texts))
+        except FileFormat:
+            raise
         except Exception as error:  # a template can fail in any way that Python can
             reason = error.message if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             raise InvalidArgument(f"the chat template failed on these messages: {reason}") from error

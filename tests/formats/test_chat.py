@@ -112,3 +112,36 @@ def test_a_broken_or_missing_template(tokenizer):
 def test_wrong_messages(tokenizer, messages):
     with pytest.raises(InvalidArgument, match="message"):
         tokenizer.encode_chat(messages)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s = 'x' * 9999 %}{% for a in s %}{% for b in s %}{% for c in s %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s=[1]) %}{% for _ in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
+        "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+        "{% set n = namespace(s=3) %}{% for _ in range(99) %}{% set n.s = n.s * n.s %}{% endfor %}",
+        "{% for _ in range(99999) %}{{ 'x' * 99999 }}{% endfor %}",
+        "{{ 'x' * 99999999999 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x'.ljust(99999999999) }}",
+        "{{ 'x' | center(99999999999) }}",
+        "{{ '%99999999999s' % 'x' }}",
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(tmp_path, monkeypatch, template):
+    monkeypatch.setattr("gpucore.formats.sandbox.SECONDS", 0.1)
+    tokenizer = Tokenizer.from_gguf(write_vocabulary(tmp_path / "v.gguf", "llama"))
+    with pytest.raises(FileFormat, match="chat template was stopped"):
+        render(tokenizer, template)
+    assert render(tokenizer, "{% for m in messages %}{{ m.content ~ loop.length ~ loop.last }}{% endfor %}")[1:] == (
+        tokenizer.encode("hi1True")
+    )
+
+
+def test_a_long_conversation_earns_more_room(tokenizer, monkeypatch):
+    monkeypatch.setattr("gpucore.formats.sandbox.CHARACTERS", 100)
+    assert len(tokenizer.encode_chat(HI * 500)) > 2000

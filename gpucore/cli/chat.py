@@ -1,0 +1,55 @@
+"""`gpucore chat`"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import click
+
+from gpucore.cli.generate import generation_options, load, stream
+from gpucore.core.errors import InvalidArgument
+
+
+@click.command("chat")
+@click.argument("model")
+@click.option("--system", metavar="TEXT", help="The system message.")
+@generation_options
+def command(model: str, system: str | None, context: int | None, device: str | None, **options: Any) -> None:
+    """Talk with MODEL (a GGUF file, or "owner/repository:file"), one line a message.
+
+    Ctrl-C cuts a reply short, /clear starts a new conversation, and Ctrl-D leaves.
+    """
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    messages = opening
+    with load(model, device, context, options) as llm:
+        for line in _lines():
+            if line.strip() == "/clear":
+                messages = opening
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                reply = llm.chat(asked, **options)
+            except InvalidArgument as error:
+                if not sys.stdin.isatty():
+                    raise
+                click.echo(f"{error}\nThat message was not sent. /clear starts a new conversation.", err=True)
+                continue
+            with reply:
+                try:
+                    stream(reply)
+                except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
+                    click.echo()
+            messages = [*asked, {"role": "assistant", "content": reply.text}]
+
+
+def _lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import_module("readline")  # gives `input` editing and history
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input("> " if sys.stdin.isatty() else "")).strip():
+                yield line

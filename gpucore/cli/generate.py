@@ -1,0 +1,90 @@
+"""`gpucore generate`, and what it shares with `gpucore chat`."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from gpucore.cli.common import device_option, json_option, print_json, progress
+from gpucore.llm import LLM, Generation, Options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = [
+    click.option("-n", "--max-tokens", type=int, help="Default: until the turn or the context ends."),
+    click.option("-t", "--temperature", type=float, default=0.0, help="Default: 0, which takes the likeliest token."),
+    click.option("--top-k", type=int, default=0, help="Draw from only this many tokens."),
+    click.option("--top-p", type=float, default=1.0, help="Draw from the fewest tokens with this much probability."),
+    click.option("--min-p", type=float, default=0.0, help="Skip tokens below this share of the likeliest one."),
+    click.option("--repetition-penalty", type=float, default=1.0, help="Above 1, tokens already seen are less likely."),
+    click.option("--seed", type=int, help="Makes the draws repeatable."),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable."),
+    click.option("--context", type=int, help="The most tokens in all. Default: the model's own, up to 8192."),
+    device_option,
+]
+
+
+def generation_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command("generate")
+@click.argument("model")
+@click.argument("prompt")
+@click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, in the model's chat template.")
+@generation_options
+@json_option
+def command(
+    model: str, prompt: str, chat: bool, context: int | None, device: str | None, as_json: bool, **options: Any
+) -> None:
+    """Continue PROMPT, or standard input if it is "-", with MODEL (a GGUF file, or "owner/repository:file")."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    with load(model, device, context, options) as llm:
+        reply = llm.chat([{"role": "user", "content": prompt}], **options) if chat else llm.generate(prompt, **options)
+        report = stream(reply, show=not as_json)
+    if as_json:
+        print_json(report | {"device": llm.device.id, "load_seconds": llm.load_seconds})
+
+
+def load(model: str, device: str | None, context: int | None, options: dict[str, Any]) -> LLM:
+    Options(**options)  # a bad one should not wait for the load
+    with progress(f"Loading {model}", 1) as advance:
+        shares = [0.0]
+
+        def show(done: int, total: int) -> None:
+            advance(done / total - shares[-1])
+            shares.append(done / total)
+
+        llm = LLM.load(model, device, context=context, max_sequences=1, progress=show)
+    click.secho(f"Loaded on {llm.device.id} in {llm.load_seconds:.2g} s. {llm.plan}.", err=True, dim=True)
+    return llm
+
+
+def stream(reply: Generation, show: bool = True) -> dict[str, Any]:
+    """Run a generation, and report on it. With `show`, print its text as it comes, and then its speed."""
+    times = [time.perf_counter()]
+    for token in reply:
+        times.append(time.perf_counter())
+        if show:
+            click.echo(token.text, nl=False, color=True)  # or it would drop escape codes on the way to a file
+    first = times[min(1, len(times) - 1)]
+    rate = (len(times) - 2) / (times[-1] - first) if len(times) > 2 else None
+    if show:
+        click.echo()
+        speed = f" at {rate:,.1f} tokens/s" if rate else ""
+        ending = ", cut at the limit" if reply.finish_reason == "length" else ""
+        click.secho(
+            f"Prompt: {reply.prompt_tokens:,} tokens ({reply.cached_tokens:,} cached) in {first - times[0]:.2g} s. "
+            f"Reply: {reply.completion_tokens:,} tokens{speed}{ending}.",
+            err=True,
+            dim=True,
+        )
+    names = "text", "finish_reason", "prompt_tokens", "completion_tokens"
+    return {name: getattr(reply, name) for name in names} | {
+        "prompt_seconds": first - times[0],
+        "tokens_per_second": rate,
+    }

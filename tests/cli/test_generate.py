@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+pytest.importorskip("gguf")
+pytest.importorskip("jinja2")
+pytest.importorskip("tokenizers")
+
+from gpucore.cli import main
+from gpucore.llm import LLM
+from support.gguf_models import write_random
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_random(tmp_path_factory.mktemp("model") / "m.gguf", "llama", "Q8_0"))
+
+
+def run(*args, **settings):
+    return CliRunner().invoke(main, [*args, "--device", "cpu"], **settings)
+
+
+def test_generate_prints_the_text_alone_on_standard_output(model):
+    wanted = LLM.load(model, "cpu").generate("hello", max_tokens=9, temperature=0.8, seed=2).wait().text
+    options = "-n", "9", "-t", "0.8", "--seed", "2"
+    result = run("generate", model, "hello", *options)
+    assert result.stdout_bytes.decode() == wanted + "\n"
+    assert "weights" in result.stderr and "tokens/s" in result.stderr
+    report = json.loads(run("generate", model, "-", *options, "--json", input="hello").stdout)
+    assert (report["text"], report["completion_tokens"], report["finish_reason"]) == (wanted, 9, "length")
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(model):
+    first, llm = [{"role": "user", "content": "hi"}], LLM.load(model, "cpu")
+    reply = llm.chat(first, max_tokens=5).wait().text
+    second = [*first, {"role": "assistant", "content": reply}, {"role": "user", "content": "more"}]
+    wanted = [reply, llm.chat(second, max_tokens=5).wait().text, reply, ""]
+    assert run("chat", model, "-n", "5", input="hi\n\nmore\n/clear\nhi\n").stdout_bytes.decode() == "\n".join(wanted)
+    assert run("generate", model, "hi", "--chat", "-n", "5").stdout_bytes.decode() == reply + "\n"
+
+
+def test_errors_exit_with_their_codes(model):
+    assert run("generate", "absent.gguf", "hi").exit_code == 101
+    assert run("generate", model, "hi", "--top-p", "2").exit_code == 122
+    result = run("chat", model, "--context", "8", input="a long message\n")
+    assert result.exit_code == 122 and "context holds 8" in result.stderr

@@ -1,0 +1,69 @@
+"""References for the decoder, and the real model that it is checked on."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import gpucore
+from gpucore.core.host import HostDevice
+from gpucore.llm import LLM
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def plain_device(kind="cpu"):
+    """A device with only a host view, so the NumPy definitions run. As a "discrete" one it is scheduled like a GPU."""
+    info = gpucore.DeviceInfo(backend="plain", name="NumPy", kind=kind, memory="4GiB", features=["host_view"])
+    return HostDevice(info)
+
+
+def defined_logits(path, ids):
+    with LLM.load(path, plain_device(), context=len(ids), max_sequences=32) as llm:
+        return llm.logits(ids)
+
+
+def log_softmax(logits):
+    logits = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def mean_kl(reference, logits):
+    p, q = log_softmax(reference), log_softmax(logits)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def allowed_kl(device, types):
+    """The CPU backend multiplies quantised weights by int8 activations."""
+    return 5e-3 if device.backend == "cpu" and types.upper() not in ("F32", "F16", "BF16") else 1e-4
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(5, 512, count).tolist()
+
+
+def ids_of(tokens):
+    return [token.id for token in tokens]
+
+
+def write_smollm(path, types, layers=None):
+    """The real model, or its first layers, from the hub. Skips the test without it."""
+    transformers = pytest.importorskip("transformers")
+    from gpucore.formats.files import Folder
+    from support.gguf_models import read_vocabulary, write_transformers
+
+    try:
+        names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+        folder = [Folder(SMOLLM).file(name) for name in names][0].parent  # noqa: RUF015
+    except gpucore.FileFormat as error:
+        pytest.skip(f"needs {SMOLLM}: {error}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.config.num_hidden_layers = layers or model.config.num_hidden_layers
+    return write_transformers(path, model, types, vocabulary=read_vocabulary(folder, "smollm"))
+
+
+def use_model(path):
+    """Load a file and generate from it, as a target for fuzzing."""
+    with LLM.load(path, plain_device(), max_sequences=1) as llm:
+        llm.generate("hi", max_tokens=2).wait()
