@@ -24,8 +24,10 @@ with writable_cache("CUPY_CACHE_DIR", "~/.cupy/kernel_cache"):
 class _QuietEnd:
     """CuPy's destructors print the error of a lost context, which the user has already been told."""
 
+    _quietly = contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError)  # here, as globals may be gone at exit
+
     def __del__(self) -> None:
-        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+        with self._quietly:
             super().__del__()  # type: ignore[misc]
 
 
