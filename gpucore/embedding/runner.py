@@ -18,7 +18,8 @@ from gpucore.embedding.model import Batch, Model, Scratch
 from gpucore.embedding.tokens import Tokens
 from gpucore.ops.encoder_attention import spans_of
 
-_GPU_BATCH, _CPU_BATCH = 16384, 512  # tokens: enough to fill a large card; few enough to stay in a processor's cache
+_CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache
+_UNIT_BATCH = 128  # tokens for each of a GPU's multiprocessors, so that tiles share out evenly among them
 _SHORT = 8  # a batch has room for one text for each this many tokens
 _QUERY = 32  # tokens in a text whose latency matters
 _IN_FLIGHT = 4
@@ -122,7 +123,8 @@ class Runner:
 
     def _affordable(self) -> int:
         """The usual batch, halved until its activations take at most an eighth of the memory that is left."""
-        tokens = _CPU_BATCH if self.device.info.kind == "cpu" else _GPU_BATCH
+        info = self.device.info
+        tokens = _CPU_BATCH if info.kind == "cpu" else _UNIT_BATCH * max(info.units, 16)
         a_token = (2 * self.model.description.width + self._widest) * self.model.dtype.itemsize
         available = self.device.memory().available
         while tokens > 1 and 8 * tokens * a_token > available:
