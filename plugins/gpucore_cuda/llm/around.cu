@@ -1,12 +1,14 @@
 // The passes of `linear` before and after its products.
 // targets: sm_75+
+// variants: VECTORS=1
 #include "ending.cuh"
 
 constexpr int SLAB = 128;
 
+// Elements i to i + 3, with zeros from `size` on. With VECTORS, every row is whole aligned float4s.
 DEVICE float4 load_within(const float* p, int i, int size) {
-    if (i + 4 <= size) return load4(p, i);
-    return {i < size ? p[i] : 0, i + 1 < size ? p[i + 1] : 0, i + 2 < size ? p[i + 2] : 0, 0};
+    if (VECTORS) return i < size ? *(const float4*)(p + i) : float4{};
+    return {i < size ? p[i] : 0, i + 1 < size ? p[i + 1] : 0, i + 2 < size ? p[i + 2] : 0, i + 3 < size ? p[i + 3] : 0};
 }
 
 // A block a token: x times the norm's weight becomes float16 and a scale, which takes in the norm's divisor.
@@ -18,6 +20,7 @@ KERNEL void MAX_THREADS(1024) stage(const float* x, int inputs, OPTIONAL const f
     x += (int64_t)token * inputs;
     staged += (int64_t)(token / tile_tokens) * slabs * tile_tokens * SLAB * 2;
     release_next_kernel();
+    if (norm && 16 * threadIdx.x < inputs) prefetch_l2(norm + 16 * threadIdx.x, 1);
     await_previous_kernel();
 
     float4 runs[4];
@@ -25,8 +28,10 @@ KERNEL void MAX_THREADS(1024) stage(const float* x, int inputs, OPTIONAL const f
     auto read = [&](int piece) {
         int first = piece / 8 * SLAB + piece % 8 * 4;
         UNROLL for (int t = 0; t < 4; t++) runs[t] = load_within(x, first + 32 * t, inputs);
+        float4 weights[4];
+        UNROLL for (int t = 0; t < 4; t++) weights[t] = load_within(norm, first + 32 * t, norm ? inputs : 0);
         UNROLL for (int t = 0; t < 4; t++) {
-            float4 weight = norm ? load_within(norm, first + 32 * t, inputs) : float4{1, 1, 1, 1};
+            float4 weight = norm ? weights[t] : float4{1, 1, 1, 1};
             squares += sum_of_squares(runs[t]), runs[t] = runs[t] * weight,
                                                 largest = fmaxf(largest, magnitude(runs[t]));
         }
@@ -80,16 +85,27 @@ KERNEL void MAX_THREADS(1024) join_branch(const float* x, const float* norm, flo
                                           OPTIONAL const float* residual, float* out, int width) {
     SHARED float scratch[32];
     int64_t row = (int64_t)blockIdx.x * width;
+    int first = 4 * threadIdx.x, stride = 4 * blockDim.x;
     release_next_kernel();
-    for (int i = threadIdx.x * 32; i < width; i += blockDim.x * 32) prefetch_l2(norm + i, 128);
+    if (first < width) prefetch_l2(norm + first, 1);
     await_previous_kernel();
-    float squares = 0;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) {
-        squares += x[row + i] * x[row + i];
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(norm + i));
-        if (residual) asm volatile("prefetch.global.L1 [%0];" ::"l"(residual + row + i));
+
+    // All that most rows need is read at once.
+    float4 values, weights, addends;
+    auto read = [&](int i) {
+        values = load_within(x + row, i, width), weights = load_within(norm, i, width);
+        addends = load_within(residual + row, i, residual ? width : 0);
+    };
+    read(first);
+    float squares = sum_of_squares(values);
+    for (int i = first + stride; i < width; i += stride) squares += sum_of_squares(load_within(x + row, i, width));
+    squares = warp_sum(squares);
+    if (!lane_index()) scratch[threadIdx.x / 32] = squares;
+    __syncthreads();
+    float rms = rsqrtf(warp_sum(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0) / width + epsilon);
+    for (int i = first; i < width; i += stride) {
+        if (i > first) read(i);
+        float4 sum = values * weights * rms + addends;
+        UNROLL for (int j = 0; j < 4; j++) if (i + j < width) out[row + i + j] = (&sum.x)[j];
     }
-    float rms = rsqrtf(block_sum(squares, scratch) / width + epsilon);
-    for (int i = threadIdx.x; i < width; i += blockDim.x)
-        out[row + i] = x[row + i] * rms * norm[i] + (residual ? residual[row + i] : 0);
 }

@@ -24,7 +24,18 @@ _AT_ONCE = 3  # weights in a launch
 _MAX_WARPS = 16
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _STAGED_BYTES = 320  # of a slab in matvec.cu
-TUNE = dict(warps=16, ahead=0, lead=1000, ring=1 << 20, plan=None, wg=32, flip=False, small=109, big=20, total=228)
+TUNE = dict(
+    warps=16,
+    ahead=6,
+    pace=((44, 100), (44, 100)),
+    ring=1 << 20,
+    plan=None,
+    wg=32,
+    flip=False,
+    small=109,
+    big=20,
+    total=228,
+)
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
@@ -95,8 +106,8 @@ def over_tiles(
     branch = out.device.empty(out.shape, name="branch") if branch_norm else out
     ending = _Ending(bias, _ACTIVATIONS.index(activation), gated, None if branch_norm else residual)
     job = _Job.of(weights, gated)
-    vector = len(x) == 1 and job.fuses and x.aligned and job.inputs % 4 == 0 and (not norm or norm.weight.aligned)
-    if vector and (plan := _plan_vector(x.device, job, norm is not None)):
+    single = len(x) == 1 and job.fuses and _in_vectors(x, norm)
+    if single and (plan := _plan_vector(x.device, job, norm is not None)):
         _multiply_vector(x, weights, norm, ending, branch, plan)
     else:
         _multiply_matrix(x, weights, norm, ending, branch)
@@ -110,11 +121,16 @@ def _is_rms(norm: Norm) -> bool:
     return not norm.centered and norm.bias is None
 
 
+def _in_vectors(x: Tensor, norm: Norm | None) -> bool:
+    """Whether its rows, and the norm's weight, can be read as float4."""
+    return x.aligned and x.shape[1] % 4 == 0 and (not norm or norm.weight.aligned)
+
+
 def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
     if _is_rms(norm):
-        variant(_join_branch, out.device)(
-            branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(width)
+        variant(_join_branch, out.device, VECTORS=_in_vectors(branch if residual is None else residual, norm))(
+            branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4))
         )
     elif residual is None:
         ops.norm(branch, norm, out=out)
@@ -190,7 +206,7 @@ def _multiply_vector(
     constants, matrices = _matrices(weights)
     variant(_matvec, x.device, **constants)(
         *(x, x.size, *rms_arguments(norm), *matrices, *ending, out),
-        *(plan.strips, plan.workers, plan.ring_bytes, TUNE["ahead"], TUNE["lead"]),
+        *(plan.strips, plan.workers, plan.ring_bytes, *TUNE["pace"][norm is None], TUNE["ahead"]),
         grid=plan.blocks,
         block=32 * plan.warps,
         shared=plan.shared,
@@ -253,8 +269,8 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     tile, wgmma = _token_tile(device, tokens)
     staged = device.empty(ceil_div(tokens, tile) * tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
-    block = _block_for(8 * job.slabs)
-    variant(_stage, device)(x, inputs, *rms_arguments(norm), staged, scales, tile, grid=tokens, block=block)
+    stage = variant(_stage, device, VECTORS=_in_vectors(x, norm))
+    stage(x, inputs, *rms_arguments(norm), staged, scales, tile, grid=tokens, block=_block_for(8 * job.slabs))
 
     def multiply(some: Sequence[Weight], plan: _MatrixPlan, ending: _Ending, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
@@ -278,6 +294,6 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     products = device.empty(splits * tokens * columns, name="products")
     for first in range(0, len(weights), _AT_ONCE):
         multiply(weights[first : first + _AT_ONCE], plan, _Ending(), products[sum(job.rows[:first]) :], columns)
-    return variant(_finish, device)(
+    return variant(_finish, device, VECTORS=True)(
         products, splits, *ending, out, width, grid=(tokens, ceil_div(width, 256)), block=256
     )

@@ -17,9 +17,8 @@ struct Matrix {
     METHOD int tile_slabs() const { return which == 0 ? FORMAT0::SLABS : which == 1 ? FORMAT1::SLABS : FORMAT2::SLABS; }
     METHOD int strips() const { return ceil_div(rows, STRIP); }
     METHOD int across() const { return ceil_div(inputs, SLAB) >> (tile_slabs() - 1); }
-    METHOD const uint8_t* tile(int strip, int column) const {
-        return tiles + (int64_t)(strip * across() + column) * tile_bytes();
-    }
+    METHOD int64_t offset(int strip, int column) const { return (int64_t)(strip * across() + column) * tile_bytes(); }
+    METHOD const uint8_t* tile(int strip, int column) const { return tiles + offset(strip, column); }
     METHOD const float* row_scales() const { return (const float*)tile(strips(), 0); }
 };
 

@@ -1,8 +1,9 @@
 // `linear` for one token, in one launch with a block for each multiprocessor.
 //
 // A block's tiles are dealt to its working warps in equal runs. Each streams its run through a ring of its own, which
-// fills while the kernel ahead is still at work. The next kernel is released as the last copies are issued, so that its
-// copies queue up behind them and memory never idles.
+// fills while the kernel ahead is still at work. A spare warp goes on into the L2 cache, so that memory stays busy
+// through the short kernels of a layer. Both keep to a pace, since what the kernel ahead reads would queue behind a
+// burst.
 //
 // Tensor cores multiply the bare codes. Column 2t of the product takes only the inputs of run t, so that its sum lands
 // in the lane that holds that run's scales.
@@ -16,6 +17,12 @@ constexpr int MAX_WORKERS = 16;
 
 // Exact for small numbers, in a fraction of an integer division's time.
 DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
+DEVICE void prefetch_bulk(const void* start, int bytes) {
+#if COPY == BULK
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
 
 // A slab of x in shared memory.
 struct Staged {
@@ -36,9 +43,9 @@ template <class F> DEVICE Staging staging_for() {
 
 // Stages x times the norm's weight, a warp a slab, and gives this thread's share of sum(x * x).
 template <bool NORMED>
-DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp) {
+DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp, int warps) {
     constexpr int AT_ONCE = NORMED ? 2 : 7;
-    int lane = lane_index(), warps = blockDim.x / 32, slabs = ceil_div(inputs, SLAB);
+    int lane = lane_index(), slabs = ceil_div(inputs, SLAB);
     float squares = 0;
 #pragma unroll 1
     for (int first = warp; first < slabs; first += AT_ONCE * warps) {
@@ -69,8 +76,7 @@ DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how,
 
 // Multiplies a warp's run of tiles, which starts at `column`, and leaves two sums a row for each strip that it touches.
 template <class F>
-DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* staged, float* partials,
-                         int release_at) {
+DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* staged, float* partials) {
     int lane = lane_index(), run = lane % 4;
     bool feeds = lane / 4 == 2 * run;
     float totals[2] = {};
@@ -102,7 +108,7 @@ DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* 
             }
         }
         ring.pop();
-        if (ring.item == release_at) release_next_kernel();
+
         if (++column == across || ring.item == ring.count) {
             float total = (run / 2 ? totals[1] : totals[0]) + shuffle_xor(run / 2 ? totals[0] : totals[1], 2);
             partials[lane / 4 * 2 + run / 2 * STRIP + run % 2] = total;
@@ -111,15 +117,21 @@ DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* 
     }
 }
 
-// `strips` are each block's. A working warp's ring has `depth` tiles, and `ahead` more go early into the L2 cache.
+// `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
+// a KiB, and the spare warp makes up to `ahead` for each of the others.
 KERNEL void __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0,
            const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias,
            int activation, int gated, OPTIONAL const float* residual, float* out, int strips, int workers,
-           int ring_bytes, int ahead, int lead) {
+           int ring_bytes, int ring_pace, int cache_pace, int ahead) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float rms;
+    SHARED volatile bool awake;
+    uint began = clock();
+    release_next_kernel();
+    if (!threadIdx.x) awake = false;
+    __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
     float2* partials =
@@ -131,15 +143,23 @@ KERNEL void __maxnreg__(56)
     strips = min(strips, matrix.strips() - share.first_strip);
     int team = workers >> gated, side = gated && warp >= team, across = matrix.across(), bytes = matrix.tile_bytes();
     int each = quotient(strips * across + team - 1, team), first = (warp - side * team) * each;
-    Ring<true> ring{(side ? share.up.tile(share.first_strip, first) : matrix.tile(share.first_strip, first)),
+    auto run_of = [&](int worker) {
+        int up = gated && worker >= team;
+        return (up ? share.up.tiles : matrix.tiles) + matrix.offset(share.first_strip, (worker - up * team) * each);
+    };
+    auto early = [&](int turn, int pace) { return (uint)clock() - began < turn * (bytes * pace / 1024); };
+    Ring<true> ring{run_of(warp),
                     min(each, strips * across - first),
                     bytes,
                     memory + warp * ring_bytes,
                     min(quotient(ring_bytes, bytes), MAX_DEPTH),
                     uniform(shared_address(barriers[warp]))};
-    if (ring.count > 0) ring.open(), ring.fill(), ring.prefetch(ahead);
-    int release_at = each - ring.depth - lead;
-    if (release_at <= 0) release_next_kernel();
+    if (ring.count > 0) {
+        ring.open();
+        ring.fill([&](int item) {
+            while (early(item * workers + warp, ring_pace)) __nanosleep(20);
+        });
+    }
 
     // A thread ends one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
     struct Row {
@@ -162,22 +182,31 @@ KERNEL void __maxnreg__(56)
     int strip = quotient(first, across), column = first - strip * across;
     Staging how = WITH_FORMAT(matrix.which, staging_for);
 
+    int stagers = warps - (warps > MAX_WORKERS);
+    if (warp == stagers) {
+        for (int turn = ring.depth * workers; turn < min(each, ring.depth + ahead) * workers && !awake; turn++) {
+            while (early(turn, cache_pace) && !awake) __nanosleep(20);
+            int item = quotient(turn, workers), worker = turn - item * workers;
+            if (!lane && worker % team * each + item < strips * across)
+                prefetch_bulk(run_of(worker) + item * bytes, bytes);
+        }
+    }
+
     await_previous_kernel();
+    if (!threadIdx.x) awake = true;
     float addend = residual && row.exists ? residual[row.column] : 0;
     Ending ending(bias, activation, gated, row.column, rows0, row.exists);
-    if (norm)
-        squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp);
-    else
-        stage<false>(x, norm, inputs, how, staged, warp);
+    if (warp < stagers && norm) squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
+    if (warp < stagers && !norm) stage<false>(x, norm, inputs, how, staged, warp, stagers);
     __syncthreads();
     if (warp == warps - 1) {
         float sum = 0;
-        for (int i = lane; norm && i < blockDim.x; i += 32) sum += squares[i];
+        for (int i = lane; norm && i < 32 * stagers; i += 32) sum += squares[i];
         if (norm) sum = rsqrtf(__fdividef(warp_sum(sum), inputs) + epsilon);
         if (!lane) rms = norm ? sum : 1;
     }
     WITH_FORMAT(matrix.which, multiply_run, ring, column, across, staged,
-                (float*)(partials + (side * strips + strip + warp) * STRIP), release_at);
+                (float*)(partials + (side * strips + strip + warp) * STRIP));
     __syncthreads();
 
     for (int i = threadIdx.x; row.exists;) {

@@ -32,17 +32,11 @@ template <bool STREAMED> struct Ring {
         __syncwarp();
     }
 
-    METHOD void fill() {
-        for (int i = 0; i < min(depth, count); i++) fetch(i, i);
+    template <class Pause> METHOD void fill(Pause before) {
+        for (int i = 0; i < min(depth, count); i++) before(i), fetch(i, i);
     }
-
-    // Brings the items after those into the L2 cache.
-    METHOD void prefetch(int items) {
-#if COPY == BULK
-        if (!lane_index() && min(items, count - depth) > 0)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + depth * bytes),
-                         "r"(min(items, count - depth) * bytes));
-#endif
+    METHOD void fill() {
+        fill([](int) {});
     }
 
     METHOD const uint8_t* front() {
