@@ -26,8 +26,8 @@ class Fields(pydantic.BaseModel, strict=True, extra="forbid"):
         if not isinstance(given, dict):
             return given
         asked = {name: value for name, value in given.items() if value not in (None, cls.idle.get(name))}
-        stranger = next((name for name in asked if name not in cls.model_fields), None)
-        return asked if stranger is None else {stranger: None}
+        strangers = asked.keys() - cls.model_fields.keys()
+        return {min(strangers): None} if strangers else asked  # one is enough, and each would cost an error
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -87,7 +87,7 @@ class GenerationBody(Body):
 
     n: int = Field(1, ge=1)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     max_tokens: int | None = None
     temperature: float = 1.0

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
@@ -17,6 +17,7 @@ from gpucore.serve.responses import Json, event
 from gpucore.serve.service import Service, check_size
 
 _CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer prompt need not be tokenised to be refused
+_SHORT_BODY = 1024  # bytes; tokenising so little costs less than handing it to a thread
 
 
 class CompletionService(Service[LLM, Choice]):
@@ -44,7 +45,7 @@ class CompletionService(Service[LLM, Choice]):
         self.check_name(body)
         prompts = body.prompts
         self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, held)
-        return await self._answer(TextReply(body, self.name, tokenizer), await asyncio.to_thread(encode), held)
+        return await self._answer(TextReply(body, self.name, tokenizer), await _encoded(encode, data), held)
 
     async def chat(self, data: bytes, held: contextlib.ExitStack) -> Response:
         body, tokenizer = ChatBody.parse(data), self.model.tokenizer
@@ -52,8 +53,8 @@ class CompletionService(Service[LLM, Choice]):
         check_size("messages", len(body.messages), self.settings.max_inputs, "messages")
         messages = [message.plain() for message in body.messages]
         self._admit("messages", sum(len(message["content"]) for message in messages), body.n, held)
-        ids = await asyncio.to_thread(tokenizer.encode_chat, messages)
-        return await self._answer(ChatReply(body, self.name, tokenizer), [ids], held)
+        prompts = await _encoded(lambda: [tokenizer.encode_chat(messages)], data)
+        return await self._answer(ChatReply(body, self.name, tokenizer), prompts, held)
 
     def _admit(self, field: str, characters: int, choices: int, held: contextlib.ExitStack) -> None:
         check_size(field, characters, _CHARACTERS_A_TOKEN * self.model.context, "characters")
@@ -70,12 +71,12 @@ class CompletionService(Service[LLM, Choice]):
         for index, generation in enumerate(generations):
             self.inbox.put(Choice(index, generation, pieces, body.stream))
 
-        choices = _choices(reply, pieces, len(generations))
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(reply, choices, generations), 200, headers, "text/event-stream")
-        whole = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
-        return Json({**reply.head, "choices": whole, "usage": _usage(generations, body.n)})
+            return StreamingResponse(_events(reply, pieces, generations), 200, headers, "text/event-stream")
+        choices = [reply.choice(await pieces.get()) for _ in generations]
+        choices.sort(key=lambda choice: choice["index"])
+        return Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)})
 
     def _count(self, generations: list[Generation], samples: int) -> None:
         usage = _usage(generations, samples)
@@ -83,23 +84,22 @@ class CompletionService(Service[LLM, Choice]):
             self.metrics.tokens.labels(kind).inc(usage[f"{kind}_tokens"])
 
 
-async def _choices(reply: Reply, pieces: asyncio.Queue[Piece], unfinished: int) -> AsyncIterator[dict[str, Any]]:
+async def _encoded(encode: Callable[[], list[list[int]]], data: bytes) -> list[list[int]]:
+    return encode() if len(data) < _SHORT_BODY else await asyncio.to_thread(encode)
+
+
+async def _events(reply: Reply, pieces: asyncio.Queue[Piece], generations: list[Generation]) -> AsyncIterator[bytes]:
+    """All that is ready goes in one write."""
+    unfinished = len(generations)
     while unfinished:
-        piece = await pieces.get()
-        if piece.error:
-            raise piece.error
-        unfinished -= piece.finish_reason is not None
-        yield reply.choice(piece)
-
-
-async def _events(
-    reply: Reply, choices: AsyncIterator[dict[str, Any]], generations: list[Generation]
-) -> AsyncIterator[bytes]:
-    async for choice in choices:
-        yield event({**reply.head, "choices": [choice]})
-    if reply.body.stream_options.include_usage:
-        yield event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)})
-    yield b"data: [DONE]\n\n"
+        ready = [await pieces.get(), *(pieces.get_nowait() for _ in range(pieces.qsize()))]
+        events = [event({**reply.head, "choices": [reply.choice(piece)]}) for piece in ready]
+        unfinished -= sum(piece.finish_reason is not None for piece in ready)
+        if not unfinished:
+            if reply.body.stream_options.include_usage:
+                events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
+            events.append(b"data: [DONE]\n\n")
+        yield b"".join(events)
 
 
 def _usage(generations: list[Generation], samples: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpucore.llm import Generation, Token
 
 # Sending a piece holds the GIL, which the model's thread needs. So tokens that come faster than this share a piece.
-_PIECES_A_SECOND = 1500
+_PIECES_A_SECOND = 1000
 
 
 class Piece(NamedTuple):

@@ -27,6 +27,8 @@ class Reply:
         self.written: Counter[int] = Counter()  # characters, by choice
 
     def choice(self, piece: Piece) -> dict[str, Any]:
+        if piece.error:
+            raise piece.error
         text, logprobs = "".join([token.text for token in piece.tokens]), None
         if self.body.alternatives is not None:
             ends = () if self.body.ignore_eos else self._tokenizer.end_ids
