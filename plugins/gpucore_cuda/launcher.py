@@ -59,6 +59,8 @@ class CudaLauncher(Launcher):
             config.gridDimX, config.gridDimY, config.gridDimZ = geometry[:3]
             config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = geometry[3:]
             config.hStream = self.device.queue.ptr
+            if self.device.only_card and (last_geometry is None or queue is not last_queue):
+                self.device.claim_thread()
             state[3:] = geometry, queue
         memory.raw = arguments
         if self.device.only_card:
@@ -68,7 +70,6 @@ class CudaLauncher(Launcher):
                 return
             if status not in _WRONG_CONTEXT:
                 raise CudaFailure(status, LaunchFailed)
-            self.device.claim_thread()
         (status,) = self.device.call(_launch, config, self.function, pointers, 0)
         if status:
             raise CudaFailure(status, LaunchFailed)
