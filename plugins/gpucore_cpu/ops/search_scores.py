@@ -37,9 +37,11 @@ def _admit(
         values, sizes = x + row * width, simd.full(0, np.int32, 16)
         for i in range(0, width, 16):  # as integers, NaN is the largest
             sizes = simd.maximum(sizes, simd.load(simd.cast(values + i, np.int32), 16, count=width - i) & 0x7FFFFFFF)
-        peak: Any = simd.bitcast(simd.largest(sizes), np.float32)
+        peak = simd.bitcast(simd.largest(sizes), np.float32)
         faults[row] = fault = 1 if not peak < np.inf else 2 if peak > limit and not unit else 0
-        blank, divisor, factor = fault > 0 or peak == 0, np.float32(1), np.float32(1)
+        blank = fault > 0 or peak == 0
+        divisor: Any = np.float32(1)
+        factor: Any = divisor
         if unit and not blank:
             squares = simd.full(0, np.float32, 16)
             for i in range(0, width, 16):

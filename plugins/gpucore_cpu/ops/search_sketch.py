@@ -17,7 +17,9 @@ from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 _LAYOUT = "blocks"
 _NARROW = 768  # wider rows have scores so close together that six bits leave too many in doubt
 _TINY = np.float32(2.0**-55)
-_AHEAD = 512  # words between a load and its prefetch
+_RUN = 192
+_AHEAD = 1024  # words between a load and its prefetch, within a run
+_LEADERS = 48 * _RUN  # floats, which also hold one column for the tallest tile
 
 
 @attrs.frozen
@@ -29,6 +31,11 @@ class _Coding:
     def zero(self) -> int:
         """The code for 0, and the ratio of a coded row's length to its radius."""
         return 1 << 2 * self.planes - 1
+
+    @property
+    def run(self) -> int:
+        """Columns at a time. One query reads memory best in long runs; many need their rows to stay in the cache."""
+        return _RUN if self.queries == 1 else 1
 
 
 def _planes(vectors: Tensor) -> int:
@@ -131,7 +138,7 @@ def by_blocks(
     device.submit(arrange)
     arrays = codes.view(), terms.view(), optional(allowed, np.uint8), *tiled, *out
     sizes = len(sketch.vectors), codes.shape[1], count, buckets
-    device.submit(_scan.bind(buckets // 16, *arrays, *sizes, coding))
+    device.submit(_scan.bind(buckets // 16, *arrays, *sizes, coding, grain=coding.run // 24))
 
 
 @task
@@ -139,36 +146,54 @@ def _scan(
     start: int, stop: int, codes: Pointer, terms: Pointer, allowed: Pointer, query_codes: Pointer, query_terms: Pointer,
     best: Pointer, rest: Pointer, depths: Pointer, rows: int, steps: int, count: int, buckets: int, coding: _Coding,
 ) -> None:  # fmt: skip
-    """An item is 16 buckets, whose rows stay in the cache while each tile of queries goes down them."""
-    stride = 16 * coding.planes
-    for column in range(start, stop):
+    """An item is a column of 16 buckets. A run of them goes down together, once for each tile of queries."""
+    stride, leaders = 16 * coding.planes, simd.scratch(np.float32, _LEADERS)
+    ahead = _AHEAD if coding.run > 1 else buckets // 16 * steps * stride
+    for left in range(start, stop, coding.run):
+        columns = simd.minimum(coding.run, stop - left)
         for first in range(0, count, coding.queries):
-            own_terms = query_terms + 5 * first
-            top = second = simd.full(-np.inf, np.float32, 16, coding.queries)
-            top_depth = simd.full(0, np.int32, 16, coding.queries)
-            for depth in range((rows - 16 * column + buckets - 1) // buckets):
-                block = depth * (buckets // 16) + column
-                words, beyond = codes + block * steps * stride, (buckets // 16 - 1) * steps * stride
-                simd.prefetch(terms + (block + buckets // 16) * 32, 2)
-                dots = _column(simd.cast(own_terms, np.int32), 4, coding.queries) + simd.full(0, np.int32, 16)
-                for step in range(steps):
-                    ahead = stride * step + simd.minimum(_AHEAD, stride * steps)
-                    simd.prefetch(words + ahead + (beyond if ahead >= stride * steps else 0), coding.planes)
-                    own_codes = query_codes + 4 * (first * steps + step * coding.queries)
-                    dots = _add_dots(dots, words + stride * step, own_codes, coding)
+            own_terms, own_codes = query_terms + 5 * first, query_codes + 4 * steps * first
+            for i in range(columns):
+                _reset(leaders + 48 * i * coding.queries, coding.queries)
+            for depth in range((rows + buckets - 1) // buckets):
+                corner = depth * (buckets // 16) + left
+                for block in range(corner, simd.minimum(corner + columns, (rows + 15) // 16)):
+                    dots = _column(simd.cast(own_terms, np.int32), 4, coding.queries) + simd.full(0, np.int32, 16)
+                    for step in range(steps):
+                        words = codes + (block * steps + step) * stride
+                        simd.prefetch(words + ahead, coding.planes)
+                        dots = _add_dots(dots, words, own_codes + 4 * step * coding.queries, coding)
+                    bits = 0xFFFF
+                    if simd.present(allowed):
+                        bits = allowed[2 * block] + 256 * allowed[simd.minimum(2 * block + 1, (rows - 1) // 8)]
+                    bounds = _bounds(dots, terms + 32 * block, own_terms, bits, rows - 16 * block)
+                    _keep_two(leaders + 48 * (block - corner) * coding.queries, bounds, depth)
 
-                bits = 0xFFFF
-                if simd.present(allowed):
-                    bits = allowed[2 * block] + 256 * allowed[simd.minimum(2 * block + 1, (rows - 1) // 8)]
-                bound = _bounds(dots, terms + 32 * block, own_terms, bits, rows - 16 * block)
-                second = simd.maximum(second, simd.minimum(top, bound))
-                top_depth = simd.where(bound > top, depth, top_depth)
-                top = simd.maximum(top, bound)
+            for i in range(columns):
+                at, common = first * buckets + 16 * (left + i), _column(own_terms, 3, coding.queries)
+                top, second, top_depth = _leaders(leaders + 48 * i * coding.queries, coding.queries)
+                simd.store(best + at, top + common, buckets, height=count - first)
+                simd.store(rest + at, second + common, buckets, height=count - first)
+                simd.store(depths + at, simd.convert(top_depth, np.int32), buckets, height=count - first)
 
-            at, common = first * buckets + 16 * column, _column(own_terms, 3, coding.queries)
-            simd.store(best + at, top + common, buckets, height=count - first)
-            simd.store(rest + at, second + common, buckets, height=count - first)
-            simd.store(depths + at, top_depth, buckets, height=count - first)
+
+@inline
+def _reset(leaders: Pointer, tall: int) -> None:
+    simd.store(leaders, simd.stack([simd.full(value, np.float32, 16) for value in (-np.inf, -np.inf, 0)] * tall), 16)
+
+
+@inline
+def _leaders(leaders: Pointer, tall: int) -> tuple[Tile, ...]:
+    """For each query and bucket, the highest bound so far, the next, and the depth of the highest."""
+    return tuple(simd.load(leaders + 16 * part, 16, tall, 48) for part in range(3))
+
+
+@inline
+def _keep_two(leaders: Pointer, bounds: Tile, depth: int) -> None:
+    top, second, top_depth = _leaders(leaders, len(bounds.rows))
+    simd.store(leaders, simd.maximum(top, bounds), 48)
+    simd.store(leaders + 16, simd.maximum(second, simd.minimum(top, bounds)), 48)
+    simd.store(leaders + 32, simd.where(bounds > top, depth, top_depth), 48)
 
 
 @inline
