@@ -1,5 +1,5 @@
 // Attention for prompts: `place` fills the cache and rounds the queries, then `attend_prompt` is flash attention.
-// targets: sm_90
+// targets: sm_75+
 // variants: SIZE=128 GROUP=4 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
 #include "heads.cuh"
 #include "products.cuh"
@@ -43,7 +43,7 @@ KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, cons
 
 DEVICE void await_pages() {
     await_rows<0>();
-#if WGMMA
+#if WGMMA && __CUDA_ARCH__ >= 900
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     __syncthreads();

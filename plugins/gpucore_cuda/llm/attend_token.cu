@@ -5,7 +5,7 @@
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
 // Positions and tables are read before the wait, so a kernel that writes them must not release the next one early.
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 WARPS=8 ASYNC=0
+// variants: SIZE=128 GROUP=4 WARPS=8 ASYNC=1
 #include "heads.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
@@ -84,16 +84,18 @@ DEVICE void mix(float (&sums)[SIZE / 16][4], const uint8_t* values, const float 
     }
 }
 
-// `alone` is the most chunks that one block takes by itself. Each warp brings `ahead` chunks into the L2 cache early.
+// `alone` is the most chunks that one block takes by itself. If no earlier launch can still be writing to
+// the cache, it is `settled`, and is read before the wait as well.
 KERNEL void __maxnreg__(112)
     attend_token(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
                  int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                 int window, float* out, float* scratch, int alone, int ahead) {
+                 int window, float* out, float* scratch, int alone, int settled) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
     SHARED bool last_block;
+    if (!settled) await_previous_kernel();
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), kv_head = blockIdx.x / TEAMS, split = blockIdx.y;
     int first_head = kv_head * GROUP + blockIdx.x % TEAMS * TEAM, team = min(TEAM, GROUP - blockIdx.x % TEAMS * TEAM);
@@ -108,10 +110,6 @@ KERNEL void __maxnreg__(112)
     };
     auto offset_of = [&](int page, int chunk) { return cache_offset(page, kv_head, kv_heads, chunk * CHUNK); };
     int page = page_of(chunk), next_page = page_of(chunk + stride);
-    for (int i = 0; i < ahead && chunk + i * stride < end; i++) {
-        int64_t start = offset_of(i == 0 ? page : i == 1 ? next_page : page_of(chunk + i * stride), chunk + i * stride);
-        prefetch_l2(keys + start + lane * SIZE / 2, SIZE), prefetch_l2(values + start + lane * SIZE / 2, SIZE);
-    }
     uint8_t *my_keys = memory + warp * 2 * CHUNK_BYTES, *my_values = my_keys + CHUNK_BYTES;
     auto fetch = [&](uint8_t* to, const half* from, int page, int chunk) {
         __syncwarp();
@@ -129,6 +127,12 @@ KERNEL void __maxnreg__(112)
         }
         __syncwarp();
     };
+
+    fetch(my_keys, keys, page, chunk), fetch(my_values, values, page, chunk);
+    if (chunk + stride < end) {
+        int64_t start = offset_of(next_page, chunk + stride) + lane * SIZE / 2;
+        prefetch_l2(keys + start, SIZE), prefetch_l2(values + start, SIZE);
+    }
 
     constexpr int HEADS = ceil_div(TEAM + 2, WARPS);
     Head turns = Head::turns(frequencies, position, magnitude), heads[HEADS], norms[HEADS];
@@ -148,7 +152,7 @@ KERNEL void __maxnreg__(112)
         if (norm_of(i)) norms[n] = Head::read(norm_of(i), interleaved);
     }
     uint64_t seen = splits > 1 && !threadIdx.x ? *(volatile uint64_t*)arrivals.word : 0;
-    fetch(my_keys, keys, page, chunk), fetch(my_values, values, page, chunk);
+
     UNROLL for (int n = 0; n < HEADS; n++) {
         int i = n * WARPS + warp;
         if (norm_of(i)) heads[n].normalise(norms[n], i < TEAM ? q_epsilon : k_epsilon);

@@ -1,8 +1,9 @@
 """`attention` on tensor cores: split over the cache for single tokens, and flash attention for prompts."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from gpucore import Tensor, dtypes, ops
+from gpucore import Buffer, Tensor, dtypes, ops
 from gpucore.ops import PAGE, Batch, KVCache, Norm, Rope
 from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
 
@@ -11,6 +12,7 @@ _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
 _MAX_SPLITS = 64  # one block merges them all
 TUNE = dict(alone=2, ahead=1, warps=12)
 
+_last_positions: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()  # the address, for each cache
 _attend_token = kernel("attend_token.cu")
 _place, _attend_prompt = (kernel("attend_prompt.cu", name) for name in ("place", "attend_prompt"))
 
@@ -43,6 +45,16 @@ def on_tensor_cores(
         (_tokens if batch.starts is None else _prompts)(heads, shape, cache, batch, window, out)
 
 
+def _settled(cache: KVCache, batch: Batch) -> bool:
+    """Whether the slots before these positions are sure to be written by the time that the kernel starts.
+
+    Launches overlap, but not with whatever changes a tensor of positions. So they are, unless it is another tensor.
+    """
+    last, now = _last_positions.get(cache.keys.buffer), batch.positions.address
+    _last_positions[cache.keys.buffer] = now
+    return last in (None, now)
+
+
 def _tokens(
     heads: tuple[Any, ...], shape: dict[str, int], cache: KVCache, batch: Batch, window: int, out: Tensor
 ) -> None:
@@ -57,7 +69,7 @@ def _tokens(
     splits = max(1, min(blocks // (teams * len(out)), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
     scratch = device.empty(len(out) * teams * (splits * team * (size + 4) + 4), name="attention splits")
     variant(_attend_token, device, **shape, WARPS=warps, ASYNC=device.supports("async_copy"))(
-        *(*heads, window, out, scratch, TUNE["alone"] * warps, TUNE["ahead"]),
+        *(*heads, window, out, scratch, TUNE["alone"] * warps, _settled(cache, batch) and TUNE["ahead"]),
         grid=(teams, splits, len(out)),
         shared=warps * warp_bytes,
         block=32 * warps,

@@ -72,7 +72,7 @@ template <int ROWS, int THREADS> DEVICE void copy_rows(uint8_t* to, const half* 
         if (ROWS % AT_ONCE && row >= ROWS) break;
         uint8_t* chunk = to + swizzled(first + down % 8, column, ROWS) + down / 8 * 1024;
         const uint4* source = (const uint4*)from + threadIdx.x % THREADS + down * ACROSS;
-#if ASYNC
+#if ASYNC && __CUDA_ARCH__ >= 800
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
                      "r"(row < filled ? 16 : 0)
                      : "memory");
@@ -80,14 +80,14 @@ template <int ROWS, int THREADS> DEVICE void copy_rows(uint8_t* to, const half* 
         *(uint4*)chunk = row < filled ? *source : uint4{};
 #endif
     }
-#if ASYNC
+#if ASYNC && __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 // Waits for this thread's part of all but the latest PENDING copies.
 template <int PENDING> DEVICE void await_rows() {
-#if ASYNC
+#if ASYNC && __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }

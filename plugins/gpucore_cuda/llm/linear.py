@@ -27,7 +27,7 @@ _STAGED_BYTES = 320  # of a slab in matvec.cu
 TUNE = dict(
     warps=16,
     ahead=6,
-    pace=((44, 100), (44, 100)),
+    pace=((70, 100), (70, 100)),
     ring=1 << 20,
     plan=None,
     wg=32,
@@ -190,7 +190,7 @@ def _plan_vector(device: Device, job: _Job, normed: bool) -> _VectorPlan | None:
     warps, least, most = _footprint(device, normed)
     tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
     for workers in range(min(TUNE["warps"], max(4, tiles + tiles % 2)), 2, -2):
-        fixed = job.slabs * _STAGED_BYTES + ((strips << job.gated) + workers) * STRIP * 8 + normed * warps * 128
+        fixed = (job.slabs + 1) * _STAGED_BYTES + ((strips << job.gated) + workers) * STRIP * 8 + normed * warps * 128
         needed = ceil_div(tiles, workers)
         depth = min(needed, min(TUNE["ring"], most - fixed) // (workers * job.tile_bytes))
         if (fixed <= most) if direct else depth >= min(2, needed):

@@ -4,8 +4,9 @@
 // Each warp streams a strip through its own ring and decodes it in registers; all share a ring of slabs of the tokens.
 // Warps never wait for each other, so some decode while the tensor cores work for the rest. A few tokens are RESIDENT
 // instead, and several warps can then divide a strip between them.
-// targets: sm_90
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=BULK TOKENS=128 WGMMA=1
+// targets: sm_75+
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=BULK TOKENS=32 WGMMA=1
+// variants: FORMAT0=Q8_0 FORMAT1=Q8_0 FORMAT2=Q8_0 COPY=BULK TOKENS=8 WGMMA=0
 #include "ending.cuh"
 #include "matrices.cuh"
 #include "products.cuh"

@@ -1,14 +1,14 @@
 // `linear` for one token, in one launch with a block for each multiprocessor.
 //
-// A block's tiles are dealt to its working warps in equal runs. Each streams its run through a ring of its own, which
+// A block's tiles are dealt to its working warps in equal stretches. Each streams its own through a ring, which
 // fills while the kernel ahead is still at work. A spare warp goes on into the L2 cache, so that memory stays busy
 // through the short kernels of a layer. Both keep to a pace, since what the kernel ahead reads would queue behind a
 // burst.
 //
-// Tensor cores multiply the bare codes. Column 2t of the product takes only the inputs of run t, so that its sum lands
-// in the lane that holds that run's scales.
-// targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=DIRECT
+// Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Columns 2t and 2t
+// + 1 of the product take the low and high bytes of run t alone, so that its sums land in the lane that holds its
+// scales. For float weights, column 2t takes that run as float16. targets: sm_75+ variants: FORMAT0=Q4_K FORMAT1=Q4_K
+// FORMAT2=Q6_K COPY=BULK
 #include "ending.cuh"
 #include "matrices.cuh"
 #include "ring.cuh"
@@ -26,19 +26,33 @@ DEVICE void prefetch_bulk(const void* start, int bytes) {
 
 // A slab of x in shared memory.
 struct Staged {
-    uint4 pairs[4][4];   // float16, by quarter of a run and then by run, each divided by the shift that its code keeps
-    float2 groups[2][4]; // by group and run: the inputs' sum, and the scale of `pairs`
+    uint4 parts[4][4];   // by part and run. Low and high bytes of each half of a run, or float16 of each quarter
+    float2 groups[2][4]; // by group and run: the inputs' sum, and the scale of the parts
 };
 
-// What a lane must know to stage its four inputs of a slab for one type.
 struct Staging {
-    float first, second;
-    bool whole_runs;
+    bool quantized, whole_runs;
 };
 
-template <class F> DEVICE Staging staging_for() {
-    auto factor = [](int pair) { return __int_as_float((127 - Run<F>::shift(pair)) << 23); };
-    return {factor(lane_index() % 8 * 2), factor(lane_index() % 8 * 2 + 1), F::GROUPS == 1};
+template <class F> DEVICE Staging staging_for() { return {F::QUANTIZED, F::GROUPS == 1}; }
+
+// A warp stages a slab, of which each lane has four inputs.
+DEVICE void stage_slab(float4 v, Staging how, Staged& staged) {
+    int lane = lane_index(), run = lane / 8, quad = lane % 8;
+    float sum = warp_sum<4>((v.x + v.y) + (v.z + v.w)), other = shuffle_xor(sum, 4);
+    Headroom room(warp_max<8>(magnitude(v)));
+    if (how.quantized) {
+        // The sum's lowest bits are the rounded integer plus 128, which carries so that both bytes can be signed.
+        auto digits = [&](float x) { return __float_as_uint(fmaf(x, room.gain / 2, 0x1.8p23f + 128)); };
+        uint even = __byte_perm(digits(v.x), digits(v.z), 0x5140), odd = __byte_perm(digits(v.y), digits(v.w), 0x5140);
+        (&staged.parts[quad / 4 * 2][run].x)[quad % 4] = __byte_perm(even, odd, 0x5410) ^ 0x80808080;
+        (&staged.parts[quad / 4 * 2 + 1][run].x)[quad % 4] = __byte_perm(even, odd, 0x7632);
+        room.inverse *= 0x1p-23f; // so that a code counts as it does in float16
+    } else {
+        v = v * room.gain;
+        ((uint2*)&staged.parts[quad / 2][run])[quad % 2] = {pair_of(v.x, v.y), pair_of(v.z, v.w)};
+    }
+    if (quad % 4 == 0) staged.groups[quad / 4][run] = {how.whole_runs ? sum + other : sum, room.inverse};
 }
 
 // Stages x times the norm's weight, a warp a slab, and gives this thread's share of sum(x * x).
@@ -60,53 +74,59 @@ DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how,
             if ((i == 1 || i == 2 || i == 4) && slab >= slabs) break; // those in between overlap their latencies
             float4 v = values[i];
             if (NORMED) squares += sum_of_squares(v), v = v * weights[i];
-            Headroom room(warp_max_magnitude(magnitude(v)));
-            float sum = warp_sum<4>((v.x + v.y) + (v.z + v.w)), other = shuffle_xor(sum, 4);
-            v = v * room.gain;
-            if (slab < slabs) {
-                ((uint2*)&staged[slab].pairs[lane % 8 / 2][lane / 8])[lane % 2] = {
-                    pair_of(v.x * how.first, v.y * how.first), pair_of(v.z * how.second, v.w * how.second)};
-                if (lane % 4 == 0)
-                    staged[slab].groups[lane / 4 % 2][lane / 8] = {how.whole_runs ? sum + other : sum, room.inverse};
-            }
+            stage_slab(v, how, staged[min(slab, slabs)]); // one more takes what is past the end
         }
     }
     return squares;
 }
 
-// Multiplies a warp's run of tiles, which starts at `column`, and leaves two sums a row for each strip that it touches.
+// Adds to `totals` the products of this lane's run in its two rows. `b` stays zero in lanes that feed no column.
 template <class F>
-DEVICE void multiply_run(Ring<true> ring, int column, int across, const Staged* staged, float* partials) {
+DEVICE void multiply_slab(float (&totals)[2], const Run<F>& weights, const Staged& x, uint4 (&b)[2]) {
+    int run = lane_index() % 4, column = lane_index() / 4;
+    uint a[8];
+    if constexpr (F::QUANTIZED) {
+        int sums[F::GROUPS][4] = {};
+        UNROLL for (int side = 0; side < 2; side++) {
+            UNROLL for (int i = 0; i < 8; i++) a[i] = weights.codes(i % 2, 4 * side + i / 2);
+            if (column / 2 == run) b[side] = x.parts[2 * side + column % 2][run];
+            mma(sums[side % F::GROUPS], a, b[side].x, b[side].y),
+                mma(sums[side % F::GROUPS], a + 4, b[side].z, b[side].w);
+        }
+        UNROLL for (int group = 0; group < F::GROUPS; group++) {
+            float2 inputs = x.groups[group][run];
+            UNROLL for (int row = 0; row < 2; row++) {
+                float sum = (sums[group][2 * row] + 256 * sums[group][2 * row + 1]) * inputs.y;
+                if (F::ZERO) sum -= F::ZERO * 0x1p-24f * inputs.x;
+                totals[row] += sum * pair_member(weights.scale(group), row);
+                if (F::HAS_ADDEND) totals[row] += inputs.x * pair_member(weights.addend(group), row);
+            }
+        }
+    } else {
+        float sums[4] = {};
+        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+            UNROLL for (int i = 0; i < 8; i++) a[i] = weights.bare(i % 2, 4 * quarter + i / 2);
+            uint4& part = b[quarter % 2];
+            if (column == 2 * run) part = x.parts[quarter][run];
+            mma(sums, a, part.x, part.y), mma(sums, a + 4, part.z, part.w);
+        }
+        UNROLL for (int row = 0; row < 2; row++) totals[row] += sums[2 * row] * x.groups[0][run].y;
+    }
+}
+
+// Multiplies a warp's tiles, which start at `column`, and leaves two sums a row for each strip that they touch.
+template <class F>
+DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged* staged, float* partials) {
     int lane = lane_index(), run = lane % 4;
-    bool feeds = lane / 4 == 2 * run;
+
     float totals[2] = {};
-    uint4 b[2] = {}; // stays zero in the other lanes
+    uint4 b[2] = {};
     ring.bytes = F::BYTES;
 #pragma unroll 1
     while (ring.item < ring.count) {
         const uint8_t* tile = ring.front();
-        UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
-            const Staged& x = staged[column * F::SLABS + slab];
-            Run<F> weights(tile, slab, lane);
-            float sums[2][4] = {}; // of each half of the run
-            UNROLL for (int turn = 0; turn < 4; turn++) {
-                int side = turn % 2, quarter = 2 * side + turn / 2;
-                uint a[8];
-                UNROLL for (int i = 0; i < 8; i++) a[i] = weights.bare(i % 2, 4 * quarter + i / 2);
-                if (feeds) b[side] = x.pairs[quarter][run];
-                mma(sums[side], a, b[side].x, b[side].y), mma(sums[side], a + 4, b[side].z, b[side].w);
-            }
-            UNROLL for (int group = 0; group < F::GROUPS; group++) {
-                float2 inputs = x.groups[group][run];
-                UNROLL for (int row = 0; row < 2; row++) {
-                    float sum =
-                        (F::GROUPS == 2 ? sums[group][2 * row] : sums[0][2 * row] + sums[1][2 * row]) * inputs.y;
-                    if (F::ZERO) sum -= F::ZERO * 0x1p-24f * inputs.x;
-                    totals[row] += F::QUANTIZED ? sum * pair_member(weights.scale(group), row) : sum;
-                    if (F::HAS_ADDEND) totals[row] += inputs.x * pair_member(weights.addend(group), row);
-                }
-            }
-        }
+        UNROLL for (int slab = 0; slab < F::SLABS; slab++)
+            multiply_slab(totals, Run<F>(tile, slab, lane), staged[column * F::SLABS + slab], b);
         ring.pop();
 
         if (++column == across || ring.item == ring.count) {
@@ -134,8 +154,8 @@ KERNEL void __maxnreg__(56)
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
-    float2* partials =
-        (float2*)(staged + ceil_div(inputs, SLAB)); // [strip + warp][STRIP]: no two pieces of work share that sum
+    // [strip + warp][STRIP]: no two pieces of work have the same such sum.
+    float2* partials = (float2*)(staged + ceil_div(inputs, SLAB) + 1);
 
     Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, blockIdx.x, strips);
     const Matrix& matrix = share.matrix;
@@ -143,12 +163,12 @@ KERNEL void __maxnreg__(56)
     strips = min(strips, matrix.strips() - share.first_strip);
     int team = workers >> gated, side = gated && warp >= team, across = matrix.across(), bytes = matrix.tile_bytes();
     int each = quotient(strips * across + team - 1, team), first = (warp - side * team) * each;
-    auto run_of = [&](int worker) {
+    auto stretch_of = [&](int worker) {
         int up = gated && worker >= team;
         return (up ? share.up.tiles : matrix.tiles) + matrix.offset(share.first_strip, (worker - up * team) * each);
     };
     auto early = [&](int turn, int pace) { return (uint)clock() - began < turn * (bytes * pace / 1024); };
-    Ring<true> ring{run_of(warp),
+    Ring<true> ring{stretch_of(warp),
                     min(each, strips * across - first),
                     bytes,
                     memory + warp * ring_bytes,
@@ -183,12 +203,12 @@ KERNEL void __maxnreg__(56)
     Staging how = WITH_FORMAT(matrix.which, staging_for);
 
     int stagers = warps - (warps > MAX_WORKERS);
-    if (warp == stagers) {
+    if (warp == stagers && each >= 2 * ring.depth) {
         for (int turn = ring.depth * workers; turn < min(each, ring.depth + ahead) * workers && !awake; turn++) {
             while (early(turn, cache_pace) && !awake) __nanosleep(20);
             int item = quotient(turn, workers), worker = turn - item * workers;
             if (!lane && worker % team * each + item < strips * across)
-                prefetch_bulk(run_of(worker) + item * bytes, bytes);
+                prefetch_bulk(stretch_of(worker) + item * bytes, bytes);
         }
     }
 
@@ -205,7 +225,7 @@ KERNEL void __maxnreg__(56)
         if (norm) sum = rsqrtf(__fdividef(warp_sum(sum), inputs) + epsilon);
         if (!lane) rms = norm ? sum : 1;
     }
-    WITH_FORMAT(matrix.which, multiply_run, ring, column, across, staged,
+    WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged,
                 (float*)(partials + (side * strips + strip + warp) * STRIP));
     __syncthreads();
 

@@ -4,7 +4,7 @@
 #pragma once
 #include "wgmma.cuh"
 
-#if WGMMA
+#if WGMMA && defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
 template <int N, int K, bool TRANSPOSED = false, class Work>
 DEVICE void multiply(float (&sums)[N / 2], uint (&a)[K / 4], const uint8_t* b, Work meanwhile) {

@@ -55,10 +55,11 @@ DEVICE float largest_in(const uint8_t* block) {
     return largest <= FLT_MAX ? largest : 0;
 }
 
-DEVICE void put_field(uint* words, int width, int index, int side, uint value) {
-    int word = index * width / 16, at = index * width % 16;
-    words[word] |= (value << at & 0xffff) << 16 * side;
-    if (at + width > 16) words[word + 1] |= value >> (16 - at) << 16 * side;
+// Undoes `fields`, for one stream.
+template <int TRACK> DEVICE void put_field(uint* words, int width, int index, int stream, uint value) {
+    int word = index * width / TRACK, at = index * width % TRACK;
+    words[word] |= (value << at & ((1 << TRACK) - 1)) << TRACK * stream;
+    if (at + width > TRACK) words[word + 1] |= value >> (TRACK - at) << TRACK * stream;
 }
 
 KERNEL void MAX_THREADS(512) repack(const uint8_t* stored, int rows, int inputs, uint8_t* tiles) {
@@ -95,8 +96,10 @@ KERNEL void MAX_THREADS(512) repack(const uint8_t* stored, int rows, int inputs,
                         F::BITS == 32 ? __float_as_uint(value) : float_to_half(value) << i % 2 * 16;
                 } else {
                     uint value = block ? code(block, (uint)first % BLOCK / 32 * 32 + i) : 0;
-                    F::TABLE ? void(words[i / 8] |= value << ((i & 4) + i % 2 * 2 + i / 2 % 2) * 4)
-                             : put_field(words, F::BITS, i / 2, i % 2, value);
+                    if (F::TABLE)
+                        words[i / 8] |= value << ((i & 4) + byte_of(i)) * 4;
+                    else
+                        put_field<8>(words, F::BITS, i / 4, byte_of(i), value);
                 }
             }
             UNROLL for (int j = 0; j < F::BITS; j++) * (uint*)(tile + F::word_at(slab, lane, 2 * j + side)) = words[j];
@@ -105,8 +108,8 @@ KERNEL void MAX_THREADS(512) repack(const uint8_t* stored, int rows, int inputs,
                     ((ushort*)(tile + F::scale_at(lane, term)))[side] =
                         float_to_half(block ? term_of(block, term) * gains[row] : 0);
                 for (int group = 0; F::FACTOR_BITS && block && group < F::GROUPS; group++)
-                    put_field(factors, F::FACTOR_BITS, F::factor_index(slab, group, term), side,
-                              factor(block, first % BLOCK / 32 * F::GROUPS + group, term));
+                    put_field<16>(factors, F::FACTOR_BITS, F::factor_index(slab, group, term), side,
+                                  factor(block, first % BLOCK / 32 * F::GROUPS + group, term));
             }
         }
         uint8_t* first = tile + F::FACTORS_AT;

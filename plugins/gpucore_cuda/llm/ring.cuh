@@ -7,6 +7,14 @@
 #define BY_LANES 1
 #define BULK 2
 
+#if __CUDA_ARCH__ < 800 // A build for an older card gets the best that it has.
+#undef COPY
+#define COPY DIRECT
+#elif __CUDA_ARCH__ < 900 && COPY == BULK
+#undef COPY
+#define COPY BY_LANES
+#endif
+
 constexpr int MAX_DEPTH = 8;
 
 // STREAMED items are read once, and so should be the first to leave the L2 cache.

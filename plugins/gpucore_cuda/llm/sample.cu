@@ -3,13 +3,13 @@
 // The draw is the best score after Gumbel noise among the tokens kept. Top-k finds its floor by radix selection. Top-p
 // needs no floor: draw, weigh the tokens above the one drawn, and if they are too many, draw again among them.
 // It never releases the next kernel early, because attention reads positions without waiting.
-// targets: sm_90+
+// targets: sm_75+
 // variants: CLUSTER=8
 #include "warp.cuh"
 
 constexpr int THREADS = 1024, DIGIT = 11, BINS = 1 << DIGIT;
 
-#if CLUSTER > 1
+#if CLUSTER > 1 && __CUDA_ARCH__ >= 900
 #define CLUSTER_OF(blocks) __cluster_dims__(blocks, 1, 1)
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 template <class T> DEVICE T* in_block(T* shared, int block) {
@@ -17,6 +17,8 @@ template <class T> DEVICE T* in_block(T* shared, int block) {
     return shared;
 }
 #else
+#undef CLUSTER
+#define CLUSTER 1
 #define CLUSTER_OF(blocks)
 DEVICE void sync_cluster() { __syncthreads(); }
 template <class T> DEVICE T* in_block(T* shared, int) { return shared; }

@@ -5,12 +5,12 @@
 //
 // Lane 4g + t owns inputs 32t to 32t + 31 of rows g and g + 8 of a slab: whole groups, so it needs few scales. A dot
 // product does not mind the order of its terms, so activations are permuted to match. A tile holds, in this order:
-//   codes    for each slab and lane, 2 * BITS words, alternately of the two rows. A word's low half carries the bits of
-//            even inputs and its high half those of odd ones, so that one mask yields a float16 pair.
-//   factors  the small integers by which a group multiplies its block's scale and addend, packed the same way
+//   codes    for each slab and lane, 2 * BITS words, alternately of the two rows. The four bytes of a word carry the
+//            bits of inputs 0, 2, 1 and 3 of every four, so that one mask yields four int8, and another a float16 pair.
+//   factors  the small integers by which a group multiplies its block's scale and addend, a row to each half of a word
 //   scales   a float16 pair for the two rows; then one of addends, if the type has them
 //
-// A masked code is a subnormal float16, code * 2^-24, so one multiply-add makes two weights. For that, each row's
+// A code in a pair is a subnormal float16, code * 2^-24, so one multiply-add makes two weights. For that, each row's
 // scales are moved by a power of two to the top of float16's range, which the row's float undoes.
 #pragma once
 #include "warp.cuh"
@@ -49,7 +49,7 @@ using Q3_K = Format<3, 16, false, 6>;
 using Q4_K = Format<4, 32, true, 6>;
 using Q5_K = Format<5, 32, true, 6>;
 using Q6_K = Format<6, 16, false, 8>;
-using IQ4_NL = Format<4, 32, false, 0, true>; // a half word has the codes of inputs 0, 2, 1 and 3
+using IQ4_NL = Format<4, 32, false, 0, true>; // each half of a word has four codes, in that order
 using IQ4_XS = Format<4, 32, false, 6, true>;
 using FLOAT16 = Format<16>;
 using FLOAT32 = Format<32>; // a word an input
@@ -57,27 +57,13 @@ using FLOAT32 = Format<32>; // a word an input
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
-// Two small integers, each in its half of `bits` and `shift` bits up.
-struct Field {
-    uint bits;
-    int shift;
-};
-
-// A float16 is proportional to its lowest eleven bits, so a field there can stay where it is.
-DEVICE int field_shift(int width, int index) {
-    int at = index * width % 16;
-    return at + width > 16 ? 0 : at + width <= 11 ? at : max(at - 8, 0);
-}
-
-template <int WIDTH> DEVICE Field field(const uint* words, int index) {
-    constexpr uint MASK = (1 << WIDTH) - 1;
-    int word = index * WIDTH / 16, at = index * WIDTH % 16;
-    if (at + WIDTH > 16) {
-        uint low = MASK >> (at + WIDTH - 16);
-        return {(words[word] >> at & twice(low)) | (words[word + 1] << (16 - at) & twice(MASK ^ low)), 0};
-    }
-    int shift = field_shift(WIDTH, index);
-    return {words[word] >> (at - shift) & twice(MASK << shift), shift};
+// Words as streams of bits side by side, each TRACK wide: field `index` of every stream, at the bottom of its track.
+template <int WIDTH, int TRACK> DEVICE uint fields(const uint* words, int index) {
+    constexpr uint MASK = (1 << WIDTH) - 1, ONES = ~0u / ((1 << TRACK) - 1);
+    int word = index * WIDTH / TRACK, at = index * WIDTH % TRACK;
+    if (at + WIDTH <= TRACK) return words[word] >> at & MASK * ONES;
+    uint low = (1 << (TRACK - at)) - 1;
+    return (words[word] >> at & low * ONES) | (words[word + 1] << (TRACK - at) & (MASK ^ low) * ONES);
 }
 
 // The levels of the IQ4 types, plus 128, for the four codes in half `which` of `word`. Each table has eight
@@ -90,6 +76,8 @@ DEVICE uint levels(uint word, int which) {
     asm("{.reg .b32 d; sub.u32 d, %1, %2; add.u32 %0, d, 0x80808080;}" : "=r"(sum) : "r"(positive), "r"(negative));
     return sum;
 }
+
+DEVICE int byte_of(int input) { return input % 2 * 2 + input / 2 % 2; }
 
 // One lane's part of a slab.
 template <class F> struct Run {
@@ -117,30 +105,31 @@ template <class F> struct Run {
             terms[0] = *(const uint*)(tile + F::scale_at(lane, 0));
     }
 
-    // The codes of inputs 2 * pair and 2 * pair + 1.
-    METHOD Field codes(int row, int pair) const {
-        if (F::TABLE) {
-            uint four = levels(words[row][pair / 4], pair / 2 % 2);
-            return {pair % 2 ? __byte_perm(four, 0, 0x4341) : four & twice(0xff), 0};
-        }
-        return field<F::BITS>(words[row], pair);
+    // The codes of inputs 4 * quad + {0, 2, 1, 3}, a byte each.
+    METHOD uint codes(int row, int quad) const {
+        return F::TABLE ? levels(words[row][quad / 2], quad % 2)
+                        : fields<F::QUANTIZED ? F::BITS : 8, 8>(words[row], quad);
     }
 
     // Of both rows.
     METHOD uint factor(int group, int term) const {
-        if (!F::FACTOR_BITS) return twice(1);
-        Field both = field<F::FACTOR_BITS>(factors, F::factor_index(slab, group, term));
-        return both.bits >> both.shift;
+        return F::FACTOR_BITS ? fields<F::FACTOR_BITS, 16>(factors, F::factor_index(slab, group, term)) : twice(1);
     }
 
-    // A pair as float16: its codes times 2^-24, shifted up by `shift`. For a float type, the weights themselves.
+    // Inputs 2 * pair and the next as float16: their codes times 2^-24, or for a float type the weights themselves.
+    // Upper nibbles stay where they are, `shift` bits up.
+    static constexpr bool NIBBLES = F::BITS == 4 && !F::TABLE;
+    static METHOD int shift(int pair) { return NIBBLES ? pair / 2 % 2 * 4 : 0; }
     METHOD uint bare(int row, int pair) const {
         if constexpr (F::BITS == 32)
             return pair_of(__uint_as_float(words[row][2 * pair]), __uint_as_float(words[row][2 * pair + 1]));
+        else if constexpr (F::BITS == 16)
+            return words[row][pair];
+        else if constexpr (NIBBLES)
+            return words[row][pair / 4] >> pair % 2 * 8 & twice(15 << shift(pair));
         else
-            return F::QUANTIZED ? codes(row, pair).bits : words[row][pair];
+            return __byte_perm(codes(row, pair / 2), 0, pair % 2 ? 0x4341 : 0x4240);
     }
-    static METHOD int shift(int pair) { return F::TABLE || !F::QUANTIZED ? 0 : field_shift(F::BITS, pair); }
 
     // A weight is `bare * scale + addend`. Each is a pair, for the two rows.
     METHOD uint scale(int group) const {
@@ -177,8 +166,7 @@ template <class F> struct Run {
             auto term = [&](int which) {
                 return pair_member(terms[which], row) * ((ushort)(factor(group, which) >> 16 * row) - F::FACTOR_ZERO);
             };
-            Field code = codes(row, input / 2);
-            int level = ((ushort)(code.bits >> 16 * (input % 2)) >> code.shift) - F::ZERO;
+            int level = (uint8_t)(codes(row, input / 4) >> 8 * byte_of(input)) - F::ZERO;
             return (term(0) * level + (F::HAS_ADDEND ? term(1) : 0)) * 0x1p-24f;
         }
     }

@@ -111,6 +111,22 @@ DEVICE void mma(float* sums, const uint* a, uint b0, uint b1) {
 #endif
 }
 
+// The same with four bytes for each pair: unsigned in `a`, and signed in `b`.
+DEVICE void mma(int* sums, const uint* a, uint b0, uint b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    UNROLL for (int i = 0; i < 4; i++) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+    }
+#endif
+}
+
 // Four 8 by 8 matrices from shared memory. Lane 8m + r points at row r of matrix m.
 template <bool TRANSPOSED = false> DEVICE uint4 load_matrices(const void* row) {
     uint4 m;

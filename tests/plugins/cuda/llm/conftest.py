@@ -4,15 +4,26 @@ import attrs
 import pytest
 
 import gpucore
+from gpucore_cuda.toolchain import Nvrtc
 
 HOPPER = {"cuda.dependent_launch", "cuda.bulk_copy", "cuda.clusters", "cuda.wgmma"}
-MASKS = {"as_it_is": set(), "like_ampere": HOPPER, "like_turing": HOPPER | {"async_copy"}}
+# The features to hide, and the PTX to compile, which the driver finishes for the card at hand.
+MASKS = {
+    "as_it_is": None,
+    "like_ampere": (HOPPER, "compute_80"),
+    "like_turing": (HOPPER | {"async_copy"}, "compute_75"),
+}
 
 
 @cache
 def _masked(name):
     device = gpucore.pick("cuda")
-    return type(device)(attrs.evolve(device.info, features=device.features - MASKS[name])) if MASKS[name] else device
+    if MASKS[name] is None:
+        return device
+    hidden, target = MASKS[name]
+    older = type(device)(attrs.evolve(device.info, features=device.features - hidden))
+    older.toolchain = Nvrtc(target) if device.level >= (8, 0) else device.toolchain
+    return older
 
 
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in MASKS])
