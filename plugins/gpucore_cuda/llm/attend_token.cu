@@ -9,7 +9,7 @@
 #include "heads.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
-constexpr int CHUNK_BYTES = CHUNK * SIZE * 2;
+constexpr int CHUNK_BYTES = CHUNK * SIZE * 2, ALONE = 2 * WARPS; // so many chunks take less time than merging blocks
 constexpr int RECORD = SIZE + 4; // a head's weighted sum of values, then its largest score and its sum of weights
 
 // Counts arrivals in memory that nobody has cleared. A count carries a mark that no float32 or float16 result has.
@@ -84,13 +84,12 @@ DEVICE void mix(float (&sums)[SIZE / 16][4], const uint8_t* values, const float 
     }
 }
 
-// `alone` is the most chunks that one block takes by itself. If no earlier launch can still be writing to
-// the cache, it is `settled`, and is read before the wait as well.
+// If no earlier launch can still be writing to the cache, it is `settled`, and is read before the wait as well.
 KERNEL void __maxnreg__(112)
     attend_token(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
                  int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                 int window, float* out, float* scratch, int alone, int settled) {
+                 int window, float* out, float* scratch, int settled) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
@@ -101,7 +100,7 @@ KERNEL void __maxnreg__(112)
     int first_head = kv_head * GROUP + blockIdx.x % TEAMS * TEAM, team = min(TEAM, GROUP - blockIdx.x % TEAMS * TEAM);
     int position = __ldcg(positions + blockIdx.z), oldest = window ? max(position - window + 1, 0) : 0;
     int end = (position + CHUNK) / CHUNK, chunks = end - oldest / CHUNK;
-    int splits = chunks <= alone ? 1 : min(gridDim.y, ceil_div(chunks, WARPS)), stride = splits * WARPS;
+    int splits = chunks <= ALONE ? 1 : min(gridDim.y, ceil_div(chunks, WARPS)), stride = splits * WARPS;
     if (split >= splits) return;
 
     int chunk = oldest / CHUNK + split * WARPS + warp;

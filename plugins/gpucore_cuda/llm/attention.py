@@ -10,7 +10,6 @@ from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shar
 _SIZES = (64, 128, 256)
 _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
 _MAX_SPLITS = 64  # one block merges them all
-TUNE = dict(alone=2, ahead=1, warps=12)
 
 _last_positions: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()  # the address, for each cache
 _attend_token = kernel("attend_token.cu")
@@ -69,7 +68,7 @@ def _tokens(
     splits = max(1, min(blocks // (teams * len(out)), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
     scratch = device.empty(len(out) * teams * (splits * team * (size + 4) + 4), name="attention splits")
     variant(_attend_token, device, **shape, WARPS=warps, ASYNC=device.supports("async_copy"))(
-        *(*heads, window, out, scratch, TUNE["alone"] * warps, _settled(cache, batch) and TUNE["ahead"]),
+        *(*heads, window, out, scratch, _settled(cache, batch)),
         grid=(teams, splits, len(out)),
         shared=warps * warp_bytes,
         block=32 * warps,
@@ -80,7 +79,7 @@ def _prompts(
     heads: tuple[Any, ...], shape: dict[str, int], cache: KVCache, batch: Batch, window: int, out: Tensor
 ) -> None:
     device, sequences, page_bytes = out.device, len(batch.tables), 2 * PAGE * shape["SIZE"] * 2
-    warps = TUNE["warps"] if shape["SIZE"] <= 128 else 8  # as many as have registers enough
+    warps = 12 if shape["SIZE"] <= 128 else 8  # as many as have registers enough
     stages = 2 if 2 * page_bytes <= shared_bytes(device) else 1
     method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma")}
     constants = shape | method | {"WARPS": warps, "STAGES": stages}

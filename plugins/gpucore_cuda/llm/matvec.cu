@@ -14,6 +14,7 @@
 #include "ring.cuh"
 
 constexpr int MAX_WORKERS = 16;
+constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
 
 // Exact for small numbers, in a fraction of an integer division's time.
 DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
@@ -138,12 +139,12 @@ DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged
 }
 
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
-// a KiB, and the spare warp makes up to `ahead` for each of the others.
+// a KiB. plans.py counts on the registers.
 KERNEL void __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0,
            const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias,
            int activation, int gated, OPTIONAL const float* residual, float* out, int strips, int workers,
-           int ring_bytes, int ring_pace, int cache_pace, int ahead) {
+           int ring_bytes, int ring_pace, int cache_pace) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float rms;
@@ -204,13 +205,15 @@ KERNEL void __maxnreg__(56)
 
     int stagers = warps - (warps > MAX_WORKERS);
     if (warp == stagers && each >= 2 * ring.depth) {
-        for (int turn = ring.depth * workers; turn < min(each, ring.depth + ahead) * workers && !awake; turn++) {
+        int turns = min(each, ring.depth + AHEAD) * workers;
+        for (int turn = ring.depth * workers; turn < turns && !awake; turn += 4) {
+            int item = quotient(turn + lane, workers), worker = turn + lane - item * workers;
             while (early(turn, cache_pace) && !awake) __nanosleep(20);
-            int item = quotient(turn, workers), worker = turn - item * workers;
-            if (!lane && worker % team * each + item < strips * across)
+            if (lane < 4 && item < each && (worker - (worker >= team) * team) * each + item < strips * across)
                 prefetch_bulk(stretch_of(worker) + item * bytes, bytes);
         }
     }
+    __syncwarp();
 
     await_previous_kernel();
     if (!threadIdx.x) awake = true;

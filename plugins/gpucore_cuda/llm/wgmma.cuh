@@ -43,12 +43,3 @@ template <int N> DEVICE void pin(float (&values)[N]) {
 template <int N> DEVICE void pin(uint (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i])::"memory");
 }
-
-// Runs the products that `issue` starts, from `a` into `sums`, to their end.
-template <class Sums, class A, class Issue> DEVICE void multiply_together(Sums& sums, A& a, Issue issue) {
-    pin(a), pin(sums);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    issue();
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin(sums);
-}

@@ -7,11 +7,11 @@ import gpucore
 from gpucore_cuda.toolchain import Nvrtc
 
 HOPPER = {"cuda.dependent_launch", "cuda.bulk_copy", "cuda.clusters", "cuda.wgmma"}
-# The features to hide, and the PTX to compile, which the driver finishes for the card at hand.
+# The features to hide, the PTX to compile, which the driver finishes for the card at hand, and KiB of shared memory.
 MASKS = {
     "as_it_is": None,
-    "like_ampere": (HOPPER, "compute_80"),
-    "like_turing": (HOPPER | {"async_copy"}, "compute_75"),
+    "like_ampere": (HOPPER, "compute_80", 99),
+    "like_turing": (HOPPER | {"async_copy"}, "compute_75", 64),
 }
 
 
@@ -20,9 +20,10 @@ def _masked(name):
     device = gpucore.pick("cuda")
     if MASKS[name] is None:
         return device
-    hidden, target = MASKS[name]
+    hidden, target, shared = MASKS[name]
     older = type(device)(attrs.evolve(device.info, features=device.features - hidden))
     older.toolchain = Nvrtc(target) if device.level >= (8, 0) else device.toolchain
+    older.max_shared = min(device.max_shared, 1024 * shared)
     return older
 
 

@@ -1,0 +1,136 @@
+"""How the products of a call to `linear` are shared out among blocks and warps."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpucore import Device
+from gpucore.ops import Weight
+from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
+from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
+
+AT_ONCE = 3  # weights in a launch
+_WARPS = 16  # the most that multiply in a block
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+_STAGED_BYTES = 320  # of a slab in matvec.cu
+
+
+class Job(NamedTuple):
+    """All that the shape of a launch depends on, but for the tokens."""
+
+    tilings: tuple[Tiling, ...]
+    rows: tuple[int, ...]
+    inputs: int
+    gated: bool
+
+    @classmethod
+    def of(cls, weights: Sequence[Weight], gated: bool) -> "Job":
+        tilings = tuple(Tiling(weight.dtype) for weight in weights)
+        return cls(tilings, tuple(weight.shape[0] for weight in weights), weights[0].shape[1], gated)
+
+    @property
+    def fuses(self) -> bool:
+        """Whether one launch can make all the products and end them."""
+        return len(set(self.tilings)) == 1 if self.gated else len(self.rows) <= AT_ONCE
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.inputs, SLAB)
+
+    @property
+    def tile_bytes(self) -> int:
+        return max(tiling.nbytes for tiling in self.tilings)
+
+    def shares(self, strips: int) -> int:
+        """The blocks needed if each takes so many strips of one matrix, or of both gate and up."""
+        return sum(ceil_div(rows, strips * STRIP) for rows in self.rows[self.gated :])
+
+
+class VectorPlan(NamedTuple):
+    """A launch of matvec.cu."""
+
+    blocks: int
+    warps: int
+    shared: int
+    strips: int  # of a block
+    workers: int  # the warps that multiply
+    ring_bytes: int  # of each
+
+
+@lru_cache(1024)
+def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
+    """None if x does not fit in shared memory."""
+    copies = copy_method(device) != "DIRECT"
+    places = max(device.info.units * (1 if copies else 2), AT_ONCE)
+    strips = next(n for n in itertools.count(ceil_div(job.shares(1), places)) if job.shares(n) <= places)
+    tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
+    for warps, least, most in _footprints(device, normed):
+        for workers in range(min(_WARPS, max(4, tiles + tiles % 2)), 2, -2):
+            partials, squares = ((strips << job.gated) + workers) * STRIP * 8, normed * warps * 32 * 4
+            fixed, needed = (job.slabs + 1) * _STAGED_BYTES + partials + squares, ceil_div(tiles, workers)
+            depth = copies * min(needed, (most - fixed) // (workers * job.tile_bytes))
+            if fixed <= most and depth >= copies * min(2, needed):
+                shared = max(least, fixed + workers * depth * job.tile_bytes)
+                return VectorPlan(job.shares(strips), warps, shared, strips, workers, depth * job.tile_bytes)
+    return None
+
+
+def _footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
+    """A block's warps, and the least and most shared memory that it may take; best first.
+
+    A kernel should share each multiprocessor with the next, which fills its rings meanwhile, but never with another
+    of its own blocks, which would double its time. In a decoder, products with a norm alternate with those without.
+    So the former take over half of the registers, with spare warps, and the latter over half of the shared memory.
+    """
+    if device.supports("cuda.dependent_launch"):
+        half = shared_bytes(device, 2)
+        yield (_WARPS + 4, 0, half - 2048) if normed else (_WARPS, half + 1280, half + 3072)
+    yield _WARPS, 0, shared_bytes(device)
+
+
+class MatrixPlan(NamedTuple):
+    """A launch of matmul.cu."""
+
+    cycles: float  # an estimate
+    tile: int  # the tokens of a block
+    wgmma: bool
+    warps: int
+    shared: int
+    strips: int  # of a block
+    split_slabs: int
+    warp_slabs: int
+    ring_bytes: int  # of a warp
+    depth: int  # slabs of the tokens that shared memory holds
+
+
+@lru_cache(1024)
+def plan_matrix(device: Device, job: Job, tokens: int) -> MatrixPlan:
+    hopper, copies = device.supports("cuda.wgmma"), copy_method(device) != "DIRECT"
+    tile = min(max(8, 1 << (tokens - 1).bit_length()), 32 if not copies else 128 if hopper else 64)
+    return min(_matrix_plans(device, job, tokens, tile, copies, wgmma=hopper and copies and tile >= 32))
+
+
+def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool, wgmma: bool) -> Iterator[MatrixPlan]:
+    """The ways that fit: by strips, by splits of the inputs between blocks, and by parts of those within a block."""
+    budget, staged, resident = shared_bytes(device), tile * SLAB * 2, tile <= 16 or not copies
+    # A multiprocessor's cycles for a warp's slab, whether tensor cores, decoding or memory bound it; and its latency.
+    product = tile if wgmma else 2 * tile
+    busy = max(product, 50, *(tiling.nbytes / tiling.slabs / 25 for tiling in job.tilings))
+    latency = (500 if resident else 750) + 2 * product
+    for strips, parts in itertools.product(range(1, _WARPS + 1), range(1, _WARPS + 1) if resident else [1]):
+        warps, blocks = strips * parts << job.gated, ceil_div(tokens, tile) * job.shares(strips)
+        if not 4 <= warps <= _WARPS or (wgmma and warps % 4):
+            continue
+        for split_slabs in {2 * ceil_div(job.slabs, 2 * splits) for splits in _SPLITS} | {2}:
+            warp_slabs, splits = 2 * ceil_div(split_slabs, 2 * parts), ceil_div(job.slabs, split_slabs)
+            fitting = (budget - 2 * warps * job.tile_bytes) // staged
+            depth = copies * (split_slabs if resident else min(8 if tile <= 32 else 4, fitting))
+            ring_bytes = copies * min(4, (budget - depth * staged) // (warps * job.tile_bytes)) * job.tile_bytes
+            shared = max(depth * staged + warps * ring_bytes, tile * (warps * STRIP + 5) * 4)
+            if shared > budget or (copies and not 2 <= depth <= fitting):
+                continue
+            block = warp_slabs * max(warps * busy, latency) + 2500 + 2 * warps * tile + resident * depth * staged / 50
+            adding = 3500 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
+            cycles = ceil_div(blocks * splits, device.info.units) * block + adding
+            yield MatrixPlan(cycles, tile, wgmma, warps, shared, strips, split_slabs, warp_slabs, ring_bytes, depth)
