@@ -1,6 +1,6 @@
 """The fields that each request may have. Any other is refused, unless its value asks for nothing."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
 import orjson
 import pydantic
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from gpucore.core.errors import FeatureNotSupported, InvalidArgument
 from gpucore.llm.request import MAX_ALTERNATIVES
-from gpucore.serve.responses import Failure
+from gpucore.serve.responses import Failure, check_size
 
 T = TypeVar("T")
 Some: TypeAlias = Annotated[list[T], Field(min_length=1, fail_fast=True)]  # or each wrong item costs an error
@@ -30,9 +30,9 @@ class Fields(pydantic.BaseModel, strict=True, extra="forbid"):
         return {min(strangers): None} if strangers else asked  # one is enough, and each would cost an error
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, max_inputs: int) -> Self:
         try:
-            return cls.model_validate(orjson.loads(body))
+            return cls.model_validate(orjson.loads(body), context=max_inputs)
         except orjson.JSONDecodeError as error:
             raise InvalidArgument(f"the body is not valid JSON: {error}") from None
         except pydantic.ValidationError as error:
@@ -58,6 +58,12 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool | None = None
+
+    @pydantic.field_validator("input", mode="before")
+    @classmethod
+    def _count(cls, texts: Any, info: pydantic.ValidationInfo) -> Any:
+        check_size("input", _length(texts), cast(int, info.context), "texts")
+        return texts
 
 
 class StreamOptions(Fields):
@@ -157,6 +163,15 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
+    @pydantic.field_validator("messages", mode="before")
+    @classmethod
+    def _count(cls, messages: Any, info: pydantic.ValidationInfo) -> Any:
+        """Before any is checked, which takes far longer."""
+        if isinstance(messages, list):
+            parts = sum(_length(message.get("content")) if isinstance(message, dict) else 1 for message in messages)
+            check_size("messages", parts, cast(int, info.context), "messages or parts")
+        return messages
+
     def model_post_init(self, _: Any) -> None:
         if self.max_completion_tokens is not None:
             if self.max_tokens not in (None, self.max_completion_tokens):
@@ -168,3 +183,7 @@ class ChatBody(GenerationBody):
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+
+def _length(texts: Any) -> int:
+    return len(texts) if isinstance(texts, list) and texts else 1

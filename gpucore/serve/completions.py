@@ -13,10 +13,9 @@ from gpucore.llm import LLM, Generation
 from gpucore.serve.bodies import ChatBody, CompletionBody
 from gpucore.serve.relay import Choice, Piece, relay
 from gpucore.serve.replies import ChatReply, Reply, TextReply
-from gpucore.serve.responses import Json, event
-from gpucore.serve.service import Service, check_size
+from gpucore.serve.responses import Json, check_size, event
+from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 
-_CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer prompt need not be tokenised to be refused
 _SHORT_BODY = 1024  # bytes; tokenising so little costs less than handing it to a thread
 
 
@@ -39,25 +38,29 @@ class CompletionService(Service[LLM, Choice]):
 
     async def complete(self, data: bytes, held: contextlib.ExitStack) -> Response:
         def encode() -> list[list[int]]:
-            return [tokenizer.encode(each, add_special=True) if isinstance(each, str) else each for each in prompts]
+            encoded: list[list[int]] = []
+            for prompt in prompts:
+                encoded.append(tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else prompt)
+                if len(encoded[-1]) > self.model.context:
+                    break  # `generate` will refuse it, so the rest would be wasted
+            return encoded
 
-        body, tokenizer = CompletionBody.parse(data), self.model.tokenizer
+        body, tokenizer = CompletionBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
         prompts = body.prompts
         self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, held)
         return await self._answer(TextReply(body, self.name, tokenizer), await _encoded(encode, data), held)
 
     async def chat(self, data: bytes, held: contextlib.ExitStack) -> Response:
-        body, tokenizer = ChatBody.parse(data), self.model.tokenizer
+        body, tokenizer = ChatBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
-        check_size("messages", len(body.messages), self.settings.max_inputs, "messages")
         messages = [message.plain() for message in body.messages]
         self._admit("messages", sum(len(message["content"]) for message in messages), body.n, held)
         prompts = await _encoded(lambda: [tokenizer.encode_chat(messages)], data)
         return await self._answer(ChatReply(body, self.name, tokenizer), prompts, held)
 
-    def _admit(self, field: str, characters: int, choices: int, held: contextlib.ExitStack) -> None:
-        check_size(field, characters, _CHARACTERS_A_TOKEN * self.model.context, "characters")
+    def _admit(self, field: str, length: int, choices: int, held: contextlib.ExitStack) -> None:
+        check_size(field, length, CHARACTERS_A_TOKEN * self.model.context, "characters or ids")
         check_size("n", choices, self.settings.max_queue, "choices in all")
         held.enter_context(self.places(choices - 1))  # the request has one already
 

@@ -12,7 +12,7 @@ from gpucore.core.errors import FeatureNotSupported, InferenceFailed, InvalidArg
 from gpucore.embedding import Embedder, Embeddings
 from gpucore.serve.bodies import EmbeddingBody
 from gpucore.serve.responses import Failure, Json
-from gpucore.serve.service import Service, check_size
+from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 
 _FULL_CALL = 2048  # texts; no more requests join a call that has so many
 
@@ -28,22 +28,21 @@ class EmbeddingService(Service[Embedder, _Job]):
         self.model.embed(["warm " * 40] * (4 if self.model.device.info.kind == "cpu" else 512))
 
     async def answer(self, data: bytes, _: contextlib.ExitStack) -> Response:
-        body, model = EmbeddingBody.parse(data), self.model
+        body, model = EmbeddingBody.parse(data, self.settings.max_inputs), self.model
         self.check_name(body)
         if body.dimensions not in (None, model.dimensions):
             only = f"{self.name} gives {model.dimensions} dimensions, not {body.dimensions}"
             raise Failure(400, FeatureNotSupported(only), "dimensions")
-        job = _Job([body.input] if isinstance(body.input, str) else body.input, Future())
-        check_size("input", len(job.texts), self.settings.max_inputs, "texts")
-        self.inbox.put(job)
+        texts = [body.input] if isinstance(body.input, str) else body.input
+        longest = CHARACTERS_A_TOKEN * model.max_tokens
+        truncate = self.settings.truncate if body.truncate is None else body.truncate
+        if not truncate:
+            self._refuse_long([len(text) > longest for text in texts], f"{longest:,} characters")
+        self.inbox.put(job := _Job([text[:longest] for text in texts], Future()))
         result = await asyncio.wrap_future(job.result)
+        if not truncate:
+            self._refuse_long(result.truncated.tolist(), f"{model.max_tokens} tokens")
 
-        if result.truncated.any() and not (self.settings.truncate if body.truncate is None else body.truncate):
-            long = (
-                f"text {result.truncated.argmax()} is over the {model.max_tokens} tokens that {self.name} reads; "
-                'split it, or have it cut with "truncate": true or the server\'s --truncate'
-            )
-            raise Failure(400, InvalidArgument(long), "input")
         tokens, vectors = int(result.tokens.sum()), result.vectors
         self.metrics.tokens.labels("embedded").inc(tokens)
         packed = body.encoding_format == "base64"
@@ -51,6 +50,12 @@ class EmbeddingService(Service[Embedder, _Job]):
         listed = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return Json({"object": "list", "model": self.name, "data": listed, "usage": usage})
+
+    def _refuse_long(self, over: list[bool], limit: str) -> None:
+        if any(over):
+            cause = f"text {over.index(True)} is over the {limit} that {self.name} reads"
+            fix = 'split it, or have it cut with "truncate": true or the server\'s --truncate'
+            raise Failure(400, InvalidArgument(f"{cause}; {fix}"), "input")
 
     def work(self) -> None:
         jobs: list[_Job] = []

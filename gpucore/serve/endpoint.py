@@ -12,8 +12,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gpucore.core.errors import NotInitialized, Timeout
-from gpucore.serve.responses import Failure, event
-from gpucore.serve.service import Service, check_size
+from gpucore.serve.responses import Failure, check_size, event
+from gpucore.serve.service import Service
 
 # What a handler puts on the stack is held until the response has been sent, or the client has left.
 Handler: TypeAlias = Callable[[bytes, contextlib.ExitStack], Awaitable[Response]]

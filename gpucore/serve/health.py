@@ -1,6 +1,7 @@
 """/health."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from gpucore.core.device import Device
 from gpucore.core.errors import Error
 from gpucore.serve.service import Service
 
+_NAMES = 8  # of allocations
 _FRESH_SECONDS = 1.0  # a check waits for the device's work, so however often probes come, they share one
 
 
@@ -40,7 +42,9 @@ def _device(device: Device) -> dict[str, Any]:
         health.check()
     except Error as failure:
         error = str(failure)
-    return {"id": device.id, "name": device.name, "error": error, "memory": attrs.asdict(health.memory)}
+    largest = dict(itertools.islice(health.usage.items(), _NAMES))
+    memory = attrs.asdict(health.memory) | {"largest": largest}
+    return {"id": device.id, "name": device.name, "error": error, "memory": memory}
 
 
 def _model(service: Service[Any, Any]) -> dict[str, Any]:

@@ -60,3 +60,8 @@ class Failure(Exception):
 
     def response(self) -> Response:
         return Json(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def check_size(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise Failure(413, errors.InvalidArgument(f"{field} has {count:,} {unit}, over the limit of {limit:,}"), field)

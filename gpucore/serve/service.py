@@ -7,7 +7,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from gpucore.core.errors import BudgetExceeded, InvalidArgument, MockDevice, UnsupportedModel
+from gpucore.core.errors import BudgetExceeded, MockDevice, UnsupportedModel
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.serve.bodies import Body
@@ -17,6 +17,8 @@ from gpucore.serve.settings import Settings
 
 Model = TypeVar("Model", LLM, Embedder)
 Job = TypeVar("Job")
+
+CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer one need not be tokenised to be refused
 
 
 class Service(Generic[Model, Job]):
@@ -61,8 +63,3 @@ class Service(Generic[Model, Job]):
     def check_name(self, body: Body) -> None:
         if body.model not in (None, self.name, self.model.name):
             raise Failure(404, UnsupportedModel(f"this route serves {self.name!r}, not {body.model!r}"), "model")
-
-
-def check_size(field: str, count: int, limit: int, unit: str) -> None:
-    if count > limit:
-        raise Failure(413, InvalidArgument(f"{field} has {count:,} {unit}, over the limit of {limit:,}"), field)
