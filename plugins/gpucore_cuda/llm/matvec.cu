@@ -1,14 +1,15 @@
 // `linear` for one token, in one launch with a block for each multiprocessor.
 //
-// A block's tiles are dealt to its working warps in equal stretches. Each streams its own through a ring, which
-// fills while the kernel ahead is still at work. A spare warp goes on into the L2 cache, so that memory stays busy
-// through the short kernels of a layer. Both keep to a pace, since what the kernel ahead reads would queue behind a
-// burst.
+// A block's tiles are dealt to its working warps in equal stretches. Each streams its own through a ring, which fills
+// while the kernel ahead is still at work. A spare warp goes on into the L2 cache, so that memory stays busy through
+// the short kernels of a layer. Both keep to a pace, or what the kernel ahead reads would queue behind them.
 //
-// Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Columns 2t and 2t
-// + 1 of the product take the low and high bytes of run t alone, so that its sums land in the lane that holds its
-// scales. For float weights, column 2t takes that run as float16. targets: sm_75+ variants: FORMAT0=Q4_K FORMAT1=Q4_K
-// FORMAT2=Q6_K COPY=BULK
+// Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Two columns of
+// the product take the low and high bytes of one run alone, so that its sums land in the lane that holds its scales.
+// For float weights, one column takes the run as float16.
+//
+// targets: sm_75+
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=BULK
 #include "ending.cuh"
 #include "matrices.cuh"
 #include "ring.cuh"
