@@ -7,10 +7,9 @@ from gpucore import Tensor, dtypes, ops
 from gpucore.ops import Norm, Weight
 from gpucore_cuda.llm.layout import LAYOUT, SLAB, Tiling
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
-from gpucore_cuda.llm.support import GATE, ceil_div, copy_method, kernel, rms_arguments, variant
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
 
 _ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
-_TOLERANCE = 1e-2  # weights rounded to float16 err by 5e-4 of a typical result, and gating multiplies the worst
 _PACES = (70, 90)  # cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
@@ -30,7 +29,7 @@ def _serves(call: ops.Call) -> bool:
     return call.x.dtype is dtypes.float32 and all(weight.layout == LAYOUT for weight in call.weights)
 
 
-@ops.linear.implement(**GATE, when=_serves, tolerance=_TOLERANCE)
+@ops.linear.implement(**GATE, when=_serves, tolerance=FLOAT16_ARITHMETIC)
 def over_tiles(
     x: Tensor,
     weights: tuple[Weight, ...],
