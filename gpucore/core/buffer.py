@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Buffer:
     """Memory from `device.allocate`. It is freed when dropped, by `free()`, or on leaving a `with` block."""
 
-    __slots__ = ("__weakref__", "device", "lease", "name", "nbytes")
+    __slots__ = ("__weakref__", "device", "lease", "lent", "name", "nbytes")
+    lent: Lease  # once set, the memory lasts as long as this object, even after `free()`
 
     def __init__(self, device: "Device", lease: Lease, nbytes: int, name: str) -> None:
         self.device = device
@@ -53,7 +54,7 @@ class Buffer:
         With `wait=False` the copy is only queued, so `data` must stay unchanged until the stream reaches it. Such a
         copy overlaps other streams if `data` is pinned, and a graph repeats it from `data` at each replay.
         """
-        source, device = _host_bytes(data), self.device
+        source, device = _host_bytes(data, in_place=not wait), self.device
         lease = self._span(offset, source.size, "write")
         if not source.size:
             return
@@ -77,8 +78,8 @@ class Buffer:
             nbytes = max(0, self.nbytes - _count(offset, "offset")) if nbytes is None else nbytes
             self._span(offset, nbytes, "read")
             return self.read(offset=offset, out=np.empty(nbytes, np.uint8)).tobytes()
-        target = _host_bytes(out, writable=True)
-        if nbytes is not None and _count(nbytes, "nbytes") > target.size:
+        target = _host_bytes(out, in_place=True, writable=True)
+        if nbytes is not None and not 0 <= _count(nbytes, "nbytes") <= target.size:
             raise CopyFailed(f"cannot read {nbytes} bytes into `out`, which holds {target.size}")
         target = target[:nbytes]
         lease = self._span(offset, target.size, "read")
@@ -146,11 +147,13 @@ def _count(value: Any, name: str) -> int:
         raise InvalidArgument(f"{name} must be a whole number, not {value!r}") from None
 
 
-def _host_bytes(data: Any, writable: bool = False) -> Array:
+def _host_bytes(data: Any, in_place: bool, writable: bool = False) -> Array:
     try:
         array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))
         if writable and not (array.flags.c_contiguous and array.flags.writeable):
             raise InvalidArgument("`out` must be writable and contiguous")
+        if in_place and not array.flags.c_contiguous:  # a graph would repeat a stale copy of it
+            raise InvalidArgument("a write that does not wait needs contiguous data")
         return array.ravel().view(np.uint8)
     except InvalidArgument:
         raise

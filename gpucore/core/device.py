@@ -19,7 +19,7 @@ from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
 from gpucore.core.pool import Allocation, Block, Lease, Memory, Pool
 from gpucore.core.staging import Stager, Upload
-from gpucore.core.streams import Event, Stream, Timer, on_queue
+from gpucore.core.streams import Event, Stream, Timer, on_queue, retire_streams
 from gpucore.core.tensor import Tensor, host_array, shape_of
 from gpucore.core.units import parse_size
 
@@ -39,7 +39,7 @@ class Device(Driver):
         self.driver_version, self.runtime_version = info.driver_version, info.runtime_version
         self.problem: Error | None = None  # once set, every call raises it
         self.local = ThreadState()
-        self.streams: list[Queue] = []  # the live ones beside the default
+        self.streams: dict[weakref.finalize[Any, Stream], Queue] = {}  # those beside the default, by their finalizers
         self.pool = Pool(self)
         self.stager = Stager(self)
         _open.add(self)
@@ -95,7 +95,7 @@ class Device(Driver):
         shape, dtype = shape_of(shape), dtype_of(dtype)
         nbytes = dtype.nbytes(shape)
         memory = self.call(self.raw_pinned, nbytes) if nbytes else None
-        return np.ndarray(dtype.storage_shape(shape), dtype.storage, memory)
+        return self.call(np.ndarray, dtype.storage_shape(shape), dtype.storage, memory)
 
     def mapped(self, shape: int | Sequence[int], dtype: TypeLike = float32) -> tuple[Array, Tensor] | None:
         """Pinned host memory as an array and as a tensor, or None if kernels here cannot reach the host's memory.
@@ -162,6 +162,8 @@ class Device(Driver):
     def wait(self, event: Event) -> None:
         """Make later work on this thread's stream wait for `event`."""
         self.refuse_recording("wait for an event")
+        if not isinstance(event, Event):
+            raise InvalidArgument(f"wait takes an Event, as from stream.event(), not {type(event).__name__}")
         if event.device is self:
             self.call(self.raw_follow, event.mark)
         else:
@@ -183,14 +185,14 @@ class Device(Driver):
     def _wait_for_all(self) -> None:
         if not self.streams and self.local.queue is None:
             return self.call(self.raw_synchronize)
-        for queue in [None, *self.streams]:
+        for queue in [None, *self.streams.values()]:
             with on_queue(self, queue):
                 self.call(self.raw_synchronize)
-        return None
+        return retire_streams(self)
 
     def mark_all(self) -> list[Mark]:
         marks = []
-        for queue in [None, *self.streams]:
+        for queue in [None, *self.streams.values()]:
             with on_queue(self, queue):
                 marks.append(self.call(self.raw_mark, False))
         return marks

@@ -111,21 +111,28 @@ def cuda_interface(tensor: "Tensor") -> dict[str, Any]:
         raise AttributeError(f"{tensor} has no __cuda_array_interface__")
     _share(tensor)
     # Its consumer holds the tensor alone, which must therefore keep the memory even after `free()`.
-    weakref.finalize(tensor.buffer, id, tensor.buffer.hold()).atexit = False
+    tensor.buffer.lent = tensor.buffer.hold()
     device.call(device.raw_synchronize)  # torch ignores the interface's stream
     return _Window(tensor).__array_interface__ | {"strides": None, "stream": None}
+
+
+def _capsule_of(source: Any, stream: int | None) -> object:
+    try:
+        return source.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # a producer from before DLPack 1.0
+        return source.__dlpack__(stream=stream)
 
 
 def adopt(device: "Device", source: Any) -> tuple[Buffer, tuple[int, ...], DType, bool]:
     """A buffer on another library's memory, its shape and type, and whether it is read-only."""
     device.need(Feature.DLPACK)
     if not hasattr(source, "__dlpack__"):
-        raise InvalidArgument(f"{type(source).__name__} does not support DLPack; copy it with asarray")
+        raise InvalidArgument(f"{type(source).__name__} does not support DLPack; give asarray a NumPy copy")
     where = tuple(map(int, source.__dlpack_device__()))
     if where != device.dlpack_device:
         raise InvalidBuffer(f"the array is on DLPack device {where}, but {device.id} is {device.dlpack_device}")
     try:
-        capsule = source.__dlpack__(stream=device.dlpack_stream, max_version=(1, 0))
+        capsule = _capsule_of(source, device.dlpack_stream)
     except (BufferError, RuntimeError) as error:
         raise InvalidArgument(f"{type(source).__name__} would not share its memory: {error}") from error
 

@@ -44,8 +44,8 @@ class DType:
 
     def encode(self, values: Array) -> Array:
         """`values` as this type stores them, contiguous. Quantised types take their blocks as bytes."""
-        if self.quantized and values.dtype != np.uint8:
-            raise DtypeMismatch(f"{self} data is given as uint8 blocks, not as {values.dtype}")
+        if self.quantized and (values.dtype != np.uint8 or not values.ndim):
+            raise DtypeMismatch(f"{self} data is given as uint8 blocks, not as {values.dtype}{list(values.shape)}")
         if self is not bfloat16:
             return np.asarray(values, self.storage, order="C")
         floats = np.asarray(values, np.float32, order="C")

@@ -50,10 +50,10 @@ class Stream:
         self.device = device
         self._queue = device.call(device.raw_queue)
         self._outer: dict[int, list[Queue]] = {}  # by thread
-        self._close = weakref.finalize(self, _retire, device, self._queue)
-        self._close.atexit = False
+        self._open = weakref.finalize(self, retire_streams, device)
+        self._open.atexit = False
         if self._queue is not None:
-            device.streams.append(self._queue)
+            device.streams[self._open] = self._queue
             self.wait(device.event())
 
     def event(self) -> Event:
@@ -70,10 +70,15 @@ class Stream:
 
     def close(self) -> None:
         """Wait for its work and end it. Dropping it does the same."""
-        self._close()
+        if self._queue is None:
+            self.device.drain()
+        elif self._queue is self.device.local.queue:
+            raise InvalidArgument("a stream cannot be closed within its own `with` block")
+        self._open.detach()
+        retire_streams(self.device)
 
     def __enter__(self) -> Self:
-        if not self._close.alive:
+        if not self._open.alive:
             raise NotInitialized("this stream was closed")
         self._outer.setdefault(threading.get_ident(), []).append(self.device.local.queue)
         self.device.local.queue = self._queue
@@ -83,11 +88,13 @@ class Stream:
         self.device.local.queue = self._outer[threading.get_ident()].pop()
 
 
-def _retire(device: "Device", queue: Queue) -> None:
-    with on_queue(device, queue), contextlib.suppress(Error):
-        device.call(device.raw_synchronize)
-    with contextlib.suppress(ValueError):
-        device.streams.remove(queue)
+def retire_streams(device: "Device") -> None:
+    """Wait for each stream that was closed or dropped, then forget it. What an interrupt leaves, the next call does."""
+    for life, queue in device.streams.copy().items():
+        if life.peek() is None:
+            with on_queue(device, queue), contextlib.suppress(Error):
+                device.call(device.raw_synchronize)
+            device.streams.pop(life, None)
 
 
 class Timer:

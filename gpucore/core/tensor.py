@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 Shape: TypeAlias = tuple[int, ...]
 
 
+class _NoSuchRow(InvalidArgument, IndexError):
+    """An IndexError too, which ends a loop over a tensor."""
+
+
 def shape_of(shape: int | Sequence[int]) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape)) if isinstance(shape, tuple | list) else (operator.index(shape),)  # type: ignore[arg-type]
@@ -37,7 +41,7 @@ def host_array(values: Any, dtype: DType | None) -> tuple[DType, Array]:
         return dtype, dtype.encode(array)
     except Error:
         raise
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InvalidArgument(f"cannot make a tensor of this {type(values).__name__}: {error}") from error
 
 
@@ -47,7 +51,7 @@ class Tensor:
     __slots__ = ("buffer", "device", "dtype", "nbytes", "offset", "shape", "signature", "size")
 
     def __init__(self, buffer: Buffer, shape: Shape, dtype: TypeLike, offset: int = 0) -> None:
-        if not isinstance(dtype, DType):
+        if type(shape) is not tuple or not isinstance(dtype, DType):
             shape, dtype = shape_of(shape), dtype_of(dtype)
         self.buffer, self.shape, self.dtype, self.offset = buffer, shape, dtype, offset
         self.device: Device = buffer.device
@@ -97,9 +101,14 @@ class Tensor:
 
     def __getitem__(self, rows: int | slice) -> "Tensor":
         """A view of one row, or of a run of rows."""
-        if not self.shape or not (isinstance(rows, slice) or hasattr(rows, "__index__")):
-            raise InvalidArgument(f"a tensor is indexed on its first axis alone, unlike {self.shape} by {rows!r}")
-        chosen, rest = range(self.shape[0])[rows], self.shape[1:]
+        if not self.shape:
+            raise InvalidArgument("a tensor with no axes has no rows; read it with .numpy()")
+        try:
+            chosen, rest = range(self.shape[0])[rows], self.shape[1:]
+        except IndexError:
+            raise _NoSuchRow(f"{self} has no row {rows}") from None
+        except (TypeError, ValueError):
+            raise InvalidArgument(f"a tensor takes one row or one slice of its first axis, not {rows!r}") from None
         if isinstance(chosen, int):
             first, shape = chosen, rest
         elif chosen.step == 1:
@@ -152,7 +161,11 @@ class Tensor:
 
     def to(self, device: "Device") -> "Tensor":
         """This tensor if it is on `device`, else a copy made through the host."""
-        return self if device is self.device else device.asarray(self.numpy(), self.dtype, self.buffer.name)
+        if device is self.device:
+            return self
+        if not hasattr(device, "raw_allocate"):
+            raise InvalidArgument(f"`to` takes a Device, as from gpucore.pick, not {device!r}")
+        return device.asarray(self.numpy(), self.dtype, self.buffer.name)
 
     def fill_bytes(self, byte: int = 0) -> Self:
         self.buffer.fill(byte, self.offset, self.nbytes)

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -123,3 +124,27 @@ def test_a_consumer_on_its_own_stream_waits_for_our_work(cuda):
             slow(x, grid=1, block=32)
             assert torch.from_dlpack(x).add(1).tolist() == [8] * 32
             assert (torch.cuda.current_stream(), torch.cuda.current_device()) == (theirs, 0)
+
+
+def test_a_producer_from_before_versioned_capsules_is_shared():
+    values = np.zeros(3, np.float32)
+
+    class Old:
+        __dlpack_device__ = values.__dlpack_device__
+
+        def __dlpack__(self, stream=None):
+            return values.__dlpack__(stream=stream)
+
+    gpucore.pick("cpu").from_dlpack(Old()).write([1, 2, 3])
+    assert values.tolist() == [1, 2, 3]
+
+
+def test_the_cuda_interface_holds_the_memory_once_however_often_it_is_read(mock):
+    mock.dlpack_device = (2, 0)
+    x = mock.zeros(4)
+    addresses = {x.__cuda_array_interface__["data"][0] for _ in range(100)}
+    assert addresses == {x.address} and not weakref.getweakrefs(x.buffer)
+    x.free()
+    assert mock.memory().used == 16
+    del x
+    assert mock.memory().used == 0

@@ -93,3 +93,37 @@ def test_kernels_use_mapped_memory_in_place(device):
     gpucore.ops.multiply(tensor, 2, out=tensor)
     device.synchronize()
     assert array.tolist() == [2, 4, 6, 8]
+
+
+def test_an_interrupted_close_is_finished_by_the_next_wait(mock):
+    stream = mock.stream()
+    mock.inject("synchronize", KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        stream.close()
+    assert mock.streams  # its work may not have ended
+    mock.synchronize()
+    assert not mock.streams
+
+
+def test_misused_streams_say_so(mock):
+    with mock.stream() as stream, pytest.raises(gpucore.InvalidArgument, match="its own `with`"):
+        stream.close()
+    with pytest.raises(gpucore.InvalidArgument, match=r"stream\.event"):
+        mock.wait(stream)
+
+
+def test_a_queued_write_refuses_data_that_it_could_not_read_afresh(mock):
+    with pytest.raises(gpucore.InvalidArgument, match="contiguous"):
+        mock.allocate(4).write(np.zeros(8, np.uint8)[::2], wait=False)
+
+
+def test_new_memory_is_not_touched_later_by_a_busy_stream(kernel_device):
+    device, stream = kernel_device, kernel_device.stream()
+    busy = device.zeros(1 << 22)
+    device.release_cached()
+    for _ in range(50):
+        ops.add(busy, 1, out=busy)
+    fresh = device.allocate(12345)
+    with stream:
+        fresh.write(b"x")
+    assert fresh.read(1) == b"x"

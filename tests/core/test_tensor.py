@@ -151,3 +151,25 @@ def test_errors_have_stable_codes_and_built_in_types():
 def test_sizes_read_as_people_write_them():
     assert [parse_size(text) for text in ("16GiB", " 1.5 kb", "7", "2M")] == [16 << 30, 1500, 7, 2_000_000]
     assert format_size(3 << 29) == "1.5 GiB"
+
+
+@pytest.mark.parametrize(
+    ("misuse", "text"),
+    [
+        (lambda x: x[4], "has no row 4"),
+        (lambda x: x[1.5:], "first axis"),
+        (lambda x: x[::0], "first axis"),
+        (lambda x: x[np.array([1, 2])], "first axis"),
+        (lambda x: x.to("cpu"), "takes a Device"),
+        (lambda x: x.buffer.read(-1, out=bytearray(8)), "cannot read -1"),
+        (lambda x: x.device.asarray(np.uint8(3), "q8_0"), "uint8 blocks"),
+        (lambda x: x.device.pinned(2**58), "OUT_OF_MEMORY"),
+    ],
+)
+def test_a_slip_gets_a_gpucore_error(mock, misuse, text):
+    with pytest.raises(gpucore.Error, match=text):
+        misuse(mock.zeros((4, 2)))
+
+
+def test_a_loop_gives_each_row(mock):
+    assert [row.numpy().tolist() for row in mock.asarray([[1], [2]])] == [[1], [2]]
