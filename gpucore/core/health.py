@@ -1,6 +1,7 @@
 """Whether a device works, whether its memory is real, and where that memory has gone."""
 
 import contextlib
+import copy
 import functools
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -47,7 +48,7 @@ class Health:
     def check(self) -> None:
         """Raise what is wrong, if anything."""
         if self.error:
-            raise self.error
+            raise copy.copy(self.error)  # raising it would give it a traceback
         if self.not_resident:
             raise NotResident(f"not in the memory of {self.device}: {', '.join(self.not_resident)}")
 
@@ -68,11 +69,16 @@ def examine(device: "Device", since: Health | None) -> Health:
     error, strays = None, set()
     try:
         device.synchronize()
-        leases = device.pool.leases()
-        strays = {lease.block.name for lease in leases if not device.call(device.raw_resident, lease.block.handle)}
+        strays = {
+            lease.block.name
+            for lease in device.pool.leases()
+            if not device.call(device.raw_resident, lease.block.handle)
+        }
         _pass_pattern(device)
     except Error as failure:
-        error = failure
+        # Tracebacks would keep this frame's and the callers' buffers for as long as the report.
+        error = failure.with_traceback(None)
+        error.__cause__ = error.__context__ = None
     usage: Counter[str] = Counter()
     for allocation in device.allocations():
         usage[allocation.name] += allocation.nbytes

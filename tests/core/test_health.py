@@ -56,3 +56,16 @@ def test_after_a_fatal_error_each_call_names_the_first_cause_and_clean_up_is_qui
     x.free()
     mock.release_cached()
     assert mock.memory().used == mock.memory().cached == 0
+
+
+def test_a_report_of_failure_keeps_no_buffer_alive(mock):
+    def work():
+        weights = mock.allocate(1000)
+        mock.inject("read", OSError)
+        health = mock.health()
+        assert weights.valid and "OSError" in str(health)
+        return health
+
+    health = work()
+    assert isinstance(health.error, gpucore.DriverError)
+    assert mock.memory().used == 0
