@@ -25,6 +25,7 @@ class OpenclDevice(Device):
         self.native = native
         self.context = self.call(cl.Context, [native])
         self.default_queue = self.call(self.raw_queue)
+        self._allocating = self.call(self.raw_queue)
         self._programs: dict[bytes, Any] = {}
         self._copies: collections.deque[Any] = collections.deque()  # each event keeps its host array alive
         self._copies_lock = threading.Lock()
@@ -45,7 +46,8 @@ class OpenclDevice(Device):
     def raw_allocate(self, nbytes: int) -> Any:
         memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
         if self.info.kind != "cpu":  # drivers allocate at first use, and a failure belongs here
-            self.raw_fill(memory, 0, 1, 0)
+            # Left on the caller's queue, this byte could land after another stream had written the buffer.
+            cl.enqueue_fill_buffer(self._allocating, memory, np.zeros(1, np.uint8), 0, 1).wait()
         return memory
 
     def raw_release(self, handle: Any) -> None:
