@@ -34,6 +34,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (67, 35)), sample(rng, (35, 129)))
     yield Example(sample(rng, (2, 3, 17), dtypes.float16), sample(rng, (17, 5), dtypes.float16))
     yield Example(sample(rng, (3, 0)), sample(rng, (0, 2)))
+    yield Example(sample(rng, (3, 2)), sample(rng, (2, 0)))
 
 
 matmul = Op("matmul", _definition, _result, examples=_examples)

@@ -1,5 +1,6 @@
 """Matrix products through cuBLAS, in a form that graphs can record."""
 
+import math
 import threading
 from functools import cache
 from typing import Any
@@ -53,9 +54,11 @@ def gemm(a: Tensor, b: Tensor, out: Tensor, *, transpose_b: bool = False, alpha:
     device.submit(step, a, b, out, workspace)
 
 
-@ops.matmul.implement(
-    backend="cuda",
-    when=lambda call: call.a.size and (call.a.dtype != "bfloat16" or call.device.supports("bf16")),
-)
+def _serves(call: ops.Call) -> bool:
+    sizes = math.prod(call.a.shape[:-1]), *call.b.shape  # cuBLAS takes each as an int
+    return all(0 < size < 2**31 for size in sizes) and (call.a.dtype != "bfloat16" or call.device.supports("bf16"))
+
+
+@ops.matmul.implement(backend="cuda", when=_serves)
 def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     gemm(a.reshape(-1, a.shape[-1]), b, out.reshape(-1, b.shape[1]))
