@@ -10,7 +10,7 @@ from gpucore import Buffer, Device, Tensor, dtypes
 from gpucore.plugin import Array
 
 _WORTH_SHARING = 4096  # elements of light work that take about as long as handing them to another thread
-_workspaces: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+_workspaces: dict[Hashable, weakref.WeakValueDictionary[int, Array]] = {}  # every live one, by purpose and size
 
 
 def optional(tensor: Tensor | None, dtype: type = np.float32) -> Tensor | Array:
@@ -20,11 +20,12 @@ def optional(tensor: Tensor | None, dtype: type = np.float32) -> Tensor | Array:
 
 def workspace(device: Device, purpose: Hashable, count: int) -> Array:
     """float32 scratch that lasts through one Program. Those take turns, so all graphs share it, warm in the cache."""
-    room = _workspaces.get((device, purpose))
+    rooms = _workspaces.setdefault((id(device), purpose), weakref.WeakValueDictionary())
+    room = rooms.get(max(rooms.copy(), default=0))
     if room is None or len(room) < count:
         nbytes, name = 4 << count.bit_length(), "workspace"
         buffer = Buffer(device, device.pool.lease(nbytes, name), nbytes, name)  # not a recording's, which it reuses
-        room = _workspaces[device, purpose] = Tensor(buffer, (nbytes // 4,), dtypes.float32).view()
+        room = rooms[nbytes] = Tensor(buffer, (nbytes // 4,), dtypes.float32).view()
     return room
 
 
