@@ -59,13 +59,18 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
             mixed[h] = blend(mixed[h], kept, no_run(), 0);
         }
         __syncthreads();
-#pragma unroll 8
-        for (int k = 0; k < TILE; k += LANES) {
-            int valid = k + lane < count, seen = valid ? k + lane : 0;
-            Bytes value = (Bytes)(values + slot_of(table, start + seen, kv_head, kv_heads, SIZE));
-            Run some = run_at(F16, value, run * RUN, SIZE, RAGGED);
+        for (int first = lane; first < count && lane < LANES; first += 4 * LANES) {
+            Run some[4];
 #pragma unroll
-            for (int h = 0; h < HEADS; h++) mixed[h] = blend(mixed[h], 1, some, valid ? weights[h][seen] : 0);
+            for (int i = 0; i < 4; i++) {
+                int64_t slot = slot_of(table, start + min(first + i * LANES, count - 1), kv_head, kv_heads, SIZE);
+                some[i] = run_at(F16, (Bytes)(values + slot), run * RUN, SIZE, RAGGED);
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * HEADS; i++) {
+                int h = i / 4, k = first + i % 4 * LANES;
+                mixed[h] = blend(mixed[h], 1, some[i % 4], k < count ? weights[h][k] : 0);
+            }
         }
     }
 

@@ -1,76 +1,121 @@
-// `linear` for few tokens, or on a CPU: products of ROWS rows by TOKENS tokens, with an optional RMS norm before.
-// With TEAM, a block shares the inputs between its threads; without, each thread is on its own. The formats are
-// constants where speed matters more than the number of compilations.
-// variants: T=float TOKENS=1 ROWS=8 TEAM=1 RAGGED=0 FORMAT0=11 FORMAT1=11 FORMAT2=13
-// variants: T=half TOKENS=4 ROWS=4 TEAM=1 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
+// `linear` for few tokens, or on a CPU: a share of rows times TOKENS tokens, with an optional RMS norm before.
+// With TEAM, a block takes the share and divides the inputs between its threads; without, each thread has its own.
+// The formats are constants where speed matters more than the number of compilations.
+// variants: T=float TOKENS=1,4 TEAM=1 RAGGED=0 FORMAT0=11 FORMAT1=11 FORMAT2=13
+// variants: T=half TOKENS=4 TEAM=1 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
 #include "linear.cuh"
 
-#ifndef FORMAT0
-#define FORMAT0 (formats & 15)
-#define FORMAT1 (formats >> 4 & 15)
-#define FORMAT2 (formats >> 8)
-#define ANY_FORMAT
-#endif
+#define MAX_TEAM (TOKENS == 1 ? 256 : 128)
+#define TWINS (TEAM && TOKENS == 1 ? 2 : 1) // runs that a thread takes at once; two share their bytes
+#define ROWS (TEAM ? 4 : 2)                 // that it takes at once, from the two halves by turns
+#define SQUARES(size) (2 * (size) * TOKENS) // where x's own squares are among the sums, after those of the rows
 
-#define HALF (ROWS / 2)
-#define SUMS ((ROWS + 1) * TOKENS) // the last row is x's own squares
-#define MAX_TEAM 256
-
-DEVICE void multiply(Sum* sums, Bytes x, int tokens, int width, GLOBAL const float* norm, Share share, Bytes a,
-                     int a_format, Bytes b, int b_format) {
-    uint apart = twin_distance(a_format), pairs = (width + 2 * RUN - 1) / (2 * RUN);
-    for (uint pair = TEAM ? threadIdx.x : 0; pair < pairs; pair += TEAM ? blockDim.x : 1) {
-        uint start = (pair * RUN & -apart) * 2 | (pair * RUN & (apart - 1));
-#ifdef ANY_FORMAT
-#pragma unroll 1
+#if TEAM
+#define MAX_SUMS (SQUARES(TOKENS == 1 ? 8 : 4) + TOKENS)
+#define PITCH (MAX_TEAM + 8)
+typedef LOCAL float* Sums;
+DEVICE void add_to(Sums sums, int i, Sum sum) { sums[i * PITCH] += total_of(sum); }
+DEVICE Sum so_far(Sums sums, int i) { return no_sum(); }
 #else
-#pragma unroll
+#define MAX_SUMS (SQUARES(1) + TOKENS)
+typedef Sum* Sums;
+DEVICE void add_to(Sums sums, int i, Sum sum) { sums[i] = sum; }
+DEVICE Sum so_far(Sums sums, int i) { return sums[i]; }
 #endif
-        for (int twin = 0; twin < 2; twin++) {
-            uint column = start | twin * apart;
-            Run inputs[TOKENS];
+
+// Starts rows on their way from memory, since a thread has registers to ask for only a few at once.
+DEVICE void prefetch_rows(Bytes matrix, int format, int first, int count, int rows, int width) {
+#ifdef HAS_PTX
+    Bytes start = row_of(matrix, format, first, rows, width);
+    int bytes = min(count, rows - first) * (int)bytes_of(format, width);
+    for (int at = threadIdx.x * 128; at < bytes; at += blockDim.x * 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+#endif
+}
+
+// Reads a byte from about where this thread's runs lie in a row, so that the team's reads bring them all into L1.
+DEVICE uint touch(Bytes row, int format, uint column) { return row[(uint64_t)column * bytes_of(format, 256) >> 8]; }
+
+DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const float* norm, Share share, int size,
+                     Bytes a, int a_format, Bytes b, int b_format) {
+    prefetch_rows(a, a_format, share.first, size, share.rows, width);
+    prefetch_rows(b, b_format, share.second, size, share.rows, width);
+    uint apart = twin_distance(a_format), stride = TEAM ? blockDim.x * RUN : RUN;
+    for (uint at = TEAM ? threadIdx.x * RUN : 0; at * TWINS < width; at += stride) {
+        uint start = TWINS == 1 ? at : (at & -apart) * 2 | (at & (apart - 1) & -RUN);
+        Run inputs[TWINS * TOKENS];
 #pragma unroll
-            for (int t = 0; t < TOKENS; t++) {
-                inputs[t] = run_at(X_FORMAT, row_of(x, X_FORMAT, t, tokens, width), column, width, RAGGED);
-                if (!norm) continue;
-                sums[ROWS * TOKENS + t] = add_products(sums[ROWS * TOKENS + t], inputs[t], inputs[t]);
-                inputs[t] = times(inputs[t], run_at(F32, (Bytes)norm, column, width, RAGGED));
+        for (int i = 0; i < TWINS * TOKENS; i++) {
+            Bytes token = row_of(x, X_FORMAT, i / TWINS, tokens, width);
+            inputs[i] = run_at(X_FORMAT, token, start | i % TWINS * apart, width, RAGGED);
+        }
+        if (norm) {
+#pragma unroll
+            for (int i = 0; i < TWINS * TOKENS; i++) {
+                int squares = SQUARES(size) + i / TWINS;
+                add_to(sums, squares, add_products(so_far(sums, squares), inputs[i], inputs[i]));
+                inputs[i] = times(inputs[i], run_at(F32, (Bytes)norm, start | i % TWINS * apart, width, RAGGED));
             }
+        }
+#pragma unroll 1
+        for (int done = 0; done < 2 * size; done += ROWS) {
+            Sum some[ROWS * TOKENS];
+#pragma unroll
+            for (int i = 0; i < ROWS * TOKENS; i++) some[i] = so_far(sums, done * TOKENS + i);
+            Bytes rows[ROWS];
+            uint touched = 0;
 #pragma unroll
             for (int r = 0; r < ROWS; r++) {
-                int format = r < HALF ? a_format : b_format, row = r < HALF ? share.first + r : share.second + r - HALF;
-                Run weights =
-                    run_at(format, row_of(r < HALF ? a : b, format, row, share.rows, width), column, width, RAGGED);
+                int row = (r % 2 ? share.second : share.first) + done / 2 + r / 2, format = r % 2 ? b_format : a_format;
+                rows[r] = row_of(r % 2 ? b : a, format, row, share.rows, width);
+                if (WARP > 1 && format >= Q4_0) touched |= touch(rows[r], format, at * TWINS);
+            }
+            // Zero, though the compiler cannot tell. It would otherwise wait for each row before asking for the next.
+            uint after_touching = touched & (uint)width >> 31;
+#pragma unroll
+            for (int i = 0; i < ROWS * TWINS; i++) {
+                int r = i / TWINS, twin = i % TWINS, format = r % 2 ? b_format : a_format;
+                Run weights = run_at(format, rows[r] + after_touching, start | twin * apart, width, RAGGED);
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++)
-                    sums[r * TOKENS + t] = add_products(sums[r * TOKENS + t], weights, inputs[t]);
+                    some[r * TOKENS + t] = add_products(some[r * TOKENS + t], weights, inputs[t * TWINS + twin]);
             }
+#pragma unroll
+            for (int i = 0; i < ROWS * TOKENS; i++) add_to(sums, done * TOKENS + i, some[i]);
         }
     }
 }
 
-KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int width,
+KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int width, int half_rows,
                                               OPTIONAL GLOBAL const float* norm, float epsilon, GLOBAL const void* w0,
                                               OPTIONAL GLOBAL const void* w1, OPTIONAL GLOBAL const void* w2, int rows0,
                                               int rows1, int rows2, int formats, OPTIONAL GLOBAL const float* bias,
                                               int activation, int gated, OPTIONAL GLOBAL const T* residual,
                                               GLOBAL T* out, int columns) {
     // Neighbours take the same rows, which then come from the cache.
-    int groups = (tokens + TOKENS - 1) / TOKENS;
+    int groups = (tokens + TOKENS - 1) / TOKENS, size = TEAM ? half_rows : 1, count = SQUARES(size) + TOKENS;
     uint job = TEAM ? blockIdx.x : thread_index();
     int top = job % groups * TOKENS;
-    Share share = share_of(job / groups, HALF, gated, rows0, rows1, rows2);
-    if (!TEAM && share.first >= share.rows) return;
+    Share share = share_of(job / groups, size, gated, rows0, rows1, rows2);
 
-    Sum sums[SUMS];
-#pragma unroll
-    for (int i = 0; i < SUMS; i++) sums[i] = no_sum();
+#if TEAM
+    SHARED float parts[MAX_SUMS * PITCH];
+    SHARED float eighths[MAX_SUMS * 8];
+    SHARED float totals[MAX_SUMS];
+    Sums sums = parts + threadIdx.x;
+    for (int i = 0; i < count; i++) sums[i * PITCH] = 0;
+#else
+    if (share.first >= share.rows) return;
+    Sum sums[MAX_SUMS];
+    for (int i = 0; i < count; i++) sums[i] = no_sum();
+#endif
+
     Bytes inputs = (Bytes)(x + (int64_t)top * width);
     Bytes a = (Bytes)(share.which == 0 ? w0 : share.which == 1 ? w1 : w2), b = gated ? (Bytes)w1 : a;
-#define MULTIPLY(a_format, b_format) multiply(sums, inputs, tokens - top, width, norm, share, a, a_format, b, b_format)
-#ifdef ANY_FORMAT
-    int format = formats >> 4 * share.which & 15;
-    MULTIPLY(format, gated ? FORMAT1 : format);
+#define MULTIPLY(first, second) multiply(sums, inputs, tokens - top, width, norm, share, size, a, first, b, second)
+#ifndef FORMAT0
+    int format = formats >> 8 * share.which & 255;
+    MULTIPLY(format, gated ? formats >> 8 & 255 : format);
 #else
     if (FORMAT1 != FORMAT0 && gated)
         MULTIPLY(FORMAT0, FORMAT1);
@@ -83,35 +128,29 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
 #endif
 
 #if TEAM
-    SHARED float parts[SUMS][MAX_TEAM + 8];
-    SHARED float eighths[SUMS][8];
-    SHARED float totals[SUMS];
-#pragma unroll
-    for (int i = 0; i < SUMS; i++) parts[i][threadIdx.x] = total_of(sums[i]);
     __syncthreads();
-    for (int i = threadIdx.x; i < SUMS * 8; i += blockDim.x) {
+    for (int i = threadIdx.x; i < count * 8; i += blockDim.x) {
         float sum = 0;
-        for (int thread = i % 8; thread < blockDim.x; thread += 8) sum += parts[i / 8][thread];
-        eighths[i / 8][i % 8] = sum;
+        for (int thread = i % 8; thread < blockDim.x; thread += 8) sum += parts[i / 8 * PITCH + thread];
+        eighths[i] = sum;
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < SUMS; i += blockDim.x) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
         float sum = 0;
-        for (int part = 0; part < 8; part++) sum += eighths[i][part];
+        for (int part = 0; part < 8; part++) sum += eighths[i * 8 + part];
         totals[i] = sum;
     }
     __syncthreads();
 #else
-    float totals[SUMS];
-#pragma unroll
-    for (int i = 0; i < SUMS; i++) totals[i] = total_of(sums[i]);
+    float totals[MAX_SUMS];
+    for (int i = 0; i < count; i++) totals[i] = total_of(sums[i]);
 #endif
 
-    for (int i = TEAM ? threadIdx.x : 0; i < HALF * TOKENS; i += TEAM ? blockDim.x : 1) {
-        int t = i % TOKENS;
-        float scale = norm ? rsqrtf(totals[ROWS * TOKENS + t] / width + epsilon) : 1;
+    for (int i = TEAM ? threadIdx.x : 0; i < size * TOKENS; i += TEAM ? blockDim.x : 1) {
+        int row = i / TOKENS, t = i % TOKENS;
+        float scale = norm ? rsqrtf(totals[SQUARES(size) + t] / width + epsilon) : 1;
         if (top + t < tokens)
-            finish(scale * totals[i], scale * totals[HALF * TOKENS + i], share, i / TOKENS, bias, activation, gated,
-                   residual, out, (int64_t)(top + t) * columns);
+            finish(scale * totals[2 * row * TOKENS + t], scale * totals[(2 * row + 1) * TOKENS + t], share, row, bias,
+                   activation, gated, residual, out, (int64_t)(top + t) * columns);
     }
 }

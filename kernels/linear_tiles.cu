@@ -33,7 +33,7 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
 
     // A thread stages one run of a token, and one of a row.
     int mine = threadIdx.x % TILE, deep = threadIdx.x / TILE * RUN;
-    int which = gated ? mine / HALF : share.which, format = formats >> 4 * which & 15;
+    int which = gated ? mine / HALF : share.which, format = formats >> 8 * which & 255;
     Bytes matrix = (Bytes)(which == 0 ? w0 : which == 1 ? w1 : w2);
     Bytes row = row_of(matrix, format, (mine < HALF ? share.first : share.second) + mine % HALF, share.rows, width);
     Bytes token = row_of((Bytes)x, X_FORMAT, top + mine, tokens, width);

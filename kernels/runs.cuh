@@ -52,12 +52,13 @@ DEVICE uint permute(uint low, uint high, uint nibbles) {
 }
 DEVICE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
-// From an even address. Every word that is read holds some of the bytes.
+// From an even address, by aligned loads that each hold some of the bytes.
 DEVICE uint4 sixteen_bytes(Bytes p) {
-    int shift = (size_t)p & 2;
-    GLOBAL const uint* words = (GLOBAL const uint*)(p - shift);
-    uint a = words[0], b = words[1], c = words[2], d = words[3], e = words[3 + shift / 2];
-    uint pick = shift ? 0x5432 : 0x3210;
+    uint shift = (size_t)p & 6, pick = shift & 2 ? 0x5432 : 0x3210;
+    GLOBAL const uint2* pairs = (GLOBAL const uint2*)(p - shift);
+    uint2 low = pairs[0], middle = pairs[1], high = pairs[shift ? 2 : 1];
+    uint a = shift & 4 ? low.y : low.x, b = shift & 4 ? middle.x : low.y, c = shift & 4 ? middle.y : middle.x;
+    uint d = shift & 4 ? high.x : middle.y, e = shift & 4 ? high.y : high.x;
     return make_uint4(permute(a, b, pick), permute(b, c, pick), permute(c, d, pick), permute(d, e, pick));
 }
 DEVICE Run run_from(const float* values) { RUN_WHERE_EACH_IS(values[i]); }
@@ -65,9 +66,19 @@ DEVICE void spill(Run run, float* values) {
 #pragma unroll
     for (int i = 0; i < RUN; i++) values[i] = run.at[i];
 }
-// Floats are aligned to 16 bytes here.
-DEVICE uint word_at(Bytes p, int i) { return word_of(((GLOBAL const uint4*)p)[i / 4], i % 4); }
-DEVICE Run run_of_floats(Bytes p) { RUN_WHERE_EACH_IS(__uint_as_float(word_at(p, i))); }
+// Left to itself, the compiler splits some of these loads into words.
+DEVICE void load_words(Bytes p, uint* words, int count) {
+#pragma unroll
+    for (int i = 0; i < count; i += 4)
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                     : "l"(p + 4 * i));
+}
+DEVICE Run run_of_floats(Bytes p) {
+    uint words[RUN];
+    load_words(p, words, RUN);
+    RUN_WHERE_EACH_IS(__uint_as_float(words[i]));
+}
 DEVICE float half_in(uint word, int which) {
     float low, high;
     asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
@@ -75,8 +86,16 @@ DEVICE float half_in(uint word, int which) {
         : "r"(word));
     return which ? high : low;
 }
-DEVICE Run run_of_halves(Bytes p) { RUN_WHERE_EACH_IS(half_in(word_at(p, i / 2), i % 2)); }
-DEVICE Run run_of_bfloats(Bytes p) { RUN_WHERE_EACH_IS(bf16_to_float(word_at(p, i / 2) >> i % 2 * 16)); }
+DEVICE Run run_of_halves(Bytes p) {
+    uint words[RUN / 2];
+    load_words(p, words, RUN / 2);
+    RUN_WHERE_EACH_IS(half_in(words[i / 2], i % 2));
+}
+DEVICE Run run_of_bfloats(Bytes p) {
+    uint words[RUN / 2];
+    load_words(p, words, RUN / 2);
+    RUN_WHERE_EACH_IS(bf16_to_float(words[i / 2] >> i % 2 * 16));
+}
 
 // Converting is slow, so a code goes into the mantissa of 128, or of 32768 if it needs all eight bits.
 DEVICE float level(uint codes, int i, int bits, float scale, float offset) {

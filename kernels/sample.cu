@@ -12,7 +12,14 @@
 
 #define MAX_BLOCK 1024
 #define BINS 2048
-#define EACH_TOKEN(i) _Pragma("unroll 8") for (int i = threadIdx.x; i < row.count; i += blockDim.x)
+#define AT_ONCE (ALONE ? 1 : 8)
+
+// A loop over this thread's tokens, each as `i` and `LOGIT`. It loads several before it uses the first.
+#define EACH_TOKEN(i)                                                                                                  \
+    for (int first = threadIdx.x; first < row.count; first += AT_ONCE * blockDim.x)                                    \
+    _Pragma("unroll") for (int n = 0, i = load_ahead(row, first, ahead); n < AT_ONCE;                                  \
+                           n++, i += blockDim.x) if (i < row.count)
+#define LOGIT ahead[n]
 
 typedef struct {
     GLOBAL const float* logits;
@@ -21,12 +28,19 @@ typedef struct {
     float penalty, best, temperature;
 } Row;
 
-DEVICE float penalised(Row row, int i) {
-    float logit = row.logits[i];
+DEVICE int load_ahead(Row row, int first, float* ahead) {
+#pragma unroll
+    for (int n = 0; n < AT_ONCE; n++) ahead[n] = row.logits[min(first + n * (int)blockDim.x, row.count - 1)];
+    return first;
+}
+
+DEVICE float penalised(Row row, int i, float logit) {
     if (row.penalty == 1 || !(row.seen[i / 32] >> i % 32 & 1)) return logit;
     return logit > 0 ? logit / row.penalty : logit * row.penalty;
 }
-DEVICE float depth_of(Row row, int i) { return fabsf((penalised(row, i) - row.best) / row.temperature); }
+DEVICE float depth_of(Row row, int i, float logit) {
+    return fabsf((penalised(row, i, logit) - row.best) / row.temperature);
+}
 
 DEVICE uint mixed(uint bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
@@ -42,12 +56,13 @@ DEVICE int winner(float value, int id, LOCAL float* floats, LOCAL int* ints) {
 // The least depth down to which tokens weigh `wanted`, among those within `limit`. Each weighs 1, or if `unit` is not
 // zero, that times its odds against the best. Depths order as their bits do, so three histograms settle them all.
 DEVICE float depth_weighing(Row row, float limit, float unit, uint wanted, LOCAL uint* bins, LOCAL uint* sums) {
+    float ahead[AT_ONCE];
     uint found = 0;
     for (int shift = 22; shift >= 0; shift -= 11) {
         for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x) bins[bin] = 0;
         __syncthreads();
         EACH_TOKEN(i) {
-            float depth = depth_of(row, i);
+            float depth = depth_of(row, i, LOGIT);
             uint bits = __float_as_uint(depth) >> shift;
             if (depth <= limit && bits / BINS == found)
                 atomicAdd(bins + bits % BINS, unit > 0 ? (uint)(unit * expf(-depth) + 0.5f) : 1u);
@@ -83,10 +98,10 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     float top_k = options[1], top_p = options[2], min_p = options[3];
     Row row = {logits + sequence * vocabulary, seen, position < 0 ? 0 : vocabulary, options[4], 0, options[0]};
 
-    float top = -FLT_MAX, mass = 0, best = -INFINITY;
+    float ahead[AT_ONCE], top = -FLT_MAX, mass = 0, best = -INFINITY;
     int token = INT_MAX, broken = 0;
     EACH_TOKEN(i) {
-        float logit = row.logits[i], lesser = expf(-fabsf(logit - top)), score = penalised(row, i);
+        float logit = LOGIT, lesser = expf(-fabsf(logit - top)), score = penalised(row, i, logit);
         broken |= !(fabsf(logit) <= FLT_MAX);
         mass = logit > top ? mass * lesser + 1 : mass + lesser, top = fmaxf(top, logit);
         if (score > best || token == INT_MAX) best = score, token = i;
@@ -100,12 +115,12 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     token = winner(best, token, floats, ints);
 
     if (row.temperature > 0) {
-        row.best = penalised(row, token);
+        row.best = penalised(row, token, row.logits[token]);
         float limit = FLT_MAX;
         if (top_k > 0 && top_k < vocabulary) limit = depth_weighing(row, limit, 0, (uint)top_k, bins, sums);
         if (top_p < 1) {
             float odds = 0, whole = 2147483648.0f;
-            EACH_TOKEN(i) odds += depth_of(row, i) <= limit ? expf(-depth_of(row, i)) : 0;
+            EACH_TOKEN(i) odds += depth_of(row, i, LOGIT) <= limit ? expf(-depth_of(row, i, LOGIT)) : 0;
             limit =
                 depth_weighing(row, limit, whole / block_sum(odds, floats), max((uint)(top_p * whole), 1u), bins, sums);
         }
@@ -113,7 +128,7 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
         uint key = mixed(mixed(seeds[sequence]) + position);
         best = -INFINITY;
         EACH_TOKEN(i) {
-            float depth = depth_of(row, i), uniform = ((mixed(key + i * 0x9e3779b9u) >> 9) + 0.5f) / (1 << 23);
+            float depth = depth_of(row, i, LOGIT), uniform = ((mixed(key + i * 0x9e3779b9u) >> 9) + 0.5f) / (1 << 23);
             float score = depth <= limit ? -depth - logf(-logf(uniform)) : -INFINITY;
             if (score > best) best = score, token = i;
         }
@@ -128,7 +143,7 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
         int next = INT_MAX;
         best = -INFINITY;
         EACH_TOKEN(i) {
-            float logit = row.logits[i];
+            float logit = LOGIT;
             if (logit > best && (logit < above || (logit == above && i > id))) best = logit, next = i;
         }
         id = winner(best, next, floats, ints);

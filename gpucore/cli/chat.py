@@ -1,6 +1,7 @@
 """`gpucore chat`"""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -49,6 +50,8 @@ def command(model: str, system: str | None, context: int | None, device: str | N
 def _lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import_module("readline")  # gives `input` editing and history
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then names what is wrong
     with contextlib.suppress(EOFError):
         while True:
             if (line := input("> " if sys.stdin.isatty() else "")).strip():

@@ -42,7 +42,7 @@ def command(
     model: str, prompt: str, chat: bool, context: int | None, device: str | None, as_json: bool, **options: Any
 ) -> None:
     """Continue PROMPT, or standard input if it is "-", with MODEL (a GGUF file, or "owner/repository:file")."""
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     with load(model, device, context, options) as llm:
         reply = llm.chat([{"role": "user", "content": prompt}], **options) if chat else llm.generate(prompt, **options)
         report = stream(reply, show=not as_json)

@@ -78,7 +78,7 @@ class _AddChecks(NodeTransformer):
         return self.generic_visit(node)
 
 
-def _through(name: str, value: nodes.Expr | None) -> nodes.Filter:
+def _through(name: str, value: Any) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=1)
 
 

@@ -77,7 +77,7 @@ class LLM:
 
         A text gets the BOS that the model expects, and special tokens written in it stay text.
         """
-        return Generation(self._engine, self._sequence(prompt, options))
+        return Generation(self._engine, self._sequence(prompt, request.from_keywords(Options, options)))
 
     def chat(
         self, messages: Sequence[Message], *, template: Mapping[str, Any] | None = None, **options: Any
@@ -89,7 +89,8 @@ class LLM:
         """`generate` for many prompts at once. Returns their finished generations, in order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
-        sequences = [self._sequence(prompt, options) for prompt in prompts]
+        checked = request.from_keywords(Options, options)
+        sequences = [self._sequence(prompt, checked) for prompt in prompts]
         generations = [Generation(self._engine, sequence) for sequence in sequences]
         try:
             return [generation.wait() for generation in generations]
@@ -100,7 +101,7 @@ class LLM:
 
     def logits(self, ids: Prompt) -> Array:
         """float32 [len(ids), vocabulary]: after each id, the scores of the next."""
-        sequence = self._sequence(ids, {})
+        sequence = self._sequence(ids, Options())
         sequence.logits = logits = np.empty((len(sequence.ids), self.architecture.vocabulary), np.float32)
         with Generation(self._engine, sequence) as generation:
             generation.wait()
@@ -136,8 +137,7 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
 
-    def _sequence(self, prompt: Prompt, options: Mapping[str, Any]) -> request.Sequence:
-        checked = request.from_keywords(Options, options)
+    def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:
         ids = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else self._ids(prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
@@ -146,7 +146,7 @@ class LLM:
                 f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
                 "shorten it, or load the model with a larger context"
             )
-        return request.Sequence(ids, checked, self.tokenizer, self.context)
+        return request.Sequence(ids, options, self.tokenizer, self.context)
 
     def _ids(self, prompt: Iterable[int]) -> list[int]:
         try:

@@ -88,11 +88,13 @@ def _uploaded(group: list[GGUFTensor], device: Device) -> list[Tensor]:
 
 
 def _groups(matrices: list[GGUFTensor]) -> Iterator[list[GGUFTensor]]:
-    """Runs of matrices, none larger than the largest matrix."""
-    limit, held = max(map(device_bytes, matrices)), 0
+    """Runs of matrices, largest first. Each run's second copy fits in the room that later ones will take."""
+    matrices = sorted(matrices, key=device_bytes, reverse=True)
+    limit, later, held = device_bytes(matrices[0]), sum(map(device_bytes, matrices)), 0
     group: list[GGUFTensor] = []
     for tensor in matrices:
-        if held + device_bytes(tensor) > limit:
+        later -= device_bytes(tensor)
+        if group and held + device_bytes(tensor) > min(limit, later):
             yield group
             group, held = [], 0
         group.append(tensor)

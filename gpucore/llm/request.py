@@ -4,7 +4,7 @@ import math
 import numbers
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
@@ -43,6 +43,10 @@ def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> 
     return validate
 
 
+def _reusable(stop: str | Iterable[str] | None) -> str | Iterable[str] | None:
+    return tuple(stop) if isinstance(stop, Iterator) else stop
+
+
 @attrs.frozen(kw_only=True)
 class Options:
     """The keywords of `generate` and `chat`. By default, each token is the likeliest one."""
@@ -54,7 +58,7 @@ class Options:
     min_p: float = attrs.field(default=0.0, validator=_number(0, 1))
     repetition_penalty: float = attrs.field(default=1.0, validator=_number(1e-6, 1e6))
     seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
-    stop: str | Iterable[str] | None = None
+    stop: str | Iterable[str] | None = attrs.field(default=None, converter=_reusable)
     logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
     ignore_eos: bool = False
 
@@ -104,8 +108,9 @@ class Sequence:
         self.sound = len(self.ids)
         self.ids.append(token)
         ended = token in self._ends
-        text, reason = "" if ended else self._text.push(token), None
-        if ended or self._text.stopped or len(self.ids) == self.end:
+        text = "" if ended else self._text.push(token)
+        reason: FinishReason | None = None
+        if ended or self._text.stopped or len(self.ids) >= self.end:
             text += self._text.finish()
             reason = "stop" if ended or self._text.stopped else "length"
         alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()

@@ -190,6 +190,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield _example(rng, (7, 1, 128), [200], normed=True)
     yield _example(rng, (2, 2, 80), [5, 66], interleaved=True)
     yield _example(rng, (2, 2, 80), [3], [7], interleaved=True)
+    yield _example(rng, (2, 1, 32), [600, -1], normed=True, window=300)
+    yield _example(rng, (2, 1, 20), [62, 0], [3, 2])
 
 
 attention = Op("attention", _definition, _result, examples=_examples)

@@ -22,7 +22,6 @@ from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
 _ROWS_AT_ONCE = 4096  # bounds the definition's dequantised copy
 _FEW_TOKENS = 24  # up to which a GPU goes by rows, not by tiles
 _AT_ONCE = 3  # weights in a launch
-TUNE = {"rows": 8, "team": 256}
 _by_rows, _by_tiles = portable_kernel("linear_rows.cu"), portable_kernel("linear_tiles.cu")
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -125,7 +124,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         yield Example(x, weight, bias=bias, residual=residual, post_norm=Norm.sample(rng, 128, centered=True))
     unlike = weights(256, (40, dtypes.q4_k), (40, dtypes.q6_k))
     for tokens in (1, 30):
-        yield Example(sample(rng, (tokens, 256)), unlike, bias=sample(rng, (80,)), activation="gelu_tanh", gated=True)
+        before, bias = Norm.sample(rng, 256), sample(rng, (80,))
+        yield Example(sample(rng, (tokens, 256)), unlike, norm=before, bias=bias, activation="gelu_tanh", gated=True)
     four = weights(64, *((rows, dtypes.float16) for rows in (3, 20, 9, 5)))
     yield Example(sample(rng, (2, 64)), four, bias=sample(rng, (37,)), residual=sample(rng, (2, 37)), activation="relu")
     yield Example(sample(rng, (2, 21)), weights(21, (5, dtypes.float32)), activation="tanh")
@@ -178,8 +178,8 @@ def _multiply(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, gated: 
     (tokens, width), spare = x.shape, _AT_ONCE - len(weights)
     tensors, rows = [weight.parts[0] for weight in weights], [weight.shape[0] for weight in weights]
     formats = [FORMATS[weight.dtype] for weight in (*weights, *weights[:1] * spare)]
-    matrices = *tensors, *[None] * spare, *rows, *[0] * spare, formats[0] | formats[1] << 4 | formats[2] << 8
-    constants = {"T": x.dtype, "RAGGED": ragged(width, x, norm and norm.weight, *tensors)}
+    matrices = *tensors, *[None] * spare, *rows, *[0] * spare, formats[0] | formats[1] << 8 | formats[2] << 16
+    constants = {"T": x.dtype, "RAGGED": ragged(width, x, rms_arguments(norm)[0], *tensors)}
 
     def jobs(tokens_each: int, rows_each: int) -> int:
         return -(-tokens // tokens_each) * sum(-(-count // (rows_each >> gated)) for count in rows[gated:])
@@ -188,13 +188,16 @@ def _multiply(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, gated: 
         _by_tiles.specialize(**constants)(x, *x.shape, *matrices, *ending, grid=jobs(128, 128), block=256)
         return
     tokens_each = 1 if tokens == 1 else 4
+    geometry: dict[str, Any]
     if is_gpu(x.device):
-        rows_each, pairs = TUNE["rows"] if tokens == 1 else 4, max(-(-width // 32), 1)
-        rounds = -(-pairs // TUNE["team"])
+        # More rows to a block spare it reading x, as long as there are blocks enough to fill the device.
+        units, most, team = x.device.info.units, *((8, 256) if tokens == 1 else (4, 128))
+        half = most if jobs(tokens_each, 2 * most) >= 12 * units else 4 if jobs(tokens_each, 8) >= 3 * units else 2
+        shares = max(-(-width // (32 if tokens == 1 else 16)), 1)  # of the inputs, each for one thread at a time
+        rounds = -(-shares // team)
         constants |= {f"FORMAT{index}": number for index, number in enumerate(formats)}
-        geometry = {"grid": jobs(tokens_each, rows_each), "block": 32 * -(-pairs // (32 * rounds))}
+        geometry = {"grid": jobs(tokens_each, 2 * half), "block": 32 * -(-shares // (32 * rounds))}
     else:
-        rows_each = 2
-        geometry = {"threads": jobs(tokens_each, rows_each), "block": 32}
-    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, ROWS=rows_each, TEAM=is_gpu(x.device))
-    kernel(x, *x.shape, *rms_arguments(norm), *matrices, *ending, **geometry)
+        half, geometry = 1, {"threads": jobs(tokens_each, 2), "block": 32}
+    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, TEAM=is_gpu(x.device))
+    kernel(x, *x.shape, half, *rms_arguments(norm), *matrices, *ending, **geometry)

@@ -43,5 +43,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model):
 def test_errors_exit_with_their_codes(model):
     assert run("generate", "absent.gguf", "hi").exit_code == 101
     assert run("generate", model, "hi", "--top-p", "2").exit_code == 122
+    assert run("generate", model, "-", input=b"caf\xe9").exit_code == 122
+    assert run("chat", model, input=b"caf\xe9\n").exit_code == 122
     result = run("chat", model, "--context", "8", input="a long message\n")
     assert result.exit_code == 122 and "context holds 8" in result.stderr

@@ -7,17 +7,10 @@ import gpucore
 from gpucore.core.quants import QUANTIZED
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
-from support.decoders import allowed_kl, defined_logits, ids_of, log_softmax, mean_kl, random_ids
-from support.gguf_models import ROPE_SCALINGS, TINY, reference_logits, write_random
+from support.decoders import VARIANTS, allowed_kl, defined_logits, ids_of, log_softmax, mean_kl, random_ids
+from support.gguf_models import reference_logits, write_random
 
 IDS = random_ids(75)
-VARIANTS = {family: (family, {}) for family in TINY}
-VARIANTS |= {f"{rope} rope": ("llama", {"rope": rope}) for rope in ROPE_SCALINGS}
-VARIANTS |= {
-    "qwen2 with yarn": ("qwen2", {"rope": "yarn"}),
-    "gemma3 scaled and capped": ("gemma3", {"rope": "linear", "final_logit_softcapping": 3.0}),
-    "llama with biases": ("llama", {"attention_bias": True}),
-}
 TYPES = [*(dtype.name for dtype in QUANTIZED), "F32", "F16", "BF16", "Q4_K_M", "IQ2_XS"]
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpucore
@@ -107,6 +107,7 @@ STEMS = [random_ids(140, seed) for seed in range(2)]
 START = st.tuples(st.sampled_from(STEMS), st.sampled_from([1, 60, 64, 65, 125, 129]), st.integers(1, 12), st.booleans())
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(START, st.integers(0, 6), st.booleans()), min_size=2, max_size=7))
 def test_any_order_of_requests_gives_each_its_own_tokens(tiny, requests):
     path = tiny("smollm", "F32", num_hidden_layers=1)

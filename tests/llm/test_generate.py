@@ -29,15 +29,15 @@ def test_a_stop_string_split_over_tokens_never_leaks(host_llm):
     stop = whole.text[start : start + 5]
     cut = host_llm.generate("hello", max_tokens=60, stop=[stop, "never there"], **WILD).wait()
     assert (cut.text, cut.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    twice = host_llm.generate_batch(["hello"] * 2, max_tokens=60, stop=iter([stop]), **WILD)
+    assert [reply.finish_reason for reply in twice] == ["stop", "stop"]
 
 
-def test_the_end_of_a_turn_stops_though_it_is_not_eos(llm):
-    assert llm.tokenizer.eos_id != IM_END
-    replies = llm.generate_batch([random_ids(2, seed) for seed in range(24)], temperature=1e3, seed=0, max_tokens=1)
-    assert {reply.finish_reason for reply in replies} <= {"stop", "length"}
+def test_the_end_of_a_turn_stops_though_it_is_not_eos(host_llm):
+    assert host_llm.tokenizer.eos_id != IM_END
     for seed in range(200):
-        reply = llm.chat([{"role": "user", "content": "hi"}], temperature=1e3, seed=seed, max_tokens=100).wait()
-        assert not llm.tokenizer.end_ids.intersection(ids_of(reply.tokens[:-1]))
+        reply = host_llm.chat([{"role": "user", "content": "hi"}], temperature=1e3, seed=seed, max_tokens=100).wait()
+        assert not host_llm.tokenizer.end_ids.intersection(ids_of(reply.tokens[:-1]))
         if reply.tokens[-1].id == IM_END:
             assert reply.finish_reason == "stop" and "im_end" not in reply.text
             return

@@ -12,6 +12,8 @@ from gpucore import ops
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
+LAST = {"attention": -2, "linear": -4, "sample": -1}  # their other examples take the same paths, and minutes here
+
 # As a GPU, so that ops take the geometry they would on one.
 PRELUDE = """
 import gpucore, pyopencl
@@ -47,4 +49,8 @@ def test_it_sees_a_race_and_an_overrun(tmp_path):
     "name", [name for name, op in ops.table.items() if list(op.examples(np.random.default_rng(0)))]
 )
 def test_an_ops_kernels_are_clean(name, tmp_path):
-    assert not complaints(f"report = gpucore.ops.table[{name!r}].check(device); assert report, report", tmp_path)
+    examples = f"list(op.examples(numpy.random.default_rng(0)))[{LAST.get(name, 0)}:]"
+    code = (
+        f"import numpy; op = gpucore.ops.table[{name!r}]; report = op.check(device, {examples}); assert report, report"
+    )
+    assert not complaints(code, tmp_path)

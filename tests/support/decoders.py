@@ -7,9 +7,18 @@ import pytest
 
 import gpucore
 from gpucore.core.host import HostDevice
+from gpucore.formats.files import Folder
 from gpucore.llm import LLM
+from support.gguf_models import ROPE_SCALINGS, TINY, read_vocabulary, write_transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VARIANTS = {family: (family, {}) for family in TINY}
+VARIANTS |= {f"{rope} rope": ("llama", {"rope": rope}) for rope in ROPE_SCALINGS}
+VARIANTS |= {
+    "qwen2 with yarn": ("qwen2", {"rope": "yarn"}),
+    "gemma3 scaled and capped": ("gemma3", {"rope": "linear", "final_logit_softcapping": 3.0}),
+    "llama with biases": ("llama", {"attention_bias": True}),
+}
 
 
 @functools.cache
@@ -47,19 +56,15 @@ def ids_of(tokens):
     return [token.id for token in tokens]
 
 
-def write_smollm(path, types, layers=None):
-    """The real model, or its first layers, from the hub. Skips the test without it."""
+def write_smollm(path, types):
+    """The real model, from the hub. Skips the test without it."""
     transformers = pytest.importorskip("transformers")
-    from gpucore.formats.files import Folder
-    from support.gguf_models import read_vocabulary, write_transformers
-
     try:
         names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
         folder = [Folder(SMOLLM).file(name) for name in names][0].parent  # noqa: RUF015
     except gpucore.FileFormat as error:
         pytest.skip(f"needs {SMOLLM}: {error}")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    model.config.num_hidden_layers = layers or model.config.num_hidden_layers
     return write_transformers(path, model, types, vocabulary=read_vocabulary(folder, "smollm"))
 
 

@@ -1,0 +1,98 @@
+"""SmolLM2 against transformers, and with -m slow and llama.cpp's tools on the PATH, against those."""
+
+import functools
+import re
+import shutil
+import subprocess
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+from gpucore.llm import LLM
+from support.decoders import VARIANTS, allowed_kl, log_softmax, mean_kl, plain_device, write_smollm
+from support.gguf_models import reference_logits
+
+TEXT = "\n".join(topics[name] for name in ("execmodel", "compound", "objects", "types")).strip()
+CHUNK = 512
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm")
+
+    @functools.cache
+    def write(types):
+        path = folder / f"{types}.gguf"
+        if types == "F16":
+            return write_smollm(path, types)
+        llama_cpp("quantize", write("F16"), path, types)
+        return path
+
+    yield write
+    shutil.rmtree(folder)
+
+
+def llama_cpp(tool, *arguments):
+    if not shutil.which(f"llama-{tool}"):
+        pytest.skip(f"needs llama-{tool}")
+    done = subprocess.run([f"llama-{tool}", *map(str, arguments)], capture_output=True, errors="replace", check=True)
+    return done.stdout + done.stderr
+
+
+@functools.cache
+def reference(path, ids):
+    return reference_logits(path, ids)
+
+
+@pytest.mark.parametrize(
+    "types", ["F16", *(pytest.param(types, marks=pytest.mark.slow) for types in ("Q8_0", "Q4_0", "Q4_K_M"))]
+)
+def test_it_matches_transformers_and_answers(smollm, device, types):
+    path = smollm(types)
+    with LLM.load(path, device, context=256) as llm:
+        ids = tuple(llm.tokenizer.encode(TEXT[:2000])[:80])
+        divergence = mean_kl(reference(path, ids), llm.logits(ids))
+        print(f"KL of {types} on {device.id}: {divergence:.2g}")
+        assert divergence < allowed_kl(device, types)
+        reply = llm.chat([{"role": "user", "content": "What is the capital of France?"}]).wait()
+    assert "Paris" in reply.text and reply.finish_reason == "stop"
+
+
+@functools.cache
+def their_perplexity(path, chunks):
+    text = path.with_suffix(".txt")
+    text.write_text(TEXT, "utf-8")
+    output = llama_cpp(
+        "perplexity", "-m", path, "-f", text, "-c", CHUNK, "-b", CHUNK, "--chunks", chunks, "--no-escape"
+    )
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
+
+
+def perplexity(path, device, chunks):
+    """As llama.cpp measures it: over the second half of each chunk."""
+    with LLM.load(path, device, context=CHUNK) as llm:
+        ids, start = llm.tokenizer.encode(TEXT, add_special=True), llm.tokenizer.encode("", add_special=True)
+        scores = []
+        for chunk in np.reshape(ids[: chunks * CHUNK], (chunks, CHUNK)):
+            chunk[: len(start)] = start
+            rows = log_softmax(llm.logits(chunk)[CHUNK // 2 : -1])
+            scores += list(rows[np.arange(len(rows)), chunk[CHUNK // 2 + 1 :]])
+    return np.exp(-np.mean(scores))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("types", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_its_perplexity_is_that_of_llama_cpp(smollm, device, types):
+    theirs, ours = their_perplexity(smollm(types), 16), perplexity(smollm(types), device, 16)
+    print(f"perplexity of {types} on {device.id}: {ours:.4f}, and {theirs:.4f} in llama.cpp")
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_llama_cpp_reads_each_family_as_we_do(tiny, variant):
+    family, changes = VARIANTS[variant]
+    path = tiny(family, "F32", **changes)
+    assert perplexity(path, plain_device(), 1) == pytest.approx(their_perplexity(path, 1), rel=1e-3)
