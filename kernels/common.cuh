@@ -15,6 +15,12 @@
 #define RESTRICT restrict
 #define MAX_THREADS(n)
 
+// CUDA's own spellings, for code that was written there first.
+#define __device__ __attribute__((overloadable, always_inline))
+#define __forceinline__
+#define __shared__ __local
+#define __launch_bounds__(...)
+
 #ifndef WARP
 #define WARP 1
 #endif

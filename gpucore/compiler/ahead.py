@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,13 +20,22 @@ def programs_in(
     """Each declared variant of a source file, or each program in a GPUCORE_KERNEL_LOG."""
     if path.suffix.lower() != ".jsonl":
         source = Source.from_file(path, include_dirs)
-        yield from (Program(source, c_constants(variant | dict(constants)), options) for variant in source.variants())
+        for variant in source.variants():
+            values = {name: _as_python(text) for name, text in (variant | dict(constants)).items()}
+            yield Program(source, c_constants(values), options)
         return
     try:
         for record in map(json.loads, filter(bytes.strip, path.read_bytes().splitlines())):
             yield Program(Source(**record["source"]), record["constants"], tuple(record["options"]))
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise FileFormat(f"cannot read {path} as a GPUCORE_KERNEL_LOG: {error}") from error
+
+
+def _as_python(text: str) -> int | float | str:
+    """A number as a program would pass it, so that the program finds its binary in the bundle."""
+    if re.fullmatch(r"-?(0|[1-9]\d*)", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"-?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", text) else text
 
 
 def toolchains_for(backend: Backend, targets: Iterable[str]) -> list[Toolchain]:

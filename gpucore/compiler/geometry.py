@@ -2,6 +2,7 @@
 
 import math
 import operator
+from numbers import Integral
 from typing import TypeAlias
 
 from gpucore.core.errors import InvalidArgument
@@ -32,14 +33,14 @@ def plan(launcher: Launcher, threads: Extent, grid: Extent, block: Extent, share
     x, y, z = size if grid is not None else (-(-count // each) for count, each in zip(size, shape, strict=True))
     if any(map(operator.gt, (x, y, z), launcher.max_grid)):
         raise InvalidArgument(f"a grid of {(x, y, z)} blocks is over the limit of {launcher.max_grid}")
-    if not isinstance(shared, int) or not 0 <= shared <= launcher.max_shared:
+    if not isinstance(shared, Integral) or not 0 <= shared <= launcher.max_shared:
         raise InvalidArgument(f"shared={shared!r} is impossible: this kernel can have {launcher.max_shared} bytes here")
-    return (x, y, z, *shape, shared) if x and y and z else ()
+    return (x, y, z, *shape, int(shared)) if x and y and z else ()
 
 
 def _triple(name: str, extent: Extent) -> tuple[int, int, int]:
     sizes = extent if isinstance(extent, tuple) else (extent,)
-    if not 1 <= len(sizes) <= 3 or not all(hasattr(size, "__index__") and size >= 0 for size in sizes):  # type: ignore[operator]
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, Integral) and size >= 0 for size in sizes):
         raise InvalidArgument(f"{name}= takes a count, or a tuple of up to three, not {extent!r}")
     x, y, z, *_ = *map(operator.index, sizes), 1, 1  # type: ignore[arg-type]
     return x, y, z

@@ -11,15 +11,14 @@ import attrs
 from gpucore.compiler.geometry import Extent, plan
 from gpucore.compiler.program import Program
 from gpucore.compiler.signature import kernel_names, packer, parameters_of
-from gpucore.compiler.source import Source, c_constants
+from gpucore.compiler.source import Folders, Source, c_constants
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer
 from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
-from gpucore.registry import current
+from gpucore.registry import resolve
 
-Folders: TypeAlias = Sequence[str | os.PathLike[str]]
 _Loaded: TypeAlias = tuple[Launcher, dict[Any, Geometry | tuple[()]]]
 _MAX_GEOMETRIES = 256
 
@@ -38,7 +37,7 @@ class Kernel:
         *,
         constants: Mapping[str, Any] | None = None,
         include_dirs: Folders = (),
-        options: Sequence[str] = (),
+        options: str | Sequence[str] = (),
         overlap: bool = False,
     ) -> None:
         if not isinstance(source, str | Source):
@@ -48,11 +47,15 @@ class Kernel:
         if name is None:
             names = kernel_names(source.text)
             if not names:
-                raise CompileFailed(f"{source.label} has no kernel, such as `KERNEL void name(...) {{...}}`")
+                raise CompileFailed(
+                    f"{source.label} has no kernel written out as `KERNEL void name(...) {{...}}`; "
+                    "one that a macro makes is not seen, and a path goes to Kernel.from_file"
+                )
             if len(names) > 1:
                 raise InvalidArgument(f"{source.label} has the kernels {', '.join(names)}; choose one with name=")
             name = names[0]
         self.name, self.overlap = name, overlap
+        options = options.split() if isinstance(options, str) else options
         self.program = Program(source, c_constants(constants or {}), tuple(options))
         self._loaded: dict[Device, _Loaded] = {}
         self._specialized: dict[tuple[Any, ...], Kernel] = {}
@@ -76,9 +79,9 @@ class Kernel:
     def parameters(self) -> tuple[Parameter, ...]:
         return parameters_of(self.program.source.text, self.name, self.program.constants)
 
-    def load(self, device: Device | None = None) -> Launcher:
+    def load(self, device: Device | str | None = None) -> Launcher:
         """Compile and load it now instead of at its first launch."""
-        device = device or current()
+        device = resolve(device)
         if device not in self._loaded:
             device.check()
             binary = self.program.binary(device.toolchain)
@@ -132,7 +135,7 @@ class Kernel:
             launcher, geometries = self._loaded[device]  # type: ignore[index]
             geometry = geometries[threads, grid, block, shared]
         except (KeyError, TypeError):
-            device = device or current()
+            device = resolve(device)
             launcher, geometry = self._plan(device, threads, grid, block, shared)
         assert device
         if device.problem:
@@ -167,6 +170,8 @@ class Kernel:
             return InvalidBuffer(f"{where} was given a freed tensor ({given.buffer.name})")
         if given.dtype not in _accepted(parameter):
             return DtypeMismatch(f"{where} takes {parameter.dtype}, not {given.dtype}")
+        if not isinstance(device, Device | None):
+            return InvalidArgument(f"{self.name} runs on its tensors' device, so leave out device={device!r}")
         if device and given.device is not device:
             return InvalidBuffer(f"{where} is on {given.device.id}, but the launch is on {device.id}")
         return InvalidArgument(f"{where} must start on a multiple of {parameter.alignment} bytes, unlike this slice")

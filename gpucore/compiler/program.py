@@ -31,7 +31,7 @@ class Program:
     def text(self, toolchain: Toolchain) -> str:
         header = common_header() if self.source.language is None else ""
         defines = (f"#define {name} {value}" for name, value in self.constants.items())
-        return "\n".join([header, *defines, adapt(self.source.text, toolchain.language), ""])
+        return "\n".join([header, *defines, adapt(self.source.text, toolchain.language, self.constants), ""])
 
     def key(self, toolchain: Toolchain) -> str:
         """Names this program whatever the target and the compiler's version."""
@@ -60,6 +60,7 @@ class Program:
             raise FileFormat(f"cannot write GPUCORE_KERNEL_LOG={log}: {error.strerror}") from error
 
     def build(self, toolchain: Toolchain) -> bytes:
+        self.source.refuse_overriding(self.constants)
         text = f"{toolchain.prelude}\n{self.text(toolchain)}"
         try:
             return _build(toolchain, text, self.options, self.source.label)

@@ -2,13 +2,12 @@
 
 import hashlib
 import itertools
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -18,11 +17,14 @@ from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import CompileFailed, FileFormat, InvalidArgument
 from gpucore.core.toolchain import Language
 
+Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 PORTABLE_KERNELS = Path(gpucore_kernels.__file__).parent
 
 _INCLUDE = re.compile(r'[ \t]*#[ \t]*include[ \t]*"([^"]+)"')
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_FLOAT_MAX = float(np.finfo(np.float32).max)
 _C_TYPES = {"float16": "half", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
@@ -40,15 +42,15 @@ class Source:
     files: Mapping[str, str]  # each part as written, by label
 
     @classmethod
-    def from_string(cls, text: str, include_dirs: Sequence[str | os.PathLike[str]] = (), label: str = "source") -> Self:
+    def from_string(cls, text: str, include_dirs: Folders = (), label: str = "source") -> Self:
         files: dict[str, str] = {}
-        folders = [*map(Path, include_dirs), PORTABLE_KERNELS]
+        folders = [*_paths(include_dirs), PORTABLE_KERNELS]
         return cls(label, _inline(text, label, folders, files, ()), files)
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str], include_dirs: Sequence[str | os.PathLike[str]] = ()) -> Self:
+    def from_file(cls, path: str | os.PathLike[str], include_dirs: Folders = ()) -> Self:
         path = Path(path)
-        return cls.from_string(_read(path), [path.parent, *include_dirs], path.name)
+        return cls.from_string(_read(path), [path.parent, *_paths(include_dirs)], path.name)
 
     @property
     def language(self) -> Language | None:
@@ -68,6 +70,17 @@ class Source:
             choices = {name: values.split(",") for name, _, values in (word.partition("=") for word in words)}
             for values in itertools.product(*choices.values()):
                 yield dict(zip(choices, values, strict=True))
+
+    def refuse_overriding(self, constants: Iterable[str]) -> None:
+        """The source's own #define would silently win over a constant, whose type the launch had checked."""
+        code = without_comments(self.text)
+        for name in constants:
+            first = re.search(rf"^[ \t]*#[ \t]*(?:(define)[ \t]+|(?:if|elif|undef).*\b){name}\b", code, re.MULTILINE)
+            if first and first[1]:
+                raise CompileFailed(
+                    f"{self.label} defines {name} itself, which would override the constant; "
+                    f"put that line within #ifndef {name} and #endif"
+                )
 
     def quote(self, log: str) -> str:
         """The first line of source that a compiler's log points at."""
@@ -107,11 +120,17 @@ def _c_value(name: str, value: Any) -> str:
         return _C_TYPES.get(dtype.name, f"{dtype.storage.name}_t")
     if isinstance(value, int | np.integer | np.bool_):
         return str(int(value)) if value >= 0 else f"({int(value)})"
-    if isinstance(value, float | np.floating) and math.isfinite(value):
+    if isinstance(value, float | np.floating) and abs(float(value)) <= _FLOAT_MAX:
         return f"({float(value)!r}f)"
     if isinstance(value, str) and value.isprintable() and not value.endswith("\\"):
         return value
-    raise InvalidArgument(f"constant {name} must be a finite number, an element type or one line of C, not {value!r}")
+    raise InvalidArgument(
+        f"constant {name} must be an integer, a finite float32, an element type or one line of C, not {value!r}"
+    )
+
+
+def _paths(folders: Folders) -> list[Path]:
+    return [Path(folders)] if isinstance(folders, str | os.PathLike) else [*map(Path, folders)]
 
 
 def _read(path: Path) -> str:

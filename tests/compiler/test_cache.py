@@ -6,7 +6,7 @@ from click.testing import CliRunner
 import gpucore
 from gpucore import Kernel
 from gpucore.cli import main
-from gpucore.compiler import bundle, cache
+from gpucore.compiler import ahead, bundle, cache
 from gpucore.plugin import Toolchain
 
 
@@ -130,3 +130,9 @@ def test_bad_requests_to_compile_say_why_and_lose_nothing(folder):
     assert "cannot write" in compile_command(source, "--arch", "sm_90", "-o", folder / "no" / "k.zip").output
     with pytest.raises(gpucore.FileFormat, match=r"b\.cu"):
         gpucore.load_bundle(source)
+
+
+def test_numbers_on_the_command_line_mean_what_they_do_in_python(folder):
+    [program] = ahead.programs_in(folder / "b.cu", {"A": "0.5", "B": "-3", "C": "1e-3", "D": "010", "T": "half"})
+    constants = {"A": 0.5, "B": -3, "C": 0.001, "D": "010", "T": "half"}
+    assert program == Kernel.from_file(folder / "b.cu", constants=constants).program

@@ -130,9 +130,61 @@ def test_native_source_runs_on_its_own_backend_alone(kernel_device):
         (lambda: Kernel("KERNEL void k(struct Pair p) {}").parameters, "struct Pair p"),
         (lambda: Kernel("KERNEL void k(GLOBAL float** p) {}").parameters, "cannot be given"),
         (lambda: Kernel(SCALE, constants={"A": "1\n#error"}), "one line of C"),
+        (lambda: Kernel(SCALE, constants={"A": 1e300}), "finite float32"),
+        (lambda: Kernel("#define T T T\nKERNEL void k(T x) {}").parameters, "cannot be given"),
         (lambda: Kernel(SCALE, constants={"A B": 1}), "cannot name a constant"),
     ],
 )
 def test_source_that_cannot_be_used_says_why(make, text):
     with pytest.raises(gpucore.Error, match=text):
         make()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "KERNEL\nvoid\nk (GLOBAL float*x,// a, (b\n  unsigned long int n , bool on)",
+        "KERNEL void k(GLOBAL float x[], long int n, const bool on)",
+        "KERNEL void __launch_bounds__(64, 1) k(GLOBAL float* __restrict__ x, int n __attribute__((unused)), int on)",
+        "#define OUT GLOBAL real*\n#define real\tfloat // why\nKERNEL MAX_THREADS(64) void k(OUT x, short n, int on)",
+        "typedef GLOBAL float *floats;\ntypedef const int count;\nKERNEL void k(floats x, count n, count on)",
+    ],
+)
+def test_a_signature_is_read_as_people_write_it(kernel_device, head):
+    helpers = """
+        __device__ float twice(float x) { return 2 * x; }
+        __device__ inline int twice(int x) { return 2 * x; }
+        static __device__ __forceinline__ float next(float x) { return x + twice(1); }
+    """
+    body = "{ __shared__ float held[1]; held[0] = next(twice((float)n)); if (on) x[0] = held[0]; }"
+    x, kernel = kernel_device.zeros(3), Kernel(f"{helpers}\n{head}{body}")
+    kernel(x[1:], np.int8(3), np.True_ if "bool" in head else 1, grid=np.int64(1), block=1, shared=np.int64(0))
+    kernel(x[2:], 3, False, grid=1, block=1)
+    assert x.numpy().tolist() == [0, 8, 0]
+
+
+def test_a_cuda_signature_is_read_in_any_order():
+    kernel = Kernel(
+        "using real = double; using n = int;\nvoid __global__ k(const real* x, unsigned long long int n) {}"
+    )
+    assert [(each.name, each.dtype) for each in kernel.parameters] == [("x", "float64"), ("n", "uint64")]
+
+
+def test_the_source_cannot_silently_override_a_constant(kernel_device):
+    body = "KERNEL void k(GLOBAL T* x) { store(x, 0, 1); }"
+    x = kernel_device.zeros(2, np.float16)
+    with pytest.raises(gpucore.CompileFailed, match="within #ifndef T"):
+        Kernel(f"#define T float\n{body}", constants={"T": np.float16})(x, grid=1, block=1)
+    Kernel(f"#ifndef T\n#define T float\n#endif\n{body}", constants={"T": np.float16})(x, grid=1, block=1)
+    assert x.numpy().tolist() == [1, 0]
+
+
+def test_one_folder_one_option_and_a_devices_name_need_no_wrapping(kernel_device, tmp_path):
+    (tmp_path / "value.cuh").write_text("#define VALUE (A + B)")
+    source = '#include "value.cuh"\nKERNEL void k(GLOBAL int* x) { x[0] = VALUE; }'
+    kernel = Kernel(source, include_dirs=str(tmp_path), options="-DA=3 -DB=4")
+    assert kernel.load(kernel_device.id) is kernel.load(kernel_device)
+    kernel(x := kernel_device.zeros(1, np.int32), grid=1, block=1)
+    assert x.numpy() == 7
+    with pytest.raises(gpucore.InvalidArgument, match="leave out device="):
+        kernel(x, grid=1, device=kernel_device.id)

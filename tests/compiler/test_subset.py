@@ -40,7 +40,7 @@ def test_reductions_for_any_block_and_group(kernel_device, block, width):
 def test_narrow_floats_and_vector_loads_at_every_alignment(kernel_device):
     values = np.arange(40) - 9.0
     a, b, c, d, e = (
-        kernel_device.asarray(values, name) for name in "float16 bfloat16 float32 float16 bfloat16".split()
+        kernel_device.asarray(values, name) for name in ["float16", "bfloat16", "float32", "float16", "bfloat16"]
     )
     kernel("storage")(a, b, c, d, e, grid=1, block=8)
     for result in (c, d, e):
