@@ -14,7 +14,7 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.implementation import Implementation
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, leaves, transform
-from gpucore.registry import current
+from gpucore.registry import resolve
 
 GUARD = 256
 POISON = 0xFF  # NaN in every float type
@@ -71,8 +71,8 @@ class Report:
     __repr__ = __str__
 
 
-def check(op: Op, device: Device | None, examples: Iterable[Example] | None) -> Report:
-    device = device or current()
+def check(op: Op, device: Device | str | None, examples: Iterable[Example] | None) -> Report:
+    device = resolve(device)
     fitting = [each for each in op.implementations(device) if not each.unfit_device(device)]
     outcomes = []
     for example in op.examples(np.random.default_rng(0)) if examples is None else examples:

@@ -57,7 +57,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
 
 def _define(name: str, definition: Callable[..., Any], operator: str) -> Op:
-    op = Op(name, definition, _result, examples=_examples, in_place=["a", "b"])
+    op = Op(name, definition, _result, examples=_examples, in_place=["a", "b"], any_float=True)
 
     def typed(name: str) -> Callable[[DType], Kernel]:
         kernel = portable_kernel("elementwise.cu", name, constants={"OPERATOR": operator})

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType, bfloat16
+from gpucore.core.errors import ShapeMismatch
 from gpucore.core.features import Feature, feature_set
 from gpucore.core.info import Level
 from gpucore.core.tensor import Tensor
@@ -81,11 +82,18 @@ def from_definition(definition: Callable[..., Any]) -> Implementation:
         args, values = transform(views, lambda value: value() if isinstance(value, partial) else value)
         kwargs = dict(zip(names, values, strict=True))
         with np.errstate(all="ignore"):  # kernels do not warn either
-            if writes_out and targets[0][0] is not bfloat16:
-                definition(*args, **kwargs, out=targets[0][1])
-                return
-            results = definition(*args, **kwargs)
-            for (dtype, target), result in zip(targets, results if len(targets) > 1 else [results], strict=True):
-                np.copyto(target, dtype.encode(np.asarray(result)))
+            if writes_out and len(targets) == 1 and targets[0][0] is not bfloat16:
+                results = definition(*args, **kwargs, out=targets[0][1])
+                if results is None or results is targets[0][1]:
+                    return
+            else:
+                results = definition(*args, **kwargs)
+            for (dtype, target), result in zip(
+                targets, results if isinstance(results, tuple) else [results], strict=True
+            ):
+                stored = dtype.encode(np.asarray(result))
+                if stored.shape != target.shape:  # NumPy would broadcast it
+                    raise ShapeMismatch(f"the definition gave shape {stored.shape}, but `result` says {target.shape}")
+                np.copyto(target, stored)
 
     return Implementation(name="NumPy definition", run=run, features=[Feature.HOST_VIEW])

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
@@ -56,6 +57,8 @@ def _definition(x: Array, norm: Norm) -> Array:
 
 
 def _result(x: Tensor, norm: Norm) -> Spec:
+    if not isinstance(norm, Norm):
+        raise InvalidArgument(f"norm must be a Norm(weight, ...), not {type(norm).__name__}")
     norm.expect("norm", expect("x", x, (None, None), *FLOATS).shape[1])
     return Spec(x.shape, x.dtype)
 

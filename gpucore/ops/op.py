@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpucore.core.device import Device, forget_dispatch, plans
-from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer
+from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer, suggest
 from gpucore.core.features import Feature
 from gpucore.core.info import Level
 from gpucore.core.tensor import Tensor
@@ -39,6 +39,7 @@ class Op:
       It may give None instead; the op then returns what its implementation does, and the definition never runs.
     - `examples` yields, for a random generator, the calls that `check` tries.
     - `in_place` names the parameters that `out` may be.
+    - `any_float` promises that neither `result` nor any `when` reads a float's value, so a new one needs no new choice.
     - `compare(got, wanted, example)` replaces `check`'s closeness test, and returns what is wrong, if anything.
     """
 
@@ -49,15 +50,19 @@ class Op:
         result: Callable[..., Spec | tuple[Spec, ...] | None],
         *,
         examples: Callable[[np.random.Generator], Iterable["Example"]] = lambda rng: (),
-        in_place: Iterable[str] = (),
+        in_place: Iterable[str] | str = (),
+        any_float: bool = False,
         compare: Callable[[Any, Any, "Example"], str | None] | None = None,
     ) -> None:
         self.name, self.definition, self.result = name, definition, result
-        self.examples, self.in_place, self.compare = examples, frozenset(in_place), compare
+        self.examples, self.any_float, self.compare = examples, any_float, compare
+        self.in_place = frozenset([in_place] if isinstance(in_place, str) else in_place)
         self.__doc__ = definition.__doc__
-        parameters = inspect.signature(definition).parameters.values()
+        parameters = _parameters(name, definition)
         self.__signature__ = inspect.Signature([parameter for parameter in parameters if parameter.name != "out"])
         self._names = tuple(self.__signature__.parameters)
+        if unknown := self.in_place.difference(self._names):
+            raise InvalidArgument(f"{name}: in_place: {suggest('parameter', min(unknown), self._names)}")
         self._implementations = [from_definition(definition)]
         table.add(self)
 
@@ -73,7 +78,7 @@ class Op:
     ) -> Callable[[F], F]:
         """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
 
-        `when(call)` sees the arguments by name, and may depend on anything but tensors' contents and floats' values.
+        `when(call)` sees the arguments by name, and may depend on anything but tensors' contents.
         The highest priority that fits runs: by default, one for a backend beats one for any, and later beats earlier.
         """
         if min_level and not backend:
@@ -116,8 +121,8 @@ class Op:
                 if arg.buffer is memory and not (arg is out and self._names[len(key) - 3] in self.in_place):
                     suspect = True
             else:
-                key.append(signature(arg))
-                suspect = suspect or type(arg) is tuple
+                key.append(signature(arg, self.any_float))
+                suspect = suspect or type(arg) is tuple or type(arg) is list
         if kwargs:
             key += *kwargs, *map(signature, kwargs.values())
         try:
@@ -138,7 +143,7 @@ class Op:
         """Which implementation this call would run, and why."""
         return self._choose(self.bind(args, kwargs, out)[0])
 
-    def check(self, device: Device | None = None, examples: Iterable["Example"] | None = None) -> "Report":
+    def check(self, device: Device | str | None = None, examples: Iterable["Example"] | None = None) -> "Report":
         """Run each implementation that fits `device` on each example, and compare with the definition."""
         from gpucore.ops.checking import check
 
@@ -155,6 +160,8 @@ class Op:
         try:
             device = _device_of(bound.arguments | {"out": out})
             result = self.result(*bound.args, **bound.kwargs)
+            if not (result is None or all(isinstance(each, Spec) for each in _several(result))):
+                raise InvalidArgument(f"`result` must give a Spec(shape, dtype), or a tuple of them, not {result!r}")
             if out is not None:
                 _expect_out(out, result)
         except Error as error:
@@ -208,6 +215,18 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<Op {self.name}({', '.join(self._names)})>"
+
+
+def _parameters(name: str, definition: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+    if not isinstance(definition, np.ufunc):
+        parameters = inspect.signature(definition).parameters.values()
+        if all(each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
+            return parameters
+    raise InvalidArgument(f"{name}: a definition is a function that names each parameter; take many tensors as a tuple")
+
+
+def _several(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _device_of(arguments: dict[str, Any]) -> Device:

@@ -29,14 +29,14 @@ def _members(value: Any) -> tuple[Any, ...] | list[Any] | None:
     return attrs.astuple(value, recurse=False) if _is_record(value) else None
 
 
-def signature(value: Any) -> Any:
-    """All of `value` that may affect which implementation runs. A float's value may not."""
+def signature(value: Any, any_float: bool = False) -> Any:
+    """All of `value` that may affect an op's checks, its result's shape, or which implementation runs."""
     if type(value) is Tensor:
         return value.signature
     if value is None:
         return None
     if isinstance(value, float | np.floating):
-        return float
+        return float if any_float else (float, value)
     members = _members(value)
     return (type(value), value) if members is None else (type(value), *map(signature, members))
 

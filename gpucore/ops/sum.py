@@ -21,9 +21,8 @@ _FAN_IN = 64  # elements a thread adds in one pass
 
 def _definition(x: Array, axis: int | None = None) -> Any:
     """The sum over one axis, or over all. Floats keep their type, added in at least float32; integers give 64 bits."""
-    return x.sum(
-        axis, np.float64 if x.dtype.kind == "f" else None
-    )  # across rows, NumPy adds one by one and would drift
+    wide = np.float64 if x.dtype.kind == "f" else None  # across rows, NumPy adds one by one and would drift
+    return x.sum(axis, wide)
 
 
 def _result(x: Tensor, axis: int | None) -> Spec:
@@ -31,7 +30,7 @@ def _result(x: Tensor, axis: int | None) -> Spec:
     dtype = x.dtype if x.dtype.floating else dtypes.uint64 if x.dtype.storage.kind == "u" else dtypes.int64
     if axis is None:
         return Spec((), dtype)
-    if not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
         raise InvalidArgument(f"x has {x.ndim} axes, so axis cannot be {axis!r}")
     return Spec(np.delete(x.shape, axis).tolist(), dtype)
 

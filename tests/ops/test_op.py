@@ -82,6 +82,8 @@ def test_check_finds_what_is_wrong(negate, run, fault):
         (lambda x: ops.matmul(x, x, out=x), gpucore.InvalidArgument, "out overlaps a"),
         (lambda x: ops.matmul(x, x[1:]), gpucore.ShapeMismatch, r"\[3, 4\], but must be \[4, any\]"),
         (lambda x: ops.sum(x, axis=2), gpucore.InvalidArgument, "axis cannot be 2"),
+        (lambda x: ops.sum(x, axis=True), gpucore.InvalidArgument, "axis cannot be True"),
+        (lambda x: ops.norm(x, x[0]), gpucore.InvalidArgument, "must be a Norm"),
         (lambda x: ops.cast(x, "q4_0"), gpucore.DtypeMismatch, "quantise"),
     ],
 )
@@ -122,3 +124,46 @@ def test_the_everyday_ops_serve_other_types(device, dtype):
 def test_a_long_sum_does_not_drift(device):
     x = device.asarray(np.full((1 << 20, 2), 0.1, np.float32))
     np.testing.assert_allclose(ops.sum(x, axis=0).numpy(), 0.1 * (1 << 20), 1e-5)
+
+
+def test_a_result_may_depend_on_a_float():
+    def result(x, share):
+        if not 0 <= share <= 1:
+            raise gpucore.InvalidArgument("share is 0 to 1")
+        return ops.Spec(int(x.size * share), x.dtype)
+
+    head, x = ops.Op("head", lambda x, share: x[: int(x.size * share)], result), cpu.zeros(8)
+    assert [head(x, 0.25).shape, head(x, 0.5).shape] == [(2,), (4,)]
+    with pytest.raises(gpucore.InvalidArgument, match="0 to 1"):
+        head(x, 1.5)
+
+
+def test_out_may_not_overlap_a_tensor_in_a_list():
+    flip = ops.Op("flip", lambda xs: xs[0][::-1], lambda xs: ops.Spec(xs[0].shape, xs[0].dtype))
+    with pytest.raises(gpucore.InvalidArgument, match="out overlaps xs"):
+        flip([x := cpu.zeros(4)], out=x)
+
+
+def test_a_definition_with_out_gives_every_result():
+    def both(x, out=None):
+        return x + 1, x + 2
+
+    x = cpu.zeros(1)
+    pair = ops.Op("pair", both, lambda x: (ops.Spec(1, "float32"),) * 2)(x)
+    heedless = ops.Op("heedless", lambda x, out=None: x + 3, lambda x: ops.Spec(1, "float32"))(x)
+    assert [each.numpy()[0] for each in (*pair, heedless)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("definition", "result", "settings", "text"),
+    [
+        (np.tanh, None, {}, "names each parameter"),
+        (lambda *xs: xs[0], None, {}, "as a tuple"),
+        (lambda values: values, None, {"in_place": "value"}, "did you mean 'values'"),
+        (lambda x: x, lambda x: (x.shape, x.dtype), {}, "must give a Spec"),
+        (lambda x: x[0], lambda x: ops.Spec(x.shape, x.dtype), {}, r"gave shape \(4,\)"),
+    ],
+)
+def test_a_badly_defined_op_says_why(definition, result, settings, text):
+    with pytest.raises(gpucore.Error, match=text):
+        ops.Op("bad", definition, result, **settings)(cpu.zeros((4, 4)))
