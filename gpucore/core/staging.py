@@ -62,27 +62,40 @@ class Stager:
         self._run([partial(move, start) for start in range(0, out.size, PIECE)])
 
     def _run(self, jobs: list[Job]) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         self.device.call(self.device.raw_synchronize)  # the lanes' streams know nothing of earlier work
         lanes = max(1, min(len(jobs), os.cpu_count() or 1, MAX_LANES))
-        waiting = iter(jobs)
-        with self.lock, ThreadPoolExecutor(lanes, "gpucore-copy") as threads:
+        waiting, ended = iter(jobs), threading.Semaphore(0)
+        failures: list[BaseException] = []
+
+        def work(lane: int) -> None:
             try:
-                for lane in [threads.submit(self._work, lane, waiting, jobs) for lane in range(lanes)]:
-                    lane.result()
+                self._work(lane, waiting)
+            except BaseException as failure:
+                jobs.clear()
+                failures.append(failure)
+            ended.release()
+
+        # Plain threads, since an executor refuses work once the main thread has ended.
+        threads = [threading.Thread(target=work, args=[lane], name="gpucore-copy") for lane in range(lanes)]
+        with self.lock:
+            try:
+                for thread in threads:
+                    thread.start()
+                for _ in threads:
+                    ended.acquire()  # an interrupted join would take a running thread for ended
+                if failures:
+                    raise failures[0]
             finally:
                 jobs.clear()  # after an interrupt, each lane stops at its next piece
+                for thread in filter(threading.Thread.is_alive, threads):
+                    thread.join()
+                failures.clear()  # or a cycle through the traceback would keep the buffers
 
-    def _work(self, lane: int, waiting: Iterator[Job], jobs: list[Job]) -> None:
+    def _work(self, lane: int, waiting: Iterator[Job]) -> None:
         if lane not in self._lanes:
             self._lanes[lane] = self.device.call(self.device.raw_queue), self.device.pinned(PIECE, np.uint8)
         queue, stage = self._lanes[lane]
-        try:
-            with on_queue(self.device, queue):
-                for job in waiting:
-                    job(stage)
-                self.device.call(self.device.raw_synchronize)
-        except BaseException:
-            jobs.clear()
-            raise
+        with on_queue(self.device, queue):
+            for job in waiting:
+                job(stage)
+            self.device.call(self.device.raw_synchronize)

@@ -76,10 +76,15 @@ class OpenclDevice(Device):
         self._keep(cl.enqueue_copy(self.queue, out, handle, src_offset=offset, is_blocking=False))
 
     def _keep(self, copy: Any) -> None:
-        with self._copies_lock:
-            while self._copies and self._copies[0].command_execution_status <= _COMPLETE:
-                self._copies.popleft()
-            self._copies.append(copy)
+        self._forget_copies()
+        self._copies.append(copy)
+
+    def _forget_copies(self) -> None:
+        """Let go of the host arrays of those that have ended."""
+        if self._copies and not self._copies_lock.locked():  # the collector may have stopped this thread inside it
+            with self._copies_lock:
+                while self._copies and self._copies[0].command_execution_status <= _COMPLETE:
+                    self._copies.popleft()
 
     def raw_copy(self, target: Any, target_offset: int, source: Any, source_offset: int, nbytes: int) -> None:
         cl.enqueue_copy(
@@ -108,6 +113,7 @@ class OpenclDevice(Device):
 
     def raw_synchronize(self) -> None:
         self.queue.finish()
+        self._forget_copies()
 
     def raw_mark(self, timed: bool) -> Any:
         if timed:  # by the host's clock, since a queue that can be profiled is slower for everything
@@ -121,6 +127,7 @@ class OpenclDevice(Device):
             if not wait and mark.command_execution_status > _COMPLETE:
                 return False
             mark.wait()
+            self._forget_copies()
         return True
 
     def raw_follow(self, mark: Any) -> None:

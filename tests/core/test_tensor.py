@@ -1,6 +1,11 @@
+import contextlib
 import copy
+import gc
 import pickle
+import subprocess
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -173,3 +178,38 @@ def test_a_slip_gets_a_gpucore_error(mock, misuse, text):
 
 def test_a_loop_gives_each_row(mock):
     assert [row.numpy().tolist() for row in mock.asarray([[1], [2]])] == [[1], [2]]
+
+
+def test_a_queued_copy_lets_go_of_its_host_array(device):
+    values = np.ones(1000, np.float32)
+    device.empty(1000).write(values, wait=False)
+    device.synchronize()
+    alive = weakref.ref(values)
+    del values
+    assert alive() is None
+
+
+def test_a_failed_upload_keeps_no_memory_for_the_collector(mock):
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            mock.upload([(mock.allocate(100), 0, 100, lambda out, at: 1 / 0)])
+        assert mock.memory().used == 0
+    finally:
+        gc.enable()
+
+
+def test_a_thread_can_upload_after_the_main_thread_has_ended():
+    script = """if True:
+        import threading, gpucore
+
+        def work():
+            threading.main_thread().join()
+            buffer = gpucore.pick("cpu").allocate(2)
+            buffer.device.upload([(buffer, 0, 2, lambda out, at: out.fill(65))])
+            print(buffer.read().decode())
+
+        threading.Thread(target=work).start()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("AA\n", "")
