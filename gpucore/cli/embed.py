@@ -12,7 +12,7 @@ import numpy as np
 from gpucore.cli.common import device_option, dtype_option, json_option, print_json, progress
 from gpucore.core.errors import InvalidArgument
 from gpucore.embedding import Embedder
-from gpucore.formats.files import replacing
+from gpucore.formats.files import as_path, replacing
 from gpucore.formats.texts import read_texts
 
 _AT_ONCE = 32768  # texts held in memory
@@ -20,8 +20,10 @@ _AT_ONCE = 32768  # texts held in memory
 
 @click.command("embed")
 @click.argument("model")
-@click.argument("file", type=Path)
-@click.option("-o", "--output", required=True, type=Path, metavar="OUT.npy", help="Gets a float32 row for each text.")
+@click.argument("file", type=as_path)
+@click.option(
+    "-o", "--output", required=True, type=as_path, metavar="OUT.npy", help="Gets a float32 row for each text."
+)
 @click.option("--field", metavar="NAME", help='The field of each JSON Lines record. Default: "text".')
 @click.option("--lines", is_flag=True, help="Take each line as it is, even if it is JSON.")
 @click.option("--prompt", metavar="TEXT", help='Goes before each text, such as "passage: ".')

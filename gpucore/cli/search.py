@@ -8,6 +8,7 @@ import numpy as np
 from gpucore.cli.common import device_option, json_option, print_json, print_table, progress
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
+from gpucore.formats.files import as_path
 from gpucore.ops.scoring import METRICS
 from gpucore.search import Index
 from gpucore.search.storage import looks_saved
@@ -16,8 +17,8 @@ _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @click.command("search")
-@click.argument("file", type=Path)
-@click.argument("queries", type=Path, required=False)
+@click.argument("file", type=as_path)
+@click.argument("queries", type=as_path, required=False)
 @click.option(
     "--query", "words", multiple=True, metavar="TEXT", help="Words to search for, in place of QUERIES. Repeatable."
 )
@@ -25,7 +26,9 @@ _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 @click.option(
     "--metric", type=click.Choice(METRICS, case_sensitive=False), help="Default: cosine, or a saved index's own."
 )
-@click.option("--save", type=Path, metavar="INDEX", help="Also write the index, to search again without building it.")
+@click.option(
+    "--save", type=as_path, metavar="INDEX", help="Also write the index, to search again without building it."
+)
 @click.option("--model", default=_MODEL, show_default=True, help="Embeds texts and --query.")
 @click.option("--field", metavar="NAME", help='The field of each JSON Lines record. Default: "text".')
 @click.option("--lines", is_flag=True, help="Take each line as it is, even if it is JSON.")

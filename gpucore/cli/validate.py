@@ -8,11 +8,12 @@ import click
 from gpucore.cli.common import device_option, dtype_option, json_option, print_json
 from gpucore.embedding import Golden, validate
 from gpucore.embedding.validation import MIN_COSINE
+from gpucore.formats.files import as_path
 
 
 @click.command("validate")
 @click.argument("model")
-@click.option("--golden", type=Path, metavar="FILE", help="Texts, and the vectors that they should give.")
+@click.option("--golden", type=as_path, metavar="FILE", help="Texts, and the vectors that they should give.")
 @click.option(
     "--write-golden",
     "write",
@@ -42,7 +43,7 @@ def command(
     if write is not None:
         if bool(write) == bool(golden):
             raise click.UsageError("name the file to write once: --write-golden FILE")
-        Golden.compute(model).write(golden := golden or Path(write))
+        Golden.compute(model).write(golden := golden or as_path(write))
         click.echo(f"Wrote {golden}.", err=True)
     budget = None if max_latency_ms is None else max_latency_ms / 1000
     report = validate(

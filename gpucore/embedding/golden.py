@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 import attrs
@@ -15,7 +14,7 @@ from gpucore.core.features import Feature
 from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
 from gpucore.embedding.embedder import Embedder
-from gpucore.formats.files import PathLike, read_json, replacing
+from gpucore.formats.files import PathLike, as_path, read_json, replacing
 
 
 def _story(sentences: int) -> str:
@@ -59,7 +58,7 @@ class Golden:
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        match read_json(Path(path)):
+        match read_json(as_path(path)):
             case {"texts": [_, *_] as texts, "vectors": list(rows)} if all(isinstance(text, str) for text in texts):
                 try:
                     with np.errstate(over="ignore"):

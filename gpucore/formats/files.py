@@ -33,6 +33,13 @@ def require(module: str, extra: str = "models") -> ModuleType:
         ) from error
 
 
+def as_path(name: PathLike) -> Path:
+    """With `~` expanded, which a shell does not do in `--output=~/file`."""
+    if not isinstance(name, str | os.PathLike):
+        raise InvalidArgument(f"a file is named by a path or a string, not by {type(name).__name__}")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
 @attrs.frozen
 class Folder:
     """Where a model's files are: a directory, or a hub repository whose files are fetched one by one.
@@ -45,7 +52,7 @@ class Folder:
     @classmethod
     def of(cls, name: PathLike) -> Self:
         """The directory `name`; failing that, if it is a string like "owner/name", that repository."""
-        path = _path(name)
+        path = as_path(name)
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some bad names)
             return cls(path)
         if isinstance(name, str) and re.fullmatch(_REPO, name) and not os.path.lexists(path):
@@ -72,7 +79,7 @@ class Folder:
 
 def locate(name: PathLike) -> tuple[Folder, str]:
     """The folder and file name in a path, or in a hub name, "owner/repository:file". A file on disk wins."""
-    path = _path(name)
+    path = as_path(name)
     if os.path.lexists(path):
         return Folder(path.parent), path.name
     if isinstance(name, str) and (hub := re.fullmatch(f"({_REPO}):(.+)", name)):
@@ -128,7 +135,7 @@ def read_json(path: Path) -> Any:
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is complete. After any failure, `path` is as it was."""
-    target = Path(os.path.realpath(_path(path)))
+    target = Path(os.path.realpath(as_path(path)))
     if target.exists() and not target.is_file():
         raise FileFormat(f"{path} cannot be written: it is not a regular file")
     draft = target.with_name(f".{os.urandom(8).hex()}.part")
@@ -147,12 +154,6 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-def _path(name: PathLike) -> Path:
-    if not isinstance(name, str | os.PathLike):
-        raise InvalidArgument(f"a model is named by a path or a string, not by {type(name).__name__}")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
 def _hub_file(repo: str, name: str) -> Path | None:

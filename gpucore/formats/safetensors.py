@@ -14,7 +14,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, FileFormat, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Shape, shape_of
-from gpucore.formats.files import PathLike, check_size, map_file, read_into, replacing
+from gpucore.formats.files import PathLike, as_path, check_size, map_file, read_into, replacing
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_RANK, _MAX_SIZE = 32, 1 << 48
@@ -59,7 +59,7 @@ class Safetensors:
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
-        path = Path(path)
+        path = as_path(path)
         data = map_file(path)
         header, end = _header(path, data)
         metadata = header.pop(_METADATA, None) or {}

@@ -1,6 +1,7 @@
 """Files of texts: one a line, or one in a field of each JSON Lines record."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 
 from gpucore.core.errors import FileFormat, InvalidArgument, suggest
 from gpucore.formats.encoder import check_text
-from gpucore.formats.files import PathLike
+from gpucore.formats.files import PathLike, as_path
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_texts(path: PathLike, field: str | None = None, *, lines: bool = False) -> Iterator[str]:
@@ -22,11 +24,12 @@ def read_texts(path: PathLike, field: str | None = None, *, lines: bool = False)
     """
     if lines and field is not None:
         raise InvalidArgument("plain lines have no fields; give one or the other")
-    filled = _filled_lines(Path(path))
+    path = as_path(path)
+    filled = _filled_lines(path)
     if (first := next(filled, None)) is None:
         return
     rows = chain([first], filled)
-    if not lines and (field is not None or Path(path).suffix.lower() in _JSON_SUFFIXES or _is_record(first[1])):
+    if not lines and (field is not None or path.suffix.lower() in _JSON_SUFFIXES or _is_record(first[1])):
         yield from (_field(line, field or "text", f"line {number} of {path}") for number, line in rows)
     else:
         yield from _with_blanks(rows)
@@ -35,14 +38,12 @@ def read_texts(path: PathLike, field: str | None = None, *, lines: bool = False)
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if "\0" in line:
-                    raise UnicodeError(f"line {number} has a zero byte")
+                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                    raise FileFormat(f"line {number} of {path} is not UTF-8 text; save the file as UTF-8")
                 if line.strip():
                     yield number, line.removesuffix("\n")
-    except UnicodeError as error:
-        raise FileFormat(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
     except OSError as error:
         raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
 

@@ -51,7 +51,7 @@ def save(path: PathLike, snapshot: Snapshot, width: int) -> None:
 
 def load(path: PathLike) -> Saved:
     try:
-        file = safetensors.Safetensors.open(Path(path).expanduser())
+        file = safetensors.Safetensors.open(path)
     except DtypeMismatch as error:
         raise FileFormat(f"{path} is not a saved index: {error.message}") from None
     metadata = file.metadata

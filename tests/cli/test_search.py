@@ -56,9 +56,11 @@ def test_it_embeds_and_searches_texts(files, name):
         ("vectors.npy narrow.npy", 103, "width 5, but the index has width 64"),
         ("kept queries.npy --metric dot", 122, "saved with the metric cosine"),
         ("vectors.npy queries.npy --save queries.npy", 122, "would overwrite"),
+        ("vectors.npy queries.npy --save=~/vectors.npy", 122, "would overwrite"),
     ],
 )
-def test_bad_input_is_named(files, line, code, text):
+def test_bad_input_is_named(files, monkeypatch, line, code, text):
+    monkeypatch.setenv("HOME", str(files))
     (files / "cut.npy").write_bytes((files / "vectors.npy").read_bytes()[:1000])
     (files / "notes.txt").write_text("some words")
     np.save("objects.npy", np.array([{}]))

@@ -33,13 +33,15 @@ def test_embed_takes_a_field_or_an_empty_file(run, tmp_path):
         assert np.load("out.npy").shape == (rows, 64)
 
 
-def test_a_failed_embed_loses_nothing(run, tmp_path):
+def test_a_failed_embed_loses_nothing(run, tmp_path, monkeypatch):
     (tmp_path / "in.jsonl").write_text(content := '{"text": "a"}\n{"text": 1}\n')
     (tmp_path / "out.npy").write_text("old")
     result = run("embed", "in.jsonl", "-o", "out.npy")
     assert (result.exit_code, "line 2" in result.stderr) == (101, True)
     assert run("embed", "in.jsonl", "--lines", "-o", "out.npy", "--prompt-name", "none").exit_code == 122
     assert run("embed", "in.jsonl", "--lines", "-o", "in.jsonl").exit_code == 122
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("embed", "in.jsonl", "--lines", "--output=~/in.jsonl").exit_code == 122
     assert {path.read_text() for path in tmp_path.iterdir() if path.is_file()} == {"old", content}
 
 

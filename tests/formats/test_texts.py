@@ -45,7 +45,7 @@ def test_a_field_or_whole_lines_can_be_chosen(read):
         ('{"Text": "a", "TEXT": "b"}', "no field 'text'"),
         ('[{"text": "a"}]', "line 1 .* not a JSON object"),
         ("[" * 100_000, "line 1 .* not JSON"),
-        ('{"text": "é"}'.encode("cp1252"), "not UTF-8"),
+        ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2 .* not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
     ],
     ids=range(9),

@@ -75,3 +75,10 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch, failure):
     with pytest.raises((gpucore.FileFormat, KeyboardInterrupt)):
         Index(np.eye(5), device="cpu").save(saved)
     assert [path.read_bytes() for path in saved.parent.iterdir()] == [before]
+
+
+def test_what_names_no_file_is_refused():
+    with pytest.raises(gpucore.InvalidArgument, match="not by NoneType"):
+        Index.load(None, "cpu")
+    with pytest.raises(gpucore.FileFormat, match="No such"):
+        Index.load("~no such user/rows.index", "cpu")
