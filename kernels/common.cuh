@@ -19,7 +19,6 @@
 #define __device__ __attribute__((overloadable, always_inline))
 #define __forceinline__
 #define __shared__ __local
-#define __launch_bounds__(...)
 
 #ifndef WARP
 #define WARP 1

@@ -103,6 +103,8 @@ def adapt(text: str, language: Language, constants: Mapping[str, str]) -> str:
             text = text[:start] + ",".join(declarations) + text[end : match.end()] + moves + text[match.end() :]
         elif match["keyword"] == "__global__" and not match["linkage"]:
             text = text[: match.start()] + 'extern "C" ' + text[match.start() :]
+    if language == "opencl":  # which has no macro that takes any number of arguments
+        text = re.sub(rf"\b__launch_bounds__\s*{_BRACKETS}", lambda found: " " + "\n" * found[0].count("\n"), text)
     return text
 
 
