@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from gpucore import Buffer, Tensor, dtypes, ops
 from gpucore.ops import PAGE, Batch, KVCache, Norm, Rope
-from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
 
 _SIZES = (64, 128, 256)
 _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
@@ -21,7 +21,7 @@ def _serves(call: ops.Call) -> bool:
     return call.cache.keys.shape[3] in _SIZES and all(tensor is None or tensor.aligned for tensor in tensors)
 
 
-@ops.attention.implement(**GATE, when=_serves, tolerance=4e-3)
+@ops.attention.implement(**GATE, when=_serves, tolerance=FLOAT16_ARITHMETIC)
 def on_tensor_cores(
     qkv: Tensor,
     cache: KVCache,

@@ -29,7 +29,9 @@ def _serves(call: ops.Call) -> bool:
     return call.x.dtype is dtypes.float32 and all(weight.layout == LAYOUT for weight in call.weights)
 
 
-@ops.linear.implement(**GATE, when=_serves, tolerance=FLOAT16_ARITHMETIC)
+# Gating multiplies two sums, so their errors add.
+@ops.linear.implement(**GATE, when=lambda call: _serves(call) and call.gated, tolerance=2 * FLOAT16_ARITHMETIC)
+@ops.linear.implement(**GATE, when=lambda call: _serves(call) and not call.gated, tolerance=FLOAT16_ARITHMETIC)
 def over_tiles(
     x: Tensor,
     weights: tuple[Weight, ...],

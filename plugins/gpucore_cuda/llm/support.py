@@ -8,7 +8,7 @@ from gpucore import Device, Feature, Kernel, Tensor, ops
 from gpucore_cuda.launcher import CudaLauncher
 
 GATE: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES], "min_level": (7, 5)}
-FLOAT16_ARITHMETIC = 1e-2  # as a tolerance: typical results err by 5e-4, and gating multiplies the worst
+FLOAT16_ARITHMETIC = 4e-3  # as a tolerance: rounding both factors to float16 in NumPy errs by up to 2.5e-3
 
 
 def kernel(file: str, name: str | None = None, *, overlap: bool = True) -> Kernel:
