@@ -77,7 +77,8 @@ def check(op: Op, device: Device | str | None, examples: Iterable[Example] | Non
     outcomes = []
     for example in op.examples(np.random.default_rng(0)) if examples is None else examples:
         tried = [outcome for each in fitting if (outcome := _try(op, each, example, device))]
-        outcomes += tried or [Outcome("unsupported", op.name, repr(example), "no implementation serves it")]
+        served = [outcome for outcome in tried if outcome.status != "unsupported"]
+        outcomes += served or tried or [Outcome("unsupported", op.name, repr(example), "no implementation serves it")]
     untried = {each.name for each in fitting} - {outcome.implementation for outcome in outcomes}
     outcomes += [Outcome("untried", name, "", "no example reaches it") for name in sorted(untried)] if outcomes else []
     return Report(op.name, device.id, tuple(outcomes))
@@ -100,7 +101,8 @@ def _try(op: Op, implementation: Implementation, example: Example, device: Devic
             return None
         outs = [_guarded(device, spec) for spec in (result if isinstance(result, tuple) else [result])]
         implementation.run(*args, **kwargs, **defaults, out=tuple(outs) if isinstance(result, tuple) else outs[0])
-        fault = next(_faults(op, example, inputs, outs, implementation.tolerance), "")
+        stated = implementation.tolerance
+        fault = next(_faults(op, example, inputs, outs, stated(call) if callable(stated) else stated), "")
     except FeatureNotSupported as error:
         return Outcome("unsupported", implementation.name, repr(example), error.message)
     except Error as error:

@@ -29,7 +29,7 @@ class Implementation:
     min_level: Level | None = None
     when: Callable[[Call], object] | None = None
     priority: int = 0
-    tolerance: float = 0  # where it is coarser than its result's type, as with int8 or fp16 arithmetic
+    tolerance: float | Callable[[Call], float] = 0  # where its arithmetic is coarser than its result's type
 
     def unfit_device(self, device: Device) -> str:
         """Why it cannot run on `device`, or "" if it can."""
@@ -61,6 +61,13 @@ class Choice:
         return "\n".join([head, *(f"  {name} {reason}" for name, reason in self.reasons.items())])
 
 
+class _Narrow:
+    """A bfloat16 argument. It is widened at each run, since a graph may change it in between."""
+
+    def __init__(self, bits: Array) -> None:
+        self.bits = bits
+
+
 def from_definition(definition: Callable[..., Any]) -> Implementation:
     """The definition itself, run on views of a device's memory."""
     writes_out = "out" in inspect.signature(definition).parameters
@@ -68,8 +75,7 @@ def from_definition(definition: Callable[..., Any]) -> Implementation:
     def view(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        # bfloat16 is widened at each run, since a graph may change it in between.
-        return partial(bfloat16.decode, value.view()) if value.dtype is bfloat16 else value.view()
+        return _Narrow(value.view()) if value.dtype is bfloat16 else value.view()
 
     def run(*args: Any, out: Any, **kwargs: Any) -> None:
         outs = out if isinstance(out, tuple) else (out,)
@@ -79,15 +85,24 @@ def from_definition(definition: Callable[..., Any]) -> Implementation:
 
     def step(device: Device, views: Any, names: tuple[str, ...], targets: list[tuple[DType, Array]]) -> None:
         device.raw_synchronize()
-        args, values = transform(views, lambda value: value() if isinstance(value, partial) else value)
+        widened: list[tuple[Array, Array]] = []
+
+        def widen(value: Any) -> Any:
+            if not isinstance(value, _Narrow):
+                return value
+            widened.append((value.bits, wide := bfloat16.decode(value.bits)))
+            return wide
+
+        args, values = transform(views, widen)
         kwargs = dict(zip(names, values, strict=True))
         with np.errstate(all="ignore"):  # kernels do not warn either
-            if writes_out and len(targets) == 1 and targets[0][0] is not bfloat16:
-                results = definition(*args, **kwargs, out=targets[0][1])
-                if results is None or results is targets[0][1]:
-                    return
-            else:
-                results = definition(*args, **kwargs)
+            direct = writes_out and len(targets) == 1 and targets[0][0] is not bfloat16
+            results = definition(*args, **kwargs, out=targets[0][1]) if direct else definition(*args, **kwargs)
+            for bits, wide in widened:  # a definition may change its arguments
+                if not np.array_equal(wide.view(np.uint32), bfloat16.decode(bits).view(np.uint32)):
+                    np.copyto(bits, bfloat16.encode(wide))
+            if direct and (results is None or results is targets[0][1]):
+                return
             for (dtype, target), result in zip(
                 targets, results if isinstance(results, tuple) else [results], strict=True
             ):

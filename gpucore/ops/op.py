@@ -74,7 +74,7 @@ class Op:
         min_level: Level | None = None,
         when: Callable[[Call], object] | None = None,
         priority: int | None = None,
-        tolerance: float = 0,
+        tolerance: float | Callable[[Call], float] = 0,
     ) -> Callable[[F], F]:
         """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
 
@@ -199,8 +199,11 @@ class Op:
         return plan
 
     def _refuse_overlap(self, arguments: dict[str, Any], out: Any) -> None:
-        for target in leaves(out):
+        targets = tuple(leaves(out))
+        for index, target in enumerate(targets):
             lease = target.buffer.hold()
+            if index:
+                arguments["another out"] = targets[:index]
             for name, value in arguments.items():
                 for tensor in leaves(value):
                     if not isinstance(tensor, Tensor):

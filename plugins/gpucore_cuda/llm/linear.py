@@ -30,8 +30,7 @@ def _serves(call: ops.Call) -> bool:
 
 
 # Gating multiplies two sums, so their errors add.
-@ops.linear.implement(**GATE, when=lambda call: _serves(call) and call.gated, tolerance=2 * FLOAT16_ARITHMETIC)
-@ops.linear.implement(**GATE, when=lambda call: _serves(call) and not call.gated, tolerance=FLOAT16_ARITHMETIC)
+@ops.linear.implement(**GATE, when=_serves, tolerance=lambda call: FLOAT16_ARITHMETIC * (1 + call.gated))
 def over_tiles(
     x: Tensor,
     weights: tuple[Weight, ...],
