@@ -52,7 +52,8 @@ def leaves(value: Any) -> Iterator[Any]:
 def transform(value: Any, change: Callable[[Any], Any], finish: Callable[[Any], Any] = lambda record: record) -> Any:
     """`value` with `change` applied to each leaf, and then `finish` to each record."""
     if isinstance(value, tuple | list):
-        return tuple(transform(member, change, finish) for member in value)
+        make = getattr(value, "_make", tuple)  # a named tuple keeps its names
+        return make(transform(member, change, finish) for member in value)
     if _is_record(value):
         fields = {
             field.alias: transform(getattr(value, field.name), change, finish) for field in attrs.fields(type(value))

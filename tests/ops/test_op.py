@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 
@@ -167,3 +169,30 @@ def test_a_definition_with_out_gives_every_result():
 def test_a_badly_defined_op_says_why(definition, result, settings, text):
     with pytest.raises(gpucore.Error, match=text):
         ops.Op("bad", definition, result, **settings)(cpu.zeros((4, 4)))
+
+
+def test_a_definition_gets_named_tuples_and_may_change_a_bfloat16_argument():
+    def step(x, state):
+        state.total[...] += x * state.rate
+        return x
+
+    state = collections.namedtuple("State", "total rate")(cpu.zeros(2, "bfloat16"), 0.5)
+    ops.Op("step", step, lambda x, state: ops.Spec(x.shape, x.dtype))(cpu.asarray([2, 6], "float32"), state)
+    assert state.total.numpy().tolist() == [1, 3]
+
+
+def test_results_may_not_overlap_each_other():
+    signs, both = ops.Op("signs", lambda x: (x, -x), lambda x: (ops.Spec(2, x.dtype),) * 2), cpu.zeros(4)
+    x = cpu.asarray([1, 2], "float32")
+    signs(x, out=(both[:2], both[2:]))
+    with pytest.raises(gpucore.InvalidArgument, match="overlaps another out"):
+        signs(x, out=(both[:2], both[1:3]))
+    assert both.numpy().tolist() == [1, 2, -1, -2]
+
+
+def test_an_example_is_unsupported_only_if_nothing_serves_it(negate):
+    @negate.implement()
+    def declines(x, out):
+        raise gpucore.FeatureNotSupported("not this layout")
+
+    assert [outcome.status for outcome in negate.check("cpu").outcomes] == ["passed", "untried"]
