@@ -29,7 +29,7 @@ _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 @click.option(
     "--save", type=as_path, metavar="INDEX", help="Also write the index, to search again without building it."
 )
-@click.option("--model", default=_MODEL, show_default=True, help="Embeds texts and --query.")
+@click.option("--model", help=f"Embeds texts and --query. Default: a saved index's own, or for texts {_MODEL}.")
 @click.option("--field", metavar="NAME", help='The field of each JSON Lines record. Default: "text".')
 @click.option("--lines", is_flag=True, help="Take each line as it is, even if it is JSON.")
 @click.option("--prompt", metavar="TEXT", help='Goes before each text of FILE, such as "passage: ".')
@@ -42,7 +42,7 @@ def command(
     k: int,
     metric: str | None,
     save: Path | None,
-    model: str,
+    model: str | None,
     field: str | None,
     lines: bool,
     prompt: str | None,
@@ -51,15 +51,21 @@ def command(
 ) -> None:
     """Find the rows of FILE that are nearest to each row of QUERIES (.npy), or to --query.
 
-    FILE is a saved index or .npy. With --query it may also be text: one on each line, or JSON Lines. Ids count from 0.
+    FILE is a saved index or .npy. Without QUERIES it may be text: one on each line, or JSON Lines. Ids count from 0.
     """
     if (queries and words) or not (queries or words or save):
         raise click.UsageError("give either QUERIES or --query")
     if save and save.exists() and any(path and path.exists() and save.samefile(path) for path in (file, queries)):
         raise InvalidArgument(f"the index would overwrite {save}, which is an input; give another --save")
     wanted = _read_vectors(queries) if queries else np.empty(0)
-    texts = _read_texts(file, field, lines) if words and not (_is_npy(file) or looks_saved(file)) else None
-    if words:
+    texts = None if queries or _is_npy(file) or looks_saved(file) else _read_texts(file, field, lines)
+    if texts is None:
+        with progress(f"Indexing {file.name}"):
+            index = _open(file, metric, device)
+    model = model or (_MODEL if texts else index.model)
+    if words and not model:
+        raise InvalidArgument(f"{file} does not say which model made its vectors, so name that one with --model")
+    if model and (words or texts):
         from gpucore.embedding import Embedder
 
         with Embedder.load(model, device) as embedder, progress("Embedding", len(texts or ())) as advance:
@@ -67,11 +73,12 @@ def command(
                 embedder.encode(words),
                 embedder.embed(texts or [], prompt=prompt, progress=advance).vectors,
             )
-
-    with progress(f"Indexing {file.name}"):
-        index = _open(file, metric, device) if texts is None else Index(vectors, metric or "cosine", device)
-        index.remove([row for row, text in enumerate(texts or ()) if not text.strip()])
-        if save:
+        if texts:
+            index = Index(vectors, metric or "cosine", device)
+            index.remove([row for row, text in enumerate(texts) if not text.strip()])
+    if save:
+        index.model = model and (str(as_path(model).resolve()) if as_path(model).is_dir() else model)
+        with progress(f"Saving {save.name}"):
             index.save(save)
     with progress("Searching", len(np.atleast_2d(wanted))) as advance:
         scores, ids = map(np.atleast_2d, index.search(wanted, k, progress=advance))

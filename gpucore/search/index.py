@@ -33,6 +33,7 @@ class Index:
         self.device = resolve(device)
         matrix, _ = as_matrix(vectors, self.device, "vectors", None)
         self.width: int = matrix.shape[1]
+        self.model: str | None = None  # what made the vectors, if the caller says; it is saved with them
         self._snapshot = Snapshot(metric)
         self._writing = threading.Lock()
         self.add(matrix)
@@ -110,13 +111,14 @@ class Index:
 
     def save(self, path: PathLike) -> None:
         """Write one file that loads on any backend. If this fails, a file that was at `path` stays as it was."""
-        storage.save(path, self._snapshot, self.width)
+        storage.save(path, self._snapshot, self.width, self.model)
 
     @classmethod
     def load(cls, path: PathLike, device: Device | str | None = None) -> Self:
         saved = storage.load(path)
         index = cls(saved.vectors[:0], saved.metric, device)
         index._append(saved.vectors, np.array(saved.ids), saved.next_id, unit=False)
+        index.model = saved.model
         return index
 
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:

@@ -27,10 +27,13 @@ class Saved:
     next_id: int
     ids: Array
     vectors: Array
+    model: str | None
 
 
-def save(path: PathLike, snapshot: Snapshot, width: int) -> None:
+def save(path: PathLike, snapshot: Snapshot, width: int, model: str | None) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "metric": snapshot.metric, "next_id": str(snapshot.next_id)}
+    if model is not None:
+        metadata["model"] = model
     shape = snapshot.count, width
     checksum = np.array([_seed(metadata, shape)], np.uint32)
 
@@ -71,7 +74,7 @@ def load(path: PathLike) -> Saved:
         raise FileFormat(f"{path} is damaged: it lacks a valid metric or next_id")
     if (np.diff(ids, prepend=-1, append=int(next_id)) <= 0).any():
         raise FileFormat(f"{path} is damaged: its ids must ascend from 0 and stay below next_id")
-    return Saved(metric, int(next_id), ids, vectors)
+    return Saved(metric, int(next_id), ids, vectors, metadata.get("model"))
 
 
 def looks_saved(path: Path) -> bool:
@@ -84,4 +87,5 @@ def looks_saved(path: Path) -> bool:
 
 
 def _seed(metadata: Mapping[str, str], shape: tuple[int, ...]) -> int:
-    return zlib.crc32(json.dumps([metadata.get("metric"), metadata.get("next_id"), *shape]).encode())
+    model = [metadata["model"]] if "model" in metadata else []
+    return zlib.crc32(json.dumps([metadata.get("metric"), metadata.get("next_id"), *shape, *model]).encode())

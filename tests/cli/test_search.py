@@ -45,6 +45,15 @@ def test_it_embeds_and_searches_texts(files, name):
     assert json.loads(run("search kept --model model --json --query", TEXTS[2]).output)[0]["ids"] == result["ids"]
 
 
+def test_a_saved_index_is_searched_with_the_model_that_made_it(files, monkeypatch):
+    write_model(files / "model")
+    (files / "texts.txt").write_text("\n".join(TEXTS))
+    assert run("search texts.txt --model model --save kept").exit_code == 0
+    monkeypatch.chdir("model")
+    (result,) = json.loads(run("search ../kept -k 1 --json --query", TEXTS[3]).output)
+    assert (result["ids"], result["scores"]) == ([3], [pytest.approx(1, abs=1e-5)])
+
+
 @pytest.mark.parametrize(
     ("line", "code", "text"),
     [
@@ -53,6 +62,7 @@ def test_it_embeds_and_searches_texts(files, name):
         ("cut.npy queries.npy", 101, "cut.npy is not a whole .npy"),
         ("objects.npy queries.npy", 101, "objects.npy is not a whole .npy"),
         ("notes.txt queries.npy", 101, "give --query"),
+        ("vectors.npy --query cat", 122, "name that one with --model"),
         ("vectors.npy narrow.npy", 103, "width 5, but the index has width 64"),
         ("kept queries.npy --metric dot", 122, "saved with the metric cosine"),
         ("vectors.npy queries.npy --save queries.npy", 122, "would overwrite"),

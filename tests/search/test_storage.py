@@ -12,7 +12,9 @@ from support.neighbours import assert_exact, make
 
 @pytest.fixture
 def saved(tmp_path):
-    Index(np.arange(12).reshape(4, 3), "dot", "cpu").save(path := tmp_path / "rows.index")
+    index = Index(np.arange(12).reshape(4, 3), "dot", "cpu")
+    index.model = "owner/model"
+    index.save(path := tmp_path / "rows.index")
     return path
 
 
@@ -37,7 +39,7 @@ def test_an_emptied_index_keeps_its_width_and_next_id(saved):
     index.remove(index.ids)
     index.save(saved)
     loaded = Index.load(saved, "cpu")
-    assert (len(loaded), loaded.width, loaded.next_id) == (0, 3, 4)
+    assert (len(loaded), loaded.width, loaded.next_id, loaded.model) == (0, 3, 4, "owner/model")
 
 
 def test_the_safetensors_library_reads_it(saved):
