@@ -1,5 +1,6 @@
 """Vectors and ids as callers give them."""
 
+from collections.abc import Iterator, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,9 +62,7 @@ def refuse_faults(faults: Array, name: str, first: int) -> None:
 
 def as_ids(values: Any, name: str, issued: int) -> Array:
     """Ids as flat int64, each of which is below `issued`."""
-    ids = _as_array(
-        list(values) if isinstance(values, set | frozenset) else values, name, "iu", "whole numbers"
-    ).ravel()
+    ids = _as_array(values, name, "iu", "whole numbers").ravel()
     if (unknown := ids[(ids < 0) | (ids >= issued)]).size:
         raise InvalidArgument(f"the index has no id {unknown[0]}; it has given out {issued}, counting from 0")
     return ids.astype(np.int64)
@@ -71,14 +70,13 @@ def as_ids(values: Any, name: str, issued: int) -> Array:
 
 def as_mask(where: Any, issued: int) -> Array:
     """A boolean for each id, from such booleans or from a list of ids."""
-    if not isinstance(where, set | frozenset):
-        where = _as_array(where, "where", "biu", "booleans or ids")
-        if where.dtype == np.bool_:
-            if where.shape != (issued,):
-                raise ShapeMismatch(
-                    f"where has shape {list(where.shape)}, but needs a boolean for each of {issued} ids"
-                )
-            return np.asarray(where)
+    where = _as_array(where, "where", "biu", "booleans or ids")
+    if where.dtype == np.bool_:
+        if where.shape != (issued,):
+            raise ShapeMismatch(f"where has shape {list(where.shape)}, but needs a boolean for each of {issued} ids")
+        return np.asarray(where)
+    if where.size == issued > 2 and where.min() >= 0 and where.max() <= 1:
+        raise DtypeMismatch(f"where has a 0 or 1 for each id, but a mask must be booleans, not {where.dtype}")
     mask = np.zeros(issued, bool)
     mask[as_ids(where, "where", issued)] = True
     return mask
@@ -86,7 +84,7 @@ def as_mask(where: Any, issued: int) -> Array:
 
 def _as_array(values: Any, name: str, kinds: str, meaning: str) -> Array:
     try:
-        array = np.asarray(values)
+        array = np.asarray(list(values) if isinstance(values, Set | Iterator) else values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"{name} must be an array, or lists of equal length: {error}") from error
     if array.size and array.dtype.kind not in kinds:

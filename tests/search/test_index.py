@@ -43,7 +43,7 @@ def test_a_filter_is_a_mask_or_a_list_of_ids(device, share):
     index, mask = Index(vectors, device=device), np.random.default_rng(0).random(6000) < share
     index.remove(range(5990, 5999))
     ids = np.intersect1d(np.flatnonzero(mask), index.ids)
-    for where in (mask, np.flatnonzero(mask), set(ids.tolist())):
+    for where in (mask, np.flatnonzero(mask), set(ids.tolist()), dict.fromkeys(ids).keys(), iter(ids)):
         assert_exact(index.search(queries, where=where), vectors[ids], queries, "cosine", 10, ids)
 
 
@@ -144,3 +144,8 @@ def test_a_backend_with_only_a_host_view_searches_by_the_definitions():
         index.add(vectors[2900:])
         for _ in range(3):
             assert_exact(index.search(queries), vectors, queries, "l2", 10)
+
+
+def test_a_mask_of_ones_and_zeros_is_not_taken_for_ids():
+    with pytest.raises(gpucore.DtypeMismatch, match="a mask must be booleans"):
+        Index(np.eye(4), device="cpu").search(np.ones(4), where=[0, 0, 1, 1])
