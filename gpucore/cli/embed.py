@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,9 +12,9 @@ from gpucore.cli.common import device_option, dtype_option, json_option, print_j
 from gpucore.core.errors import InvalidArgument
 from gpucore.embedding import Embedder
 from gpucore.formats.files import as_path, replacing
-from gpucore.formats.texts import read_texts
+from gpucore.formats.texts import grouped, read_texts
 
-_AT_ONCE = 32768  # texts held in memory
+_AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that are held in memory
 
 
 @click.command("embed")
@@ -53,7 +52,7 @@ def command(
         started, texts = time.perf_counter(), read_texts(file, field, lines=lines)
         _write_header(out, 0, embedder.dimensions)
         with progress(f"Embedding {file.name}", total) as advance:
-            while some := list(islice(texts, _AT_ONCE)):
+            for some in grouped(texts, _AT_ONCE, _CHARACTERS):
                 result = embedder.embed(some, prompt=prompt, prompt_name=prompt_name, progress=advance)
                 out.write(result.vectors.data)
                 tokens, truncated = int(result.tokens.sum()), int(result.truncated.sum())

@@ -48,7 +48,7 @@ class Embedder:
         self.load_seconds = 0.0
         self._description = description
         self._tokenizer = Tokenizer(description)
-        self._lock = threading.Lock()
+        self._lock, self._running = threading.RLock(), False
         self._runner: Runner | None = Runner(load_model(description, device, dtype), batch_tokens)
         self.check_residency()
         for words in (40, 4):  # a long pass and a short one may take different kernels
@@ -106,7 +106,10 @@ class Embedder:
         with self._lock:
             runner = self._open()
             self.device.refuse_recording("embed texts")
+            if self._running:
+                raise InvalidArgument(f"{self.name} cannot embed from within its own progress callback")
             try:
+                self._running = True
                 for tokens, vectors in runner.run(batches(runs, runner.max_tokens, runner.max_texts), skip):
                     self._check_finite(vectors, done)
                     rows = slice(done, done := done + len(vectors))
@@ -117,6 +120,8 @@ class Embedder:
             except BaseException:
                 self.device.drain()  # batches on their way still use the memory that the next call will
                 raise
+            finally:
+                self._running = False
         return result
 
     @property

@@ -1,6 +1,7 @@
 """Texts to token ids, cut to the model's limit, and regrouped into batches."""
 
 import posixpath
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,10 +14,13 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, ShapeMismatch
 from gpucore.embedding.description import Description
 from gpucore.formats.encoder import Encoder
+from gpucore.formats.texts import grouped
 
 _FIRST_RUN, _LONGEST_RUN = 256, 2048  # texts tokenised at a time: few at first, so that the device starts soon
 _RUNS_AHEAD = 3
 _AMPLE = 16  # characters a token; text beyond that many is nearly always past the limit
+_CHARACTERS = 1 << 21  # tokenised at a time; the library keeps over 100 bytes for each, even those it cuts off
+_GAP = re.compile("[ \n]")
 
 
 class Tokens(NamedTuple):
@@ -46,9 +50,11 @@ class Tokenizer:
             texts = [prompt + text for text in texts]
         if self._lower_case:
             texts = [text.lower() for text in texts]
-        if max(map(len, texts)) > _AMPLE * self._limit:
-            texts = [self._opening(text) for text in texts]
-        ids, counts = self._encoder.encode_packed(texts)
+        if max(map(len, texts)) > _AMPLE * self._limit or sum(map(len, texts)) > _CHARACTERS:
+            pieces = map(self._encoder.encode_packed, grouped(map(self._opening, texts), len(texts), _CHARACTERS))
+            ids, counts = map(np.concatenate, zip(*pieces, strict=True))
+        else:
+            ids, counts = self._encoder.encode_packed(texts)
         truncated = counts > self._limit
         if len(ids) > self._limit and truncated.any():
             ids = np.delete(ids, counts.cumsum()[truncated] - 1 - self._closing)
@@ -72,10 +78,10 @@ class Tokenizer:
     def _opening(self, text: str) -> str:
         """As much of a long text as passes the limit. It ends between words, so its tokens are the whole text's."""
         size = _AMPLE * self._limit
-        while (end := text.find(" ", size)) > 0:
-            if len(self._encoder.encode(opening := text[:end].rstrip())) > self._limit:
+        while gap := _GAP.search(text, size):
+            if len(self._encoder.encode(opening := text[: gap.start()].rstrip())) > self._limit:
                 return opening
-            size = 4 * end
+            size = 4 * gap.start()
         return text
 
 

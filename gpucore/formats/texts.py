@@ -35,6 +35,18 @@ def read_texts(path: PathLike, field: str | None = None, *, lines: bool = False)
         yield from _with_blanks(rows)
 
 
+def grouped(texts: Iterable[str], count: int, characters: int) -> Iterator[list[str]]:
+    """The texts in order, in lists that end once they have `count` texts or so many `characters`."""
+    group, size = [], 0
+    for text in texts:
+        group.append(text)
+        if (size := size + len(text)) >= characters or len(group) == count:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     try:

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpucore
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, tokens
 from gpucore.embedding.golden import TEXTS, reference
 from gpucore.embedding.tokens import Tokens, batches
+from gpucore.formats.encoder import Encoder
 from support.encoder_models import cosines, edit_json, edit_tensors, paragraphs, write_json, write_model
 
 MANY = [f"{index} {text[: index % 7 * 20]}" for index, text in enumerate(paragraphs()[:600])]
@@ -64,6 +65,22 @@ def test_the_limit_is_the_models_and_not_the_tokenizer_files(embedder):
 
 def test_a_long_text_of_few_tokens_is_read_to_its_end(embedder):
     np.testing.assert_allclose(embedder.encode(f"a{' ' * 9000}b{' ' * 9000}c"), embedder.encode("a b c"), atol=1e-6)
+
+
+def test_long_texts_reach_the_tokenizer_cut_or_a_few_at_a_time(embedder, monkeypatch):
+    sizes, encode = [], Encoder.encode_packed
+    wanted = embedder.encode(["a " * 50, "東" * 50, "b"] * 4)
+    monkeypatch.setattr(tokens, "_CHARACTERS", 2000)
+    monkeypatch.setattr(Encoder, "encode_packed", lambda it, some: sizes.append(len("".join(some))) or encode(it, some))
+    np.testing.assert_array_equal(embedder.encode(["a\n" * 50_000, "東" * 2000, "b"] * 4), wanted)
+    assert max(sizes) < 4000
+
+
+def test_a_progress_callback_that_uses_the_model_does_not_hang(tiny):
+    embedder = Embedder.load(tiny, "cpu")
+    with pytest.raises(gpucore.InvalidArgument, match="progress"):
+        embedder.embed(["a"], progress=lambda _: embedder.encode("b"))
+    assert embedder.embed(MANY, progress=lambda _: embedder.close()).vectors.shape == (600, 64)
 
 
 def test_prompts(model, embedder):

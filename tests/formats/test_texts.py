@@ -1,7 +1,7 @@
 import pytest
 
 import gpucore
-from gpucore.formats.texts import read_texts
+from gpucore.formats.texts import grouped, read_texts
 
 
 @pytest.fixture
@@ -59,3 +59,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(gpucore.FileFormat, match="cannot be read"):
             list(read_texts(path))
+
+
+def test_groups_end_at_a_count_or_a_size():
+    assert list(grouped(["a", "", "b", "long", "c", "dd", "e"], 3, 3)) == [["a", "", "b"], ["long"], ["c", "dd"], ["e"]]
