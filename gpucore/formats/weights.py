@@ -45,7 +45,7 @@ def load_weights(path: PathLike, device: Device | str | None = None, *, names: I
     else:
         is_file = isinstance(folder.location, str) and folder.location.endswith((".safetensors", ".json"))
         entries = _entries_of(*locate(path)) if is_file else find_weights(folder)
-    wanted = list(entries if names is None else dict.fromkeys(names))
+    wanted = list(entries if names is None else [names] if isinstance(names, str) else dict.fromkeys(names))
     if missing := [name for name in wanted if name not in entries]:
         raise FileFormat(f"{path} has no tensor {', '.join(missing)}")
     device, nbytes = resolve(device), sum(entries[name].nbytes for name in wanted)

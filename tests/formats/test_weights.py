@@ -58,7 +58,7 @@ def test_loads_shards_from_a_folder_or_their_index(device, sharded):
 
 
 def test_loads_only_what_is_named(model):
-    assert list(load_weights(model, "cpu", names=["ids"])) == ["ids"]
+    assert list(load_weights(model, "cpu", names=["ids"])) == list(load_weights(model, "cpu", names="ids")) == ["ids"]
     with pytest.raises(gpucore.FileFormat, match="has no tensor bias"):
         load_weights(model, "cpu", names=["ids", "bias"])
 
