@@ -4,8 +4,10 @@
 // variants: METRIC=DOT,L2,COSINE TALL=1,2,4,8
 #include "search.cuh"
 
+// NaN where the sums may have overflowed or underflowed, for `mend_cosines` to find.
 DEVICE float cosine(float dot, float squares, float other_squares) {
-    return squares > 0 && other_squares > 0 ? dot / sqrtf(squares) / sqrtf(other_squares) : 0;
+    bool sound = fminf(squares, other_squares) > 0x1p-80f && fmaxf(squares, other_squares) < 0x1p126f;
+    return sound ? dot / sqrtf(squares) / sqrtf(other_squares) : NAN;
 }
 
 #ifdef GROUP

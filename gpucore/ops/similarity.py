@@ -15,6 +15,7 @@ from gpucore.ops.operands import Spec, expect
 from gpucore.ops.scoring import METRICS, as_bits, expect_metric, expect_operands, from_bits
 
 _by_pair, _by_tile = (portable_kernel("similarity.cu", name) for name in ("by_pair", "by_tile"))
+_mend = portable_kernel("mend_cosines.cu")
 _FEW_QUERIES = 2
 _TILE_ROWS = 128
 _AT_ONCE = 1 << 20  # elements that the definition widens
@@ -70,6 +71,8 @@ def by_kernel(queries: Tensor, vectors: Tensor, metric: str, allowed: Tensor | N
         tall = min(8, 1 << ((count - 1) // 16).bit_length())
         tiles = -(-count // (16 * tall)) * -(-rows // _TILE_ROWS)
         _by_tile.specialize(METRIC=metric.upper(), TALL=tall)(*arguments, grid=tiles, block=256)
+    if metric == "cosine":
+        _mend(queries, vectors, count, rows, width, out, threads=out.size)
 
 
 def _cosine_definition(a: Array, b: Array) -> Array:
@@ -87,6 +90,9 @@ def _cosine_result(a: Tensor, b: Tensor) -> Spec:
 def _cosine_examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (33,)), sample(rng, (70, 33)))
     yield Example(sample(rng, (2, 3, 8)), sample(rng, (5, 8)))
+    extreme = rng.standard_normal((6, 8), np.float32) * np.float32([[1e30], [1e20], [1], [1e-22], [1e-30], [0]])
+    yield Example(extreme[0], extreme)
+    yield Example(extreme, extreme)
 
 
 cosine_similarity = Op("cosine_similarity", _cosine_definition, _cosine_result, examples=_cosine_examples)

@@ -61,9 +61,21 @@ def by_tiles(queries: Tensor, vectors: Tensor, metric: str, allowed: Tensor | No
     arrays = queries, vectors, optional(allowed, np.uint8), out
     out.device.submit(_similarity.bind(ceil_div(rows, span), *arrays, count, rows, width, span, pairing))
 
+    bits = None if allowed is None else allowed.view()
+
     def to_cosines(q: Array, x: Array, scores: Array) -> None:
-        for lengths in (np.sqrt(np.vecdot(q, q))[:, None], np.sqrt(np.vecdot(x, x))):
-            np.divide(scores, np.where(lengths == 0, 1, lengths), out=scores)
+        with np.errstate(all="ignore"):
+            lengths = [np.sqrt(np.vecdot(each, each)) for each in (q, x)]
+            odd_queries, odd_rows = (~((each > 2.0**-40) & (each < 2.0**63)) for each in lengths)
+            scores /= lengths[0][:, None]
+            scores /= lengths[1]
+            # Sums that may have overflowed or underflowed are done again in float64.
+            if odd_queries.any():
+                scores[odd_queries] = ops.similarity.definition(q[odd_queries], x, metric)
+            if odd_rows.any():
+                scores[:, odd_rows] = ops.similarity.definition(q, x[odd_rows], metric)
+        if bits is not None:
+            scores[:, np.unpackbits(bits, count=rows, bitorder="little") == 0] = -np.inf
 
     if metric == "cosine":
         out.device.submit(functools.partial(to_cosines, queries.view(), vectors.view(), out.view()))
