@@ -16,7 +16,10 @@ from gpucore.registry import devices, pick
 )
 @json_option
 def command(device: str | None, size: str | None, as_json: bool) -> None:
-    """Time gpucore on each device, beside limits that are measured on the same device. Every result is checked."""
+    """Time gpucore on each device, beside limits that are measured on the same device. Every result is checked.
+
+    Run it on an idle machine: other work lowers the limits too, and can put a share over 100%.
+    """
     reports, errors = [], []
     for info in devices(device) or [pick(device).info]:  # with none, `pick` says why
         figures: list[Figure] = []

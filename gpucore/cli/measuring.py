@@ -52,7 +52,7 @@ class Figure:
 
 
 class Measurements:
-    """The jobs for one device. Their data is far larger than its caches."""
+    """The jobs for one device."""
 
     def __init__(self, info: DeviceInfo, size: str | None) -> None:
         self._info, self._on_cpu, self._rng = info, info.kind == "cpu", np.random.default_rng(0)
@@ -67,8 +67,13 @@ class Measurements:
         return pick(self._info.id)
 
     def memory(self) -> Iterator[Figure]:
-        """The limit of search and decoding: a pass that only reads."""
-        device, words = self._device, self._random(self._size // 4).view(np.int32)
+        if speed := self._reading(self._size):
+            self._bandwidth = speed / 1e9
+            yield Figure("Read memory", self._bandwidth, "GB/s")
+
+    def _reading(self, nbytes: int) -> float | None:
+        """Bytes a second of a pass that only reads, which limits search and decoding. Caches favour a small one."""
+        device, words = self._device, self._random(nbytes // 128 * 32).view(np.int32)
         words[-1] = mark = np.iinfo(np.int32).max
         if self._on_cpu:
             with ThreadPoolExecutor(self._info.units) as threads:
@@ -80,9 +85,8 @@ class Measurements:
             seconds = self._time(lambda: kernel(x, largest, count, threads=count), repeat=8)
             _expect(largest.numpy()[0] == mark, "reading")
         else:
-            return
-        self._bandwidth = words.nbytes / seconds / 1e9
-        yield Figure("Read memory", self._bandwidth, "GB/s")
+            return None
+        return words.nbytes / seconds
 
     def copies(self) -> Iterator[Figure]:
         """Ordinary arrays, against pinned ones, which move at the speed of the bus."""
@@ -104,12 +108,15 @@ class Measurements:
         yield Figure("Launch a small op", seconds * 1e6, "µs")
 
     def search(self) -> Iterator[Figure]:
-        """Its limit is to read one byte of each value, which is what a search screens rows by."""
+        """Its limit is one read of what an index keeps beside the vectors: the small copy that screens them."""
         vectors = self._random(self._size // 4 // _VECTOR, _VECTOR)
+        before = self._device.memory().used
         index, query = Index(vectors, "dot", self._device), self._random(_VECTOR)
+        screened = self._device.memory().used - before - vectors.nbytes
+        screened = screened if screened > len(vectors) else vectors.nbytes
         seconds = self._time(lambda: index.search(query))
         _expect(_close(index.search(query)[0], -np.sort(-(vectors @ query))[:10], 1e-4), "searching")
-        limit = self._bandwidth and self._bandwidth * 1e9 / vectors.size
+        limit = (speed := self._reading(screened)) and speed / screened
         yield Figure(f"Search {len(vectors):,} × {_VECTOR}", 1 / seconds, "queries/s", limit)
 
     def layers(self) -> Iterator[Figure]:
