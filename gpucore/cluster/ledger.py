@@ -49,6 +49,8 @@ class Ledger:
         fields = read_json(path := folder / FILE)
         if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
             raise FileFormat(f"{path} does not describe a sharded index that this gpucore can read")
+        if odd := fields.keys() ^ attrs.fields_dict(cls).keys():
+            raise FileFormat(f"{path} is damaged: its field {min(odd)!r} is missing or unknown")
         try:
             return cls(**fields)
         except (TypeError, ValueError) as error:

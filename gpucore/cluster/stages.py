@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from ray.data import ActorPoolStrategy, Dataset
 
 from gpucore.cluster.connection import spread
 from gpucore.core.errors import InvalidArgument, suggest
@@ -15,9 +14,12 @@ from gpucore.llm import LLM, Generation, Options
 from gpucore.llm.request import from_keywords
 from gpucore.ops.scoring import expect_count
 
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
 
 def embed(
-    dataset: Dataset,
+    dataset: "Dataset",
     model: PathLike,
     *,
     column: str = "text",
@@ -29,14 +31,14 @@ def embed(
     workers: int | None = None,
     batch_size: int = 4096,
     ray_options: Mapping[str, Any] | None = None,
-) -> Dataset:
+) -> "Dataset":
     """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
     arguments = _locate(model), device, load or {}, column, output, {"prompt": prompt, "prompt_name": prompt_name}
     return _staged(dataset, Embed, arguments, workers, batch_size, ray_options)
 
 
 def generate(
-    dataset: Dataset,
+    dataset: "Dataset",
     model: PathLike,
     *,
     column: str = "prompt",
@@ -47,7 +49,7 @@ def generate(
     batch_size: int = 256,
     ray_options: Mapping[str, Any] | None = None,
     **options: Any,
-) -> Dataset:
+) -> "Dataset":
     """Adds `output`, the reply to each text, list of ids or list of messages in `column`, and `output`_finish_reason.
 
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
@@ -64,13 +66,15 @@ def _locate(model: PathLike) -> str:
 
 
 def _staged(
-    dataset: Dataset,
+    dataset: "Dataset",
     stage: type["_Stage"],
     arguments: tuple[Any, ...],
     workers: int | None,
     batch_size: int,
     ray_options: Mapping[str, Any] | None,
-) -> Dataset:
+) -> "Dataset":
+    from ray.data import ActorPoolStrategy  # slow to import, and every shard's actor imports this package
+
     workers, options = spread("workers", workers, ray_options)
     return dataset.map_batches(
         stage,

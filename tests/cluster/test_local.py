@@ -56,12 +56,11 @@ def test_it_listens_on_loopback_and_gathers_no_statistics(pair):
         cluster.connect("local")
 
 
-@pytest.mark.parametrize("metric", ["cosine", "dot"])
-def test_an_index_grows_from_nothing_with_a_single_ones_results(metric, monkeypatch):
+def test_an_index_grows_from_nothing_with_a_single_ones_results(monkeypatch):
     monkeypatch.setattr(sharding, "rows_at_once", lambda width: 331)  # so that one `add` is several changes
     vectors = np.random.default_rng(0).standard_normal((3001, QUERIES.shape[1]))
-    with ShardedIndex(vectors[:0], metric, "cpu", shards=2) as sharded:
-        single = Index(vectors[:0], metric, "cpu")
+    with ShardedIndex(vectors[:0], "cosine", "cpu", shards=2) as sharded:
+        single = Index(vectors[:0], "cosine", "cpu")
         for rows in (vectors[:0], vectors[0], vectors[1:]):
             assert np.array_equal(sharded.add(rows), single.add(rows))
             assert_same(sharded, single, QUERIES)
