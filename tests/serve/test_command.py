@@ -128,7 +128,7 @@ def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder
     with serve_command(*models) as (process, port):
         early, late = memory_after(range(requests // 3)), memory_after(range(requests // 3, requests))
         print("MiB of the process, MiB on the device, descriptors:", early, late)
-        assert (late - early < [12, 6, 4]).all()
+        assert (late - early < [12, 2, 4]).all()
         assert metric(port, "gpucore_sequences") == 0 and ask(port, "/health")[1]["errors"] == {}
         process.terminate()
         assert (process.wait(60), process.stderr.read()) == (0, "")
