@@ -14,6 +14,7 @@ from gpucore.search import Index
 from gpucore.search.storage import looks_saved
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # which a terminal would act on
 
 
 @click.command("search")
@@ -57,6 +58,8 @@ def command(
         raise click.UsageError("give either QUERIES or --query")
     if save and save.exists() and any(path and path.exists() and save.samefile(path) for path in (file, queries)):
         raise InvalidArgument(f"the index would overwrite {save}, which is an input; give another --save")
+    if save and not save.parent.is_dir():
+        raise FileFormat(f"{save} cannot be written: there is no folder {save.parent}")
     wanted = _read_vectors(queries) if queries else np.empty(0)
     texts = None if queries or _is_npy(file) or looks_saved(file) else _read_texts(file, field, lines)
     if texts is None:
@@ -80,6 +83,8 @@ def command(
         index.model = model and (str(as_path(model).resolve()) if as_path(model).is_dir() else model)
         with progress(f"Saving {save.name}"):
             index.save(save)
+        if not (queries or words or as_json):
+            return
     with progress("Searching", len(np.atleast_2d(wanted))) as advance:
         scores, ids = map(np.atleast_2d, index.search(wanted, k, progress=advance))
     _report(list(words or range(len(ids))), scores, ids, texts, as_json)
@@ -129,9 +134,8 @@ def _report(queries: list[str | int], scores: Array, ids: Array, texts: list[str
         )
     elif texts:
         for query, values, found in results:
-            print_table(
-                ("id", "score", str(query)), [(i, f"{v:.4f}", texts[i]) for i, v in zip(found, values, strict=True)]
-            )
+            rows = [(i, f"{v:.4f}", texts[i].translate(_CONTROLS)) for i, v in zip(found, values, strict=True)]
+            print_table(("id", "score", str(query)), rows)
     else:
         click.echo("query\tid\tscore")
         for query, values, found in results:

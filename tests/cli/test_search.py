@@ -45,10 +45,16 @@ def test_it_embeds_and_searches_texts(files, name):
     assert json.loads(run("search kept --model model --json --query", TEXTS[2]).output)[0]["ids"] == result["ids"]
 
 
+def test_a_text_cannot_drive_the_terminal(files):
+    write_model(files / "model")
+    (files / "texts.jsonl").write_text(json.dumps({"text": "a\x1b]0;title\nb"}))
+    assert "a ]0;title b" in run("search texts.jsonl --model model --query a").output
+
+
 def test_a_saved_index_is_searched_with_the_model_that_made_it(files, monkeypatch):
     write_model(files / "model")
     (files / "texts.txt").write_text("\n".join(TEXTS))
-    assert run("search texts.txt --model model --save kept").exit_code == 0
+    assert run("search texts.txt --model model --save kept").output == ""
     monkeypatch.chdir("model")
     (result,) = json.loads(run("search ../kept -k 1 --json --query", TEXTS[3]).output)
     assert (result["ids"], result["scores"]) == ([3], [pytest.approx(1, abs=1e-5)])
@@ -63,6 +69,7 @@ def test_a_saved_index_is_searched_with_the_model_that_made_it(files, monkeypatc
         ("objects.npy queries.npy", 101, "objects.npy is not a whole .npy"),
         ("notes.txt queries.npy", 101, "give --query"),
         ("vectors.npy --query cat", 122, "name that one with --model"),
+        ("notes.txt --model absent --save no/kept", 101, "there is no folder no"),
         ("vectors.npy narrow.npy", 103, "width 5, but the index has width 64"),
         ("kept queries.npy --metric dot", 122, "saved with the metric cosine"),
         ("vectors.npy queries.npy --save queries.npy", 122, "would overwrite"),
