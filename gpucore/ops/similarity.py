@@ -90,7 +90,7 @@ def _cosine_result(a: Tensor, b: Tensor) -> Spec:
 def _cosine_examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (33,)), sample(rng, (70, 33)))
     yield Example(sample(rng, (2, 3, 8)), sample(rng, (5, 8)))
-    extreme = rng.standard_normal((6, 8), np.float32) * np.float32([[1e30], [1e20], [1], [1e-22], [1e-30], [0]])
+    extreme = (rng.standard_normal((6, 8)) * [[1e30], [1e20], [1], [1e-22], [1e-30], [0]]).astype(np.float32)
     yield Example(extreme[0], extreme)
     yield Example(extreme, extreme)
 
