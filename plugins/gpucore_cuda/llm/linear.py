@@ -10,7 +10,7 @@ from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_v
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
 
 _ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
-_PACES = (70, 90)  # cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache
+_PACES = (90, 110)  # cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
