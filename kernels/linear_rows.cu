@@ -5,7 +5,7 @@
 // variants: T=half TOKENS=4 TEAM=1 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
 #include "linear.cuh"
 
-#define MAX_TEAM (TOKENS == 1 ? 256 : 128)
+#define MAX_TEAM 128
 #define TWINS (TEAM && TOKENS == 1 ? 2 : 1) // runs that a thread takes at once; two share their bytes
 #define ROWS (TEAM ? 4 : 2)                 // that it takes at once, from the two halves by turns
 #define SQUARES(size) (2 * (size) * TOKENS) // where x's own squares are among the sums, after those of the rows
@@ -14,12 +14,12 @@
 #define MAX_SUMS (SQUARES(TOKENS == 1 ? 8 : 4) + TOKENS)
 #define PITCH (MAX_TEAM + 8)
 typedef LOCAL float* Sums;
-DEVICE void add_to(Sums sums, int i, Sum sum) { sums[i * PITCH] += total_of(sum); }
+DEVICE void keep(Sums sums, int i, Sum sum) { sums[i * PITCH] += total_of(sum); }
 DEVICE Sum so_far(Sums sums, int i) { return no_sum(); }
 #else
 #define MAX_SUMS (SQUARES(1) + TOKENS)
 typedef Sum* Sums;
-DEVICE void add_to(Sums sums, int i, Sum sum) { sums[i] = sum; }
+DEVICE void keep(Sums sums, int i, Sum sum) { sums[i] = sum; }
 DEVICE Sum so_far(Sums sums, int i) { return sums[i]; }
 #endif
 
@@ -32,9 +32,6 @@ DEVICE void prefetch_rows(Bytes matrix, int format, int first, int count, int ro
         asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
 #endif
 }
-
-// Reads a byte from about where this thread's runs lie in a row, so that the team's reads bring them all into L1.
-DEVICE uint touch(Bytes row, int format, uint column) { return row[(uint64_t)column * bytes_of(format, 256) >> 8]; }
 
 DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const float* norm, Share share, int size,
                      Bytes a, int a_format, Bytes b, int b_format) {
@@ -53,7 +50,7 @@ DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const flo
 #pragma unroll
             for (int i = 0; i < TWINS * TOKENS; i++) {
                 int squares = SQUARES(size) + i / TWINS;
-                add_to(sums, squares, add_products(so_far(sums, squares), inputs[i], inputs[i]));
+                keep(sums, squares, add_products(so_far(sums, squares), inputs[i], inputs[i]));
                 inputs[i] = times(inputs[i], run_at(F32, (Bytes)norm, start | i % TWINS * apart, width, RAGGED));
             }
         }
@@ -62,26 +59,18 @@ DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const flo
             Sum some[ROWS * TOKENS];
 #pragma unroll
             for (int i = 0; i < ROWS * TOKENS; i++) some[i] = so_far(sums, done * TOKENS + i);
-            Bytes rows[ROWS];
-            uint touched = 0;
-#pragma unroll
-            for (int r = 0; r < ROWS; r++) {
-                int row = (r % 2 ? share.second : share.first) + done / 2 + r / 2, format = r % 2 ? b_format : a_format;
-                rows[r] = row_of(r % 2 ? b : a, format, row, share.rows, width);
-                if (WARP > 1 && format >= Q4_0) touched |= touch(rows[r], format, at * TWINS);
-            }
-            // Zero, though the compiler cannot tell. It would otherwise wait for each row before asking for the next.
-            uint after_touching = touched & (uint)width >> 31;
 #pragma unroll
             for (int i = 0; i < ROWS * TWINS; i++) {
                 int r = i / TWINS, twin = i % TWINS, format = r % 2 ? b_format : a_format;
-                Run weights = run_at(format, rows[r] + after_touching, start | twin * apart, width, RAGGED);
+                int row = (r % 2 ? share.second : share.first) + done / 2 + r / 2;
+                Bytes bytes = row_of(r % 2 ? b : a, format, row, share.rows, width);
+                Run weights = run_at(format, bytes, start | twin * apart, width, RAGGED);
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++)
                     some[r * TOKENS + t] = add_products(some[r * TOKENS + t], weights, inputs[t * TWINS + twin]);
             }
 #pragma unroll
-            for (int i = 0; i < ROWS * TOKENS; i++) add_to(sums, done * TOKENS + i, some[i]);
+            for (int i = 0; i < ROWS * TOKENS; i++) keep(sums, done * TOKENS + i, some[i]);
         }
     }
 }

@@ -22,6 +22,7 @@ from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
 _ROWS_AT_ONCE = 4096  # bounds the definition's dequantised copy
 _FEW_TOKENS = 24  # up to which a GPU goes by rows, not by tiles
 _AT_ONCE = 3  # weights in a launch
+_MAX_TEAM = 128  # as in linear_rows.cu
 _by_rows, _by_tiles = portable_kernel("linear_rows.cu"), portable_kernel("linear_tiles.cu")
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -191,10 +192,10 @@ def _multiply(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, gated: 
     geometry: dict[str, Any]
     if is_gpu(x.device):
         # More rows to a block spare it reading x, as long as there are blocks enough to fill the device.
-        units, most, team = x.device.info.units, *((8, 256) if tokens == 1 else (4, 128))
+        units, most = x.device.info.units, 8 if tokens == 1 else 4
         half = most if jobs(tokens_each, 2 * most) >= 12 * units else 4 if jobs(tokens_each, 8) >= 3 * units else 2
         shares = max(-(-width // (32 if tokens == 1 else 16)), 1)  # of the inputs, each for one thread at a time
-        rounds = -(-shares // team)
+        rounds = -(-shares // _MAX_TEAM)
         constants |= {f"FORMAT{index}": number for index, number in enumerate(formats)}
         geometry = {"grid": jobs(tokens_each, 2 * half), "block": 32 * -(-shares // (32 * rounds))}
     else:
