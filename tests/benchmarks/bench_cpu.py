@@ -4,17 +4,15 @@ GPUCORE_TEST_MODELS names a folder with smollm2-{q4_0,q4_k_m,q8_0}.gguf, quantis
 Without it, the models have the same shapes and random weights. `llama-bench` is looked for on PATH.
 """
 
-import json
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from harness import Row, process, seconds
+from harness import Row, llama_bench, process, seconds
 
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
@@ -118,7 +116,7 @@ def generation(device, path, target, peers):
     ours, theirs = [], []
     for _ in range(ROUNDS):
         ours.append(np.divide([128, 512], seconds(decode, prompt, rounds=1)))
-        theirs.append(llama_bench(peer, path) if peer else [0, 0])
+        theirs.append(their_rates(path) if peer else [0, 0])
     jobs = zip(["Decode 128", "Prompt of 512"], np.max(ours, 0), np.max(theirs, 0), [target, 1.2], strict=True)
     for job, mine, other, ratio in jobs:
         yield Row(f"{job} tokens, {path.stem}", "tokens/s", float(mine), None, "llama.cpp", float(other) or None, ratio)
@@ -135,7 +133,6 @@ def check_generation(llm, path, decoded, prompt):
     assert (np.exp(exact) * (exact - ours)).sum(1).mean() < 5e-3
 
 
-def llama_bench(program, path):
-    options = ["-m", path, "-t", str(thread_count()), "-fa", "1", "-n", "128", "-p", "512", "-r", "1", "-o", "json"]
-    prompt, decode = json.loads(subprocess.run([program, *options], check=True, capture_output=True).stdout)
-    return decode["avg_ts"], prompt["avg_ts"]
+def their_rates(path):
+    rates = llama_bench(path, "-t", thread_count(), "-n", 128, "-p", 512, "-r", 1)
+    return rates[0, 128, 0], rates[512, 0, 0]

@@ -1,10 +1,10 @@
 """Decoding, prompts and batches on a GPU, on files with real shapes and random weights.
 
 BENCH_LLM is a regular expression that picks rows by name, such as "llama-8b Q4_K_M: (decode|prompt 512)$".
-Files go in /dev/shm if it has room, and each is deleted after its rows.
+Files go in /dev/shm if it has room, and each is deleted after its rows. With a CUDA build of `llama-bench` on PATH,
+llama.cpp runs the single-sequence rows on the same files; otherwise its figures are those recorded on an H100.
 """
 
-import itertools
 import os
 import re
 import shutil
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import attrs
 import numpy as np
-from harness import Row, process
+from harness import Row, llama_bench, process
 
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
@@ -145,7 +145,21 @@ def limit(llm, path, job):
     return min(job.tokens / reading, FLOPS / products)
 
 
-def rows_of(path, jobs, device, measured):
+def side_by_side(path, jobs):
+    """llama.cpp's rate for each job that has it as a peer and that llama-bench can run."""
+    tests = {
+        job: (job.tokens, 0, 0) if job.kind == "prompt" else (0, STEPS, job.tokens)
+        for job in jobs
+        if job.llama_cpp and job.sequences == 1
+    }
+    rates = {}
+    for depth in {depth for _, _, depth in tests.values()}:
+        prompts, steps = (",".join({str(test[i]) for test in tests.values() if test[2] == depth}) for i in (0, 1))
+        rates |= llama_bench(path, "-p", prompts, "-n", steps, "-d", depth, "-r", 3)
+    return {job: rates[test] for job, test in tests.items()}
+
+
+def rows_of(path, jobs, device, measured, theirs):
     longest = max(job.tokens for job in jobs) + 2 * STEPS
     with LLM.load(path, device, context=longest if longest > 8192 else None) as llm:
         for job in jobs:
@@ -157,7 +171,8 @@ def rows_of(path, jobs, device, measured):
             if job.like:
                 near = measured.get(job.like, job.like.target)
                 target = 0.95 * near if job.sampled else 0.75 * near / LIMITS[job.like] * limit(llm, path, job)
-            yield Row(job.name, "tok/s", rate, target, "llama.cpp on an H100" * bool(job.llama_cpp), job.llama_cpp)
+            peer = "llama.cpp" if job in theirs else "llama.cpp, recorded" * bool(job.llama_cpp)
+            yield Row(job.name, "tok/s", rate, target, peer, theirs.get(job, job.llama_cpp))
 
 
 def rows(device, peers):
@@ -166,7 +181,9 @@ def rows(device, peers):
     jobs = OPENCL_JOBS if device.backend == "opencl" else JOBS
     chosen, measured = [job for job in jobs if re.search(os.environ.get("BENCH_LLM", ""), job.name)], {}
     in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 10e9
-    for model, group in itertools.groupby(chosen, lambda job: job.model):
+    for model in dict.fromkeys(job.model for job in chosen):
+        group = [job for job in chosen if job.model == model]
         with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
             path = write_random(Path(folder, "model.gguf"), *model.split())
-            yield from rows_of(path, list(group), device, measured)
+            theirs = side_by_side(path, group) if peers and shutil.which("llama-bench") else {}
+            yield from rows_of(path, group, device, measured, theirs)

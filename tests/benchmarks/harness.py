@@ -1,5 +1,6 @@
 """What the benchmark modules share: rows, and timing that is fair on a busy machine."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -52,3 +53,10 @@ def seconds(*calls, repeat=1, rounds=7, finish=lambda: None, pick=statistics.med
 def process(code, env=None):
     """A call that runs `code` in a new interpreter."""
     return lambda: subprocess.run([sys.executable, "-P", "-c", code], check=True, env=env, stdout=subprocess.DEVNULL)
+
+
+def llama_bench(path, *options):
+    """llama.cpp's tokens a second, with flash attention, for each test that `options` ask of its `llama-bench`."""
+    command = ["llama-bench", "-m", path, "-fa", "1", "-o", "json", *map(str, options)]
+    tests = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return {(test["n_prompt"], test["n_gen"], test["n_depth"]): max(test["samples_ts"]) for test in tests}
