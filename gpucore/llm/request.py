@@ -27,14 +27,16 @@ def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
 
 
 def whole_number(least: float = -math.inf, most: float = math.inf, *, optional: bool = False) -> Validator:
-    return _within(numbers.Integral, "a whole number", least, most, optional)
+    return _within((int, numbers.Integral), "a whole number", least, most, optional)
 
 
 def _number(least: float, most: float) -> Validator:
-    return _within(numbers.Real, "a number", least, most, False)
+    return _within((float, int, numbers.Real), "a number", least, most, False)
 
 
 def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> Validator:
+    """`kind` lists the built-in types first, since testing for an abstract one is slow."""
+
     def validate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
         if not (optional and value is None) and not (isinstance(value, kind) and least <= value <= most):
             span = "" if least == -math.inf else f" from {least:g} " + ("up" if most == math.inf else f"to {most:g}")

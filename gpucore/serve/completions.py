@@ -28,10 +28,11 @@ class CompletionService(Service[LLM, Choice]):
                 llm.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
         batches = [(count, 2) for count in ((1, 4) if on_cpu else (1, 2, 4, 8, 16, 24, 32, 48, 64))]
         prompts = [(1, length) for length in ((24,) if on_cpu else (24, 48, 100, 200, 600, 2100))]
-        for first, (count, length) in enumerate(batches + prompts):
+        # The model keeps only its latest recordings, so the usual options go last.
+        kinds: list[dict[str, Any]] = [{"temperature": 1.0, "top_p": 0.9, "logprobs": 5}, {}]
+        for first, (options, (count, length)) in enumerate(itertools.product(kinds, prompts + batches)):
             ids = [(first + at) % len(llm.tokenizer) for at in range(min(length, llm.context))]
-            for options in ({}, {"temperature": 1.0, "top_p": 0.9, "logprobs": 5}):
-                llm.generate_batch([ids] * min(count, llm.plan.max_sequences), max_tokens=3, ignore_eos=True, **options)
+            llm.generate_batch([ids] * min(count, llm.plan.max_sequences), max_tokens=3, ignore_eos=True, **options)
 
     def work(self) -> None:
         relay(self.inbox)

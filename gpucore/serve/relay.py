@@ -1,6 +1,7 @@
 """Carries tokens from the thread that runs a language model to the event loop, many at a time."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from queue import SimpleQueue
@@ -10,6 +11,8 @@ from gpucore.llm import Generation, Token
 
 # Sending a piece holds the GIL, which the model's thread needs. So tokens that come faster than this share a piece.
 _PIECES_A_SECOND = 1000
+_GATHER_SECONDS = 0.025  # the longest that an idle model waits for the rest of a burst of requests
+_TURNS = 8  # of the event loop, in which a connection that is waiting to be accepted becomes a choice
 
 
 class Piece(NamedTuple):
@@ -40,6 +43,10 @@ class Choice:
             self._error = error
             self.generation.close()
 
+    def advance(self) -> None:
+        """Wait for a token that does not exist yet."""
+        self.take(self.generation.completion_tokens - self._sent - len(self._held) + 1)
+
     def piece(self, due: bool) -> Piece | None:
         """What to send now. The first token and the last never wait until pieces are `due`."""
         if reason := self.generation.finish_reason:
@@ -61,13 +68,34 @@ def relay(inbox: SimpleQueue[Choice | None]) -> None:
         while not (active and inbox.empty()):
             if (choice := inbox.get()) is None:
                 return
+            if not active:
+                _gather(inbox, choice.loop)
             active.append(choice)
-        active[0].take(1)  # the oldest is never the one that has to wait for room
+        active[0].advance()  # the oldest is never the one that has to wait for room
         if due := (now := time.monotonic()) >= next_due:
             next_due = now + len(active) / _PIECES_A_SECOND
         if ready := {choice: piece for choice in active if (piece := choice.piece(due))}:
             active[0].loop.call_soon_threadsafe(_deliver, ready)
             active = [choice for choice in active if not (choice in ready and ready[choice].finish_reason)]
+
+
+def _gather(inbox: SimpleQueue[Choice | None], loop: asyncio.AbstractEventLoop) -> None:
+    """Let requests that came together start together. One by one, each would cost a pass of a new shape."""
+    lull = asyncio.run_coroutine_threadsafe(_lull(inbox), loop)
+    with contextlib.suppress(TimeoutError):
+        lull.result(_GATHER_SECONDS)
+    lull.cancel()
+
+
+async def _lull(inbox: SimpleQueue[Choice | None]) -> None:
+    """Return when choices stop arriving. A lone request waits for no timer."""
+    seen = 0
+    while True:
+        for _ in range(_TURNS):
+            await asyncio.sleep(0)
+        if seen == (seen := inbox.qsize()):
+            return
+        await asyncio.sleep(0.001)
 
 
 def _deliver(ready: dict[Choice, Piece]) -> None:

@@ -12,7 +12,7 @@ import gpucore
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.llm.runner import Runner
-from gpucore.serve import Server, completions
+from gpucore.serve import Server, completions, relay
 from support.serving import ask, connect, events, metric, send, stream, until
 
 LONG = {"prompt": "a", "max_tokens": 400, "ignore_eos": True, "temperature": 0}
@@ -38,6 +38,27 @@ def test_generations_run_as_one_batch(start, hold, llm):
         gate.open()
         assert [reply.result()[1] for reply in replies] == [30] * 8
     assert len(gate.calls) < 3 * 30
+
+
+def test_a_burst_of_requests_starts_in_one_pass(start, hold, monkeypatch):
+    monkeypatch.setattr(relay, "_GATHER_SECONDS", 60)
+    port = start()
+    first, passes = hold(completions.CompletionService, "check_name"), hold(Runner, "prompt")
+    passes.open()
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(connect(port)) for _ in range(12)]
+        for client in clients:  # the rest connect while the event loop is busy with the first
+            send(client, "/v1/completions", LONG | {"prompt": [5, 6, 7], "max_tokens": 2})
+            until(lambda: first.calls)
+        first.open()
+        assert [client.getresponse().status for client in clients] == [200] * 12
+    assert [len(sequences) for _, sequences, _ in passes.calls] == [12]
+
+
+def test_the_usual_passes_are_warmed_last(llm, start, monkeypatch):
+    monkeypatch.setattr("gpucore.llm.runner._MAX_KEPT", 4)
+    start()
+    assert [shape.alternatives for shape in llm._engine.scheduler.runner._kept] == [0] * 4
 
 
 def test_tokens_are_sent_while_the_model_runs(start, hold):
