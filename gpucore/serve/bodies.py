@@ -126,6 +126,13 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = 16
     logprobs: int | None = None
 
+    @pydantic.field_validator("prompt", mode="before")
+    @classmethod
+    def _count(cls, prompts: Any, info: pydantic.ValidationInfo) -> Any:
+        if (count := _length(prompts)) > 1 and not isinstance(prompts[0], int):
+            check_size("prompt", count, cast(int, info.context), "prompts")
+        return prompts
+
     @property
     def alternatives(self) -> int | None:
         return self.logprobs

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gpucore.core.errors import NotInitialized, Timeout
 from gpucore.serve.responses import Failure, check_size, event
@@ -19,6 +20,7 @@ from gpucore.serve.service import Service
 Handler: TypeAlias = Callable[[bytes, contextlib.ExitStack], Awaitable[Response]]
 
 BODY_SECONDS = 30
+SEND_SECONDS = 60
 _CLIENT_LEFT = 499  # as nginx logs it
 
 
@@ -30,7 +32,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, started = self._service, time.perf_counter()
-        status, streaming = _CLIENT_LEFT, False
+        status, streaming, send = _CLIENT_LEFT, False, functools.partial(_send, send)
         try:
             with service.places(1), contextlib.ExitStack() as held:
                 body = await _read(Request(scope, receive), service.settings.max_body)
@@ -48,10 +50,11 @@ class Endpoint:
             cause = error if isinstance(error, Exception) else NotInitialized("the server stopped before the end")
             failure = service.metrics.failed(Failure.of(cause))
             status = failure.status
-            if streaming:  # too late for a status
-                await send({"type": "http.response.body", "body": event(failure.body())})
-            else:
-                await failure.response()(scope, receive, send)
+            with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
+                if streaming:  # too late for a status
+                    await send({"type": "http.response.body", "body": event(failure.body())})
+                else:
+                    await failure.response()(scope, receive, send)
         service.metrics.requests.labels(self._route, status).inc()
         service.metrics.seconds.labels(self._route).observe(time.perf_counter() - started)
 
@@ -67,6 +70,15 @@ async def _read(request: Request, limit: int) -> bytes:
     except TimeoutError:
         raise Failure(408, Timeout(f"the body did not arrive within {BODY_SECONDS} s")) from None
     return b"".join(chunks)
+
+
+async def _send(send: Send, message: Message) -> None:
+    """A client that stops reading counts as gone, or it could keep its places for ever."""
+    try:
+        async with asyncio.timeout(SEND_SECONDS):
+            await send(message)
+    except TimeoutError:
+        raise ClientDisconnect from None
 
 
 @contextlib.contextmanager

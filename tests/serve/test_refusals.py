@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import gpucore
 from gpucore.embedding import Embedder
-from gpucore.serve import Server, endpoint
+from gpucore.serve import Server, completions, endpoint
 from gpucore.serve.access import Guard
 from gpucore.serve.bodies import ChatBody, CompletionBody, EmbeddingBody
 from gpucore.serve.settings import Settings
@@ -34,6 +34,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"temperature": "1"}, 400, 122, "temperature: "),
         (TEXT, {"max_tokens": True}, 400, 122, "max_tokens: "),
         (TEXT, {"stop": [""]}, 400, 122, "stop must be"),
+        (TEXT, {"prompt": ["a"] * 2049}, 413, 122, "prompt has 2,049 prompts"),
         (TEXT, {"n": 257}, 413, 122, "257 choices"),
         (TEXT, {"echo": True}, 400, 112, "echo; leave it out, or set it to false"),
         (TEXT, {"temprature": 0}, 400, 112, "temprature"),
@@ -102,6 +103,16 @@ def test_a_body_that_never_comes_gives_up_its_place(server, monkeypatch):
     monkeypatch.setattr(endpoint, "BODY_SECONDS", 0.01)
     assert ask(server.port, EMBED, b"{", **{"Content-Length": "9"})[0] == 408
     assert metric(server.port, "gpucore_queued") == 0
+
+
+def test_a_client_that_stops_reading_gives_up_its_places(start, monkeypatch):
+    monkeypatch.setattr(endpoint, "SEND_SECONDS", 0.05)
+    monkeypatch.setattr(completions, "event", lambda _: bytes(1 << 20))  # soon more than the sockets hold
+    port = start()
+    with connect(port) as connection:
+        send(connection, TEXT, {"prompt": "a", "n": 16, "max_tokens": 30, "ignore_eos": True, "stream": True})
+        until(lambda: metric(port, f'gpucore_requests_total{{route="{TEXT}",status="499"}}'))
+        assert metric(port, "gpucore_queued") == metric(port, "gpucore_sequences") == 0
 
 
 def test_a_full_queue_refuses_at_once_and_only_for_its_model(start, hold):
