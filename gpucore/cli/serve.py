@@ -44,8 +44,11 @@ def command(
     """Serve a language model, an embedding model or both over HTTP, with OpenAI's API."""
     if not (llm or embedder):
         raise click.UsageError("give --llm, --embedder or both")
-    if golden and not embedder:
-        raise click.UsageError("--golden holds vectors, so it needs --embedder")
+    wishes: dict[str, Any] = {"context": context, "cache_tokens": cache_tokens, "max_sequences": max_sequences}
+    if not embedder and (golden or dtype or settings["truncate"]):
+        raise click.UsageError("--golden, --dtype and --truncate are for an embedding model, so they need --embedder")
+    if not llm and set(wishes.values()) != {None}:
+        raise click.UsageError("--context, --cache-tokens and --max-sequences need --llm")
     from gpucore.embedding import Embedder, validate
     from gpucore.llm import LLM
     from gpucore.serve import Server
@@ -61,5 +64,4 @@ def command(
         vectors = Embedder.load(embedder, place, dtype=dtype) if embedder else None
         if vectors and golden:
             click.echo(str(validate(vectors, golden)), err=True)
-        wishes: dict[str, Any] = {"context": context, "cache_tokens": cache_tokens, "max_sequences": max_sequences}
         server.run(LLM.load(llm, place, **wishes) if llm else None, vectors, announce)

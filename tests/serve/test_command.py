@@ -64,7 +64,14 @@ def test_wrong_golden_vectors_keep_the_port_closed(encoder_path, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "code"),
-    [("", 2), ("--llm x --golden y", 2), ("--llm x --host 0.0.0.0", 122), ("--llm x --port 0 --device mock", 115)],
+    [
+        ("", 2),
+        ("--llm x --golden y", 2),
+        ("--llm x --dtype float16", 2),
+        ("--embedder x --context 9", 2),
+        ("--llm x --host 0.0.0.0", 122),
+        ("--llm x --port 0 --device mock", 115),
+    ],
 )
 def test_it_refuses_before_loading_anything(arguments, code, mock):
     assert CliRunner().invoke(main, ["serve", *arguments.split()], env={"GPUCORE_API_KEY": None}).exit_code == code
