@@ -1,8 +1,10 @@
 """Shares a scheduler between threads. There is no thread of its own: whoever needs a token does the work for all."""
 
 import contextlib
+import os
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -30,6 +32,7 @@ class Engine:
         self._changed = threading.Condition()
         self._worker: int | None = None  # the thread whose turn it is
         self._closing = False
+        _engines.add(self)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -99,5 +102,23 @@ class Engine:
         finally:
             del scheduler
 
+    def after_fork(self) -> None:
+        """The thread whose turn it was did not come along."""
+        self._changed = threading.Condition()
+        if self._worker not in (None, threading.get_ident()):
+            self._worker = None
+            if self._scheduler:
+                self._scheduler.restart()
+
     def _closed(self) -> NotInitialized:
         return NotInitialized(f"{self._name} was closed; load it again")
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine.after_fork()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

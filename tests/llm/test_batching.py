@@ -1,4 +1,6 @@
 import itertools
+import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +76,30 @@ def test_closing_the_model_fails_those_who_wait(host_llm):
     for call in (generation.wait, lambda: host_llm.generate("hi"), host_llm.check_residency):
         with pytest.raises(gpucore.NotInitialized, match="was closed"):
             call()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_child_forked_during_another_threads_pass_can_generate(host_llm, monkeypatch):
+    def paused(self, *args):
+        monkeypatch.undo()
+        inside.set()
+        forked.wait()
+        self.run(*args)
+
+    def check():
+        assert host_llm.generate("hi", max_tokens=5).wait().text == wanted
+
+    wanted, inside, forked = host_llm.generate("hi", max_tokens=5).wait().text, threading.Event(), threading.Event()
+    monkeypatch.setattr(Pass, "run", paused)
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    with ThreadPoolExecutor(1) as thread:
+        busy = thread.submit(check)
+        inside.wait()
+        child.start()
+        forked.set()
+        busy.result()
+    child.join(20)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("at", range(4))
