@@ -35,7 +35,9 @@ def test_a_driver_that_dies_when_listed_costs_only_its_backend(machine, behaviou
 def test_no_platform_is_said_in_those_words(machine):
     installed = (machine.packages / "pyopencl").resolve()
     (machine.packages / "pyopencl").unlink()
-    shutil.copytree(installed, machine.packages / "pyopencl", ignore=shutil.ignore_patterns("*pocl*", "*.icd", "__pycache__"))
+    shutil.copytree(
+        installed, machine.packages / "pyopencl", ignore=shutil.ignore_patterns("*pocl*", "*.icd", "__pycache__")
+    )
     machine.install_opencl_driver()
     verdict = machine.verdicts()["opencl"]
     assert (verdict["reason"], verdict["faulty"]) == ("no OpenCL platform", False)
