@@ -41,6 +41,12 @@ class Pages:
             sequence.reused = sequence.cached
         return self.grow(sequence, len(sequence.ids))
 
+    def catch_up(self, sequence: Sequence) -> None:
+        """Skip ahead in its prompt, if pages published since it was admitted reach further than it has."""
+        if len(self._shared(sequence)) * PAGE > sequence.cached:
+            self.release(sequence)
+            self.admit(sequence, spare=0)  # it needs no more than it gave back
+
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """See that it has pages for so many tokens, if there are any."""
         while len(sequence.pages) * PAGE < tokens:

@@ -117,6 +117,7 @@ class Scheduler:
             sequence.finish("length")
 
     def _land(self, flight: Flight) -> None:
+        published = False
         for sequence, ids, logprobs in zip(flight.sampled, *flight.land(), strict=False):
             if sequence is None or sequence.finish_reason:
                 continue
@@ -126,6 +127,10 @@ class Scheduler:
             sequence.accept(ids, logprobs)
             if len(sequence.tokens) == 1:
                 self._pages.publish(sequence)
+                published = True
+        for sequence in self.running if published else ():
+            if sequence.pending > PAGE:
+                self._pages.catch_up(sequence)
 
 
 def _fail(sequence: Sequence) -> None:

@@ -4,6 +4,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -50,6 +51,19 @@ def test_a_full_cache_makes_sequences_wait_and_start_again(tiny, device):
         prompts = [random_ids(55 + seed, seed) for seed in range(4)]
         for prompt, reply in zip(prompts, llm.generate_batch(prompts, max_tokens=80, **SAMPLED), strict=True):
             assert reply.completion_tokens == 80
+            assert_its_own(llm, prompt, reply.tokens)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("kind", ["cpu", "discrete"])
+def test_prompts_that_arrive_together_run_their_common_start_once(tiny, kind, seed):
+    path, start = tiny(types="F16", max_position_embeddings=1024), random_ids(600)
+    with LLM.load(path, plain_device(kind), cache_tokens=4096) as llm:
+        llm._engine.scheduler.plan = attrs.evolve(llm.plan, pass_tokens=256)
+        prompts = [[*start, last] for last in (5, 6, 7)]
+        replies = llm.generate_batch(prompts, max_tokens=4, seed=seed, **SAMPLED)
+        assert [reply.cached_tokens >= 512 for reply in replies] == [False, True, True]
+        for prompt, reply in zip(prompts, replies, strict=True):
             assert_its_own(llm, prompt, reply.tokens)
 
 
