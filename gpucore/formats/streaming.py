@@ -8,17 +8,21 @@ from gpucore.formats.vocabulary import Kind, Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _WHOLE = frozenset({Kind.CONTROL.value, Kind.USER_DEFINED.value})  # written as they are, and never part of a run
-_UNUSED = Kind.UNUSED.value
+_UNUSED, _CONTROL = Kind.UNUSED.value, Kind.CONTROL.value
+
+
+def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise InvalidArgument(f"stop must be a string or several, none of them empty, not {stop!r}")
+    return stops
 
 
 class StopFilter:
     """Passes text through up to the first stop string, holding back whatever may be the start of one."""
 
     def __init__(self, stop: str | Iterable[str] | None) -> None:
-        given = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable | None) else stop or ()
-        self._stops = list(given)
-        if not all(isinstance(text, str) and text for text in self._stops):
-            raise InvalidArgument(f"stop must be a string or several, none of them empty, not {stop!r}")
+        self._stops = stop_strings(stop)
         self._initials = {text[0] for text in self._stops}
         self._held = ""
         self.stopped = False
@@ -63,18 +67,19 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """The new text, which is empty while a character or a possible stop string is incomplete."""
-        vocabulary, kind = self._vocabulary, self._kind(token_id)
-        token = vocabulary.tokens[token_id]
-        if kind in _WHOLE:
-            data = b"" if self._skip_special and kind == Kind.CONTROL else token.encode()
-        elif kind == _UNUSED:
-            data = b""
-        else:
-            data = vocabulary.spell(token, kind)
-            if self._starts_run and vocabulary.space_prefix:
-                data = data.removeprefix(b" ")
+        data, kind = self.bytes_of(token_id), self._vocabulary.kinds[token_id]
+        if self._starts_run and self._vocabulary.space_prefix and kind not in _WHOLE:
+            data = data.removeprefix(b" ")
         self._starts_run = kind in _WHOLE
         return self._stop.push(self._utf8.decode(data))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """A token as it reads in the middle of a text, which may be part of a character. The stream is unchanged."""
+        kind = self._kind(token_id)
+        if kind == _UNUSED or (kind == _CONTROL and self._skip_special):
+            return b""
+        token = self._vocabulary.tokens[token_id]
+        return token.encode() if kind in _WHOLE else self._vocabulary.spell(token, kind)
 
     def finish(self) -> str:
         """The text still held back; call it after the last id. An unfinished character becomes U+FFFD."""

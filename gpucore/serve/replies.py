@@ -18,6 +18,7 @@ class Reply:
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         self.body, self._tokenizer = body, tokenizer
+        self._bytes_of = tokenizer.stream().bytes_of
         self.head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.objects[body.stream],
@@ -43,10 +44,10 @@ class Reply:
     def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
         raise NotImplementedError
 
-    def scored(self, token: Token) -> list[tuple[str, float]]:
+    def scored(self, token: Token) -> list[tuple[bytes, float]]:
         """The token and then its alternatives, each as it reads in the middle of a text."""
         pairs = (token.id, token.logprob), *token.alternatives
-        return [(self._tokenizer.decode([id], after=[id]), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
+        return [(self._bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
 
 
 class TextReply(Reply):
@@ -56,7 +57,8 @@ class TextReply(Reply):
         return {"text": text}
 
     def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
-        rows, offsets = list(map(self.scored, tokens)), [self.written[choice]]
+        rows = [[(data.decode(errors="replace"), logprob) for data, logprob in self.scored(token)] for token in tokens]
+        offsets = [self.written[choice]]
         for token in tokens:
             offsets.append(offsets[-1] + len(token.text))
         return {
@@ -79,5 +81,5 @@ class ChatReply(Reply):
         return {"content": [chosen | {"top_logprobs": others} for chosen, *others in rows]}
 
 
-def _entry(text: str, logprob: float) -> dict[str, Any]:
-    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+def _entry(data: bytes, logprob: float) -> dict[str, Any]:
+    return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}

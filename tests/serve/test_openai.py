@@ -114,6 +114,15 @@ def test_log_probabilities(client, llm):
     assert all(chunk.top_logprobs[0][chunk.tokens[0]] == chunk.token_logprobs[0] for chunk in chunks)
 
 
+def test_the_bytes_of_tokens_join_into_the_characters_that_they_split(client, llm):
+    options = {"max_tokens": 60, "temperature": 5, "seed": 1}
+    ids = [token.id for token in llm.chat(HELLO, **options) if token.id not in llm.tokenizer.end_ids]
+    choice = client.chat.completions.create(messages=HELLO, logprobs=True, **GREEDY | options).choices[0]
+    spelled = [bytes(entry.bytes) for entry in choice.logprobs.content]
+    assert any("\ufffd" in data.decode(errors="replace") for data in spelled)
+    assert b"".join(spelled).decode(errors="replace") == llm.tokenizer.decode(ids)
+
+
 def test_a_field_is_refused_unless_it_asks_for_nothing(client):
     idle = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "audio": None, "user": "a"}
     assert client.chat.completions.create(messages=HELLO, **idle, **GREEDY).usage.completion_tokens == 12
