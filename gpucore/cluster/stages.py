@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import pyarrow as pa
 
 from gpucore.cluster.connection import spread
@@ -54,7 +55,7 @@ def generate(
 
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
     """
-    from_keywords(Options, options)  # a mistake shows now, and not in a worker
+    options = attrs.asdict(from_keywords(Options, options))  # a mistake shows now, and not in a worker
     arguments = _locate(model), device, load or {}, column, output, options
     return _staged(dataset, Generate, arguments, workers, batch_size, ray_options)
 

@@ -60,6 +60,8 @@ class LLM:
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
         `progress` gets the bytes done and the bytes in all.
         """
+        if not (progress is None or callable(progress)):
+            raise InvalidArgument(f"progress is a function of the bytes done and the bytes in all, not {progress!r}")
         started, wishes = time.perf_counter(), Wishes(context, cache_tokens, max_sequences)
         file = GGUF.open(model)
         architecture = Architecture.of(file)
@@ -83,6 +85,10 @@ class LLM:
         self, messages: Sequence[Message], *, template: Mapping[str, Any] | None = None, **options: Any
     ) -> Generation:
         """Reply to `[{"role": "user", "content": "Hi"}, ...]`. `template` holds variables for the chat template."""
+        if not isinstance(template, Mapping | None):
+            raise InvalidArgument(
+                "template is a mapping of variables; to change the Jinja, set tokenizer.chat_template"
+            )
         return self.generate(self.tokenizer.encode_chat(messages, **template or {}), **options)
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
@@ -138,15 +144,25 @@ class LLM:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
 
     def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:
-        ids = self.tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else self._ids(prompt)
+        ids = self._encode(prompt) if isinstance(prompt, str) else self._ids(prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
         if len(ids) > self.context:
-            raise InvalidArgument(
-                f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
-                "shorten it, or load the model with a larger context"
-            )
+            raise self._too_long(f"{len(ids)} tokens")
         return request.Sequence(ids, options, self.tokenizer, self.context)
+
+    def _encode(self, text: str) -> list[int]:
+        """A text far over the context is refused from its start alone."""
+        sample = max(32 * self.context, 100_000)  # characters
+        if len(text) > sample and (count := len(self.tokenizer.encode(text[:sample]))) > 2 * self.context:
+            raise self._too_long(f"{count} tokens in the first {sample:,} of its {len(text):,} characters")
+        return self.tokenizer.encode(text, add_special=True)
+
+    def _too_long(self, size: str) -> InvalidArgument:
+        return InvalidArgument(
+            f"the prompt has {size}, but the context holds {self.context}; "
+            "shorten it, or load the model with a larger context"
+        )
 
     def _ids(self, prompt: Iterable[int]) -> list[int]:
         try:

@@ -4,13 +4,14 @@ import math
 import numbers
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.formats.streaming import stop_strings
 from gpucore.formats.tokenizer import Tokenizer
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
@@ -39,14 +40,17 @@ def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> 
 
     def validate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
         if not (optional and value is None) and not (isinstance(value, kind) and least <= value <= most):
-            span = "" if least == -math.inf else f" from {least:g} " + ("up" if most == math.inf else f"to {most:g}")
+            span = (
+                "" if least == -math.inf else f" from {least:.10g} " + ("up" if most == math.inf else f"to {most:.10g}")
+            )
             raise InvalidArgument(f"{field.name} must be {noun}{span}, not {value!r}")
 
     return validate
 
 
-def _reusable(stop: str | Iterable[str] | None) -> str | Iterable[str] | None:
-    return tuple(stop) if isinstance(stop, Iterator) else stop
+def _truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    if value not in (True, False):
+        raise InvalidArgument(f"{field.name} must be True or False, not {value!r}")
 
 
 @attrs.frozen(kw_only=True)
@@ -60,9 +64,9 @@ class Options:
     min_p: float = attrs.field(default=0.0, validator=_number(0, 1))
     repetition_penalty: float = attrs.field(default=1.0, validator=_number(1e-6, 1e6))
     seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
-    stop: str | Iterable[str] | None = attrs.field(default=None, converter=_reusable)
+    stop: tuple[str, ...] = attrs.field(default=(), converter=stop_strings)
     logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
-    ignore_eos: bool = False
+    ignore_eos: bool = attrs.field(default=False, validator=_truth)
 
 
 @attrs.frozen

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpucore
-from gpucore.llm import LLM, Activity
+from gpucore.llm import LLM, Activity, Options
 from support.decoders import ids_of, random_ids
 
 WILD = {"temperature": 2, "seed": 3, "ignore_eos": True}  # many of its tokens are parts of characters
@@ -91,6 +91,7 @@ def test_special_tokens_in_a_prompt_stay_text(host_llm):
         (b"hi", {}, "list of token ids"),
         (None, {}, "list of token ids"),
         ([{"role": "user", "content": "hi"}], {}, "use chat"),
+        pytest.param("word " * 10**6, {}, "in the first 100,000 of its 5,000,000 characters", id="huge"),
         ("hi", {"temprature": 1}, "did you mean 'temperature'"),
         ("hi", {"temperature": -1}, "temperature must be a number from 0"),
         ("hi", {"temperature": float("nan")}, "temperature"),
@@ -100,9 +101,27 @@ def test_special_tokens_in_a_prompt_stay_text(host_llm):
         ("hi", {"logprobs": 21}, "logprobs"),
         ("hi", {"seed": "1"}, "seed"),
         ("hi", {"stop": ""}, "stop"),
+        ("hi", {"top_k": -1}, "from 0 to 2147483648"),
+        ("hi", {"ignore_eos": "false"}, "True or False"),
     ],
 )
 def test_a_bad_request_is_refused_at_the_call(host_llm, prompt, options, message):
     with pytest.raises(gpucore.InvalidArgument, match=message):
         host_llm.generate(prompt, **options)
     assert host_llm.activity == Activity(0, 0, 0)
+
+
+def test_a_template_in_place_of_its_variables_is_refused(host_llm):
+    with pytest.raises(gpucore.InvalidArgument, match=r"set tokenizer\.chat_template"):
+        host_llm.chat([{"role": "user", "content": "hi"}], template="{{ messages }}")
+
+
+def test_stop_strings_are_checked_and_kept_with_the_options():
+    assert Options(stop=iter(["a", "b"])).stop == ("a", "b")
+    with pytest.raises(gpucore.InvalidArgument, match="none of them empty"):
+        Options(stop=["a", ""])
+
+
+def test_progress_must_be_a_function(tiny):
+    with pytest.raises(gpucore.InvalidArgument, match="progress is a function"):
+        LLM.load(tiny(), "cpu", progress=True)
