@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from gpucore.cluster.shard import Shard
-from gpucore.core.errors import DeviceLost, Error, NotInitialized, Timeout
+from gpucore.core.errors import DeviceLost, Error, InvalidArgument, NotInitialized, Timeout
 
 # A call whose actor dies is run again on a new one, twice at most.
 _OPTIONS = {"max_restarts": -1, "max_task_retries": 2, "scheduling_strategy": "SPREAD"}
@@ -19,7 +19,10 @@ class Crew:
     def __init__(
         self, folder: Path, count: int, device: str | None, options: Mapping[str, Any], timeout: float
     ) -> None:
-        actor: Any = ray.remote(Shard).options(**{**_OPTIONS, **options})
+        try:
+            actor: Any = ray.remote(Shard).options(**{**_OPTIONS, **options})
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"Ray refused the ray_options: {error}") from error
         self.actors = [actor.remote(folder, number, device) for number in range(count)]
         self._timeout = timeout
 
