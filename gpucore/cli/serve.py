@@ -1,6 +1,7 @@
 """`gpucore serve`"""
 
 import contextlib
+import gc
 import signal
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def command(
     from gpucore.serve import Server
 
     def announce() -> None:
+        gc.collect()
+        gc.freeze()  # or every full collection would stall all clients, to walk what lasts as long as the process
         click.echo(f"Serving {' and '.join(server.models)} on {place.id} at {server.url}/v1")
 
     server = Server(**{name: value for name, value in settings.items() if value is not None})

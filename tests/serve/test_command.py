@@ -1,5 +1,6 @@
 """`gpucore serve` as a process."""
 
+import gc
 import random
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from click.testing import CliRunner
 
 from gpucore.cli import main
 from gpucore.embedding import Golden
+from gpucore.serve import Server
 from support.serving import ask, connect, events, metric, send, serve_command, stream, until
 
 LONG = {"prompt": "a", "ignore_eos": True, "stream": True}
@@ -75,6 +77,20 @@ def test_wrong_golden_vectors_keep_the_port_closed(encoder_path, tmp_path):
 )
 def test_it_refuses_before_loading_anything(arguments, code, mock):
     assert CliRunner().invoke(main, ["serve", *arguments.split()], env={"GPUCORE_API_KEY": None}).exit_code == code
+
+
+def test_collections_skip_what_was_loaded_before_serving(gguf_path, monkeypatch):
+    def run(server, llm, embedder, ready):
+        with server.running(llm):
+            ready()
+            walked.append(any(each is llm for each in gc.get_objects()))
+            gc.unfreeze()
+
+    walked = []
+    monkeypatch.setattr(Server, "run", run)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    CliRunner().invoke(main, ["serve", "--llm", str(gguf_path), "--device", "cpu", "--port", "0", "--context", "64"])
+    assert walked == [False]
 
 
 @pytest.mark.parametrize(("package", "missing", "extra"), [("serve", "uvicorn", "serve"), ("cluster", "ray", "ray")])
