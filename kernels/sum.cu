@@ -12,7 +12,9 @@ KERNEL void partial_sums(GLOBAL const FROM* RESTRICT x, GLOBAL TO* RESTRICT sums
     if (i >= n) return;
     x += i / stride * length * inner;
     WIDE sum = 0;
+#ifdef HAS_PTX // other compilers warn that they cannot
 #pragma unroll 8
+#endif
     for (int64_t at = i % stride; at < length * inner; at += stride) sum += get(x, at);
     put(sums, i, sum);
 }
