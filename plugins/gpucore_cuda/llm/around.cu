@@ -11,6 +11,13 @@ DEVICE float4 load_within(const float* p, int i, int size) {
     return {i < size ? p[i] : 0, i + 1 < size ? p[i + 1] : 0, i + 2 < size ? p[i + 2] : 0, i + 3 < size ? p[i + 3] : 0};
 }
 
+DEVICE void store_within(float* p, int i, int size, float4 values) {
+    if (VECTORS)
+        *(float4*)(p + i) = values;
+    else
+        UNROLL for (int j = 0; j < 4; j++) if (i + j < size) p[i + j] = (&values.x)[j];
+}
+
 // A block a token: x times the norm's weight becomes float16 and a scale, which takes in the norm's divisor.
 // `staged` is [token tiles, slabs], each `swizzled`. Chunk q of a slab holds pair q of each of its four runs.
 KERNEL void MAX_THREADS(1024) stage(const float* x, int inputs, OPTIONAL const float* norm, float epsilon,
@@ -98,14 +105,16 @@ KERNEL void MAX_THREADS(1024) join_branch(const float* x, const float* norm, flo
     };
     read(first);
     float squares = sum_of_squares(values);
+#pragma unroll 1
     for (int i = first + stride; i < width; i += stride) squares += sum_of_squares(load_within(x + row, i, width));
     squares = warp_sum(squares);
     if (!lane_index()) scratch[threadIdx.x / 32] = squares;
     __syncthreads();
-    float rms = rsqrtf(warp_sum(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0) / width + epsilon);
+    float total = warp_sum(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0);
+    float rms = rsqrtf(__fdividef(total, width) + epsilon);
+#pragma unroll 1
     for (int i = first; i < width; i += stride) {
         if (i > first) read(i);
-        float4 sum = values * weights * rms + addends;
-        UNROLL for (int j = 0; j < 4; j++) if (i + j < width) out[row + i + j] = (&sum.x)[j];
+        store_within(out + row, i, width, values * weights * rms + addends);
     }
 }

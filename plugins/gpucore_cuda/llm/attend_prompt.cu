@@ -1,6 +1,6 @@
 // Attention for prompts: `place` fills the cache and rounds the queries, then `attend_prompt` is flash attention.
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
+// variants: SIZE=128 GROUP=4 INTERLEAVED=0 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
 #include "heads.cuh"
 #include "products.cuh"
 
@@ -8,9 +8,9 @@ constexpr int ROWS = 16 * WARPS, PAGE_BYTES = PAGE * SIZE * 2;
 
 // A block a token, and a warp a head at a time.
 KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
-                  int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
-                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                  const int* starts, int sequences, half* queries, float* out) {
+                  int table_width, const float* frequencies, float magnitude, float scale, OPTIONAL const float* q_norm,
+                  float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, const int* starts, int sequences,
+                  half* queries, float* out) {
     release_next_kernel();
     await_previous_kernel();
     int token = blockIdx.x, position = positions[token], heads = kv_heads * GROUP, sequence = 0;
@@ -26,17 +26,16 @@ KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, cons
     for (int first = warp_index() * AT_ONCE; first < all; first += blockDim.x / 32 * AT_ONCE) {
         Head some[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) some[i] =
-            Head::read(qkv + ((int64_t)token * all + min(first + i, all - 1)) * SIZE, interleaved);
+            Head::read(qkv + ((int64_t)token * all + min(first + i, all - 1)) * SIZE);
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int head = first + i;
             if (head >= all) break;
             bool query = head < heads, value = head >= heads + kv_heads;
             if (const float* norm = query ? q_norm : value ? nullptr : k_norm)
-                some[i].normalise(Head::read(norm, interleaved), query ? q_epsilon : k_epsilon);
+                some[i].normalise(Head::read(norm), query ? q_epsilon : k_epsilon);
             if (!value) some[i].turn(turns, query ? scale * LOG2_E : 1);
             int64_t slot = cache_offset(page, head - heads - value * kv_heads, kv_heads, position);
-            some[i].write(query ? queries + ((int64_t)token * heads + head) * SIZE : (value ? values : keys) + slot,
-                          interleaved);
+            some[i].write(query ? queries + ((int64_t)token * heads + head) * SIZE : (value ? values : keys) + slot);
         }
     }
 }

@@ -1,16 +1,18 @@
-// Attention for the next token of each sequence. The grid is [KV heads * teams, splits, sequences], where a team is up
-// to eight of the GROUP query heads that share a KV head.
+// Attention for the next token of each sequence. The grid is [KV heads * teams * slices, splits, sequences], where a
+// team is up to eight of the GROUP query heads that share a KV head. A block mixes one SLICE of the values' elements.
 //
 // Each warp takes 16 cached tokens at a time through its own shared memory, as the rows of mma, with the queries as its
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
 // Positions and tables are read before the wait, so a kernel that writes them must not release the next one early.
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 WARPS=8 ASYNC=1
+// variants: SIZE=128 SLICE=64 GROUP=4 INTERLEAVED=0 WARPS=8 ASYNC=1 REHEARSE=1
 #include "heads.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
-constexpr int CHUNK_BYTES = CHUNK * SIZE * 2, ALONE = 2 * WARPS; // so many chunks take less time than merging blocks
-constexpr int RECORD = SIZE + 4; // a head's weighted sum of values, then its largest score and its sum of weights
+constexpr int SLICES = SIZE / SLICE, KEY_BYTES = CHUNK * SIZE * 2, WARP_BYTES = KEY_BYTES + CHUNK * SLICE * 2;
+constexpr int PANEL_BYTES = CHUNK * 128; // of `swizzled`
+constexpr int ALONE = 2 * WARPS;         // so many chunks take less time than merging blocks
+constexpr int RECORD = SLICE + 4; // a head's weighted sum of values, then its largest score and its sum of weights
 
 // Counts arrivals in memory that nobody has cleared. A count carries a mark that no float32 or float16 result has.
 struct Arrivals {
@@ -43,7 +45,7 @@ template <int AT_ONCE> DEVICE Partial merge(const float* records, int stride, in
         float top = all.top;
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             const float* record = records + min(first + i, count - 1) * stride;
-            sums[i] = *(const float4*)(record + element), marks[i] = *(const float2*)(record + SIZE);
+            sums[i] = *(const float4*)(record + element), marks[i] = *(const float2*)(record + SLICE);
             top = fmaxf(top, marks[i].x);
         }
         float decay = exp2_fast(all.top - top);
@@ -67,148 +69,169 @@ DEVICE void score(float (&scores)[4], const uint8_t* keys, const half* query) {
     float more[4] = {};
     UNROLL for (int j = 0; j < SIZE / 32; j++) {
         uint4 q = load_matrices(query + 32 * j + lane / 8 * 8);
-        uint4 first = load_matrices(keys + swizzled(lane % 16, 4 * j + lane / 16, CHUNK));
-        uint4 second = load_matrices(keys + swizzled(lane % 16, 4 * j + 2 + lane / 16, CHUNK));
+        uint4 first = load_matrices(keys + swizzled(lane % 16, j % 2 * 4 + lane / 16, CHUNK) + j / 2 * PANEL_BYTES);
+        uint4 second =
+            load_matrices(keys + swizzled(lane % 16, j % 2 * 4 + 2 + lane / 16, CHUNK) + j / 2 * PANEL_BYTES);
         mma(scores, &first.x, q.x, q.y), mma(more, &second.x, q.z, q.w);
     }
     UNROLL for (int i = 0; i < 4; i++) scores[i] += more[i];
 }
 
 // sums[n][2h + c] is element 16n + 8h + lane / 4 of the same heads.
-DEVICE void mix(float (&sums)[SIZE / 16][4], const uint8_t* values, const float (&weights)[4]) {
+DEVICE void mix(float (&sums)[SLICE / 16][4], const uint8_t* values, const float (&weights)[4]) {
     int lane = lane_index();
     uint b0 = transposed(pair_of(weights[0], weights[1])), b1 = transposed(pair_of(weights[2], weights[3]));
-    UNROLL for (int n = 0; n < SIZE / 16; n++) {
+    UNROLL for (int n = 0; n < SLICE / 16; n++) {
         uint4 a = load_matrices<true>(values + swizzled(lane % 8 + lane / 16 * 8, 2 * n + lane / 8 % 2, CHUNK));
         mma(sums[n], &a.x, b0, b1);
     }
 }
 
 // If no earlier launch can still be writing to the cache, it is `settled`, and is read before the wait as well.
+// A short sequence takes about as long as fetching the instructions, so with REHEARSE a dry run does that beforehand.
 KERNEL void __maxnreg__(112)
     attend_token(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
-                 int table_width, const float* frequencies, int interleaved, float magnitude, float scale,
-                 OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                 int window, float* out, float* scratch, int settled) {
+                 int table_width, const float* frequencies, float magnitude, float scale, OPTIONAL const float* q_norm,
+                 float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch,
+                 int settled) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
     SHARED bool last_block;
     if (!settled) await_previous_kernel();
     release_next_kernel();
-    int lane = lane_index(), warp = warp_index(), kv_head = blockIdx.x / TEAMS, split = blockIdx.y;
-    int first_head = kv_head * GROUP + blockIdx.x % TEAMS * TEAM, team = min(TEAM, GROUP - blockIdx.x % TEAMS * TEAM);
+    int lane = lane_index(), warp = warp_index(), split = blockIdx.y, slice = blockIdx.x % SLICES * SLICE;
+    int kv_head = blockIdx.x / SLICES / TEAMS, member = blockIdx.x / SLICES % TEAMS * TEAM;
+    int first_head = kv_head * GROUP + member, team = min(TEAM, GROUP - member);
     int position = __ldcg(positions + blockIdx.z), oldest = window ? max(position - window + 1, 0) : 0;
     int end = (position + CHUNK) / CHUNK, chunks = end - oldest / CHUNK;
     int splits = chunks <= ALONE ? 1 : min(gridDim.y, ceil_div(chunks, WARPS)), stride = splits * WARPS;
     if (split >= splits) return;
 
-    int chunk = oldest / CHUNK + split * WARPS + warp;
+    const int first_chunk = oldest / CHUNK + split * WARPS + warp;
+    int chunk, page, next_page;
     auto page_of = [&](int chunk) {
         return chunk < end ? __ldcg(tables + (int64_t)blockIdx.z * table_width + chunk / (PAGE / CHUNK)) : 0;
     };
     auto offset_of = [&](int page, int chunk) { return cache_offset(page, kv_head, kv_heads, chunk * CHUNK); };
-    int page = page_of(chunk), next_page = page_of(chunk + stride);
-    uint8_t *my_keys = memory + warp * 2 * CHUNK_BYTES, *my_values = my_keys + CHUNK_BYTES;
-    auto fetch = [&](uint8_t* to, const half* from, int page, int chunk) {
+    const int first_page = page_of(first_chunk), second_page = page_of(first_chunk + stride);
+    uint8_t *my_keys = memory + warp * WARP_BYTES, *my_values = my_keys + KEY_BYTES;
+    values += slice;
+    auto fetch_keys = [&](int page, int chunk) {
         __syncwarp();
-        if (chunk < end) copy_rows<CHUNK, 32>(to, from + offset_of(page, chunk), position - chunk * CHUNK);
+        if (chunk < end) copy_rows<CHUNK, 32>(my_keys, keys + offset_of(page, chunk), position - chunk * CHUNK);
+    };
+    auto fetch_values = [&](int page, int chunk) {
+        __syncwarp();
+        if (chunk < end)
+            copy_rows<CHUNK, 32, SLICE>(my_values, values + offset_of(page, chunk), position - chunk * CHUNK);
     };
     // The copy has zeros from the new token on, so that goes in here, and into the cache.
-    auto receive = [&](uint8_t* to, half* cache, const half* latest) {
+    auto receive = [&](uint8_t* to, half* cache, const half* latest, int width, bool keeps) {
         chunk + stride < end || to == my_keys ? await_rows<1>() : await_rows<0>();
         __syncwarp();
-        if (chunk == end - 1 && lane < SIZE / 8) {
+        if (chunk == end - 1 && lane < width / 8) {
             uint4 part = ((const uint4*)latest)[lane];
             *(uint4*)(to + swizzled(position % CHUNK, lane, CHUNK)) = part;
-            if (blockIdx.x % TEAMS == 0)
-                ((uint4*)(cache + cache_offset(page, kv_head, kv_heads, position)))[lane] = part;
+            if (keeps) ((uint4*)(cache + cache_offset(page, kv_head, kv_heads, position)))[lane] = part;
         }
         __syncwarp();
     };
 
-    fetch(my_keys, keys, page, chunk), fetch(my_values, values, page, chunk);
-    if (chunk + stride < end) {
-        int64_t start = offset_of(next_page, chunk + stride) + lane * SIZE / 2;
-        prefetch_l2(keys + start, SIZE), prefetch_l2(values + start, SIZE);
-    }
-
     constexpr int HEADS = ceil_div(TEAM + 2, WARPS);
-    Head turns = Head::turns(frequencies, position, magnitude), heads[HEADS], norms[HEADS];
     auto norm_of = [&](int i) { return i < TEAM ? q_norm : i == TEAM ? k_norm : nullptr; };
     int unit = blockIdx.z * gridDim.x + blockIdx.x;
     float* parts = scratch + (int64_t)unit * (gridDim.y * TEAM * RECORD + 4) + 4;
     Arrivals arrivals{(uint64_t*)(parts - 4)};
     qkv += (int64_t)blockIdx.z * kv_heads * (GROUP + 2) * SIZE;
-    out += ((int64_t)blockIdx.z * kv_heads * GROUP + first_head) * SIZE;
+    out += ((int64_t)blockIdx.z * kv_heads * GROUP + first_head) * SIZE + slice;
     if (const float* norm = norm_of(warp ? TEAM : 0); norm && warp < 2 && !lane) prefetch_l2(norm, SIZE * 4);
-
-    await_previous_kernel();
-    UNROLL for (int n = 0; n < HEADS; n++) {
-        int i = n * WARPS + warp;
-        int head = i < TEAM ? first_head + min(i, team - 1) : kv_heads * (GROUP + i - TEAM) + kv_head;
-        if (i < TEAM + 2) heads[n] = Head::read(qkv + head * SIZE, interleaved);
-        if (norm_of(i)) norms[n] = Head::read(norm_of(i), interleaved);
-    }
-    uint64_t seen = splits > 1 && !threadIdx.x ? *(volatile uint64_t*)arrivals.word : 0;
-
-    UNROLL for (int n = 0; n < HEADS; n++) {
-        int i = n * WARPS + warp;
-        if (norm_of(i)) heads[n].normalise(norms[n], i < TEAM ? q_epsilon : k_epsilon);
-        if (i <= TEAM) heads[n].turn(turns, i < TEAM ? scale * LOG2_E : 1);
-        if (i < TEAM + 2) heads[n].write(fresh[i], interleaved);
-    }
-    if (splits > 1 && !threadIdx.x) arrivals.open(seen);
-    __syncthreads();
-
-    float sums[SIZE / 16][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
-    for (; chunk < end; chunk += stride) {
-        float scores[4] = {};
-        receive(my_keys, keys, fresh[TEAM]);
-        score(scores, my_keys, fresh[min(lane % 8, TEAM - 1)]);
-        fetch(my_keys, keys, next_page, chunk + stride);
-        int later_page = page_of(chunk + 2 * stride);
-        UNROLL for (int i = 0; i < 4; i++) {
-            int token = chunk * CHUNK + lane / 4 + i / 2 * 8;
-            if (token < oldest || token > position) scores[i] = -INFINITY;
-        }
-        UNROLL for (int c = 0; c < 2; c++) {
-            float best = fmaxf(top[c], warp_max<32, 4>(fmaxf(scores[c], scores[c + 2]))),
-                  decay = exp2_fast(top[c] - best);
-            scores[c] = exp2_fast(scores[c] - best), scores[c + 2] = exp2_fast(scores[c + 2] - best);
-            top[c] = best, mass[c] = mass[c] * decay + scores[c] + scores[c + 2];
-            UNROLL for (int n = 0; n < SIZE / 16; n++) sums[n][c] *= decay, sums[n][c + 2] *= decay;
-        }
-        receive(my_values, values, fresh[TEAM + 1]);
-        mix(sums, my_values, scores);
-        fetch(my_values, values, next_page, chunk + stride);
-        page = next_page, next_page = later_page;
-    }
-    __syncwarp();
-    UNROLL for (int c = 0; c < 2; c++) {
-        float total = warp_sum<32, 4>(mass[c]);
-        if (lane % 4 * 2 + c >= TEAM) continue;
-        float* record = (float*)my_keys + (lane % 4 * 2 + c) * RECORD;
-        UNROLL for (int n = 0; n < SIZE / 8; n++) record[8 * n + lane / 4] = sums[n / 2][n % 2 * 2 + c];
-        if (lane < 4) *(float2*)(record + SIZE) = {top[c], total};
-    }
-    __syncthreads();
-
     auto deliver = [&](int i, Partial all) {
-        *(float4*)(out + i) = all.sum * (position < 0 ? 0 : __fdividef(1, all.mass));
+        *(float4*)(out + i / SLICE * SIZE + i % SLICE) = all.sum * (position < 0 ? 0 : __fdividef(1, all.mass));
     };
-    for (int i = 4 * threadIdx.x; i < team * SIZE; i += 4 * WARPS * 32) {
-        Partial all = merge<4>((float*)memory + i / SIZE * RECORD, 2 * CHUNK_BYTES / 4, i % SIZE, min(WARPS, chunks));
-        float* record = parts + (split * TEAM + i / SIZE) * RECORD;
-        if (splits == 1)
-            deliver(i, all);
-        else
-            *(float4*)(record + i % SIZE) = all.sum, *(float2*)(record + SIZE) = {all.top, all.mass};
+
+#pragma unroll 1
+    for (bool real = !(REHEARSE && settled && splits == 1);; real = true) {
+        chunk = first_chunk, page = first_page, next_page = second_page;
+        fetch_keys(page, chunk), fetch_values(page, chunk);
+        if (chunk + stride < end) {
+            int64_t start = offset_of(next_page, chunk + stride) + lane * SIZE / 2;
+            prefetch_l2(keys + start, SIZE), prefetch_l2(values - slice + start, SIZE);
+        }
+
+        Head turns = Head::turns(frequencies, position, magnitude), heads[HEADS] = {}, norms[HEADS] = {};
+        if (real) await_previous_kernel();
+        UNROLL for (int n = 0; n < HEADS; n++) {
+            int i = n * WARPS + warp;
+            int head = i < TEAM ? first_head + min(i, team - 1) : kv_heads * (GROUP + i - TEAM) + kv_head;
+            if (real && i < TEAM + 2) heads[n] = Head::read(qkv + head * SIZE);
+            if (real && norm_of(i)) norms[n] = Head::read(norm_of(i));
+        }
+        uint64_t seen = splits > 1 && !threadIdx.x ? *(volatile uint64_t*)arrivals.word : 0;
+
+        UNROLL for (int n = 0; n < HEADS; n++) {
+            int i = n * WARPS + warp;
+            if (norm_of(i)) heads[n].normalise(norms[n], i < TEAM ? q_epsilon : k_epsilon);
+            if (i <= TEAM) heads[n].turn(turns, i < TEAM ? scale * LOG2_E : 1);
+            if (i < TEAM + 2) heads[n].write(fresh[i]);
+        }
+        if (splits > 1 && !threadIdx.x) arrivals.open(seen);
+        __syncthreads();
+
+        float sums[SLICE / 16][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
+        for (; chunk < end; chunk += stride) {
+            float scores[4] = {};
+            receive(my_keys, keys, fresh[TEAM], SIZE, real && !member && !slice);
+            score(scores, my_keys, fresh[min(lane % 8, TEAM - 1)]);
+            fetch_keys(next_page, chunk + stride);
+            int later_page = page_of(chunk + 2 * stride);
+            UNROLL for (int i = 0; i < 4; i++) {
+                int token = chunk * CHUNK + lane / 4 + i / 2 * 8;
+                if (token < oldest || token > position) scores[i] = -INFINITY;
+            }
+            UNROLL for (int c = 0; c < 2; c++) {
+                float best = fmaxf(top[c], warp_max<32, 4>(fmaxf(scores[c], scores[c + 2]))),
+                      decay = exp2_fast(top[c] - best);
+                scores[c] = exp2_fast(scores[c] - best), scores[c + 2] = exp2_fast(scores[c + 2] - best);
+                top[c] = best, mass[c] = mass[c] * decay + scores[c] + scores[c + 2];
+                UNROLL for (int n = 0; n < SLICE / 16; n++) sums[n][c] *= decay, sums[n][c + 2] *= decay;
+            }
+            receive(my_values, values, fresh[TEAM + 1] + slice, SLICE, real && !member);
+            mix(sums, my_values, scores);
+            fetch_values(next_page, chunk + stride);
+            page = next_page, next_page = later_page;
+            if (!real) break;
+        }
+        if (!real) await_rows<0>();
+        __syncwarp();
+        UNROLL for (int c = 0; c < 2; c++) {
+            float total = warp_sum<32, 4>(mass[c]);
+            if (lane % 4 * 2 + c >= TEAM) continue;
+            float* record = (float*)my_keys + (lane % 4 * 2 + c) * RECORD;
+            UNROLL for (int n = 0; n < SLICE / 8; n++) record[8 * n + lane / 4] = sums[n / 2][n % 2 * 2 + c];
+            if (lane < 4) *(float2*)(record + SLICE) = {top[c], total};
+        }
+        __syncthreads();
+
+        for (int i = 4 * threadIdx.x; i < team * SLICE; i += 4 * WARPS * 32) {
+            Partial all = merge<ceil_div(WARPS, 2)>((float*)memory + i / SLICE * RECORD, WARP_BYTES / 4, i % SLICE,
+                                                    min(WARPS, chunks));
+            float* record = parts + (split * TEAM + i / SLICE) * RECORD;
+            // So that the dry run goes through the merge as well.
+            asm volatile("" : "+f"(all.sum.x), "+f"(all.sum.y), "+f"(all.sum.z), "+f"(all.sum.w), "+f"(all.mass));
+            if (!real) continue;
+            if (splits == 1)
+                deliver(i, all);
+            else
+                *(float4*)(record + i % SLICE) = all.sum, *(float2*)(record + SLICE) = {all.top, all.mass};
+        }
+        if (real) break;
+        __syncthreads();
     }
     if (splits == 1) return;
     __syncthreads();
     if (!threadIdx.x) last_block = arrivals.arrive_last(splits);
     __syncthreads();
-    for (int i = 4 * threadIdx.x; i < team * SIZE && last_block; i += 4 * WARPS * 32)
-        deliver(i, merge<8>(parts + i / SIZE * RECORD, TEAM * RECORD, i % SIZE, splits));
+    for (int i = 4 * threadIdx.x; i < team * SLICE && last_block; i += 4 * WARPS * 32)
+        deliver(i, merge<8>(parts + i / SLICE * RECORD, TEAM * RECORD, i % SLICE, splits));
 }

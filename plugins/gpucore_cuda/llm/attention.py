@@ -9,6 +9,7 @@ from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel,
 
 _SIZES = (64, 128, 256)
 _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
+_SLICE, _FEW_BLOCKS = 64, 8  # fewer blocks than that each take a slice of the values
 _MAX_SPLITS = 64  # one block merges them all
 
 _last_positions: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()  # the address, for each cache
@@ -35,10 +36,10 @@ def on_tensor_cores(
     out: Tensor,
 ) -> None:
     _, kv_heads, _, size = cache.keys.shape
-    shape = {"SIZE": size, "GROUP": out.shape[1] // (kv_heads * size)}
+    shape = {"SIZE": size, "GROUP": out.shape[1] // (kv_heads * size), "INTERLEAVED": rope.interleaved}
     heads = (
         *(qkv, cache.keys, cache.values, kv_heads, batch.positions, batch.tables, batch.tables.shape[1]),
-        *(rope.frequencies, rope.interleaved, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)),
+        *(rope.frequencies, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)),
     )
     if out.size:
         (_tokens if batch.starts is None else _prompts)(heads, shape, cache, batch, window, out)
@@ -58,16 +59,20 @@ def _tokens(
     heads: tuple[Any, ...], shape: dict[str, int], cache: KVCache, batch: Batch, window: int, out: Tensor
 ) -> None:
     device, size, team = out.device, shape["SIZE"], min(shape["GROUP"], _TEAM)
-    # A block leaves room for the product before it and for the one after.
-    warp_bytes = 2 * _CHUNK * size * 2
-    warps = min(8 if size <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
     teams = cache.keys.shape[1] * ceil_div(shape["GROUP"], team)
+    width = _SLICE if len(out) * teams * size // _SLICE < _FEW_BLOCKS else size
+    teams *= size // width
+    # A block leaves room for the product before it and for the one after.
+    warp_bytes = _CHUNK * (size + width) * 2
+    warps = min(8 if width <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
     longest = min(batch.tables.shape[1] * PAGE, window + _CHUNK if window else 1 << 31)
     # Sequences of uneven length share the card better in smaller pieces.
     blocks = device.info.units * (1 if len(out) == 1 else 2)
     splits = max(1, min(blocks // (teams * len(out)), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
-    scratch = device.empty(len(out) * teams * (splits * team * (size + 4) + 4), name="attention splits")
-    variant(_attend_token, device, **shape, WARPS=warps, ASYNC=device.supports("async_copy"))(
+    scratch = device.empty(len(out) * teams * (splits * team * (width + 4) + 4), name="attention splits")
+    rehearse = len(out) == 1 and device.supports("cuda.dependent_launch")
+    method = {"ASYNC": device.supports("async_copy"), "REHEARSE": rehearse}
+    variant(_attend_token, device, **shape, **method, SLICE=width, WARPS=warps)(
         *(*heads, window, out, scratch, _settled(cache, batch)),
         grid=(teams, splits, len(out)),
         shared=warps * warp_bytes,

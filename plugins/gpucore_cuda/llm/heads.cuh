@@ -1,4 +1,5 @@
 // What both kinds of attention do with heads of SIZE: norm, rope and rounding, a warp a head; and reading the cache.
+// Rope pairs neighbours if INTERLEAVED, and otherwise the two halves of a head.
 #pragma once
 #include "warp.cuh"
 
@@ -10,15 +11,15 @@ struct Head {
     static constexpr int PAIRS = SIZE / 64;
     float2 pairs[PAIRS];
 
-    static METHOD int2 elements(int i, bool interleaved) {
+    static METHOD int2 elements(int i) {
         int pair = 32 * i + lane_index();
-        return interleaved ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + SIZE / 2};
+        return INTERLEAVED ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + SIZE / 2};
     }
 
-    static METHOD Head read(const float* from, bool interleaved) {
+    static METHOD Head read(const float* from) {
         Head head;
         UNROLL for (int i = 0; i < PAIRS; i++) {
-            int2 at = elements(i, interleaved);
+            int2 at = elements(i);
             head.pairs[i] = {from[at.x], from[at.y]};
         }
         return head;
@@ -50,9 +51,9 @@ struct Head {
         }
     }
 
-    METHOD void write(half* to, bool interleaved) const {
+    METHOD void write(half* to) const {
         UNROLL for (int i = 0; i < PAIRS; i++) {
-            int2 at = elements(i, interleaved);
+            int2 at = elements(i);
             store(to, at.x, pairs[i].x), store(to, at.y, pairs[i].y);
         }
     }
@@ -64,14 +65,15 @@ DEVICE int64_t cache_offset(int page, int kv_head, int kv_heads, int position) {
 }
 
 // THREADS threads copy ROWS keys or values into shared memory, as `swizzled`, with zeros after the first `filled`.
-template <int ROWS, int THREADS> DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
-    constexpr int ACROSS = SIZE / 8, AT_ONCE = THREADS / ACROSS;
+// Of each they take the first TAKEN elements.
+template <int ROWS, int THREADS, int TAKEN = SIZE> DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
+    constexpr int ACROSS = TAKEN / 8, AT_ONCE = THREADS / ACROSS;
     int first = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS;
     UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
         int row = first + down;
         if (ROWS % AT_ONCE && row >= ROWS) break;
         uint8_t* chunk = to + swizzled(first + down % 8, column, ROWS) + down / 8 * 1024;
-        const uint4* source = (const uint4*)from + threadIdx.x % THREADS + down * ACROSS;
+        const uint4* source = (const uint4*)from + (first * (SIZE / 8) + column) + down * (SIZE / 8);
 #if ASYNC && __CUDA_ARCH__ >= 800
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
                      "r"(row < filled ? 16 : 0)

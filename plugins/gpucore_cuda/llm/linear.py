@@ -10,7 +10,7 @@ from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_v
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
 
 _ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
-_PACES = (90, 110)  # cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache
+
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
@@ -74,7 +74,8 @@ def _in_vectors(x: Tensor, norm: Norm | None) -> bool:
 def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
     if _is_rms(norm):
-        join = variant(_join_branch, out.device, VECTORS=_in_vectors(branch if residual is None else residual, norm))
+        vectors = out.aligned and _in_vectors(branch if residual is None else residual, norm)
+        join = variant(_join_branch, out.device, VECTORS=vectors)
         join(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4)))
     elif residual is None:
         ops.norm(branch, norm, out=out)
@@ -98,9 +99,9 @@ def _multiply_vector(
     x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: _Ending, out: Tensor, plan: VectorPlan
 ) -> None:
     constants, matrices = _matrices(weights)
-    paces = _PACES if x.device.supports("cuda.dependent_launch") else (0, 0)
     variant(_matvec, x.device, **constants)(
-        *(x, x.size, *rms_arguments(norm), *matrices, *ending, out, plan.strips, plan.workers, plan.ring_bytes, *paces),
+        *(x, x.size, *rms_arguments(norm), *matrices, *ending, out),
+        *(plan.strips, plan.workers, plan.ring_bytes, *plan.paces),
         grid=plan.blocks,
         block=32 * plan.warps,
         shared=plan.shared,

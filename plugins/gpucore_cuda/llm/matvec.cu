@@ -14,11 +14,14 @@
 #include "matrices.cuh"
 #include "ring.cuh"
 
-constexpr int MAX_WORKERS = 16;
+constexpr int MAX_WORKERS = 16, MAX_WARPS = 20;
 constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
 
 // Exact for small numbers, in a fraction of an integer division's time.
 DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
+// As `uniform`, for a lane's own value. The compiler would put its work off until after the wait, where it counts.
+DEVICE int ahead_of_time(int value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
 
 DEVICE void prefetch_bulk(const void* start, int bytes) {
 #if COPY == BULK
@@ -38,45 +41,53 @@ struct Staging {
 
 template <class F> DEVICE Staging staging_for() { return {F::QUANTIZED, F::GROUPS == 1}; }
 
-// A warp stages a slab, of which each lane has four inputs.
-DEVICE void stage_slab(float4 v, Staging how, Staged& staged) {
-    int lane = lane_index(), run = lane / 8, quad = lane % 8;
-    float sum = warp_sum<4>((v.x + v.y) + (v.z + v.w)), other = shuffle_xor(sum, 4);
-    Headroom room(warp_max<8>(magnitude(v)));
+// A warp stages two slabs, of which each lane has eight inputs.
+DEVICE void stage_slabs(float4 a, float4 b, Staging how, Staged& staged) {
+    int run = lane_index() / 4 % 4, quarter = lane_index() % 4;
+    float sum = warp_sum<2>(sum_of(a) + sum_of(b)), other = shuffle_xor(sum, 2);
+    Headroom room(warp_max<4>(fmaxf(magnitude(a), magnitude(b))));
     if (how.quantized) {
         // The sum's lowest bits are the rounded integer plus 128, which carries so that both bytes can be signed.
         auto digits = [&](float x) { return __float_as_uint(fmaf(x, room.gain / 2, 0x1.8p23f + 128)); };
-        uint even = __byte_perm(digits(v.x), digits(v.z), 0x5140), odd = __byte_perm(digits(v.y), digits(v.w), 0x5140);
-        (&staged.parts[quad / 4 * 2][run].x)[quad % 4] = __byte_perm(even, odd, 0x5410) ^ 0x80808080;
-        (&staged.parts[quad / 4 * 2 + 1][run].x)[quad % 4] = __byte_perm(even, odd, 0x7632);
+        auto low_and_high = [&](float4 v) {
+            uint even = __byte_perm(digits(v.x), digits(v.z), 0x5140);
+            uint odd = __byte_perm(digits(v.y), digits(v.w), 0x5140);
+            return uint2{__byte_perm(even, odd, 0x5410) ^ 0x80808080, __byte_perm(even, odd, 0x7632)};
+        };
+        uint2 first = low_and_high(a), second = low_and_high(b);
+        ((uint2*)&staged.parts[quarter / 2 * 2][run])[quarter % 2] = {first.x, second.x};
+        ((uint2*)&staged.parts[quarter / 2 * 2 + 1][run])[quarter % 2] = {first.y, second.y};
         room.inverse *= 0x1p-23f; // so that a code counts as it does in float16
     } else {
-        v = v * room.gain;
-        ((uint2*)&staged.parts[quad / 2][run])[quad % 2] = {pair_of(v.x, v.y), pair_of(v.z, v.w)};
+        a = a * room.gain, b = b * room.gain;
+        staged.parts[quarter][run] = {pair_of(a.x, a.y), pair_of(a.z, a.w), pair_of(b.x, b.y), pair_of(b.z, b.w)};
     }
-    if (quad % 4 == 0) staged.groups[quad / 4][run] = {how.whole_runs ? sum + other : sum, room.inverse};
+    if (quarter % 2 == 0) staged.groups[quarter / 2][run] = {how.whole_runs ? sum + other : sum, room.inverse};
 }
 
-// Stages x times the norm's weight, a warp a slab, and gives this thread's share of sum(x * x).
+// Stages x times the norm's weight, and gives this thread's share of sum(x * x).
 template <bool NORMED>
 DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp, int warps) {
-    constexpr int AT_ONCE = NORMED ? 2 : 7;
+    constexpr int AT_ONCE = NORMED ? 1 : 4;
     int lane = lane_index(), slabs = ceil_div(inputs, SLAB);
     float squares = 0;
 #pragma unroll 1
-    for (int first = warp; first < slabs; first += AT_ONCE * warps) {
-        float4 values[AT_ONCE], weights[AT_ONCE];
+    for (int first = 2 * warp; first * SLAB < inputs; first += 2 * AT_ONCE * warps) {
+        float4 values[AT_ONCE][2], weights[AT_ONCE][2];
+        await_previous_kernel(); // as late as this, so that the addresses are ready by then
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int at = (first + i * warps) * 32 + lane;
-            values[i] = 4 * at < inputs ? x[at] : float4{};
-            if (NORMED) weights[i] = 4 * at < inputs ? norm[at] : float4{};
+            int at = (first + 2 * i * warps) * 32 + 2 * lane;
+            UNROLL for (int j = 0; j < 2; j++) {
+                values[i][j] = 4 * (at + j) < inputs ? (x + at)[j] : float4{};
+                if (NORMED) weights[i][j] = 4 * (at + j) < inputs ? (norm + at)[j] : float4{};
+            }
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int slab = first + i * warps;
-            if ((i == 1 || i == 2 || i == 4) && slab >= slabs) break; // those in between overlap their latencies
-            float4 v = values[i];
-            if (NORMED) squares += sum_of_squares(v), v = v * weights[i];
-            stage_slab(v, how, staged[min(slab, slabs)]); // one more takes what is past the end
+            int slab = first + 2 * i * warps;
+            if ((i == 1 || i == 2) && slab >= slabs) break; // the last two overlap their latencies
+            float4 a = values[i][0], b = values[i][1];
+            if (NORMED) squares += sum_of_squares(a) + sum_of_squares(b), a = a * weights[i][0], b = b * weights[i][1];
+            stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs)]); // one more takes what is past the end
         }
     }
     return squares;
@@ -117,10 +128,10 @@ DEVICE void multiply_slab(float (&totals)[2], const Run<F>& weights, const Stage
 }
 
 // Multiplies a warp's tiles, which start at `column`, and leaves two sums a row for each strip that they touch.
+// `partials` is this lane's place for the first.
 template <class F>
 DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged* staged, float* partials) {
     int lane = lane_index(), run = lane % 4;
-
     float totals[2] = {};
     uint4 b[2] = {};
     ring.bytes = F::BYTES;
@@ -133,10 +144,24 @@ DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged
 
         if (++column == across || ring.item == ring.count) {
             float total = (run / 2 ? totals[1] : totals[0]) + shuffle_xor(run / 2 ? totals[0] : totals[1], 2);
-            partials[lane / 4 * 2 + run / 2 * STRIP + run % 2] = total;
+            *partials = total;
             totals[0] = totals[1] = 0, column = 0, partials += 2 * STRIP;
         }
     }
+}
+
+// The sums that `count` warps left for one row.
+DEVICE float add_up(const float2* partials, int count) {
+    float2 sum = {};
+    auto add = [&](int first, int end) {
+        UNROLL for (int w = first; w < end; w++) {
+            float2 part = w < count ? partials[w * STRIP] : float2{};
+            sum.x += part.x, sum.y += part.y;
+        }
+    };
+    add(0, 4);
+    if (count > 4) add(4, MAX_WORKERS);
+    return sum.x + sum.y;
 }
 
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
@@ -152,7 +177,7 @@ KERNEL void __maxnreg__(56)
     SHARED volatile bool awake;
     uint began = clock();
     release_next_kernel();
-    if (!threadIdx.x) awake = false;
+    if (!threadIdx.x) awake = false, rms = 1;
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
@@ -186,7 +211,7 @@ KERNEL void __maxnreg__(56)
     // A thread ends one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
     struct Row {
         bool exists;
-        int column, first_warp, warps;
+        int column, first_partial, warps;
         float scale, up_scale;
     };
     auto row_at = [&](int i) {
@@ -194,14 +219,20 @@ KERNEL void __maxnreg__(56)
         bool exists = i < strips * STRIP && row < matrix.rows;
         return Row{exists,
                    matrix.first_column + row,
-                   first_warp,
+                   i + first_warp * STRIP,
                    quotient(tile + across - 1, each) + 1 - first_warp,
                    exists ? matrix.row_scales()[row] : 0,
                    exists && gated ? share.up.row_scales()[row] : 0};
     };
     Row row = row_at(threadIdx.x);
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
-    int strip = quotient(first, across), column = first - strip * across;
+    int strip = quotient(first, across), column = uniform(first - strip * across);
+    int place = lane / 4 * 2 + lane % 4 / 2 * STRIP + lane % 2; // among the sums that a warp leaves for a strip
+    int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place);
+    row.column = ahead_of_time(row.column), row.first_partial = ahead_of_time(row.first_partial);
+    row.warps = ahead_of_time(row.warps);
+    int up_partials = uniform((strips + team) * STRIP), block_rows = uniform(strips * STRIP);
+    ring.count = uniform(ring.count);
     Staging how = WITH_FORMAT(matrix.which, staging_for);
 
     int stagers = warps - (warps > MAX_WORKERS);
@@ -216,40 +247,36 @@ KERNEL void __maxnreg__(56)
     }
     __syncwarp();
 
-    await_previous_kernel();
+    if (warp < stagers && norm) squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
+    if (warp < stagers && !norm) stage<false>(x, norm, inputs, how, staged, warp, stagers);
+    await_previous_kernel(); // for warps with nothing to stage
     if (!threadIdx.x) awake = true;
     float addend = residual && row.exists ? residual[row.column] : 0;
     Ending ending(bias, activation, gated, row.column, rows0, row.exists);
-    if (warp < stagers && norm) squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
-    if (warp < stagers && !norm) stage<false>(x, norm, inputs, how, staged, warp, stagers);
     __syncthreads();
-    if (warp == warps - 1) {
-        float sum = 0;
-        for (int i = lane; norm && i < 32 * stagers; i += 32) sum += squares[i];
-        if (norm) sum = rsqrtf(__fdividef(warp_sum(sum), inputs) + epsilon);
-        if (!lane) rms = norm ? sum : 1;
+    if (norm && warp == warps - 1) {
+        float4 sums = {};
+        UNROLL for (int i = 0; i < MAX_WARPS / 4; i++) {
+            if (32 * i + lane < 8 * stagers) sums = sums + ((float4*)squares)[32 * i + lane];
+        }
+        float sum = warp_sum(sum_of(sums));
+        if (!lane) rms = rsqrtf(__fdividef(sum, inputs) + epsilon);
     }
-    WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged,
-                (float*)(partials + (side * strips + strip + warp) * STRIP));
+    WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged, (float*)partials + partial);
     __syncthreads();
 
-    for (int i = threadIdx.x; row.exists;) {
-        auto gather = [&](const float2* from) {
-            float2 sum = {};
-            for (int first = 0; first < row.warps; first += 8) {
-                UNROLL for (int w = first; w < first + 8; w++) {
-                    float2 part = w < row.warps ? from[i + (row.first_warp + w) * STRIP] : float2{};
-                    sum.x += part.x, sum.y += part.y;
-                }
-            }
-            return (sum.x + sum.y) * rms;
-        };
-        float product = gather(partials) * row.scale,
-              up = gated ? gather(partials + (strips + team) * STRIP) * row.up_scale : 0;
+    auto finish = [&] {
+        const float2* from = partials + row.first_partial;
+        float product = add_up(from, row.warps) * rms * row.scale;
+        float up = gated ? add_up(from + up_partials, row.warps) * rms * row.up_scale : 0;
         out[row.column] = ending(product, up, addend);
-        if ((i += blockDim.x) >= strips * STRIP) break;
-        row = row_at(i);
-        addend = residual && row.exists ? residual[row.column] : 0;
-        ending = Ending(bias, activation, gated, row.column, rows0, row.exists);
+    };
+    if (!row.exists) return;
+    finish();
+#pragma unroll 1
+    for (int i = threadIdx.x + blockDim.x; i < block_rows && (row = row_at(i)).exists; i += blockDim.x) {
+        addend = residual ? residual[row.column] : 0;
+        ending = Ending(bias, activation, gated, row.column, rows0, true);
+        finish();
     }
 }

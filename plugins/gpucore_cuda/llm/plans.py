@@ -14,6 +14,9 @@ AT_ONCE = 3  # weights in a launch
 _WARPS = 16  # the most that multiply in a block
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _STAGED_BYTES = 320  # of a slab in matvec.cu
+# Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache. A small share has time
+# to spare, and gains more by keeping out of the way.
+_PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (115, 115), 104 * 1024
 
 
 class Job(NamedTuple):
@@ -56,6 +59,7 @@ class VectorPlan(NamedTuple):
     strips: int  # of a block
     workers: int  # the warps that multiply
     ring_bytes: int  # of each
+    paces: tuple[int, int]
 
 
 @lru_cache(1024)
@@ -65,6 +69,9 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
     places = max(device.info.units * (1 if copies else 2), AT_ONCE)
     strips = next(n for n in itertools.count(ceil_div(job.shares(1), places)) if job.shares(n) <= places)
     tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
+    paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
+    if not device.supports("cuda.dependent_launch"):
+        paces = 0, 0
     for warps, least, most in _footprints(device, normed):
         for workers in range(min(_WARPS, max(4, tiles + tiles % 2)), 2, -2):
             partials, squares = ((strips << job.gated) + workers) * STRIP * 8, normed * warps * 32 * 4
@@ -72,7 +79,7 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
             depth = copies * min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= copies * min(2, needed):
                 shared = max(least, fixed + workers * depth * job.tile_bytes)
-                return VectorPlan(job.shares(strips), warps, shared, strips, workers, depth * job.tile_bytes)
+                return VectorPlan(job.shares(strips), warps, shared, strips, workers, depth * job.tile_bytes, paces)
     return None
 
 

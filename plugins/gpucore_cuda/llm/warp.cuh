@@ -41,6 +41,7 @@ DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 DEVICE float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 DEVICE float magnitude(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+DEVICE float sum_of(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 DEVICE float sum_of_squares(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; }
 
 constexpr float LOG2_E = 1.44269504f;
