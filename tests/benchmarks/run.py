@@ -18,7 +18,7 @@ from gpucore.cli.common import device_option, print_table
 
 HERE = Path(__file__).parent
 GROUPS = sorted(path.stem.removeprefix("bench_") for path in HERE.glob("bench_*.py"))
-sys.path.append(str(HERE.parent))  # for `support`
+sys.path += [str(HERE), str(HERE.parent)]  # for the groups, even under `python -P`, and for `support`
 
 
 def figure(value):
