@@ -87,7 +87,7 @@ def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, or 2 MiB, so that near sizes share blocks."""
     if nbytes <= 4096:
         return (nbytes + 255) & -256 or 256
-    step = 1 << min(nbytes.bit_length() - 5, 21)
+    step = 1 << nbytes.bit_length() - 5 if nbytes < 1 << 26 else 1 << 21
     return (nbytes + step - 1) & -step
 
 
@@ -187,8 +187,11 @@ class Pool:
 
     def _settle_now(self, _: object) -> None:
         if not self.lock.locked():  # the collector may have stopped this very thread inside the lock
-            with self.lock, contextlib.suppress(Error):
-                self._settle()
+            try:
+                with self.lock:
+                    self._settle()
+            except Error:  # contextlib.suppress would be a fifth of the cost of an allocation
+                pass
 
     def _settle(self) -> None:
         dropped, live = self._dropped, self._live

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from gpucore.core.errors import UnsupportedModel
+from gpucore.core.errors import InvalidArgument, UnsupportedModel
 from gpucore.formats.chat import ChatTemplate, Message
 from gpucore.formats.encoder import check_text
 from gpucore.formats.files import PathLike
@@ -71,6 +71,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, after: Sequence[int] = (), skip_special: bool = False) -> str:
         """The text of `ids`; bytes that are not UTF-8 become U+FFFD. The options are those of `stream`."""
+        if not isinstance(ids, Iterable):
+            raise InvalidArgument(f"decode takes a list of token ids, not {ids!r}")
         stream = self.stream(after=after, skip_special=skip_special)
         return "".join(map(stream.push, ids)) + stream.finish()
 

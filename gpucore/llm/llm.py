@@ -89,6 +89,8 @@ class LLM:
             raise InvalidArgument(
                 "template is a mapping of variables; to change the Jinja, set tokenizer.chat_template"
             )
+        if "messages" in (template or ()):
+            raise InvalidArgument("messages is chat's first argument, not a template variable")
         return self.generate(self.tokenizer.encode_chat(messages, **template or {}), **options)
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:

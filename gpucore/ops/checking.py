@@ -155,7 +155,7 @@ def _arguments(example: Example, *changes: Any) -> tuple[tuple[Any, ...], dict[s
 
 
 def _guarded(device: Device, spec: Spec) -> Tensor:
-    buffer = device.allocate(spec.dtype.nbytes(spec.shape) + 2 * GUARD, "checked tensor")
+    buffer = device.allocate(spec.nbytes + 2 * GUARD, "checked tensor")
     buffer.fill(POISON)
     return Tensor(buffer, spec.shape, spec.dtype, GUARD)
 

@@ -112,9 +112,12 @@ class Op:
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         # This runs for every call, so plain tensors take the shortest way through it.
-        key: list[Any] = [self, out.signature if type(out) is Tensor else signature(out)]
-        memory = out.buffer if type(out) is Tensor else None
-        suspect = memory is None or memory.lease is None or memory.lease.block.exported  # of overlapping an input
+        if type(out) is Tensor:
+            key: list[Any] = [self, out.signature]
+            memory = out.buffer
+            suspect = memory.lease is None or memory.lease.block.exported  # of overlapping an input
+        else:
+            key, memory, suspect = [self, out if out is None else signature(out)], None, True
         for arg in args:
             if type(arg) is Tensor:
                 key.append(arg.signature)
@@ -172,7 +175,7 @@ class Op:
     def allocate(self, device: Device, result: Spec | tuple[Spec, ...]) -> Any:
         if isinstance(result, tuple):
             return tuple(self.allocate(device, each) for each in result)
-        return Tensor(device.allocate(result.dtype.nbytes(result.shape), self.name), result.shape, result.dtype)
+        return Tensor(device.allocate(result.nbytes, self.name), result.shape, result.dtype)
 
     def _choose(self, call: Call) -> Choice:
         chosen, reasons = None, {}

@@ -1,6 +1,7 @@
 """An op's arguments: tensors and plain values, alone or within tuples and frozen attrs records."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -17,6 +18,10 @@ class Spec:
 
     shape: Shape = attrs.field(converter=shape_of)
     dtype: DType = attrs.field(converter=dtype_of)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.shape)
 
 
 def _is_record(value: Any) -> bool:

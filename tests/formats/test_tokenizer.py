@@ -127,6 +127,8 @@ def test_wrong_arguments(tokenizer):
     for token in (-1, 512, 1.0, "a"):
         with pytest.raises(InvalidArgument, match="0 to 511"):
             tokenizer.decode([token])
+    with pytest.raises(InvalidArgument, match="a list of token ids"):
+        tokenizer.decode(5)
     for stop in ("", ["a", 1], 5):
         with pytest.raises(InvalidArgument, match="stop"):
             tokenizer.stream(stop=stop)

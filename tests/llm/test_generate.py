@@ -114,6 +114,8 @@ def test_a_bad_request_is_refused_at_the_call(host_llm, prompt, options, message
 def test_a_template_in_place_of_its_variables_is_refused(host_llm):
     with pytest.raises(gpucore.InvalidArgument, match=r"set tokenizer\.chat_template"):
         host_llm.chat([{"role": "user", "content": "hi"}], template="{{ messages }}")
+    with pytest.raises(gpucore.InvalidArgument, match="not a template variable"):
+        host_llm.chat([{"role": "user", "content": "hi"}], template={"messages": []})
 
 
 def test_stop_strings_are_checked_and_kept_with_the_options():
