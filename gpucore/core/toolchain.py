@@ -21,8 +21,7 @@ class Toolchain(ABC):
     language: Language
     target: str  # such as "sm_90"
     version: str  # of the compiler, with any option that changes its output
-    prelude: str = ""  # source put before the common header
-    warp_width: int = 1
+    prelude: str = ""  # source put before the common header; it may define WARP, the threads that run in step
     compatible: tuple[str, ...] = ()  # other targets whose binaries also run here, best first
     forward: str | None = None  # a target whose binaries also run on hardware newer than this
 

@@ -14,7 +14,6 @@ class Nvrtc(Toolchain):
     """Builds machine code for "sm_90", or for "compute_90" PTX that the driver finishes on that card or a later one."""
 
     language = "cuda"
-    warp_width = 32
 
     def __init__(self, target: str) -> None:
         if not (match := _TARGET.fullmatch(target)):

@@ -18,7 +18,7 @@ class OpenclCompiler(Toolchain):
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
             level = device.compute_capability_major_nv * 100 + device.compute_capability_minor_nv * 10
-            self.warp_width, self.prelude = 32, f"#define WARP 32\n#define HAS_PTX {level}"
+            self.prelude = f"#define WARP 32\n#define HAS_PTX {level}"
 
     def compile(self, source: str, options: tuple[str, ...]) -> bytes:
         program = self._build(cl._cl._Program(self.context, source), options)
