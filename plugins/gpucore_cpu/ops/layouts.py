@@ -30,6 +30,7 @@ FLOAT_RECORD = Record(16, 16)
 # for both together. With one scale for all 32, the outliers of real models cost twice the error.
 QUANTIZED_RECORD = Record(32, 16)
 SCALES, SUMS, SCALED_SUMS, SCALED_TOTAL = 8, 10, 12, 14
+_RECORDS_AHEAD = 1024  # words
 
 
 @attrs.frozen(cache_hash=True)
@@ -62,6 +63,8 @@ class Floats:
         # One column a step: given more, LLVM loads too early and runs out of registers.
         values = widen(simd.load(simd.cast(panel, self._stored) + step * self.width, self.width), self.dtype)
         at = records + (step & -self.record.columns) * len(sums.rows) + (step & self.record.columns - 1)
+        if len(sums.rows) > 1:  # another core wrote some of the records, and a block's lines are all needed at once
+            simd.prefetch(records + step * len(sums.rows) + _RECORDS_AHEAD)
         return simd.fma(values, simd.load(at, 1, len(sums.rows), self.record.words), sums)
 
     def copy_row(self, target: Pointer, panel: Pointer, step: Tile, lane: Tile, scale: Tile) -> None:

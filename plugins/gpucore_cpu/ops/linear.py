@@ -18,6 +18,8 @@ from gpucore_cpu.ops.norm import norm_step
 _BATCH_BYTES = 256 << 10  # of the tokens that go through one panel after another, and so stay in the L2 cache
 _INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, and a large gate multiplies that
 _CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that starting a new run of reads is cheap
+# Up to so many tokens, and bytes of weights for each thread, evening out the work costs more than it saves.
+_FEW_TOKENS, _SMALL_SHARE = 128, 2 << 20
 _NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
 
 
@@ -55,7 +57,7 @@ def by_panels(
     target, added = (early, None) if branch_norm else (out, residual)
     ending = _Ending(optional(None), activations.NAMES.index(activation), optional(None), optional(added), target)
     products: list[Step] = []
-    column, grain = 0, _grain(weights, gated) if all(each.height >= len(x) for each in arranged.values()) else 1
+    column, grain = 0, _grain(weights, gated, len(x), list(arranged.values()))
     for weight, layout in zip(weights, layouts, strict=True):
         own = ending._replace(
             bias=optional(bias if bias is None or not column else bias[column:]), column=0 if gated else column
@@ -85,12 +87,21 @@ def _height(heights: tuple[int, ...], tokens: int) -> int:
     return min(heights, key=lambda height: ceil_div(tokens, height) * (height + 1))
 
 
-def _grain(weights: tuple[ops.Weight, ...], gated: bool) -> int:
-    """When reading the weights is all the work, each thread should read its share in a few long runs."""
+def _batch(x: Arranged) -> int:
+    return max(_BATCH_BYTES // (4 * x.words * x.height + 1), 4) * x.height
+
+
+def _grain(weights: tuple[ops.Weight, ...], gated: bool, tokens: int, inputs: list[Arranged]) -> int:
+    """Nothing fetches the first panel of a run ahead. So unless the work hides that wait, runs should be long."""
     panels = [weight.parts[0] for weight in weights]
     nbytes, items = sum(each.nbytes for each in panels), sum(map(len, panels)) // (1 + gated)
     least, most = (size * items // (nbytes + 1) for size in _CLAIM_BYTES)
-    return int(max(least, min(ceil_div(items, thread_count()), most)))
+    share: int = ceil_div(items, thread_count())
+    if all(tokens <= each.height for each in inputs):  # reading the weights is all the work
+        return int(max(least, min(share, most)))
+    # Past two batches, threads start on claims larger than a share, and what is left would not divide evenly.
+    few = min(_FEW_TOKENS, *(2 * _batch(each) for each in inputs))
+    return share if tokens <= few and nbytes <= _SMALL_SHARE * thread_count() else 1
 
 
 class _Matrix(NamedTuple):
@@ -121,10 +132,9 @@ class _Ending(NamedTuple):
 def _product(
     weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...], grain: int
 ) -> Step:
-    panels, words = weight.parts[0], x.words
-    batch = max(_BATCH_BYTES // (4 * words * x.height + 1), 4) * x.height
+    panels, batch = weight.parts[0], _batch(x)
     matrix = _Matrix(panels, panels.shape[1], *weight.shape)
-    tokens = _Tokens(x.records, words, shape[0], batch)
+    tokens = _Tokens(x.records, x.words, shape[0], batch)
     items = ceil_div(tokens.total, batch) * len(panels)
     return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1], grain=grain)
 
