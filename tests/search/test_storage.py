@@ -1,5 +1,6 @@
 import errno
 import os
+import zlib
 
 import numpy as np
 import pytest
@@ -84,3 +85,15 @@ def test_what_names_no_file_is_refused():
         Index.load(None, "cpu")
     with pytest.raises(gpucore.FileFormat, match="No such"):
         Index.load("~no such user/rows.index", "cpu")
+
+
+def test_version_1_as_documented_stays_readable(tmp_path):
+    """Written without our writer, so that a change to both reader and writer cannot strand stored files."""
+    save_file = pytest.importorskip("safetensors.numpy").save_file
+    ids, vectors = np.int64([1, 4]), np.float32([[0, 2], [3, 0]])
+    checksum = np.uint32([zlib.crc32(b'["dot", "6", 2, 2]' + ids.tobytes() + vectors.tobytes())])
+    metadata = {"format": "gpucore.search.Index", "version": "1", "metric": "dot", "next_id": "6"}
+    save_file({"ids": ids, "vectors": vectors, "checksum": checksum}, tmp_path / "first.index", metadata)
+    index = Index.load(tmp_path / "first.index", "cpu")
+    assert [part.tolist() for part in index.search([1, 1])] == [[3, 2], [4, 1]]
+    assert index.next_id == 6
