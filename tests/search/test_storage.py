@@ -89,7 +89,6 @@ def test_what_names_no_file_is_refused():
 
 def test_version_1_as_documented_stays_readable(tmp_path):
     """Written without our writer, so that a change to both reader and writer cannot strand stored files."""
-    save_file = pytest.importorskip("safetensors.numpy").save_file
     ids, vectors = np.int64([1, 4]), np.float32([[0, 2], [3, 0]])
     checksum = np.uint32([zlib.crc32(b'["dot", "6", 2, 2]' + ids.tobytes() + vectors.tobytes())])
     metadata = {"format": "gpucore.search.Index", "version": "1", "metric": "dot", "next_id": "6"}
