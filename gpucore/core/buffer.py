@@ -8,7 +8,7 @@ import numpy as np
 
 from gpucore.core.driver import Handle
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import CopyFailed, InvalidArgument, InvalidBuffer
+from gpucore.core.errors import CopyFailed, InvalidArgument, InvalidBuffer, NotResident
 from gpucore.core.pool import Lease
 from gpucore.core.staging import STAGED
 
@@ -47,6 +47,13 @@ class Buffer:
         if lease is None:
             raise InvalidBuffer(f"{self.name} ({self.nbytes} bytes on {self.device.id}) was used after it was freed")
         return lease
+
+    def check_residency(self, owner: str) -> None:
+        """Raise NotResident, naming `owner`, unless the driver says that this is the device's own memory."""
+        device = self.device
+        if not (self.valid and device.call(device.raw_resident, self.handle)):
+            device.check()
+            raise NotResident(f"{self.name} of {owner} is not in the memory of {device.id}")
 
     def write(self, data: Any, offset: int = 0, *, wait: bool = True) -> None:
         """Copy the bytes of `data` here.

@@ -11,7 +11,7 @@ import numpy as np
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
-from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument, NotInitialized, NotResident, suggest
+from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument, NotInitialized, suggest
 from gpucore.core.features import Feature
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description, Normalize, describe
@@ -131,10 +131,8 @@ class Embedder:
 
     def check_residency(self) -> None:
         """Raise NotResident unless the driver says that every weight is in the device's own memory."""
-        for buffer in (tensor.buffer for tensor in self._weights()):
-            if not (buffer.valid and self.device.call(self.device.raw_resident, buffer.handle)):
-                self.device.check()
-                raise NotResident(f"{buffer.name} of {self.name} is not in the memory of {self.device.id}")
+        for tensor in self._weights():
+            tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
         """Free its memory. Dropping it does the same."""

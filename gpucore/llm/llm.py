@@ -10,7 +10,7 @@ import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument, NotResident
+from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
@@ -128,9 +128,7 @@ class LLM:
     def check_residency(self) -> None:
         """Raise NotResident unless the driver says that the weights and the cache are in the device's own memory."""
         for tensor in _tensors(self._engine.scheduler.runner.workspace):
-            if not (tensor.buffer.valid and self.device.call(self.device.raw_resident, tensor.buffer.handle)):
-                self.device.check()
-                raise NotResident(f"{tensor.buffer.name} of {self.name} is not in the memory of {self.device.id}")
+            tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
         """Free its memory, and fail any unfinished generation. Dropping it and its generations frees it too."""
