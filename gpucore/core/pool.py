@@ -87,7 +87,7 @@ def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, or 2 MiB, so that near sizes share blocks."""
     if nbytes <= 4096:
         return (nbytes + 255) & -256 or 256
-    step = 1 << nbytes.bit_length() - 5 if nbytes < 1 << 26 else 1 << 21
+    step = 1 << min(nbytes.bit_length() - 5, 21)
     return (nbytes + step - 1) & -step
 
 

@@ -56,11 +56,11 @@ class Tensor:
         self.buffer, self.shape, self.dtype, self.offset = buffer, shape, dtype, offset
         self.device: Device = buffer.device
         self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize if dtype.block == 1 else dtype.nbytes(shape)
+        self.nbytes = dtype.nbytes(shape)
         if not 0 <= offset <= buffer.nbytes - self.nbytes:
             raise ShapeMismatch(f"{dtype}{list(shape)} at offset {offset} does not fit in {buffer.nbytes} bytes")
-        misalignment = ((buffer.lease or buffer.hold()).block.address + offset) & 15
-        if misalignment and misalignment % dtype.storage.itemsize:
+        misalignment = (buffer.hold().block.address + offset) & 15
+        if misalignment % dtype.storage.itemsize:
             raise InvalidArgument(f"{dtype} elements cannot start at offset {offset}")
         self.signature = (shape, dtype, misalignment, self.device)  # all that an op's dispatch may depend on
 
