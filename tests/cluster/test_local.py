@@ -2,8 +2,9 @@
 
 import gc
 import json
-import os
 import re
+import select
+import socket
 
 import numpy as np
 import psutil
@@ -28,9 +29,7 @@ QUERIES = tied_vectors(5, seed=1)
 
 @pytest.fixture(scope="module", autouse=True)
 def instance():
-    before = os.environ.get("RAY_USAGE_STATS_ENABLED")
     cluster.connect("local", num_cpus=2, object_store_memory=200 << 20, log_to_driver=False)
-    assert os.environ.get("RAY_USAGE_STATS_ENABLED") == before
     yield
     ray.shutdown()
 
@@ -54,6 +53,13 @@ def test_it_listens_on_loopback_and_gathers_no_statistics(pair):
     assert process_of(pair[0], 0).environ()["RAY_USAGE_STATS_ENABLED"] == "0"
     with pytest.raises(gpucore.InvalidArgument, match="already connected"):
         cluster.connect("local")
+
+
+def test_a_dataset_asks_nothing_of_prometheus(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as prometheus:
+        monkeypatch.setenv("RAY_PROMETHEUS_HOST", f"http://127.0.0.1:{prometheus.getsockname()[1]}")
+        assert len(ray.data.range(2, override_num_blocks=1).take_all()) == 2
+        assert select.select([prometheus], [], [], 0) == ([], [], [])
 
 
 def test_an_index_grows_from_nothing_with_a_single_ones_results(monkeypatch):

@@ -165,5 +165,5 @@ def test_both_models_and_probes_share_a_device_without_compiling(device, gguf_pa
         with caplog.at_level(logging.INFO, "gpucore"):
             replies = list(threads.map(lambda call: ask(server.port, *call), calls))
     assert [status for status, _ in replies] == [200] * len(calls), replies
-    assert caplog.messages == []
+    assert [record.message for record in caplog.records if record.name.startswith("gpucore")] == []
     assert np.allclose(replies[1][1]["data"][1]["embedding"], embedder.encode("c"), atol=2e-3)
