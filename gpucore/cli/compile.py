@@ -8,18 +8,19 @@ import click
 from gpucore import registry
 from gpucore.cli.common import json_option, print_json, progress
 from gpucore.compiler import ahead
-from gpucore.compiler.bundle import save_bundle
+from gpucore.compiler.bundle import write_bundle
 from gpucore.compiler.source import PORTABLE_KERNELS
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.files import as_path, replacing
 from gpucore.core.units import format_size
 
 
 @click.command("compile")
-@click.argument("files", nargs=-1, type=Path)
+@click.argument("files", nargs=-1, type=as_path)
 @click.option("--arch", required=True, metavar="TARGETS", help="Such as sm_80,sm_90.")
-@click.option("-o", "--output", type=Path, default="kernels.zip", show_default=True, help="The bundle to write.")
+@click.option("-o", "--output", type=as_path, default="kernels.zip", show_default=True, help="The bundle to write.")
 @click.option("-D", "defines", multiple=True, metavar="NAME=VALUE", help="A constant. Repeatable.")
-@click.option("-I", "include_dirs", multiple=True, type=Path, help="A folder for #include. Repeatable.")
+@click.option("-I", "include_dirs", multiple=True, type=as_path, help="A folder for #include. Repeatable.")
 @click.option("--option", "options", multiple=True, help="An option for the compiler. Repeatable.")
 @click.option("--backend", default="cuda", show_default=True, help="Whose compiler to use.")
 @json_option
@@ -46,8 +47,8 @@ def command(
     )
     if not jobs:
         raise InvalidArgument(f"none of these kernels is written for --arch {arch!r}")
-    with progress("Compiling", len(jobs)) as advance:
-        save_bundle(output, ahead.build(jobs, advance))
+    with replacing(output) as file, progress("Compiling", len(jobs)) as advance:
+        write_bundle(file, ahead.build(jobs, advance))
 
     counts, size = Counter(target for _, target in jobs), output.stat().st_size
     if as_json:

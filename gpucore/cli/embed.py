@@ -10,8 +10,8 @@ import numpy as np
 
 from gpucore.cli.common import device_option, dtype_option, json_option, print_json, progress
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.files import as_path, replacing
 from gpucore.embedding import Embedder
-from gpucore.formats.files import as_path, replacing
 from gpucore.formats.texts import grouped, read_texts
 
 _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that are held in memory

@@ -8,7 +8,7 @@ import numpy as np
 from gpucore.cli.common import device_option, json_option, print_json, print_table, progress
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
-from gpucore.formats.files import as_path
+from gpucore.core.files import as_path
 from gpucore.ops.scoring import METRICS
 from gpucore.search import Index
 from gpucore.search.storage import looks_saved

@@ -6,9 +6,9 @@ import attrs
 import click
 
 from gpucore.cli.common import device_option, dtype_option, json_option, print_json
+from gpucore.core.files import as_path
 from gpucore.embedding import Golden, validate
 from gpucore.embedding.validation import MIN_COSINE
-from gpucore.formats.files import as_path
 
 
 @click.command("validate")

@@ -11,7 +11,8 @@ import attrs
 from attrs.validators import deep_iterable, ge, in_, instance_of, matches_re
 
 from gpucore.core.errors import FileFormat
-from gpucore.formats.files import read_json, replacing
+from gpucore.core.files import replacing
+from gpucore.formats.files import read_json
 from gpucore.ops.scoring import METRICS
 
 FILE = "index.json"

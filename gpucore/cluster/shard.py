@@ -8,7 +8,7 @@ import numpy as np
 from gpucore.cluster.ledger import FILE, Ledger, base_file, change_file
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat
-from gpucore.formats.files import replacing
+from gpucore.core.files import replacing
 from gpucore.registry import pick
 from gpucore.search import Index
 

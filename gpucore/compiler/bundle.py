@@ -1,13 +1,12 @@
 """Binaries built ahead of time: a zip file with one member for each program and target."""
 
-import io
 import os
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
+from typing import BinaryIO
 
-from gpucore.compiler.cache import write_whole
 from gpucore.core.errors import FileFormat
+from gpucore.core.files import as_path
 from gpucore.core.toolchain import Toolchain
 
 _FORMAT = b"gpucore bundle 1"
@@ -20,7 +19,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
     import zlib
 
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(as_path(path)) as archive:
             if archive.comment != _FORMAT:
                 raise zipfile.BadZipFile("it is of another kind, or from a later gpucore")
             _binaries.update({name: archive.read(name) for name in archive.namelist()})
@@ -28,17 +27,13 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
         raise FileFormat(f"cannot read the kernel bundle {path}: {error}; make it with `gpucore compile`") from error
 
 
-def save_bundle(path: Path, binaries: Mapping[tuple[str, str], bytes]) -> None:
+def write_bundle(file: BinaryIO, binaries: Mapping[tuple[str, str], bytes]) -> None:
     import zipfile
 
-    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.comment = _FORMAT
         for (key, target), binary in sorted(binaries.items()):
             archive.writestr(f"{key}/{target}", binary)
-    try:
-        write_whole(path, content.getvalue())
-    except OSError as error:
-        raise FileFormat(f"cannot write {path}: {error.strerror}") from error
 
 
 def find(key: str, toolchain: Toolchain) -> bytes | None:

@@ -5,6 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from gpucore.core.errors import FileFormat
+from gpucore.core.files import DRAFT, as_path, replacing
 from gpucore.core.units import parse_size
 
 DEFAULT_SIZE = "512MiB"
@@ -14,7 +16,7 @@ _DIGEST = hashlib.sha256().digest_size
 def cache_dir() -> Path:
     """Where gpucore keeps what it can rebuild."""
     if chosen := os.environ.get("GPUCORE_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return as_path(chosen)
     import platformdirs
 
     return platformdirs.user_cache_path("gpucore")
@@ -42,20 +44,11 @@ def store(key: str, binary: bytes) -> None:
     """Keep `binary` if the disk allows: a cache that cannot be written only costs time."""
     folder = cache_dir() / "kernels"
     limit = parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, FileFormat):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_whole(folder / key, _checksum(key, binary) + binary)
+        with replacing(folder / key) as file:
+            file.write(_checksum(key, binary) + binary)
         _prune(folder, limit)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Others see the old file or the new one, never a part."""
-    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _checksum(key: str, binary: bytes) -> bytes:
@@ -64,7 +57,8 @@ def _checksum(key: str, binary: bytes) -> bytes:
 
 def _prune(folder: Path, limit: int) -> None:
     # Only names that we made: the user may have pointed the cache at a folder with files of their own.
-    entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 2 * _DIGEST + "*")]
+    patterns = "[0-9a-f]" * 2 * _DIGEST, DRAFT.format("*")
+    entries = [(path.stat(), path) for pattern in patterns for path in folder.glob(pattern)]
     excess = sum(status.st_size for status, _ in entries) - limit
     for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
         if excess <= 0:

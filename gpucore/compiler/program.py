@@ -11,6 +11,7 @@ from gpucore.compiler import bundle, cache
 from gpucore.compiler.signature import adapt
 from gpucore.compiler.source import Source, common_header, relabel
 from gpucore.core.errors import CompileFailed, FeatureNotSupported, FileFormat
+from gpucore.core.files import as_path
 from gpucore.core.toolchain import Toolchain
 
 _DIALECTS = {"cuda": "CUDA C++", "opencl": "OpenCL C"}
@@ -46,7 +47,7 @@ class Program:
                 "pick another device, or write it in the portable subset"
             )
         if log := os.environ.get("GPUCORE_KERNEL_LOG"):
-            self.record(Path(log))
+            self.record(as_path(log))
         return bundle.find(self.key(toolchain), toolchain) or self.build(toolchain)
 
     def record(self, log: Path) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import gpucore_kernels
 from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import CompileFailed, FileFormat, InvalidArgument
+from gpucore.core.files import as_path
 from gpucore.core.toolchain import Language
 
 Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -49,7 +50,7 @@ class Source:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], include_dirs: Folders = ()) -> Self:
-        path = Path(path)
+        path = as_path(path)
         return cls.from_string(_read(path), [path.parent, *_paths(include_dirs)], path.name)
 
     @property
@@ -130,7 +131,7 @@ def _c_value(name: str, value: Any) -> str:
 
 
 def _paths(folders: Folders) -> list[Path]:
-    return [Path(folders)] if isinstance(folders, str | os.PathLike) else [*map(Path, folders)]
+    return [as_path(folders)] if isinstance(folders, str | os.PathLike) else [*map(as_path, folders)]
 
 
 def _read(path: Path) -> str:

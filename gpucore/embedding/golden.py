@@ -11,10 +11,11 @@ import psutil
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat
 from gpucore.core.features import Feature
+from gpucore.core.files import as_path, replacing
 from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
 from gpucore.embedding.embedder import Embedder
-from gpucore.formats.files import PathLike, as_path, read_json, replacing
+from gpucore.formats.files import PathLike, read_json
 
 
 def _story(sentences: int) -> str:

@@ -6,15 +6,15 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import attrs
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import Error, FeatureNotSupported, FileFormat, InvalidArgument
+from gpucore.core.errors import FeatureNotSupported, FileFormat
+from gpucore.core.files import as_path
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -31,13 +31,6 @@ def require(module: str, extra: str = "models") -> ModuleType:
             f"this needs the package {error.name}, which comes with gpucore's `{extra}` extra; "
             f"in gpucore's source folder, run: pip install '.[{extra}]'"
         ) from error
-
-
-def as_path(name: PathLike) -> Path:
-    """With `~` expanded, which a shell does not do in `--output=~/file`."""
-    if not isinstance(name, str | os.PathLike):
-        raise InvalidArgument(f"a file is named by a path or a string, not by {type(name).__name__}")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
 @attrs.frozen
@@ -130,30 +123,6 @@ def read_json(path: Path) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise FileFormat(f"{path} is not valid JSON: {error}") from error
-
-
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete. After any failure, `path` is as it was."""
-    target = Path(os.path.realpath(as_path(path)))
-    if target.exists() and not target.is_file():
-        raise FileFormat(f"{path} cannot be written: it is not a regular file")
-    draft = target.with_name(f".{os.urandom(8).hex()}.part")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except Error:
-        raise
-    except OSError as error:
-        raise FileFormat(f"{path} cannot be written: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _hub_file(repo: str, name: str) -> Path | None:

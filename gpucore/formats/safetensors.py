@@ -13,8 +13,9 @@ import numpy as np
 from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, FileFormat, InvalidArgument, ShapeMismatch
+from gpucore.core.files import as_path, replacing
 from gpucore.core.tensor import Shape, shape_of
-from gpucore.formats.files import PathLike, as_path, check_size, map_file, read_into, replacing
+from gpucore.formats.files import PathLike, check_size, map_file, read_into
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_RANK, _MAX_SIZE = 32, 1 << 48

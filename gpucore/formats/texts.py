@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gpucore.core.errors import FileFormat, InvalidArgument, suggest
+from gpucore.core.files import as_path
 from gpucore.formats.encoder import check_text
-from gpucore.formats.files import PathLike, as_path
+from gpucore.formats.files import PathLike
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _UNDECODED = re.compile("[\udc80-\udcff]")

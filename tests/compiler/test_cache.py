@@ -7,6 +7,7 @@ import gpucore
 from gpucore import Kernel
 from gpucore.cli import main
 from gpucore.compiler import ahead, bundle, cache
+from gpucore.core.files import DRAFT
 from gpucore.plugin import Toolchain
 
 
@@ -69,10 +70,12 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own(folder, monkeypa
     cache.store(first, bytes(1000))
     (stranger := folder / "cache" / "kernels" / "notes.txt").write_bytes(bytes(9000))
     cache.store(second, bytes(1000))
-    os.utime(stranger.with_name(second), (1, 1))
+    (abandoned := stranger.with_name(DRAFT.format("0"))).write_bytes(bytes(1000))
+    for old in (stranger.with_name(second), abandoned):
+        os.utime(old, (1, 1))
     cache.store(third, bytes(1000))
     assert [bool(cache.fetch(key)) for key in (first, second, third)] == [True, False, True]
-    assert stranger.exists()
+    assert stranger.exists() and not abandoned.exists()
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch):
@@ -127,9 +130,19 @@ def test_bad_requests_to_compile_say_why_and_lose_nothing(folder):
     assert "not a CUDA target" in compile_command(source, "--arch", "hopper").output
     assert "none of these" in compile_command(source, "--arch", "sm_75").output
     assert "overwrite" in compile_command(source, "--arch", "sm_90", "-o", source).output
-    assert "cannot write" in compile_command(source, "--arch", "sm_90", "-o", folder / "no" / "k.zip").output
+    assert "cannot be written" in compile_command(source, "--arch", "sm_90", "-o", folder / "no" / "k.zip").output
     with pytest.raises(gpucore.FileFormat, match=r"b\.cu"):
         gpucore.load_bundle(source)
+
+
+def test_a_bundle_follows_a_link_and_takes_the_place_of_no_pipe(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    (folder / "link").symlink_to("k.zip")
+    os.mkfifo(folder / "pipe")
+    assert compile_command("~/b.cu", "--arch", "sm_90", "--output=~/link").exit_code == 0
+    gpucore.load_bundle("~/k.zip")
+    assert "not a regular file" in compile_command("~/b.cu", "--arch", "sm_90", "-o", folder / "pipe").output
+    assert (folder / "pipe").is_fifo()
 
 
 def test_numbers_on_the_command_line_mean_what_they_do_in_python(folder):
