@@ -18,7 +18,7 @@ from gpucore.registry import devices, pick
 def command(device: str | None, size: str | None, as_json: bool) -> None:
     """Time gpucore on each device, beside limits that are measured on the same device. Every result is checked.
 
-    Run it on an idle machine: other work lowers the limits too, and can put a share over 100%.
+    Run it on an idle machine: other work lowers the limits too. A job that beats its limit gets no share.
     """
     reports, errors = [], []
     for info in devices(device) or [pick(device).info]:  # with none, `pick` says why
@@ -35,7 +35,7 @@ def command(device: str | None, size: str | None, as_json: bool) -> None:
                 advance(1)
         if not as_json:
             click.secho(f"\n{info.id}, {info.name}", bold=True)
-            print_table(("job", "speed", "limit", "share"), map(_cells, figures))
+            print_table(("job", "speed", "limit", "share", "the limit is"), map(_cells, figures))
             for name, failure in failures.items():
                 click.echo(f"{name} failed: {failure}")
         records = [attrs.asdict(figure) | {"share": figure.share} for figure in figures]
@@ -50,5 +50,7 @@ def _cells(figure: Figure) -> tuple[str, ...]:
     def shown(value: float) -> str:
         return f"{value:,.0f} {figure.unit}" if value >= 100 else f"{value:.3g} {figure.unit}"
 
-    against = ("", "") if figure.limit is None else (shown(figure.limit), f"{figure.share:.0%}")
-    return figure.job, shown(figure.value), *against
+    if figure.limit is None:
+        return figure.job, shown(figure.value), "", "", figure.limited_by
+    share = "beaten" if figure.share is None else f"{figure.share:.0%}"
+    return figure.job, shown(figure.value), shown(figure.limit), share, figure.limited_by

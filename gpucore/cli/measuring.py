@@ -1,42 +1,29 @@
-"""The jobs of `gpucore bench`: what a device's hardware allows, and what gpucore makes of it."""
+"""The jobs of `gpucore bench`: what gpucore makes of a device, each beside what limits it."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
 
 from gpucore import ops
-from gpucore.compiler.kernel import Kernel
+from gpucore.cli import limits
+from gpucore.cli.stopwatch import expect, expect_close, fastest, noise
 from gpucore.core import dtypes, quants
 from gpucore.core.device import Device
-from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument, ValidationFailed
+from gpucore.core.dtypes import Array, DType
+from gpucore.core.errors import InvalidArgument
 from gpucore.core.features import Feature
 from gpucore.core.info import DeviceInfo
 from gpucore.core.tensor import Tensor
-from gpucore.core.units import parse_size
+from gpucore.core.units import format_size, parse_size
 from gpucore.registry import pick
 from gpucore.search import Index
 
 _WIDTH, _VECTOR = 4096, 384  # of a weight matrix, and of a vector to search for
 _SMALLEST = 1 << 20
-_ROUNDS, _PATIENCE = 20, 0.4  # the most calls that one figure takes, and about the most seconds
 _PROMPT = 256  # tokens
-
-# Each thread reads 8 pieces of 16 bytes, a whole grid apart, and keeps the largest word.
-_READ = """
-KERNEL void read_all(GLOBAL const int4* pieces, GLOBAL int* largest, int threads) {
-    int thread = blockIdx.x * blockDim.x + threadIdx.x, most = 0;
-    if (thread >= threads) return;
-    for (int step = 0; step < 8; step++) {
-        int4 piece = pieces[step * threads + thread];
-        most = max(max(most, max(piece.x, piece.y)), max(piece.z, piece.w));
-    }
-    if (most == 0x7fffffff) *largest = most;
-}"""
+_LAUNCHES = 200
 
 
 @attrs.frozen
@@ -45,133 +32,127 @@ class Figure:
     value: float
     unit: str
     limit: float | None = None  # in the same unit
+    limited_by: str = ""  # what was measured for the limit, or why nothing was
 
     @property
     def share(self) -> float | None:
-        return self.limit and self.value / self.limit
+        """None if the job beat what was measured, since the true limit is then unknown."""
+        return self.value / self.limit if self.limit and self.value <= self.limit else None
 
 
 class Measurements:
     """The jobs for one device."""
 
     def __init__(self, info: DeviceInfo, size: str | None) -> None:
-        self._info, self._on_cpu, self._rng = info, info.kind == "cpu", np.random.default_rng(0)
+        self._info, self._on_cpu = info, info.kind == "cpu"
         usual = min(256 << 20 if self._on_cpu else 1 << 30, info.memory // 8)
         self._size = (usual if size is None else parse_size(size)) // _SMALLEST * _SMALLEST
         if not _SMALLEST <= self._size <= 8 << 30:
             raise InvalidArgument(f"the size must be from 1MiB to 8GiB, not {size}")
         self._bandwidth: float | None = None  # GB/s
+        self._arithmetic: tuple[float | None, str] = None, ""  # GFLOP/s, and what gave them
 
     @functools.cached_property
     def _device(self) -> Device:
         return pick(self._info.id)
 
     def memory(self) -> Iterator[Figure]:
-        if speed := self._reading(self._size):
+        if speed := limits.reading(self._device, self._size):
             self._bandwidth = speed / 1e9
             yield Figure("Read memory", self._bandwidth, "GB/s")
 
-    def _reading(self, nbytes: int) -> float | None:
-        """Bytes a second of a pass that only reads, which limits search and decoding. Caches favour a small one."""
-        device, words = self._device, self._random(nbytes // 128 * 32).view(np.int32)
-        words[-1] = mark = np.iinfo(np.int32).max
-        if self._on_cpu:
-            with ThreadPoolExecutor(self._info.units) as threads:
-                parts = np.array_split(words, self._info.units)
-                seconds = self._time(lambda: _expect(max(threads.map(np.max, parts)) == mark, "reading"))
-        elif device.supports(Feature.KERNELS):
-            x, largest, count = device.asarray(words), device.zeros(1, np.int32), len(words) // 32
-            kernel = Kernel(_READ)
-            seconds = self._time(lambda: kernel(x, largest, count, threads=count), repeat=8)
-            _expect(largest.numpy()[0] == mark, "reading")
-        else:
-            return None
-        return words.nbytes / seconds
+    def arithmetic(self) -> Iterator[Figure]:
+        if measured := limits.arithmetic(self._device, self._size):
+            speed, how = measured
+            self._arithmetic = speed / 1e9, f"multiplying {how}"
+            yield Figure(f"Multiply {how}", speed / 1e9, "GFLOP/s")
 
     def copies(self) -> Iterator[Figure]:
         """Ordinary arrays, against pinned ones, which move at the speed of the bus."""
         if self._on_cpu:
             return
-        values = self._random(self._size // 4)
-        x, pinned, back = self._device.empty(len(values)), self._device.pinned(len(values)), np.empty_like(values)
+        device, values = self._device, noise(self._size // 4)
+        x, pinned, back = device.empty(len(values)), device.pinned(len(values)), np.empty_like(values)
         pinned[:] = values
         for job, copy, array in [("Copy to the device", x.write, values), ("Copy to the host", x.numpy, back)]:
-            limit, ours = (values.nbytes / self._time(functools.partial(copy, a)) / 1e9 for a in (pinned, array))
-            yield Figure(job, ours, "GB/s", limit)
-        _expect(np.array_equal(back, values), "copying")
+            limit, ours = (values.nbytes / fastest(device, functools.partial(copy, a)) / 1e9 for a in (pinned, array))
+            yield Figure(job, ours, "GB/s", limit, "the same from pinned memory")
+        expect(np.array_equal(back, values), "copying")
 
     def launches(self) -> Iterator[Figure]:
-        values = self._random(1024)
-        x, out = self._device.asarray(values), self._device.empty(1024)
-        seconds = self._time(lambda: ops.add(x, x, out=out), repeat=200)
-        _expect(np.array_equal(out.numpy(), 2 * values), "adding")
-        yield Figure("Launch a small op", seconds * 1e6, "µs")
+        """A graph does the same work with no checks and no dispatch."""
+        device, values = self._device, noise(1024)
+        x, out = device.asarray(values), device.empty(1024)
+        seconds = fastest(device, lambda: ops.add(x, x, out=out), _LAUNCHES)
+        expect(np.array_equal(out.numpy(), 2 * values), "adding")
+        with device.record() as graph:
+            for _ in range(_LAUNCHES):
+                ops.add(x, x, out=out)
+        limit = _LAUNCHES / fastest(device, graph.replay)
+        yield Figure("Launch a small op", 1 / seconds, "ops/s", limit, "the same from a graph")
 
     def search(self) -> Iterator[Figure]:
         """Its limit is one read of what an index keeps beside the vectors: the small copy that screens them."""
-        vectors = self._random(self._size // 4 // _VECTOR, _VECTOR)
-        before = self._device.memory().used
-        index, query = Index(vectors, "dot", self._device), self._random(_VECTOR)
-        screened = self._device.memory().used - before - vectors.nbytes
+        device, vectors, query = self._device, noise(self._size // 4 // _VECTOR, _VECTOR), noise(_VECTOR)
+        before = device.memory().used
+        index = Index(vectors, "dot", device)
+        screened = device.memory().used - before - vectors.nbytes
         screened = screened if screened > len(vectors) else vectors.nbytes
-        seconds = self._time(lambda: index.search(query))
-        _expect(_close(index.search(query)[0], -np.sort(-(vectors @ query))[:10], 1e-4), "searching")
-        limit = (speed := self._reading(screened)) and speed / screened
-        yield Figure(f"Search {len(vectors):,} × {_VECTOR}", 1 / seconds, "queries/s", limit)
+        limit = (speed := limits.reading(device, screened)) and speed / screened
+        seconds = fastest(device, lambda: index.search(query))
+        expect_close(index.search(query)[0], -np.sort(-(vectors @ query))[:10], 1e-4, "searching")
+        job = f"Search {len(vectors):,} × {_VECTOR}"
+        yield Figure(job, 1 / seconds, "queries/s", limit, f"reading the {format_size(screened)} that it scans")
 
-    def layers(self) -> Iterator[Figure]:
-        """A language model's matrices, in Q4_K. A token reads each once, and a prompt is bound by arithmetic."""
-        device, row_bytes = self._device, dtypes.q4_k.nbytes((1, _WIDTH))
-        rows = min(self._size // row_bytes // 64 * 64, 7 * _WIDTH)
-        blocks = np.resize(first := quants.random_blocks(dtypes.q4_k, (64, _WIDTH), self._rng, 0.02), (rows, row_bytes))
-        weights = [ops.prepare(device.asarray(blocks, dtypes.q4_k)) for _ in range(self._size // blocks.nbytes)]
+    def decoding(self) -> Iterator[Figure]:
+        """A token reads each of a language model's matrices once."""
+        speed = self._products(dtypes.q4_k, 1, self._size) * dtypes.q4_k.nbytes((1, _WIDTH)) / _WIDTH / 1e9
+        yield Figure("Decode a token, 4-bit weights", speed, "GB/s", self._bandwidth, "reading memory")
 
-        def time_of(tokens: int, weights: list[ops.Weight]) -> float:
-            values = self._random(tokens, _WIDTH)
-            x = device.asarray(values)
-            out: Tensor = ops.linear(x, (weights[0],))
-            with device.record() as graph:
-                for weight in weights:
-                    ops.linear(x, (weight,), out=out)
-            seconds = self._time(graph.replay)
-            _expect(_close(out.numpy()[:, -64:], values @ quants.dequantize(dtypes.q4_k, first).T, 0.03), "multiplying")
-            return seconds
+    def prompts(self) -> Iterator[Figure]:
+        """These are bound by arithmetic. Kernels decode 4-bit weights to floats, but other code may use integers."""
+        for dtype, bits in [(dtypes.float16, 16), (dtypes.q4_k, 4)]:
+            # A GPU's share of work would take a processor many seconds.
+            nbytes = min(self._size, dtype.nbytes((_WIDTH // 4, _WIDTH))) if self._on_cpu else self._size
+            speed = 2 * self._products(dtype, _PROMPT, nbytes) / 1e9
+            in_floats = not dtype.quantized or self._device.supports(Feature.KERNELS)
+            limit = self._arithmetic if in_floats else (None, "unknown for integer products")
+            yield Figure(f"Prompt of {_PROMPT} tokens, {bits}-bit weights", speed, "GFLOP/s", *limit)
 
-        speed = len(weights) * blocks.nbytes / time_of(1, weights) / 1e9
-        yield Figure("Decode a token, 4-bit weights", speed, "GB/s", self._bandwidth)
-        if self._on_cpu:  # a GPU's share of work would take many seconds
-            weights = [ops.prepare(device.asarray(blocks[: _WIDTH // 4], dtypes.q4_k))]
-        products = 2 * _PROMPT * _WIDTH * sum(weight.shape[0] for weight in weights)
-        yield Figure(
-            f"Prompt of {_PROMPT} tokens, 4-bit weights", products / time_of(_PROMPT, weights) / 1e9, "GFLOP/s"
-        )
-
-    def _random(self, *shape: int) -> Array:
-        values = self._rng.random(shape, np.float32)
-        values -= 0.5
-        return values
-
-    def _time(self, call: Callable[[], object], repeat: int = 1) -> float:
-        """The fastest round. The first two may compile or record, so they do not use up the patience."""
-        times: list[float] = []
-        while len(times) < _ROUNDS and sum(times[2:]) < _PATIENCE:
-            started = time.perf_counter()
-            for _ in range(repeat):
-                call()
-            self._device.synchronize()
-            times.append(time.perf_counter() - started)
-        return min(times) / repeat
+    def _products(self, dtype: DType, tokens: int, nbytes: int) -> float:
+        """Multiplications a second, as `linear` takes so many tokens through `nbytes` of weights."""
+        device, (stored, decoded) = self._device, _some_rows(dtype)
+        rows = min(nbytes // stored.nbytes * len(stored), 7 * _WIDTH)
+        matrix = np.resize(stored, (rows, stored.shape[1]))
+        weights = [ops.prepare(device.asarray(matrix, dtype)) for _ in range(nbytes // matrix.nbytes)]
+        x = device.asarray(values := noise(tokens, _WIDTH))
+        out: Tensor = ops.linear(x, (weights[0],))
+        with device.record() as graph:
+            for weight in weights:
+                ops.linear(x, (weight,), out=out)
+        seconds = fastest(device, graph.replay)
+        expect_close(out.numpy()[:, -len(stored) :], values @ decoded.T, 0.03, "multiplying")
+        return tokens * len(weights) * rows * _WIDTH / seconds
 
 
-def _close(ours: Array, wanted: Array, tolerance: float) -> bool:
-    return bool(np.linalg.norm(ours - wanted) <= tolerance * np.linalg.norm(wanted))
-
-
-def _expect(right: bool, action: str) -> None:
-    if not right:
-        raise ValidationFailed(f"{action} gave a wrong result; run gpucore doctor")
+def _some_rows(dtype: DType) -> tuple[Array, Array]:
+    """Random weights as they are stored, and as float32."""
+    if dtype.quantized:
+        blocks = quants.random_blocks(dtype, (64, _WIDTH), np.random.default_rng(0), 0.02)
+        return blocks, quants.dequantize(dtype, blocks)
+    rows = noise(64, _WIDTH, dtype=dtype)
+    return rows, rows.astype(np.float32)
 
 
 JOBS: dict[str, Callable[[Measurements], Iterator[Figure]]] = {
-    name: getattr(Measurements, name) for name in ("memory", "copies", "launches", "search", "layers")
+    job.__name__: job
+    for job in (
+        Measurements.memory,
+        Measurements.arithmetic,
+        Measurements.copies,
+        Measurements.launches,
+        Measurements.search,
+        Measurements.decoding,
+        Measurements.prompts,
+    )
 }

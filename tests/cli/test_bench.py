@@ -1,26 +1,65 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from itertools import takewhile
 
+import attrs
 import pytest
 from click.testing import CliRunner
 
 from gpucore import ops
-from gpucore.cli import main
+from gpucore.cli import limits, main, stopwatch
+from gpucore_mock import simulate
+
+
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(stopwatch, "PATIENCE", 0)
 
 
 def bench(*arguments):
     return CliRunner().invoke(main, ["bench", "--size", "1MiB", *arguments])
 
 
-def test_each_job_has_a_figure_and_those_bound_by_memory_a_limit(device):
-    result = bench("--device", device.id, "--json")
+def figures_of(name):
+    """By the first word of each job, and for prompts by their bits."""
+    result = bench("--device", name, "--json")
     (report,) = json.loads(result.stdout)
-    assert (result.exit_code, report["device"], report["failures"]) == (0, device.id, {})
-    figures = {figure["job"].split()[0]: figure for figure in report["figures"]}
-    assert figures.keys() >= {"Read", "Launch", "Search", "Decode", "Prompt"}
-    assert figures["Decode"]["share"] == figures["Decode"]["value"] / figures["Read"]["value"]
+    assert (result.exit_code, report["device"], report["failures"]) == (0, name, {})
+    return {re.match(r"Prompt.* (\d+)-bit|(\w+)", each["job"]).expand(r"\1\2"): each for each in report["figures"]}
+
+
+def test_each_job_has_a_figure_and_its_limit(device):
+    figures = figures_of(device.id)
+    assert figures["Decode"]["limit"] == figures["Read"]["value"]
+    assert figures["16"]["limit"] == figures["Multiply"]["value"]
+    assert figures["4"]["limit"] == (figures["Multiply"]["value"] if device.supports("kernels") else None)
+    assert figures["Launch"]["limit"] > 0 < figures["Search"]["limit"]
+
+
+def test_a_job_that_beats_its_limit_gets_no_share(monkeypatch):
+    monkeypatch.setattr(limits, "reading", lambda *_: 1e15)
+    monkeypatch.setattr(limits, "arithmetic", lambda *_: (1, "by hand"))
+    figures = figures_of("cpu:0")
+    assert figures["Decode"]["share"] == figures["Decode"]["value"] / 1e6
+    assert figures["16"]["share"] is None
+    assert re.search("beaten +multiplying by hand", bench("--device", "cpu").stdout)
+
+
+def test_a_gpu_without_kernels_has_copies_but_no_reading_to_limit_it():
+    with simulate({"features": {"host_view", "tensor_cores"}}):
+        figures = figures_of("mock:0")
+    assert figures["Copy"]["limit"] and figures["Multiply"]["job"].endswith("tensor cores")
+    assert "Read" not in figures and figures["Decode"]["share"] is None
+
+
+def test_a_gpu_without_tensor_cores_is_limited_by_kernels(kernel_device, monkeypatch):
+    monkeypatch.setattr(kernel_device, "info", attrs.evolve(kernel_device.info, kind="discrete", units=1))
+    monkeypatch.setattr(kernel_device, "features", kernel_device.features - {"tensor_cores"})
+    assert limits.reading(kernel_device, 1 << 20) > 0  # each checks its own result
+    assert limits.arithmetic(kernel_device, 1 << 20)[1] == "float32 in registers"
 
 
 def test_a_wrong_result_gets_no_figure_and_the_rest_go_on(monkeypatch):
@@ -40,9 +79,9 @@ def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
         ours, theirs = pytest.importorskip("pty").openpty() if terminal else os.pipe()
         environment = os.environ | {"GPUCORE_CACHE_DIR": str(tmp_path / cache), "GPUCORE_BACKEND": "cpu"}
         subprocess.run([sys.executable, "-c", code], stderr=theirs, env=environment, check=True)
-        os.write(theirs, b"\n")
-        with os.fdopen(ours, "rb", 0) as errors, os.fdopen(theirs, "wb"):
-            return errors.read(4096).count(b"Compiling kernels")
+        os.write(theirs, b"the end\n")
+        with os.fdopen(ours, "rb") as errors, os.fdopen(theirs, "wb"):
+            return sum(b"Compiling kernels" in line for line in takewhile(lambda line: b"the end" not in line, errors))
 
     code = (
         "import numpy as np, gpucore; from gpucore.cli import main; x = gpucore.pick().asarray(np.ones((2, 64), 'f'))\n"
