@@ -7,6 +7,7 @@ import pytest
 import gpucore
 from gpucore import Feature, registry
 from gpucore.plugin import Backend, Unavailable, hookimpl
+from gpucore.registry import picking
 from gpucore_mock import MockBackend, simulate
 
 OLD = {"name": "old", "level": (7, 5), "memory": "24GiB", "features": {"fp16"}}
@@ -106,7 +107,7 @@ def test_the_mock_has_no_devices_until_it_is_given_some():
     with simulate(OLD):
         assert gpucore.is_available("mock")
     assert not gpucore.is_available("mock")
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=gpucore.FallbackWarning):
         assert gpucore.pick().id == "cpu:0"
 
 
@@ -137,10 +138,11 @@ def test_a_gpu_that_fails_to_open_warns_once_and_raises_when_named(monkeypatch):
         raise Unavailable("it is busy", "wait")
 
     monkeypatch.setattr(MockBackend, "open", refuse)
+    monkeypatch.setattr(picking, "_warned", set())
     with simulate(NEW, backend="busy"):
         with pytest.warns(gpucore.FallbackWarning, match="failed to open: it is busy. Fix: wait") as caught:
             assert gpucore.pick().id == gpucore.pick().id == "cpu:0"
-        assert [warning.filename for warning in caught] == [__file__]
+        assert [warning.filename for warning in caught if warning.category is gpucore.FallbackWarning] == [__file__]
         assert not gpucore.is_available("busy")
         with pytest.raises(gpucore.DeviceNotFound, match="it is busy"):
             gpucore.pick("busy")

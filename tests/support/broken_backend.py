@@ -65,7 +65,7 @@ class MisnamesOutOfMemory(Sound):
 
 class DoesNotSynchronize(Sound):
     def raw_read_later(self, *arguments):
-        threading.Timer(1, self.raw_read, arguments).start()
+        self.still_queued = arguments
 
 
 class SharesAStagingArea(Sound):

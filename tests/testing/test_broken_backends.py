@@ -41,7 +41,7 @@ def test_without_a_flaw_it_passes_those_tests(machine):
 @pytest.mark.parametrize("flaw", CAUGHT_BY)
 def test_the_flaw_is_caught(machine, flaw):
     tests, symptom = CAUGHT_BY[flaw]
-    patience = "1" if flaw == "Hangs" else "60"
+    patience = "10" if flaw == "Hangs" else "100"  # a loaded machine must get as far as the hang
     done = machine.conformance("broken", "-x", "--tb=line", "-k", tests, "--hang-timeout", patience, FLAW=flaw)
     assert done.returncode == 1, done.stdout + done.stderr
     assert symptom in done.stdout + done.stderr
