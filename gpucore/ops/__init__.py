@@ -17,7 +17,7 @@ from gpucore.ops.norm import Norm, norm
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 from gpucore.ops.pool import pool
-from gpucore.ops.prepare import Weight, prepare
+from gpucore.ops.prepare import PLAIN, Weight, prepare
 from gpucore.ops.rescore import rescore
 from gpucore.ops.sample import Sampler, sample
 from gpucore.ops.scan_sketch import scan_sketch
@@ -29,6 +29,7 @@ from gpucore.ops.table import OpTable, table
 from gpucore.ops.topk import topk
 
 __all__ = [
+    "PLAIN",
     "PAGE",
     "Batch",
     "Call",

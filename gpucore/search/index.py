@@ -70,8 +70,7 @@ class Index:
         self.device.refuse_recording("search an index")
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
-            mask = as_mask(where, snapshot.next_id)
-            snapshot = self._with(snapshot, [segment.filtered(mask) for segment in snapshot.segments])
+            snapshot = self._with(snapshot, segments.filtered(snapshot.segments, as_mask(where, snapshot.next_id)))
         shape = len(matrix), min(k, snapshot.count)
 
         found: tuple[Matrix, Matrix] | None = None
@@ -99,9 +98,9 @@ class Index:
             ids, kept = np.unique(as_ids(ids, "ids", snapshot.next_id)), list(snapshot.segments)
             missing = np.ones(len(ids), bool)
             for number, segment in enumerate(kept):
-                span = slice(*np.searchsorted(ids, [segment.ids[0], segment.ids[-1] + 1]))
-                if (rows := segment.rows_of(ids[span])).size:
-                    missing[span] = rows < 0
+                found, rows = segment.find(ids)
+                if rows.size:
+                    missing[np.searchsorted(ids, found)] = False
                     keep = np.ones(len(segment.ids), bool)
                     keep[rows] = False
                     kept[number] = segment.keeping(keep)

@@ -19,6 +19,9 @@ Ids: TypeAlias = range | Array  # ascending
 
 _ALWAYS_MERGED = 128 << 10  # bytes of vectors that are sooner copied than searched apart
 _MAX_MERGED = 1 << 30  # which bounds both the copying for each row, and the memory that a merge borrows
+_FEW = 1 / 32  # the share of an index that is sooner copied out and scored than screened in place
+_MAX_GATHERED = 64 << 20
+_QUICK_SCAN = 1 << 21  # values for each of a device's units, which take less time than the launches of a copy
 
 
 @attrs.frozen(eq=False)
@@ -55,11 +58,14 @@ class Segment:
         for start in range(0, len(live), step):
             yield self.vectors[start : start + step].numpy()[live[start : start + step]]
 
-    def rows_of(self, ids: Array) -> Array:
-        """The row of each id between this segment's first and last, or -1 if it was removed."""
+    def find(self, ids: Array) -> tuple[Array, Array]:
+        """Those of the ascending `ids` that a search of this segment may return, and their rows."""
+        ids = ids[slice(*np.searchsorted(ids, [self.ids[0], self.ids[-1] + 1]))]
         rows = ids - self.ids[0] if isinstance(self.ids, range) else np.searchsorted(self.ids, ids)
-        found = True if isinstance(self.ids, range) else self.ids[rows] == ids
-        return np.where(found & (True if self.mask is None else self.mask[rows]), rows, -1)
+        found = np.ones(len(ids), bool) if isinstance(self.ids, range) else self.ids[rows] == ids
+        if self.mask is not None:
+            found &= self.mask[rows]
+        return ids[found], rows[found]
 
     def keeping(self, keep: Array) -> Self:
         """This segment without the rows that `keep` is false for."""
@@ -82,6 +88,32 @@ class Segment:
         for piece in self.live_vectors():
             vectors[start : (start := start + len(piece))].write(piece)
         return self.of(vectors, self.sketch.metric, self.live_ids())
+
+
+def filtered(segments: Sequence[Segment], by_id: Array) -> list[Segment]:
+    """The rows whose ids are true in `by_id`. A few among many are copied out, so that no other row is read."""
+    if not segments:
+        return []
+    device, width, count = segments[0].vectors.device, segments[0].vectors.shape[1], np.count_nonzero(by_id)
+    rows = sum(len(segment.ids) for segment in segments)
+    few = count <= _FEW * rows and rows * width > _QUICK_SCAN * device.info.units
+    if few and 4 * count * width <= min(_MAX_GATHERED, device.pool.headroom // 4):
+        return _gathered(segments, np.flatnonzero(by_id))
+    return [segment.filtered(by_id) for segment in segments]
+
+
+def _gathered(segments: Sequence[Segment], wanted: Array) -> list[Segment]:
+    found = [segment.find(wanted) for segment in segments]
+    ids, like = np.concatenate([ids for ids, _ in found]), segments[0].vectors
+    if not ids.size:
+        return []
+    device, start = like.device, 0
+    vectors = device.empty((len(ids), like.shape[1]), name="filtered rows")
+    for segment, (_, rows) in zip(segments, found, strict=True):
+        if rows.size:
+            table = ops.Weight(ops.PLAIN, like.dtype, segment.vectors.shape, (segment.vectors,))
+            ops.lookup(device.asarray(rows, np.int32), table, out=vectors[start : (start := start + len(rows))])
+    return [Segment(ops.Sketch(vectors, segments[0].sketch.metric), ids, device.asarray(ids), len(ids))]
 
 
 def as_array(ids: Ids) -> Array:

@@ -47,6 +47,22 @@ def test_a_filter_is_a_mask_or_a_list_of_ids(device, share):
         assert_exact(index.search(queries, where=where), vectors[ids], queries, "cosine", 10, ids)
 
 
+@pytest.mark.parametrize(("metric", "width"), [("cosine", 64), ("l2", 77)])
+def test_a_narrow_filter_reads_only_its_own_rows(device, metric, width, monkeypatch):
+    monkeypatch.setattr(segments, "_QUICK_SCAN", 0)
+    vectors, queries = make("gaussian", 9000, width, 3)
+    index = Index(vectors[:8000], metric, device)
+    index.remove(np.flatnonzero(np.arange(8000) % 3))  # most of it, so that it is rewritten with a table of ids
+    index.remove([3, 7998])
+    index.add(vectors[8000:])
+    index.remove([8001])
+    monkeypatch.delattr(segments.Segment, "filtered")
+    for where in (range(0, 9000, 100), [8999], [0, 1, 3, 6, 7998, 8000, 8001, 8002, 6]):
+        ids = np.intersect1d(where, index.ids)
+        assert_exact(index.search(queries, where=where), vectors[ids], queries, metric, 10, ids)
+    assert index.search(queries, where=[1, 3, 8001])[1].shape == (3, 0)
+
+
 def test_repeated_searches_see_new_queries_and_new_rows(device):
     vectors, queries = make("gaussian", 5000, 64, 8)
     index = Index(vectors[:4000], device=device)

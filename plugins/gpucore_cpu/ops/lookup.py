@@ -1,10 +1,12 @@
-"""`lookup`: rows out of panels."""
+"""`lookup`: rows out of panels, or out of plain float32."""
 
 import math
 from typing import Any
 
+import numpy as np
+
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, inline, task
+from gpucore_cpu.native import Pointer, inline, simd, task
 from gpucore_cpu.ops.common import rows_at_once
 from gpucore_cpu.ops.layouts import PANELS, Layout, layout_of
 
@@ -35,3 +37,23 @@ def _lookup(
 @inline
 def _copy_row(layout: Layout, target: Pointer, panel: Pointer, step: Any, lane: Any, scale: Any) -> None:
     layout.copy_row(target, panel, step, lane, scale)
+
+
+@ops.lookup.implement(
+    backend="cpu", when=lambda call: (call.weight.layout, call.weight.dtype) == (ops.PLAIN, "float32")
+)
+def from_rows(ids: Tensor, weight: ops.Weight, scale: float, out: Tensor) -> None:
+    arguments = ids, weight.parts[0], *weight.shape, float(scale), out
+    ids.device.submit(_gather.bind(len(ids), *arguments, grain=rows_at_once(weight.shape[1])))
+
+
+@task
+def _gather(start: int, stop: int, ids: Pointer, x: Pointer, rows: int, width: int, scale: float, out: Pointer) -> None:
+    for token in range(start, stop):
+        row, later = ids[token], ids[simd.minimum(token + 4, stop - 1)]
+        for i in range(0, width, 16):
+            simd.prefetch(x + later * width + i)
+            values = simd.full(math.nan, np.float32, 16)
+            if 0 <= row < rows:
+                values = simd.load(x + row * width + i, 16, count=width - i) * scale
+            simd.store(out + token * width + i, values, count=width - i)
