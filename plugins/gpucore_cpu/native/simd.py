@@ -234,6 +234,13 @@ def from_bfloat(bits: Tile) -> Tile:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+@inline
+def to_bfloat(values: Tile) -> Tile:
+    """The bits of the nearest bfloat16."""
+    bits = values.view(np.uint32)
+    return where(values == values, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).astype(np.uint16)
+
+
 # Arithmetic
 
 
