@@ -14,23 +14,23 @@ pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclg
 
 LAST = {"attention": -2, "linear": -4, "sample": -1}  # their other examples take the same paths, and minutes here
 
-# As a GPU, so that ops take the geometry they would on one.
+# As a GPU by default, so that ops take the geometry they would on one.
 PRELUDE = """
 import gpucore, pyopencl
 from gpucore_opencl.device import OpenclDevice
 native = pyopencl.get_platforms()[0].get_devices()[0]
 assert "Oclgrind" in native.name
 info = gpucore.DeviceInfo(
-    backend="opencl", name=native.name, kind="integrated", memory=1 << 30, features=["kernels", "fp64"], units=2
+    backend="opencl", name=native.name, kind="KIND", memory=1 << 30, features=["kernels", "fp64"], units=2
 )
 device = OpenclDevice(info, native)
 """
 
 
-def complaints(code, tmp_path):
+def complaints(code, tmp_path, kind="integrated"):
     """Oclgrind exits with 0 whatever it finds, so its log is the verdict."""
-    log = tmp_path / "log"
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, "-P", "-c", PRELUDE + code]
+    log, code = tmp_path / "log", PRELUDE.replace("KIND", kind) + code
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, "-P", "-c", code]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_NO_CACHE": "1"})
     assert done.returncode == 0, done.stderr
     return log.read_text() + done.stderr
@@ -54,3 +54,7 @@ def test_an_ops_kernels_are_clean(name, tmp_path):
         f"import numpy; op = gpucore.ops.table[{name!r}]; report = op.check(device, {examples}); assert report, report"
     )
     assert not complaints(code, tmp_path)
+
+
+def test_the_product_for_processors_is_clean(tmp_path):
+    assert not complaints("report = gpucore.ops.matmul.check(device); assert report, report", tmp_path, "cpu")
