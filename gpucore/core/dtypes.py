@@ -100,14 +100,14 @@ iq4_nl = _define("iq4_nl", "uint8", 32, 18)
 iq4_xs = _define("iq4_xs", "uint8", 256, 136)
 
 ALL = tuple(_BY_NAME.values())
-_BY_NUMPY = {dtype.storage: dtype for dtype in _BY_NAME.values() if dtype.storage.name == dtype.name}
+_BY_NUMPY = {key: each for each in ALL if each.storage.name == each.name for key in (each.storage, each.storage.type)}
 
 
 def dtype_of(like: TypeLike) -> DType:
     """The element type for a name, a NumPy type or a Python type."""
     if isinstance(like, DType):
         return like
-    found = (isinstance(like, np.dtype) and _BY_NUMPY.get(like)) or _BY_NAME.get(_name_of(like))
+    found = (isinstance(like, np.dtype | type) and _BY_NUMPY.get(like)) or _BY_NAME.get(_name_of(like))
     if found is None:
         raise DtypeMismatch(f"{like!r} is not an element type that tensors hold; use one of {', '.join(_BY_NAME)}")
     return found

@@ -11,6 +11,8 @@ from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Shape, Tensor, shape_of
 
+_SEQUENCES, _FLOATS = (tuple, list), (float, np.floating)  # `tuple | list` would build a union at each test
+
 
 @attrs.frozen
 class Spec:
@@ -29,7 +31,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _members(value: Any) -> tuple[Any, ...] | list[Any] | None:
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return value
     return attrs.astuple(value, recurse=False) if _is_record(value) else None
 
@@ -40,7 +42,7 @@ def signature(value: Any, any_float: bool = False) -> Any:
         return value.signature
     if value is None:
         return None
-    if isinstance(value, float | np.floating):
+    if isinstance(value, _FLOATS):
         return float if any_float else (float, value)
     members = _members(value)
     return (type(value), value) if members is None else (type(value), *map(signature, members))
@@ -56,9 +58,9 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def transform(value: Any, change: Callable[[Any], Any], finish: Callable[[Any], Any] = lambda record: record) -> Any:
     """`value` with `change` applied to each leaf, and then `finish` to each record."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         make = getattr(value, "_make", tuple)  # a named tuple keeps its names
-        return make(transform(member, change, finish) for member in value)
+        return make([transform(member, change, finish) for member in value])
     if _is_record(value):
         fields = {
             field.alias: transform(getattr(value, field.name), change, finish) for field in attrs.fields(type(value))
