@@ -29,8 +29,8 @@ from gpucore.ops.table import OpTable, table
 from gpucore.ops.topk import topk
 
 __all__ = [
-    "PLAIN",
     "PAGE",
+    "PLAIN",
     "Batch",
     "Call",
     "Choice",
