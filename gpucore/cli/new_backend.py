@@ -39,5 +39,5 @@ def command(name: str) -> None:
             path.write_text(Template((templates / f"{template}.template").read_text()).substitute(words))
     except OSError as error:
         raise InvalidArgument(f"cannot write ./{folder}: {error.strerror}") from error
-    click.echo(f"Wrote ./{folder}. Next:\n  pip install ./{folder} pytest")
+    click.echo(f"Wrote ./{folder}. Next:\n  pip install -e ./{folder} pytest")
     click.echo(f"  pytest --pyargs gpucore.testing --backend {name}\n  GPUCORE_BACKEND={name} gpucore demo")

@@ -5,7 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from gpucore.core.errors import FileFormat
+from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import DRAFT, as_path, replacing
 from gpucore.core.units import parse_size
 
@@ -43,7 +43,10 @@ def fetch(key: str) -> bytes | None:
 def store(key: str, binary: bytes) -> None:
     """Keep `binary` if the disk allows: a cache that cannot be written only costs time."""
     folder = cache_dir() / "kernels"
-    limit = parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
+    try:
+        limit = parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"GPUCORE_CACHE_SIZE: {error.message}") from None
     with contextlib.suppress(OSError, FileFormat):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(folder / key) as file:

@@ -78,6 +78,12 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own(folder, monkeypa
     assert stranger.exists() and not abandoned.exists()
 
 
+def test_a_cap_that_is_no_size_is_named(folder, monkeypatch):
+    monkeypatch.setenv("GPUCORE_CACHE_SIZE", "lots")
+    with pytest.raises(gpucore.InvalidArgument, match="GPUCORE_CACHE_SIZE: 'lots' is not a size"):
+        compiles(Kernel.from_file(folder / "a.cu"))
+
+
 def test_a_cache_that_cannot_be_written_only_costs_time(folder, monkeypatch):
     monkeypatch.setenv("GPUCORE_CACHE_DIR", str(folder / "a.cu" / "impossible"))
     a = Kernel.from_file(folder / "a.cu")
