@@ -1,6 +1,7 @@
 """Devices to test on. A test that takes `device` runs on each that this machine has."""
 
 import gc
+import os
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,7 @@ from hypothesis import settings
 import gpucore
 import gpucore_mock
 
+os.environ.setdefault("GPUCORE_PROBE_TIMEOUT", "100")  # on a loaded machine, one slow probe would fail many tests
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

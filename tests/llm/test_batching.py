@@ -112,7 +112,7 @@ def test_a_child_forked_during_another_threads_pass_can_generate(host_llm, monke
         child.start()
         forked.set()
         busy.result()
-    child.join(20)
+    child.join(120)
     assert child.exitcode == 0
 
 

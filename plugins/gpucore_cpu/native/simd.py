@@ -391,19 +391,13 @@ def lookup(table: tuple[int, ...], codes: Tile) -> Tile:
     return choices[0]
 
 
-@inline
-def dot(sums: Tile, a: Tile, b: Tile, bits: int = 8) -> Tile:
-    """Add to each int32 lane of `sums` the products of the four bytes at its place in `a` and in `b`. Exact.
+def dots(sums: Tile, pairs: Sequence[tuple[Tile, Tile]], bits: int = 8) -> Tile:
+    """Add to each int32 lane of `sums` the products of the four bytes at its place in each pair `(a, b)`. Exact.
 
     `sums` has whole registers. `b` is int8 from -127 to 127; a column of int32 stands for the same four bytes in
     every lane. `a` is uint8 below `2**bits`, or int8. With VNNI, uint8 is one instruction and int8 two. Without, int8
-    and up to seven bits are about twice as fast as all of uint8.
+    and up to seven bits are about twice as fast as all of uint8, and fewer bits let several pairs add up in int16.
     """
-    return dots(sums, [(a, b)], bits)
-
-
-def dots(sums: Tile, pairs: Sequence[tuple[Tile, Tile]], bits: int = 8) -> Tile:
-    """`dot` for each pair in turn. Without VNNI this is faster, since short sums of few bits fit in int16."""
     height, kind = len(sums.rows), pairs[0][0].dtype
 
     def quads(tile: Tile) -> list[Tile]:

@@ -11,10 +11,10 @@ def _dots(out, unsigned, signed, x):
     left = simd.load(unsigned, 128)
     four = simd.load(simd.cast(x, np.int32), 1)
     results = [
-        simd.dot(zero, left, right),
-        simd.dot(zero, simd.load(signed, 128), right),
+        simd.dots(zero, [(left, right)]),
+        simd.dots(zero, [(simd.load(signed, 128), right)]),
         simd.dots(zero, [(left & 31, right)] * 9, bits=5),
-        simd.dot(zero, left, four),
+        simd.dots(zero, [(left, four)]),
         simd.lookup(TABLE, left & 15).view(np.int32),
     ]
     simd.store(out, simd.stack(results), 32)

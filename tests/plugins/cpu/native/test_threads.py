@@ -46,12 +46,18 @@ def test_a_forked_child_has_threads_of_its_own():
         assert all(pool.map(chain, [1000, 2000, 3000]))
 
 
-def test_idle_helpers_use_no_processor_time():
+def time_used_while_idle():
     chain(1000)
     time.sleep(0.2)
     before = time.process_time()
     time.sleep(0.2)
-    assert time.process_time() - before < 0.05
+    return time.process_time() - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, to leave other tests' threads behind")
+def test_idle_helpers_use_no_processor_time():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(time_used_while_idle) < 0.05
 
 
 SCRIPT = """
@@ -61,9 +67,8 @@ from gpucore_cpu.native import simd, task
 
 @task
 def fill(start, stop, x):
-    ones = simd.full(1, np.uint8, 64)
     for i in range(start, stop):
-        simd.store(x + 16 * i, simd.dot(simd.full(VALUE, np.int32, 16), ones, simd.bitcast(ones, np.int8)))
+        simd.store(x + 16 * i, simd.full(VALUE, np.int32, 16) + 4)
 
 x = np.zeros((9, 16), np.int32)
 fill(9, x)
