@@ -21,6 +21,18 @@ Record = TypeVar("Record", bound=attrs.AttrsInstance)
 MAX_ALTERNATIVES = 20
 
 
+class BadOption(InvalidArgument):
+    """An InvalidArgument that knows which option is at fault."""
+
+    option: str
+
+    @classmethod
+    def of(cls, field: "attrs.Attribute[Any]", wanted: str, value: Any) -> "BadOption":
+        error = cls(f"{field.name} must be {wanted}, not {value!r}")
+        error.option = field.name
+        return error
+
+
 def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
     if unknown := given.keys() - (known := attrs.fields_dict(record)):
         raise InvalidArgument(suggest("option", min(unknown), known))
@@ -43,14 +55,14 @@ def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> 
             span = (
                 "" if least == -math.inf else f" from {least:.10g} " + ("up" if most == math.inf else f"to {most:.10g}")
             )
-            raise InvalidArgument(f"{field.name} must be {noun}{span}, not {value!r}")
+            raise BadOption.of(field, noun + span, value)
 
     return validate
 
 
 def _truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
     if value not in (True, False):
-        raise InvalidArgument(f"{field.name} must be True or False, not {value!r}")
+        raise BadOption.of(field, "True or False", value)
 
 
 @attrs.frozen(kw_only=True)

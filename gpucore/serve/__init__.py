@@ -2,7 +2,7 @@
 
 from gpucore.formats.files import require
 
-for _module in ("starlette", "uvicorn", "anyio", "orjson", "prometheus_client", "pydantic"):
+for _module in ("starlette", "uvicorn", "orjson", "prometheus_client", "pydantic"):
     require(_module, "serve")
 
 from gpucore.serve.server import Server  # noqa: E402

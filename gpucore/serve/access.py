@@ -1,11 +1,11 @@
 """Who may ask: the API key, and the Host and Origin checks that keep web pages away from a local port."""
 
+import functools
 import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.serve.responses import Failure
@@ -27,20 +27,15 @@ def has_key(headers: Headers, settings: Settings) -> bool:
 
 
 class Guard:
-    """ASGI middleware. A `public` server is reached under names that it cannot know, and has a key instead."""
+    """A `public` server is reached under names that it cannot know, and has a key instead."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, public: bool) -> None:
-        self._app, self._settings = app, settings
-        self._any_host = public and not settings.allow_hosts
-        self._hosts = {settings.host.lower(), *settings.allow_hosts}
+    def __init__(self, settings: Settings, public: bool) -> None:
+        self._settings, self._any_host = settings, public and not settings.allow_hosts
+        self._hosts = settings.host.lower(), *settings.allow_hosts
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        failure = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (failure.response() if failure else self._app)(scope, receive, send)
-
-    def _refusal(self, path: str, headers: Headers) -> Failure | None:
+    def refusal(self, path: str, headers: Headers) -> Failure | None:
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not (self._any_host or self._is_ours(host)):
+        if not (self._any_host or _is_ours(host, self._hosts)):
             return Failure(403, InvalidArgument(f"this server is not {host!r}; to let it be, give it --allow-host"))
         if origin is not None and origin.lower() not in self._settings.allow_origins:
             return Failure(403, InvalidArgument(f"pages of {origin!r} may not call this server; see --allow-origin"))
@@ -48,9 +43,11 @@ class Guard:
             return Failure(401, InvalidArgument("the API key is missing or wrong; send `Authorization: Bearer KEY`"))
         return None
 
-    def _is_ours(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
-            return False
-        return name in self._hosts or is_loopback(name)
+
+@functools.lru_cache(16)
+def _is_ours(host: str, names: tuple[str, ...]) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return False
+    return name in names or is_loopback(name)

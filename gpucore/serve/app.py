@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpucore.core.errors import InvalidArgument, UnsupportedModel, suggest
 from gpucore.embedding import Embedder
@@ -35,6 +36,7 @@ class App:
             raise InvalidArgument("there is nothing to serve; give a language model, an embedder or both")
         self._llm, self._settings, self._metrics, self._created = llm, settings, Metrics(), int(time.time())
         self.services: list[Service[Any, Any]] = []
+        self._endpoints: dict[str, Endpoint] = {}
         self._routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -47,18 +49,29 @@ class App:
         if embedder:
             vectors = EmbeddingService(embedder, settings, self._metrics)
             self._add(vectors, {"/v1/embeddings": vectors.answer})
-        self._check = HealthCheck(self.services)
-
-        middleware = [Middleware(Guard, settings, public)]
+        self._routes += [Route(path, endpoint, methods=["POST"]) for path, endpoint in self._endpoints.items()]
+        self._check, self._guard = HealthCheck(self.services), Guard(settings, public)
+        self._starlette = Starlette(False, self._routes, None, {HTTPException: self._no_route}, self._lifespan)
+        self.asgi: ASGIApp = self._dispatch
         if origins := settings.allow_origins:  # outermost, as a browser's preflight carries no key
-            middleware.insert(0, Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"]))
-        self.asgi = Starlette(False, self._routes, middleware, {HTTPException: self._no_route}, self._lifespan)
+            self.asgi = CORSMiddleware(self.asgi, origins, allow_methods=["*"], allow_headers=["*"])
 
     def _add(self, service: CompletionService | EmbeddingService, handlers: dict[str, Handler]) -> None:
         service.warm()
         service.model.check_residency()
         self.services.append(service)
-        self._routes += [Route(path, Endpoint(path, service, handlers[path]), methods=["POST"]) for path in handlers]
+        self._endpoints |= {path: Endpoint(path, service, handler) for path, handler in handlers.items()}
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = self._starlette
+        if scope["type"] == "http":
+            path = scope["path"]
+            if failure := self._guard.refusal(path, Headers(scope=scope)):
+                self._metrics.requests(path if path in self._endpoints else "other", failure.status).inc()
+                app = self._metrics.failed(failure).response()
+            elif scope["method"] == "POST":  # an endpoint handles its own errors, so it can skip Starlette's layers
+                app = self._endpoints.get(path, app)
+        await app(scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:

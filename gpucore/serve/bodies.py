@@ -103,7 +103,7 @@ class GenerationBody(Body):
     repetition_penalty: float = 1.0
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = Field(
-        [], description="a string of 1 to 256 characters, or up to 16 of them"
+        default_factory=list, description="a string of 1 to 256 characters, or up to 16 of them"
     )
     ignore_eos: bool = False
 

@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
-
-from starlette.responses import Response, StreamingResponse
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.llm import LLM, Generation
+from gpucore.llm.request import BadOption
 from gpucore.serve.bodies import ChatBody, CompletionBody
+from gpucore.serve.exchange import Exchange
 from gpucore.serve.relay import Choice, Piece, relay
 from gpucore.serve.replies import ChatReply, Reply, TextReply
-from gpucore.serve.responses import Json, check_size, event
+from gpucore.serve.responses import Failure, Json, check_size, event
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 
 _SHORT_BODY = 1024  # bytes; tokenising so little costs less than handing it to a thread
@@ -37,7 +37,7 @@ class CompletionService(Service[LLM, Choice]):
     def work(self) -> None:
         relay(self.inbox)
 
-    async def complete(self, data: bytes, held: contextlib.ExitStack) -> Response:
+    async def complete(self, data: bytes, exchange: Exchange) -> None:
         def encode() -> list[list[int]]:
             encoded: list[list[int]] = []
             for prompt in prompts:
@@ -49,61 +49,64 @@ class CompletionService(Service[LLM, Choice]):
         body, tokenizer = CompletionBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
         prompts = body.prompts
-        self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, held)
-        return await self._answer(TextReply(body, self.name, tokenizer), await _encoded(encode, data), held)
+        self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, exchange)
+        await self._answer("prompt", encode, len(data), TextReply(body, self.name, tokenizer), exchange)
 
-    async def chat(self, data: bytes, held: contextlib.ExitStack) -> Response:
+    async def chat(self, data: bytes, exchange: Exchange) -> None:
         body, tokenizer = ChatBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
         messages = [message.plain() for message in body.messages]
-        self._admit("messages", sum(len(message["content"]) for message in messages), body.n, held)
-        prompts = await _encoded(lambda: [tokenizer.encode_chat(messages)], data)
-        return await self._answer(ChatReply(body, self.name, tokenizer), prompts, held)
+        self._admit("messages", sum(len(message["content"]) for message in messages), body.n, exchange)
+        reply = ChatReply(body, self.name, tokenizer)
+        await self._answer("messages", lambda: [tokenizer.encode_chat(messages)], len(data), reply, exchange)
 
-    def _admit(self, field: str, length: int, choices: int, held: contextlib.ExitStack) -> None:
+    def _admit(self, field: str, length: int, choices: int, exchange: Exchange) -> None:
         check_size(field, length, CHARACTERS_A_TOKEN * self.model.context, "characters or ids")
         check_size("n", choices, self.settings.max_queue, "choices in all")
-        held.enter_context(self.places(choices - 1))  # the request has one already
+        self.take_places(choices - 1, exchange)  # the request has one already
 
-    async def _answer(self, reply: Reply, prompts: list[list[int]], held: contextlib.ExitStack) -> Response:
+    async def _answer(
+        self, field: str, encode: Callable[[], list[list[int]]], size: int, reply: Reply, exchange: Exchange
+    ) -> None:
+        """`encode` gives the prompts that are in `field` of a body of `size` bytes."""
         body, pieces = reply.body, asyncio.Queue[Piece]()
-        generations = [
-            held.enter_context(self.model.generate(ids, **body.options(sample)))
-            for ids, sample in itertools.product(prompts, range(body.n))
-        ]
-        held.callback(self._count, generations, body.n)
+        try:
+            prompts = encode() if size < _SHORT_BODY else await asyncio.to_thread(encode)
+            generations = [
+                exchange.enter_context(self.model.generate(ids, **body.options(sample)))
+                for ids, sample in itertools.product(prompts, range(body.n))
+            ]
+        except InvalidArgument as error:
+            raise Failure(400, error, error.option if isinstance(error, BadOption) else field) from None
+        exchange.callback(self._count, generations, body.n)
         for index, generation in enumerate(generations):
             self.inbox.put(Choice(index, generation, pieces, body.stream))
 
         if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(reply, pieces, generations), 200, headers, "text/event-stream")
-        choices = [reply.choice(await pieces.get()) for _ in generations]
-        choices.sort(key=lambda choice: choice["index"])
-        return Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)})
+            await _stream(reply, pieces, generations, exchange)
+        else:
+            choices = [reply.choice(await pieces.get()) for _ in generations]
+            choices.sort(key=lambda choice: choice["index"])
+            await exchange.respond(Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)}))
 
     def _count(self, generations: list[Generation], samples: int) -> None:
         usage = _usage(generations, samples)
-        for kind in ("prompt", "completion"):
-            self.metrics.tokens.labels(kind).inc(usage[f"{kind}_tokens"])
+        self.metrics.tokens("prompt").inc(usage["prompt_tokens"])
+        self.metrics.tokens("completion").inc(usage["completion_tokens"])
 
 
-async def _encoded(encode: Callable[[], list[list[int]]], data: bytes) -> list[list[int]]:
-    return encode() if len(data) < _SHORT_BODY else await asyncio.to_thread(encode)
-
-
-async def _events(reply: Reply, pieces: asyncio.Queue[Piece], generations: list[Generation]) -> AsyncIterator[bytes]:
-    """All that is ready goes in one write."""
+async def _stream(reply: Reply, pieces: asyncio.Queue[Piece], generations: list[Generation], out: Exchange) -> None:
     unfinished = len(generations)
     while unfinished:
-        ready = [await pieces.get(), *(pieces.get_nowait() for _ in range(pieces.qsize()))]
-        events = [event({**reply.head, "choices": [reply.choice(piece)]}) for piece in ready]
-        unfinished -= sum(piece.finish_reason is not None for piece in ready)
-        if not unfinished:
-            if reply.body.stream_options.include_usage:
-                events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
-            events.append(b"data: [DONE]\n\n")
-        yield b"".join(events)
+        if pieces.empty():
+            await out.flush()
+        piece = await pieces.get()
+        out.events.append(event({**reply.head, "choices": [reply.choice(piece)]}))
+        unfinished -= piece.finish_reason is not None
+    if reply.body.stream_options.include_usage:
+        out.events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
+    out.events.append(b"data: [DONE]\n\n")
+    await out.flush(last=True)
 
 
 def _usage(generations: list[Generation], samples: int) -> dict[str, Any]:

@@ -2,15 +2,13 @@
 
 import asyncio
 import base64
-import contextlib
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError
 from typing import NamedTuple
-
-from starlette.responses import Response
 
 from gpucore.core.errors import FeatureNotSupported, InferenceFailed, InvalidArgument
 from gpucore.embedding import Embedder, Embeddings
 from gpucore.serve.bodies import EmbeddingBody
+from gpucore.serve.exchange import Exchange
 from gpucore.serve.responses import Failure, Json
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 
@@ -19,7 +17,7 @@ _FULL_CALL = 2048  # texts; no more requests join a call that has so many
 
 class _Job(NamedTuple):
     texts: list[str]
-    result: Future[Embeddings]  # cancelled if the client leaves
+    result: asyncio.Future[Embeddings]  # cancelled if the client leaves
 
 
 class EmbeddingService(Service[Embedder, _Job]):
@@ -27,7 +25,7 @@ class EmbeddingService(Service[Embedder, _Job]):
         """Loading has run single texts. A batch may take other kernels."""
         self.model.embed(["warm " * 40] * (4 if self.model.device.info.kind == "cpu" else 512))
 
-    async def answer(self, data: bytes, _: contextlib.ExitStack) -> Response:
+    async def answer(self, data: bytes, exchange: Exchange) -> None:
         body, model = EmbeddingBody.parse(data, self.settings.max_inputs), self.model
         self.check_name(body)
         if body.dimensions not in (None, model.dimensions):
@@ -38,18 +36,18 @@ class EmbeddingService(Service[Embedder, _Job]):
         truncate = self.settings.truncate if body.truncate is None else body.truncate
         if not truncate:
             self._refuse_long([len(text) > longest for text in texts], f"{longest:,} characters")
-        self.inbox.put(job := _Job([text[:longest] for text in texts], Future()))
-        result = await asyncio.wrap_future(job.result)
+        self.inbox.put(job := _Job([text[:longest] for text in texts], asyncio.Future()))
+        result = await job.result
         if not truncate:
             self._refuse_long(result.truncated.tolist(), f"{model.max_tokens} tokens")
 
-        tokens, vectors = int(result.tokens.sum()), result.vectors
-        self.metrics.tokens.labels("embedded").inc(tokens)
+        tokens, vectors = sum(result.tokens.tolist()), result.vectors
+        self.metrics.tokens("embedded").inc(tokens)
         packed = body.encoding_format == "base64"
         rows = [base64.b64encode(row.data).decode() for row in vectors.astype("<f4")] if packed else vectors
         listed = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return Json({"object": "list", "model": self.name, "data": listed, "usage": usage})
+        await exchange.respond(Json({"object": "list", "model": self.name, "data": listed, "usage": usage}))
 
     def _refuse_long(self, over: list[bool], limit: str) -> None:
         if any(over):
@@ -71,18 +69,25 @@ class EmbeddingService(Service[Embedder, _Job]):
             if all(job.result.cancelled() for job in jobs):
                 raise CancelledError
 
+        outcome: Embeddings | Exception
         try:
-            whole = self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned)
+            outcome = self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned)
         except Exception as error:
+            outcome = error
+        if len(jobs) > 1 and isinstance(outcome, InferenceFailed):
             for job in jobs:
-                if len(jobs) > 1 and isinstance(error, InferenceFailed):
-                    self._run([job])  # one client's text must not fail another's
-                else:
-                    with contextlib.suppress(InvalidStateError):
-                        job.result.set_exception(error)
-            return
-        done = 0
-        for job in jobs:
-            rows = slice(done, done := done + len(job.texts))
-            with contextlib.suppress(InvalidStateError):
-                job.result.set_result(Embeddings(whole.vectors[rows], whole.tokens[rows], whole.truncated[rows]))
+                self._run([job])  # one client's text must not fail another's
+        else:
+            jobs[0].result.get_loop().call_soon_threadsafe(_share_out, jobs, outcome)
+
+
+def _share_out(jobs: list[_Job], whole: Embeddings | Exception) -> None:
+    done = 0
+    for texts, result in jobs:
+        rows = slice(done, done := done + len(texts))
+        if result.cancelled():
+            continue
+        if isinstance(whole, Exception):
+            result.set_exception(whole)
+        else:
+            result.set_result(Embeddings(whole.vectors[rows], whole.tokens[rows], whole.truncated[rows]))

@@ -1,5 +1,6 @@
 """/metrics, for Prometheus."""
 
+import functools
 from collections import Counter as Tally
 
 import prometheus_client as prometheus
@@ -19,11 +20,12 @@ class Metrics:
     def __init__(self) -> None:
         registry = self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        self.requests = Counter("gpucore_requests", "Requests to a model.", ["route", "status"], registry=registry)
+        requests = Counter("gpucore_requests", "To a model, or turned away.", ["route", "status"], registry=registry)
+        tokens = Counter("gpucore_tokens", "Of requests that have ended.", ["kind"], registry=registry)
+        self.requests, self.tokens = functools.cache(requests.labels), functools.cache(tokens.labels)  # slow to find
         self.seconds = Histogram(
             "gpucore_request_seconds", "Until the last byte.", ["route"], registry=registry, buckets=_SECONDS
         )
-        self.tokens = Counter("gpucore_tokens", "Of requests that have ended.", ["kind"], registry=registry)
         self.queued = Gauge("gpucore_queued", "Places of the queue in use.", ["model"], registry=registry)
         self.errors: Tally[str] = Tally()  # the server's own faults, by code
         self._errors = Counter("gpucore_errors", "Requests that failed.", ["code"], registry=registry)

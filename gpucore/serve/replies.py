@@ -1,8 +1,9 @@
 """The shapes of a completion and of a chat completion, whole or in chunks."""
 
+import functools
 import secrets
 import time
-from collections import Counter
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from gpucore.llm import Token, Tokenizer
@@ -18,14 +19,13 @@ class Reply:
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         self.body, self._tokenizer = body, tokenizer
-        self._bytes_of = tokenizer.stream().bytes_of
         self.head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.objects[body.stream],
             "created": int(time.time()),
             "model": model,
         }
-        self.written: Counter[int] = Counter()  # characters, by choice
+        self.written: dict[int, int] = {}  # characters, by choice
 
     def choice(self, piece: Piece) -> dict[str, Any]:
         if piece.error:
@@ -35,7 +35,7 @@ class Reply:
             ends = () if self.body.ignore_eos else self._tokenizer.end_ids
             logprobs = self.logprobs([token for token in piece.tokens if token.id not in ends], piece.choice)
         content = self.content(text, first=piece.choice not in self.written)
-        self.written[piece.choice] += len(text)
+        self.written[piece.choice] = self.written.get(piece.choice, 0) + len(text)
         return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def content(self, text: str, first: bool) -> dict[str, Any]:
@@ -49,6 +49,10 @@ class Reply:
         pairs = (token.id, token.logprob), *token.alternatives
         return [(self._bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
 
+    @functools.cached_property
+    def _bytes_of(self) -> Callable[[int], bytes]:
+        return self._tokenizer.stream().bytes_of
+
 
 class TextReply(Reply):
     prefix, objects = "cmpl", ("text_completion", "text_completion")
@@ -58,7 +62,7 @@ class TextReply(Reply):
 
     def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
         rows = [[(data.decode(errors="replace"), logprob) for data, logprob in self.scored(token)] for token in tokens]
-        offsets = [self.written[choice]]
+        offsets = [self.written.get(choice, 0)]
         for token in tokens:
             offsets.append(offsets[-1] + len(token.text))
         return {

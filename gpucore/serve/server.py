@@ -77,6 +77,7 @@ class Server:
         config = uvicorn.Config(
             app.asgi,
             loop="asyncio",  # it lets go of the GIL at every write
+            interface="asgi3",
             ws="none",
             lifespan="on",
             log_config=None,

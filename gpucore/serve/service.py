@@ -48,17 +48,16 @@ class Service(Generic[Model, Job]):
             self.inbox.put(None)
             thread.join()
 
-    @contextlib.contextmanager
-    def places(self, count: int) -> Iterator[None]:
-        """Hold places in the queue."""
+    def take_places(self, count: int, held: contextlib.ExitStack) -> None:
+        """Hold places in the queue until the stack closes."""
         if self.queued + count > self.settings.max_queue:
             full = f"{self.name} has {self.queued} of its {self.settings.max_queue} places in use; try again shortly"
             raise Failure(429, BudgetExceeded(full))
         self.queued += count
-        try:
-            yield
-        finally:
-            self.queued -= count
+        held.callback(self._give_back, count)
+
+    def _give_back(self, count: int) -> None:
+        self.queued -= count
 
     def check_name(self, body: Body) -> None:
         if body.model not in (None, self.name, self.model.name):

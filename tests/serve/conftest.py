@@ -51,10 +51,13 @@ class Gate:
 
     def __init__(self, monkeypatch, owner, name):
         self.calls, self._turns, method = [], threading.Semaphore(0), getattr(owner, name)
+        self._open = False
 
         def gated(*args, **named):
             self.calls.append(args)
             self._turns.acquire()
+            if self._open:
+                self.allow(1)
             return method(*args, **named)
 
         monkeypatch.setattr(owner, name, gated)
@@ -63,7 +66,8 @@ class Gate:
         self._turns.release(count)
 
     def open(self):
-        self.allow(1_000_000)
+        self._open = True
+        self.allow(1)
 
 
 @pytest.fixture

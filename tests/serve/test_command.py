@@ -29,7 +29,8 @@ def refuses(port):
 
 
 def test_sigterm_lets_requests_finish(gguf_path):
-    with serve_command("--llm", gguf_path, "--device", "cpu", GPUCORE_API_KEY="k") as (process, port):
+    arguments = "--llm", gguf_path, "--device", "cpu", "--drain-seconds", 300
+    with serve_command(*arguments, GPUCORE_API_KEY="k") as (process, port):
         assert ask(port, "/v1/models")[0] == 401
         with connect(port) as connection:
             send(connection, "/v1/completions", LONG | {"max_tokens": 2000}, Authorization="Bearer k")
@@ -58,8 +59,9 @@ def test_wrong_golden_vectors_keep_the_port_closed(encoder_path, tmp_path):
     Golden(golden.texts, golden.vectors[::-1]).write(tmp_path / "wrong.json")
     arguments = "--embedder", encoder_path, "--device", "cpu", "--golden"
     with serve_command(*arguments, tmp_path / "right.json") as (process, port):
-        assert "passes on cpu:0" in process.stderr.readline()
         assert ask(port, "/v1/completions", {"prompt": "a"})[0] == 404
+        process.kill()
+        assert "passes on cpu:0" in process.stderr.read()
     with pytest.raises(AssertionError, match="GPU-E107"), serve_command(*arguments, tmp_path / "wrong.json"):
         pass
 
@@ -79,14 +81,14 @@ def test_it_refuses_before_loading_anything(arguments, code, mock):
     assert CliRunner().invoke(main, ["serve", *arguments.split()], env={"GPUCORE_API_KEY": None}).exit_code == code
 
 
-def test_collections_skip_what_was_loaded_before_serving(gguf_path, monkeypatch):
+def test_collections_skip_what_was_loaded_before_serving(gguf_path, monkeypatch, request):
     def run(server, llm, embedder, ready):
         with server.running(llm):
             ready()
             walked.append(any(each is llm for each in gc.get_objects()))
-            gc.unfreeze()
 
     walked = []
+    request.addfinalizer(gc.unfreeze)
     monkeypatch.setattr(Server, "run", run)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     CliRunner().invoke(main, ["serve", "--llm", str(gguf_path), "--device", "cpu", "--port", "0", "--context", "64"])
@@ -141,6 +143,7 @@ def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder
         until(lambda: metric(port, "gpucore_queued") == 0)
         server = psutil.Process(process.pid)
         on_device = metric(port, 'gpucore_memory_bytes{device="cpu:0",kind="used"}')
+        until(lambda: [each.status for each in server.net_connections()] == ["LISTEN"])
         return np.array([server.memory_info().rss / 2**20, on_device / 2**20, server.num_fds()])
 
     texts = [f"{number} is the number of this client" for number in range(37)]

@@ -111,7 +111,8 @@ def test_log_probabilities(client, llm):
     ]
     offsets = np.cumsum([0, *(len(token.text) for token in wanted[:-1])]).tolist()
     assert [offset for chunk in chunks for offset in chunk.text_offset] == offsets
-    assert all(chunk.top_logprobs[0][chunk.tokens[0]] == chunk.token_logprobs[0] for chunk in chunks)
+    for chunk in chunks:
+        assert [top[token] for top, token in zip(chunk.top_logprobs, chunk.tokens, strict=True)] == chunk.token_logprobs
 
 
 def test_the_bytes_of_tokens_join_into_the_characters_that_they_split(client, llm):

@@ -2,14 +2,16 @@
 
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import gpucore
 from gpucore.embedding import Embedder
-from gpucore.serve import Server, completions, endpoint
+from gpucore.serve import Server, completions, exchange
 from gpucore.serve.access import Guard
 from gpucore.serve.bodies import ChatBody, CompletionBody, EmbeddingBody
 from gpucore.serve.settings import Settings
@@ -65,6 +67,27 @@ def test_a_bad_field_is_named(server, llm, path, change, status, code, words):
     assert llm.activity.running == llm.activity.waiting == 0
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (TEXT, "max_tokens", -1),
+        (TEXT, "temperature", -1),
+        (TEXT, "top_k", -1),
+        (TEXT, "top_p", 2),
+        (TEXT, "logprobs", 21),
+        (TEXT, "prompt", [999]),
+        (CHAT, "min_p", 1.5),
+        (CHAT, "repetition_penalty", 0),
+        (CHAT, "top_logprobs", 21),
+        (CHAT, "max_completion_tokens", -1),
+        (CHAT, "messages", [HI] * 200),
+    ],
+)
+def test_a_value_out_of_range_gives_its_field_as_param(server, path, field, value):
+    status, reply = ask(server.port, path, GOOD[path] | {field: value})
+    assert (status, reply["error"]["code"], reply["error"]["param"]) == (400, "GPU-E122", field)
+
+
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"input": NaN}', pytest.param(b"[" * 9999, id="deep")])
 def test_a_body_must_be_a_json_object(server, body):
     status, reply = ask(server.port, EMBED, body)
@@ -79,6 +102,7 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize(("path", "kind"), [(TEXT, CompletionBody), (CHAT, ChatBody), (EMBED, EmbeddingBody)])
+@hypothesis_settings(suppress_health_check=[HealthCheck.too_slow])
 @given(data=st.data())
 def test_no_value_of_a_field_is_the_servers_fault(server, path, kind, data):
     for field in sorted(kind.model_fields.keys() - {"stream", "n", "max_tokens"}):
@@ -100,18 +124,22 @@ def test_a_large_body_is_refused_before_it_is_sent(start):
 
 
 def test_a_body_that_never_comes_gives_up_its_place(server, monkeypatch):
-    monkeypatch.setattr(endpoint, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "BODY_SECONDS", 0.01)
     assert ask(server.port, EMBED, b"{", **{"Content-Length": "9"})[0] == 408
     assert metric(server.port, "gpucore_queued") == 0
 
 
-def test_a_client_that_stops_reading_gives_up_its_places(start, monkeypatch):
-    monkeypatch.setattr(endpoint, "SEND_SECONDS", 0.05)
+def test_a_client_that_stops_reading_gives_up_its_places(start, hold, monkeypatch):
+    def gave_up():
+        gate.allow(1)  # a pass at a time, or the whole reply could be ready for a single write
+        return metric(port, f'gpucore_requests_total{{route="{TEXT}",status="499"}}')
+
+    monkeypatch.setattr(exchange, "SEND_SECONDS", 0.05)
     monkeypatch.setattr(completions, "event", lambda _: bytes(1 << 20))  # soon more than the sockets hold
-    port = start()
+    port, gate = start(), hold()
     with connect(port) as connection:
-        send(connection, TEXT, {"prompt": "a", "n": 16, "max_tokens": 30, "ignore_eos": True, "stream": True})
-        until(lambda: metric(port, f'gpucore_requests_total{{route="{TEXT}",status="499"}}'))
+        send(connection, TEXT, {"prompt": "a", "n": 4, "max_tokens": 500, "ignore_eos": True, "stream": True})
+        until(gave_up)
         assert metric(port, "gpucore_queued") == metric(port, "gpucore_sequences") == 0
 
 
@@ -153,6 +181,10 @@ def test_named_hosts_and_origins_are_let_in(start):
     with connect(port) as connection:
         connection.request("OPTIONS", EMBED, headers=page | {"Access-Control-Request-Method": "POST"})
         assert connection.getresponse().getheader("Access-Control-Allow-Origin") == "https://page.example"
+    with connect(port) as connection:
+        send(connection, TEXT, GOOD[TEXT] | {"stream": True}, Authorization="Bearer k", **page)
+        headers = connection.getresponse().headers
+    assert (headers["Access-Control-Allow-Origin"], headers.get_content_type()) == (page["Origin"], "text/event-stream")
 
 
 def test_a_key_guards_all_but_the_status(start):
@@ -164,10 +196,19 @@ def test_a_key_guards_all_but_the_status(start):
     assert "devices" in ask(port, "/health", Authorization="Bearer secret")[1]
 
 
+def test_metrics_count_those_turned_away(start):
+    port, key = start(api_key="k"), {"Authorization": "Bearer k"}
+    assert [ask(port, path)[0] for path in (EMBED, "/metrics", "/made-up")] == [401] * 3
+    assert ask(port, CHAT, GOOD[CHAT], Origin="https://page.example", **key)[0] == 403
+    for route, status, count in [(EMBED, 401, 1), ("other", 401, 2), (CHAT, 403, 1)]:
+        assert metric(port, f'gpucore_requests_total{{route="{route}",status="{status}"}}', **key) == count
+    assert metric(port, "gpucore_requests_total", **key) == metric(port, "gpucore_errors_total", **key) == 4
+
+
 @pytest.mark.parametrize(("hosts", "refused"), [((), False), (["ours.example"], True)])
 def test_a_public_server_takes_any_name_unless_it_has_a_list(hosts, refused):
-    guard = Guard(None, Settings(api_key="k", allow_hosts=hosts), public=True)
-    assert bool(guard._refusal("/v1/models", {"host": "any.example", "authorization": "Bearer k"})) == refused
+    guard = Guard(Settings(api_key="k", allow_hosts=hosts), public=True)
+    assert bool(guard.refusal("/v1/models", {"host": "any.example", "authorization": "Bearer k"})) == refused
 
 
 @pytest.mark.parametrize(
@@ -183,7 +224,8 @@ def test_a_public_server_takes_any_name_unless_it_has_a_list(hosts, refused):
     ],
 )
 def test_bad_settings_open_no_socket(settings, words, monkeypatch):
-    monkeypatch.delattr(socket, "socket")
+    only_lookups = SimpleNamespace(**{name: value for name, value in vars(socket).items() if name != "socket"})
+    monkeypatch.setattr("gpucore.serve.server.socket", only_lookups)
     with pytest.raises(gpucore.InvalidArgument, match=words):
         Server(**settings)
 

@@ -1,9 +1,11 @@
 """Batching, clients that leave, faults, and what /health and /metrics say of them."""
 
 import contextlib
+import itertools
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,6 +71,20 @@ def test_tokens_are_sent_while_the_model_runs(start, hold):
         assert next(events(connection.getresponse()))["choices"][0]["finish_reason"] is None
 
 
+def test_quick_tokens_share_chunks_but_the_first_and_last_do_not_wait(start, monkeypatch):
+    def deliver(ready):
+        sent.append({choice.index: len(piece.tokens) for choice, piece in ready.items()})
+        real(ready)
+
+    sent, real, port = [], relay._deliver, start()
+    monkeypatch.setattr(relay, "_deliver", deliver)
+    monkeypatch.setattr(relay, "_GATHER_SECONDS", 60)
+    monkeypatch.setattr(relay, "_PIECES_A_SECOND", 1)
+    monkeypatch.setattr(relay, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # a second a step
+    assert stream(port, LONG | {"n": 4, "max_tokens": 11})[1] == 4 * 11
+    assert sent == [dict.fromkeys(range(4), count) for count in (1, 4, 4, 2)]
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_client_that_leaves_frees_its_slot(start, hold, llm, streamed):
     port, gate = start(), hold()
@@ -119,9 +135,20 @@ def test_a_fault_fails_its_requests_and_the_next_works(start, monkeypatch, error
         got, reply = ask(port, "/v1/completions", LONG)
         assert (got, reply["error"]["code"]) == (status, code) and "secret" not in str(reply)
         send(connection, "/v1/completions", LONG | {"stream": True})
-        assert list(events(connection.getresponse()))[-1] == reply
+        first, last = events(connection.getresponse())
+        assert first["choices"][0]["finish_reason"] is None and last == reply
     assert stream(port, LONG)[1] == 400
     assert ask(port, "/health")[1]["errors"] == {code: 2}
+
+
+def test_a_stream_that_fails_before_its_first_token_gets_a_status(start, monkeypatch):
+    def fail(*_):
+        raise gpucore.OutOfMemory("full")
+
+    port = start()
+    monkeypatch.setattr(Runner, "prompt", fail)
+    status, reply = ask(port, "/v1/completions", LONG | {"prompt": [5, 6, 7], "stream": True})
+    assert (status, reply["error"]["code"]) == (503, "GPU-E104")
 
 
 def test_health_fails_once_the_device_is_lost(start, llm, monkeypatch):
@@ -158,12 +185,20 @@ def test_metrics_count_tokens_and_errors(start):
 
 
 def test_both_models_and_probes_share_a_device_without_compiling(device, gguf_path, encoder_path, caplog):
-    llm, embedder = LLM.load(gguf_path, device, context=64, max_sequences=4), Embedder.load(encoder_path, device)
-    options = {"prompt": "Once upon a time", "max_tokens": 8, "ignore_eos": True}
-    with Server(port=0).running(llm, embedder) as server, ThreadPoolExecutor(12) as threads:
-        calls = [("/v1/completions", options), ("/v1/embeddings", {"input": ["a b", "c"]}), ("/health", None)] * 6
-        with caplog.at_level(logging.INFO, "gpucore"):
-            replies = list(threads.map(lambda call: ask(server.port, *call), calls))
-    assert [status for status, _ in replies] == [200] * len(calls), replies
-    assert [record.message for record in caplog.records if record.name.startswith("gpucore")] == []
-    assert np.allclose(replies[1][1]["data"][1]["embedding"], embedder.encode("c"), atol=2e-3)
+    text = {"prompt": "Once upon a time", "max_tokens": 8, "ignore_eos": True}
+    calls = [("/v1/completions", text), ("/v1/embeddings", {"input": ["a b", "c"]}), ("/health", None)] * 6
+    # Which of those run together is up to chance, so these make each size of batch.
+    sizes = [("/v1/completions", text | {"n": count}) for count in range(1, 5)]
+    sizes += [("/v1/embeddings", {"input": ["a b", "c"] * count}) for count in range(1, 7)]
+    with (
+        LLM.load(gguf_path, device, context=64, max_sequences=4) as llm,
+        Embedder.load(encoder_path, device) as embedder,
+        Server(port=0).running(llm, embedder) as server,
+        ThreadPoolExecutor(12) as threads,
+        caplog.at_level(logging.INFO, "gpucore"),
+    ):
+        caplog.clear()  # loading may have been logged, if another test left the logger's level low
+        replies = [*threads.map(lambda call: ask(server.port, *call), calls), *(ask(server.port, *s) for s in sizes)]
+        assert {status for status, _ in replies} == {200}, replies
+        assert [record.message for record in caplog.records if record.name.startswith("gpucore")] == []
+        assert np.allclose(replies[1][1]["data"][1]["embedding"], embedder.encode("c"), atol=2e-3)

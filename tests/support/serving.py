@@ -42,10 +42,10 @@ def stream(port, body):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]["completion_tokens"]
 
 
-def metric(port, name):
+def metric(port, name, **headers):
     """The sum of the samples whose lines start with `name`."""
     with connect(port) as connection:
-        send(connection, "/metrics")
+        send(connection, "/metrics", **headers)
         lines = connection.getresponse().read().decode().splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
@@ -62,7 +62,8 @@ def serve_command(*arguments, **environment):
     """Yields the process, once it listens, and its port."""
     command = [sys.executable, "-m", "gpucore", "serve", "--port", "0", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, env=os.environ | environment, **pipes) as process:
+    environment = os.environ | {"GPUCORE_API_KEY": ""} | environment
+    with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
         try:
             ready = re.search(r":(\d+)/v1$", process.stdout.readline())
             assert ready, process.stderr.read()
