@@ -77,27 +77,38 @@ def first_vector(port, texts):
     return np.frombuffer(b"".join(base64.b64decode(row["embedding"]) for row in reply["data"][:1]), "<f4")
 
 
-def one_by_one(port, text, count):
+def one_by_one(port, texts, **fields):
+    """A request for each text, over one connection, as OpenAI's clients send them. Gives the last vector."""
     with connect(port) as connection:
-        for _ in range(count):
-            send(connection, "/v1/embeddings", {"input": text})
+        for text in texts:
+            send(connection, "/v1/embeddings", {"input": text, **fields})
             reply = json.load(connection.getresponse())
     return reply["data"][0]["embedding"]
 
 
 def embedding(embedder, pool, port, count):
     def alone():
-        found["alone"] = pool.submit(one_by_one, port, texts[0], 100).result()
+        found["alone"] = pool.submit(one_by_one, port, texts[:1] * 100).result()
 
     def together(size):
         requests = [texts[start : start + size] for start in range(0, min(count, 1024 * size), size)]
         found[size] = from_clients(pool, port, first_vector, requests)
+
+    def kept_open():
+        shares = [texts[start:1024:CLIENTS] for start in range(CLIENTS)]
+        last = from_clients(pool, port, partial(one_by_one, encoding_format="base64"), shares)[-1]
+        found["kept"] = np.frombuffer(base64.b64decode(last), "<f4")
 
     texts, found = [f"{index} {paragraphs()[index % len(paragraphs())]}" for index in range(count)], {}
     vectors = embedder.encode(texts)
     ours, theirs = seconds(alone, lambda: [embedder.encode(texts[0]) for _ in range(100)], rounds=2, pick=min)
     assert cosines(found["alone"], vectors[0]) > 0.9999
     yield Row("Embed one text through HTTP, MiniLM-L6", "ms", 10 * ours, None, PEER, 10 * theirs)
+    some = texts[:1024]
+    ours, theirs = seconds(kept_open, partial(embedder.encode, some), rounds=2, pick=min)
+    assert cosines(found["kept"], vectors[len(some) - 1]) > 0.9999
+    job = f"Embed through HTTP, {CLIENTS} open connections, 1 a request, MiniLM-L6"
+    yield Row(job, "texts/s", len(some) / ours, None, PEER, len(some) / theirs)
     for size in (1, 128):
         some = texts[: 1024 * size]
         ours, theirs = seconds(partial(together, size), partial(embedder.encode, some), rounds=2, pick=min)
