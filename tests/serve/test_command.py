@@ -152,6 +152,7 @@ def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder
     replies = [llm.chat(chat, max_tokens=10).wait().text for chat in chats]
     models = "--llm", gguf_path, "--embedder", encoder_path, "--device", "cpu", "--context", 512
     with serve_command(*models) as (process, port):
+        memory_after(range(-600, 0))  # the model records a pass for each size of batch as it first meets it
         early, late = memory_after(range(requests // 3)), memory_after(range(requests // 3, requests))
         print("MiB of the process, MiB on the device, descriptors:", early, late)
         assert (late - early < [12, 2, 4]).all()
