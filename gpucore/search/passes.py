@@ -23,6 +23,7 @@ _MAX_QUERIES = 1024
 _SCRATCH = 256 << 20
 _SMALL = 1 << 17  # values for each of a GPU's units, which are sooner scored than screened
 _MIN_DEPTH = 8
+_SHARED_READS = 10  # on a CPU, so many queries score every row in about the time of one, but rescore one by one
 
 
 @attrs.frozen
@@ -41,9 +42,10 @@ class Plan:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
         room = min(_SCRATCH, device.pool.headroom // 2)
-        small = _SMALL * device.info.units * (8 if device.info.kind == "cpu" else 1)
+        on_cpu = device.info.kind == "cpu"
+        small = _SMALL * device.info.units * (8 if on_cpu else 1)
         worth_it = sum(sizes) * width * max(1, queries // 8) > small
-        worth_it &= 12 * _doubtful(width, k) <= sum(sizes)
+        worth_it &= 12 * _doubtful(width, k) * (min(queries, _SHARED_READS) if on_cpu else 1) <= sum(sizes)
         screened = screened and worth_it and all(segment.sketch.layout for segment in segments)
         each = 5 * width + 64 * k  # bytes for each query
         if screened:

@@ -7,3 +7,4 @@ from gpucore.search import passes
 def screen_small_indexes(monkeypatch):
     """Test-sized indexes go the way of large ones, even on a large device."""
     monkeypatch.setattr(passes, "_SMALL", 512)
+    monkeypatch.setattr(passes, "_SHARED_READS", 1)

@@ -10,6 +10,7 @@ from gpucore_cpu.ops.common import optional, rows_at_once
 from gpucore_cpu.ops.search_scores import Pairing, scored
 
 _EMPTY = -(1 << 63)
+_AHEAD = 4  # rows between one that is scored and one that is fetched
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -50,6 +51,8 @@ def _rescore(
         if _value(heap[0]) > floor:  # k rows score this much, so no row bounded below it is wanted
             floor = np.float32(np.inf)
             for seed in range(k):
+                later = _label(heap[simd.minimum(seed + _AHEAD, k - 1)])
+                _fetch(vectors + (depths[later] * buckets + later) * width, width)
                 row = depths[_label(heap[seed])] * buckets + _label(heap[seed])
                 floor = simd.minimum(floor, scored(q, 1, vectors + row * width, 1, width, pairing))
 
@@ -59,6 +62,7 @@ def _rescore(
         unsettled[query] = doubtful > limit
         for i in range(k):
             heap[i] = _EMPTY
+        waiting, found = simd.scratch(np.int64, _AHEAD), 0  # rows on their way from memory
         for bucket in range(0 if doubtful > limit else buckets):
             if best[bucket] < floor:
                 continue
@@ -66,10 +70,27 @@ def _rescore(
             end = rows if rest[bucket] >= floor else row + 1
             while row < end:
                 if not simd.present(allowed) or allowed[row // 8] >> row % 8 & 1:
-                    _offer(heap, k, _key(scored(q, 1, vectors + row * width, 1, width, pairing), row))
+                    _fetch(vectors + row * width, width)
+                    if found >= _AHEAD:
+                        _offer_row(heap, k, q, vectors, waiting[found % _AHEAD], width, pairing)
+                    waiting[found % _AHEAD] = row
+                    found += 1
                 row += buckets
             floor = simd.maximum(_value(heap[0]), floor)
+        for i in range(simd.minimum(found, _AHEAD)):
+            _offer_row(heap, k, q, vectors, waiting[i], width, pairing)
         _unload(heap, k, scores + query * k)
+
+
+@jit
+def _fetch(row: Pointer, width: int) -> None:
+    for i in range(0, simd.minimum(width, 512), 16):
+        simd.prefetch(row + i, level=2)
+
+
+@jit
+def _offer_row(heap: Pointer, k: int, query: Pointer, vectors: Pointer, row: int, width: int, pairing: Pairing) -> None:
+    _offer(heap, k, _key(scored(query, 1, vectors + row * width, 1, width, pairing), row))
 
 
 @inline

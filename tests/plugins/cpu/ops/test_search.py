@@ -8,6 +8,7 @@ from support.neighbours import assert_exact, make
 @pytest.mark.parametrize("form", [form for form in usable_forms()[1:] if form.name in ("avx2", "generic")], ids=repr)
 def test_search_is_exact_on_lesser_instruction_sets(form, monkeypatch):
     monkeypatch.setattr(passes, "_SMALL", 0)
+    monkeypatch.setattr(passes, "_SHARED_READS", 1)
     with use_form(form):
         for width, k in [(100, 5), (790, 5), (100, 200)]:
             vectors, queries = make("spiky", 2000, width, 9)
