@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from harness import Row, llama_bench, process, seconds
+from harness import Row, best, llama_bench, process, seconds
 
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
@@ -42,16 +42,6 @@ def smollm(kind, folder):
     if real := os.environ.get("GPUCORE_TEST_MODELS"):
         return Path(real, f"smollm2-{kind}.gguf")
     return write_random(Path(folder, f"random-135m-{kind}.gguf"), "smollm-135m", kind.upper())
-
-
-def best(*calls, repeat=1):
-    """The shortest time of each call. The pause lets the threads of the one before stop spinning."""
-    times = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, taken in zip(calls, times, strict=True):
-            time.sleep(0.1)
-            taken.append(seconds(call, rounds=repeat, pick=min))
-    return [min(taken) for taken in times]
 
 
 def embedding(device, peers):

@@ -1,7 +1,7 @@
 """Exact top-k, from host queries to host results. Each result is checked against a search in float64."""
 
 import numpy as np
-from harness import Row, seconds
+from harness import Row, best, seconds
 
 import gpucore
 from gpucore import ops
@@ -116,7 +116,7 @@ def measure(device, peers, kind, rows, width, k, targets):
             name, call = peer(ops.admit_rows(vectors, True)[0], queries, k)
             calls.append(call)
         repeat = 10 if count < 256 else 1 if on_cpu else 2
-        times = 1e3 * np.atleast_1d(seconds(*calls, repeat=repeat, rounds=5, pick=min if on_cpu else np.median))
+        times = 1e3 * np.atleast_1d((best if on_cpu else seconds)(*calls, repeat=repeat, rounds=5))
         check(index.search(queries, k), vectors, queries)
         job = f"Top-{k} of {rows:,} × {width}, {count} {'query' if count == 1 else 'queries'}"
         yield Row(

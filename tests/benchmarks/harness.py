@@ -50,6 +50,16 @@ def seconds(*calls, repeat=1, rounds=7, finish=lambda: None, pick=statistics.med
     return results if len(calls) > 1 else results[0]
 
 
+def best(*calls, repeat=1, rounds=7):
+    """For the CPU: the shortest time of each call. The pause lets the threads of the one before stop spinning."""
+    times = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, taken in zip(calls, times, strict=True):
+            time.sleep(0.15)
+            taken.append(seconds(call, rounds=repeat, pick=min))
+    return [min(taken) for taken in times]
+
+
 def process(code, env=None):
     """A call that runs `code` in a new interpreter."""
     return lambda: subprocess.run([sys.executable, "-P", "-c", code], check=True, env=env, stdout=subprocess.DEVNULL)
