@@ -28,7 +28,7 @@ WIDTH = 300
 
 
 def rows(device, peers):
-    parts = {"ops": everyday_ops, "search": search, "embed": embed, "generate": generate}
+    parts = {"ops": everyday_ops, "search": search, "embed": embed, "generate": generate, "ray": sharded}
     for part in os.environ.get("BENCH_SWEEP", ",".join(parts)).split(","):
         with tempfile.TemporaryDirectory() as folder:
             yield from parts[part](device, Path(folder))
@@ -181,3 +181,27 @@ def generate(device, folder):
                 assert reply["completion_tokens"] == 17
                 job = f"gpucore generate, {label}" + ", empty caches" * bool(cache)
                 yield Row(job, "ms", ours, None, "the library, loaded", library)
+
+
+def sharded(device, folder):
+    import ray
+
+    from gpucore import cluster
+
+    cluster.connect("local", log_to_driver=False)
+    try:
+        for count in sizes(device, 23, 20_011, 300_007):
+            vectors = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)
+            theirs, single = timed(partial(Index, vectors, "cosine", device), 0)
+            ours, index = timed(partial(cluster.ShardedIndex, vectors, "cosine", device.backend, shards=2), 0)
+            yield Row(f"Start 2 shards of {count:,} × {WIDTH}", "ms", ours, None, "one Index", theirs)
+            with index:
+                for queries in (vectors[:1], vectors[:90]):
+                    (ours, found), (theirs, wanted) = (
+                        timed(partial(each.search, queries), 1) for each in (index, single)
+                    )
+                    assert np.array_equal(found[1][:, 0], wanted[1][:, 0])
+                    job = f"Search 2 shards of {count:,} × {WIDTH} for {len(queries)}"
+                    yield Row(job, "ms", ours, None, "one Index", theirs)
+    finally:
+        ray.shutdown()
