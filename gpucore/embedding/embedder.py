@@ -102,7 +102,7 @@ class Embedder:
         count = len(texts)
         result = Embeddings(np.empty((count, self.dimensions), np.float32), np.empty(count, int), np.empty(count, bool))
         skip = 0 if self._description.pools_prompt else self._tokenizer.prompt_length(prompt)
-        runs, done = self._tokenizer.stream(texts, prompt) if texts else (), 0
+        runs, done = self._tokenizer.stream(texts, prompt), 0
         with self._lock:
             runner = self._open()
             self.device.refuse_recording("embed texts")
@@ -122,6 +122,7 @@ class Embedder:
                 raise
             finally:
                 self._running = False
+                runs.close()  # or the collector would join its threads later, perhaps from one of them
         return result
 
     @property

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 from typing import NamedTuple
@@ -61,11 +61,12 @@ class Tokenizer:
             counts = counts - truncated
         return Tokens(ids, counts, truncated)
 
-    def stream(self, texts: Sequence[str], prompt: str) -> Iterator[Tokens]:
-        """`encode` in runs. Threads work a few runs ahead of the caller."""
+    def stream(self, texts: Sequence[str], prompt: str) -> Generator[Tokens, None, None]:
+        """`encode` in runs. Threads work a few runs ahead of the caller, until it ends or is closed."""
         start, size = 0, _FIRST_RUN
         if len(texts) <= size:
-            yield self.encode(texts, prompt)
+            if texts:
+                yield self.encode(texts, prompt)
             return
         ahead: deque[Future[Tokens]] = deque()
         with ThreadPoolExecutor(2, "gpucore-tokenize") as threads:  # one can hold the GIL while the other does not

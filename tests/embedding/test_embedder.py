@@ -1,3 +1,4 @@
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -121,6 +122,13 @@ def test_an_interrupted_call_leaves_the_model_usable(device, tiny):
     with pytest.raises(KeyboardInterrupt):
         embedder.embed(MANY, progress=interrupt)
     np.testing.assert_array_equal(embedder.encode(TEXTS), before)
+
+
+def test_a_failed_call_leaves_no_threads_while_its_error_is_kept(embedder):
+    before = set(threading.enumerate())
+    with pytest.raises(ZeroDivisionError) as kept:
+        embedder.embed(MANY * 20, progress=lambda _: 1 / 0)
+    assert kept.tb and not [thread for thread in set(threading.enumerate()) - before if "tokenize" in thread.name]
 
 
 def test_output_that_is_not_finite_raises_and_the_next_call_works(device, model):
