@@ -69,16 +69,17 @@ class EmbeddingService(Service[Embedder, _Job]):
             if all(job.result.cancelled() for job in jobs):
                 raise CancelledError
 
-        outcome: Embeddings | Exception
-        try:
-            outcome = self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned)
-        except Exception as error:
-            outcome = error
-        if len(jobs) > 1 and isinstance(outcome, InferenceFailed):
-            for job in jobs:
-                self._run([job])  # one client's text must not fail another's
-        else:
+        def deliver(outcome: Embeddings | Exception) -> None:
             jobs[0].result.get_loop().call_soon_threadsafe(_share_out, jobs, outcome)
+
+        try:
+            deliver(self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned))
+        except Exception as error:
+            if len(jobs) > 1 and isinstance(error, InferenceFailed):
+                for job in jobs:
+                    self._run([job])  # one client's text must not fail another's
+            else:
+                deliver(error)
 
 
 def _share_out(jobs: list[_Job], whole: Embeddings | Exception) -> None:

@@ -1,9 +1,11 @@
 """Batching, clients that leave, faults, and what /health and /metrics say of them."""
 
 import contextlib
+import gc
 import itertools
 import json
 import logging
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -120,6 +122,26 @@ def test_embeddings_that_wait_run_together_and_fail_alone(start, hold, embedder,
     assert replies.pop("poison")["error"]["code"] == "GPU-E100"
     for text, reply in replies.items():
         assert np.allclose(reply["data"][0]["embedding"], wanted[texts.index(text)], atol=1e-5)
+
+
+def test_an_abandoned_embedding_is_freed_without_the_collector(start, hold, monkeypatch, request):
+    def embed(self, texts, **options):
+        vectors = np.empty(1)  # lives as long as a traceback holds this frame
+        results.append(weakref.ref(vectors))
+        return real(self, texts, **options)
+
+    results, real, port = [], Embedder.embed, start()
+    monkeypatch.setattr(Embedder, "embed", embed)
+    gate = hold(Embedder, "embed")
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with connect(port) as connection:
+        send(connection, "/v1/embeddings", {"input": "gone"})
+        until(lambda: gate.calls)
+    until(lambda: metric(port, "gpucore_queued") == 0)
+    gate.open()
+    assert ask(port, "/v1/embeddings", {"input": "next"})[0] == 200
+    assert results[0]() is None
 
 
 @pytest.mark.parametrize(
