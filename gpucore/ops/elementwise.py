@@ -1,5 +1,6 @@
 """`add` and `multiply`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -45,6 +46,8 @@ def _result(a: Tensor, b: Any) -> Spec:
         limits = np.iinfo(a.dtype.storage)
         if not isinstance(b, int | np.integer) or not limits.min <= b <= limits.max:
             raise DtypeMismatch(f"a is {a.dtype}, which cannot hold b = {b!r}; cast a first")
+    elif isinstance(b, int) and abs(b) > sys.float_info.max:
+        raise InvalidArgument("b is too large for any float")
     return Spec(a.shape, a.dtype)
 
 

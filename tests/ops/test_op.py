@@ -79,6 +79,7 @@ def test_check_finds_what_is_wrong(negate, run, fault):
         (lambda x: ops.add(x, x.reshape(-1)), gpucore.ShapeMismatch, r"\(16,\)"),
         (lambda x: ops.add(x, x.reinterpret("int32", x.shape)), gpucore.DtypeMismatch, "b is int32"),
         (lambda x: ops.add(x.reinterpret("int8"), 300), gpucore.DtypeMismatch, "cannot hold b = 300"),
+        (lambda x: ops.add(x, 10**400), gpucore.InvalidArgument, "too large for any float"),
         (lambda x: ops.add(x, 1, out=x[1:]), gpucore.ShapeMismatch, "out has shape"),
         (lambda x: ops.add(x[1:], 1, out=x[:3]), gpucore.InvalidArgument, "out overlaps a"),
         (lambda x: ops.matmul(x, x, out=x), gpucore.InvalidArgument, "out overlaps a"),
