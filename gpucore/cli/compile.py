@@ -18,9 +18,19 @@ from gpucore.core.units import format_size
 @click.command("compile")
 @click.argument("files", nargs=-1, type=as_path)
 @click.option("--arch", required=True, metavar="TARGETS", help="Such as sm_80,sm_90.")
-@click.option("-o", "--output", type=as_path, default="kernels.zip", show_default=True, help="The bundle to write.")
+@click.option(
+    "-o",
+    "--output",
+    type=as_path,
+    metavar="FILE",
+    default="kernels.zip",
+    show_default=True,
+    help="The bundle to write.",
+)
 @click.option("-D", "defines", multiple=True, metavar="NAME=VALUE", help="A constant. Repeatable.")
-@click.option("-I", "include_dirs", multiple=True, type=as_path, help="A folder for #include. Repeatable.")
+@click.option(
+    "-I", "include_dirs", multiple=True, type=as_path, metavar="FOLDER", help="A folder for #include. Repeatable."
+)
 @click.option("--option", "options", multiple=True, help="An option for the compiler. Repeatable.")
 @click.option("--backend", default="cuda", show_default=True, help="Whose compiler to use.")
 @json_option

@@ -95,6 +95,11 @@ def compile_command(*arguments):
     return CliRunner().invoke(main, ["compile", *map(str, arguments)])
 
 
+def test_the_help_says_what_each_path_is():
+    text = compile_command("--help").output
+    assert "--output FILE" in text and "-I FOLDER" in text
+
+
 def test_each_card_takes_its_own_binary_from_a_bundle_and_compiles_nothing(folder, monkeypatch):
     from gpucore_cuda.toolchain import Nvrtc
 
