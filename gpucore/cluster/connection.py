@@ -39,15 +39,23 @@ def private() -> Iterator[None]:
 
     # Left set, since Ray Data reads it again for each dataset, and would then poll a Prometheus port until exit.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    with (
+    with contextlib.ExitStack() as stack:
         # Despite its name, this variable chooses loopback on Linux too. This process read it at import.
-        patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+        stack.callback(_set_variable, name, os.environ.get(name))
+        _set_variable(name, "0")
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # With no dashboard, this process is left only to gather usage statistics. Even when those are off it asks
         # the clouds' metadata services where it is, and no setting stops that.
-        patch.object(node.Node, "start_api_server"),
-    ):
+        stack.enter_context(patch.object(node.Node, "start_api_server"))
         yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def spread(name: str, count: int | None, options: Mapping[str, Any] | None) -> tuple[int, dict[str, Any]]:
