@@ -18,6 +18,7 @@ from gpucore.cluster.crew import Crew
 from gpucore.cluster.ledger import FILE, Ledger, new_tag
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
+from gpucore.core.files import as_path
 from gpucore.core.tensor import Tensor
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
@@ -71,7 +72,7 @@ class ShardedIndex:
         timeout: float = _TIMEOUT,
     ) -> Self:
         """Start actors for the index in `folder`, where its later changes are saved too."""
-        index, path = cls.__new__(cls), Path(folder).expanduser().absolute()
+        index, path = cls.__new__(cls), as_path(folder).absolute()
         index._discard, ledger = None, Ledger.read(path)
         index._start(path, ledger, device, spread("shards", ledger.shards, ray_options)[1], timeout)
         return index
@@ -195,7 +196,7 @@ def _on_host(values: Any, name: str, width: int | None) -> tuple[Array, bool]:
 
 def _new_folder(folder: PathLike | None) -> Path:
     try:
-        path = Path(tempfile.mkdtemp(prefix="gpucore-shards-") if folder is None else folder).expanduser().absolute()
+        path = as_path(tempfile.mkdtemp(prefix="gpucore-shards-") if folder is None else folder).absolute()
         path.mkdir(parents=True, exist_ok=True)
         taken = any(path.iterdir())
     except OSError as error:

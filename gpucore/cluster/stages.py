@@ -1,7 +1,6 @@
 """Embedding and generation as stages of a Ray Data pipeline. Each worker loads the model once, on its own device."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from gpucore.cluster.connection import spread
 from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.core.files import as_path
 from gpucore.embedding import Embedder
 from gpucore.formats.files import PathLike
 from gpucore.llm import LLM, Generation, Options
@@ -62,7 +62,7 @@ def generate(
 
 def _locate(model: PathLike) -> str:
     """Workers have another working directory."""
-    path = Path(model).expanduser()
+    path = as_path(model)
     return str(path.absolute() if path.exists() else model)
 
 

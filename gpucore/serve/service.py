@@ -3,11 +3,11 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 from gpucore.core.errors import BudgetExceeded, MockDevice, UnsupportedModel
+from gpucore.core.files import as_path
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.serve.bodies import Body
@@ -29,7 +29,7 @@ class Service(Generic[Model, Job]):
             raise MockDevice(f"{model.device.id} is simulated, so it cannot serve; load the model on a real device")
         self.model: Model = model
         self.settings, self.metrics = settings, metrics
-        path = Path(model.name).expanduser()  # clients need not learn where its files are
+        path = as_path(model.name)  # clients need not learn where its files are
         self.name = path.absolute().name.removesuffix(".gguf") if path.exists() else model.name
         self.queued = 0
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the thread
