@@ -134,11 +134,8 @@ def _queue_sums(x: Tensor, sums: Tensor, length: int, each: int, inner: int) -> 
 def _sum(
     start: int, stop: int, x: Pointer, sums: Pointer, length: int, each: int, inner: int, source: DType, target: DType
 ) -> None:
-    pieces, parts, totals = (
-        (inner + _PIECE - 1) // _PIECE,
-        (length + each - 1) // each,
-        simd.scratch(np.float64, _PIECE),
-    )
+    pieces, parts = (inner + _PIECE - 1) // _PIECE, (length + each - 1) // each
+    totals = simd.scratch(np.float64, _PIECE)
     for item in range(start, stop):
         part, left = item // pieces, item % pieces * _PIECE
         first, columns = part % parts * each, simd.minimum(inner - left, _PIECE)
