@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Self
 
 import uvicorn
@@ -18,6 +19,16 @@ from gpucore.serve.app import App
 from gpucore.serve.settings import Settings
 
 _IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that none reuses one as we close it
+
+
+class _Uvicorn(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the drain as its limit would. uvicorn's own way skips the application's shutdown."""
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            self.force_exit = False
+            for task in self.server_state.tasks:
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
 
 class Server:
@@ -89,7 +100,7 @@ class Server:
         )
         with self._explaining():
             self._socket.listen(config.backlog)
-        return uvicorn.Server(config)
+        return _Uvicorn(config)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

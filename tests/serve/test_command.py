@@ -42,13 +42,17 @@ def test_sigterm_lets_requests_finish(gguf_path):
         assert (process.wait(60), process.stderr.read()) == (0, "")
 
 
-def test_a_reply_cut_off_by_the_drain_limit_ends_in_an_error(gguf_path):
-    with serve_command("--llm", gguf_path, "--device", "cpu", "--drain-seconds", 0) as (process, port):
+@pytest.mark.parametrize("drain", [0, 300], ids=["the drain limit", "Ctrl-C while draining"])
+def test_a_reply_that_is_cut_off_ends_in_an_error(gguf_path, drain):
+    with serve_command("--llm", gguf_path, "--device", "cpu", "--drain-seconds", drain) as (process, port):
         with connect(port) as connection:
             send(connection, "/v1/completions", LONG | {"n": 64, "max_tokens": 8000})
             chunks = events(connection.getresponse())
             next(chunks)
             process.send_signal(signal.SIGTERM)
+            if drain:
+                until(lambda: refuses(port))
+                process.send_signal(signal.SIGINT)
             assert list(chunks)[-1]["error"]["code"] == "GPU-E123"
         assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
 
