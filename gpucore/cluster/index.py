@@ -22,7 +22,7 @@ from gpucore.core.files import as_path
 from gpucore.core.tensor import Tensor
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
-from gpucore.search.inputs import as_ids, as_mask, as_matrix, refuse_faults, rows_at_once
+from gpucore.search.inputs import as_filter, as_ids, as_mask, as_matrix, refuse_faults, rows_at_once
 
 _TIMEOUT = 300.0
 _MAX_CHANGES = 256  # that a restarted shard has to replay
@@ -112,7 +112,7 @@ class ShardedIndex:
         """As `Index.search`. Unless every shard answers, it raises."""
         k, (matrix, lone) = expect_count("k", k, 1), _on_host(queries, "queries", self.width)
         with self._turn:
-            mask = None if where is None else as_mask(where, self.next_id)
+            mask = None if where is None else as_mask(as_filter(where, self.next_id), self.next_id)
             masks = [None if mask is None else mask[shard :: self.shards] for shard in range(self.shards)]
             found = self._crew.call("search", self._ledger, matrix, k, each=masks)
         scores, ids = np.hstack([scores for scores, _ in found]), self._joined(ids for _, ids in found)

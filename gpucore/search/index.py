@@ -15,7 +15,7 @@ from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
 from gpucore.registry.picking import resolve
 from gpucore.search import segments, storage
-from gpucore.search.inputs import Matrix, as_ids, as_mask, as_matrix, fill, refuse_faults
+from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, fill, refuse_faults
 from gpucore.search.searching import Snapshot, search
 from gpucore.search.segments import Ids, Segment
 
@@ -70,7 +70,8 @@ class Index:
         self.device.refuse_recording("search an index")
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
-            snapshot = self._with(snapshot, segments.filtered(snapshot.segments, as_mask(where, snapshot.next_id)))
+            where = as_filter(where, snapshot.next_id)
+            snapshot = self._with(snapshot, segments.filtered(snapshot.segments, where, snapshot.next_id))
         shape = len(matrix), min(k, snapshot.count)
 
         found: tuple[Matrix, Matrix] | None = None

@@ -68,8 +68,8 @@ def as_ids(values: Any, name: str, issued: int) -> Array:
     return ids.astype(np.int64)
 
 
-def as_mask(where: Any, issued: int) -> Array:
-    """A boolean for each id, from such booleans or from a list of ids."""
+def as_filter(where: Any, issued: int) -> Array:
+    """Either a boolean for each id, or a list of ids."""
     where = _as_array(where, "where", "biu", "booleans or ids")
     if where.dtype == np.bool_:
         if where.shape != (issued,):
@@ -77,8 +77,15 @@ def as_mask(where: Any, issued: int) -> Array:
         return np.asarray(where)
     if where.size == issued > 2 and where.min() >= 0 and where.max() <= 1:
         raise DtypeMismatch(f"where has a 0 or 1 for each id, but a mask must be booleans, not {where.dtype}")
+    return as_ids(where, "where", issued)
+
+
+def as_mask(where: Array, issued: int) -> Array:
+    """A boolean for each id, from what `as_filter` gave."""
+    if where.dtype == np.bool_:
+        return where
     mask = np.zeros(issued, bool)
-    mask[as_ids(where, "where", issued)] = True
+    mask[where] = True
     return mask
 
 

@@ -13,7 +13,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.ops.scan_sketch import MAX_ROWS
 from gpucore.ops.scoring import as_bits
-from gpucore.search.inputs import rows_at_once
+from gpucore.search.inputs import as_mask, rows_at_once
 
 Ids: TypeAlias = range | Array  # ascending
 
@@ -90,15 +90,16 @@ class Segment:
         return self.of(vectors, self.sketch.metric, self.live_ids())
 
 
-def filtered(segments: Sequence[Segment], by_id: Array) -> list[Segment]:
-    """The rows whose ids are true in `by_id`. A few among many are copied out, so that no other row is read."""
+def filtered(segments: Sequence[Segment], where: Array, issued: int) -> list[Segment]:
+    """The rows that a mask or a list of ids picks. A few among many are copied out, so that no other row is read."""
     if not segments:
         return []
-    device, width, count = segments[0].vectors.device, segments[0].vectors.shape[1], np.count_nonzero(by_id)
-    rows = sum(len(segment.ids) for segment in segments)
+    device, width, masked = segments[0].vectors.device, segments[0].vectors.shape[1], where.dtype == np.bool_
+    rows, count = sum(len(segment.ids) for segment in segments), np.count_nonzero(where) if masked else len(where)
     few = count <= _FEW * rows and rows * width > _QUICK_SCAN * device.info.units
     if few and 4 * count * width <= min(_MAX_GATHERED, device.pool.headroom // 4):
-        return _gathered(segments, np.flatnonzero(by_id))
+        return _gathered(segments, np.flatnonzero(where) if masked else np.unique(where))
+    by_id = as_mask(where, issued)
     return [segment.filtered(by_id) for segment in segments]
 
 
