@@ -3,10 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpucore.core import dtypes
-from gpucore.core.buffer import Buffer
-from gpucore.core.device import Device
-from gpucore.core.dtypes import DType
 from gpucore.core.errors import (
     BudgetExceeded,
     CompileFailed,
@@ -33,28 +29,32 @@ from gpucore.core.errors import (
     UnsupportedModel,
     ValidationFailed,
 )
-from gpucore.core.features import Feature
-from gpucore.core.graph import Graph
-from gpucore.core.info import DeviceInfo
-from gpucore.core.streams import Event, Stream
-from gpucore.core.tensor import Tensor
-from gpucore.registry import (
-    FallbackWarning,
-    Verdict,
-    current,
-    devices,
-    explain,
-    is_available,
-    pick,
-    refresh,
-    register,
-    unregister,
-)
 
 if TYPE_CHECKING:
     from gpucore import ops
     from gpucore.compiler.bundle import load_bundle
     from gpucore.compiler.kernel import Kernel
+    from gpucore.core import dtypes
+    from gpucore.core.buffer import Buffer
+    from gpucore.core.device import Device
+    from gpucore.core.dtypes import DType
+    from gpucore.core.features import Feature
+    from gpucore.core.graph import Graph
+    from gpucore.core.info import DeviceInfo
+    from gpucore.core.streams import Event, Stream
+    from gpucore.core.tensor import Tensor
+    from gpucore.registry import (
+        FallbackWarning,
+        Verdict,
+        current,
+        devices,
+        explain,
+        is_available,
+        pick,
+        refresh,
+        register,
+        unregister,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -107,12 +107,29 @@ __all__ = [
     "unregister",
 ]
 
-_ON_FIRST_USE = {"Kernel": "gpucore.compiler.kernel", "load_bundle": "gpucore.compiler.bundle"}
+# The rest loads on first use, so a program that may never touch a device pays nothing for importing this.
+_HOMES = {
+    "Buffer": "core.buffer",
+    "DType": "core.dtypes",
+    "Device": "core.device",
+    "DeviceInfo": "core.info",
+    "Event": "core.streams",
+    "Feature": "core.features",
+    "Graph": "core.graph",
+    "Kernel": "compiler.kernel",
+    "Stream": "core.streams",
+    "Tensor": "core.tensor",
+    "load_bundle": "compiler.bundle",
+}
+_MODULES = {"dtypes": "core.dtypes", "ops": "ops"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("gpucore.ops")
-    if name not in _ON_FIRST_USE:
+    if name not in __all__:
         raise AttributeError(f"module 'gpucore' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(import_module(_ON_FIRST_USE[name]), name))
+    module = import_module(f"gpucore.{_MODULES.get(name) or _HOMES.get(name, 'registry')}")
+    return globals().setdefault(name, module if name in _MODULES else getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -23,7 +23,7 @@ x = cupy.asarray(np.ones(4, "f"))
 cupy.RawKernel({NATIVE!r}, "scale")((1,), (4,), (x, np.float32(2), np.int32(4)))
 assert x.get()[3] == 2
 """
-LIGHT = "import gpucore, sys; assert not {'gpucore_cpu', 'numba', 'cupy', 'pyopencl'} & set(sys.modules)"
+LIGHT = "import numpy, gpucore, sys; assert not {'gpucore_cpu', 'numba', 'cupy', 'pyopencl'} & set(sys.modules)"
 
 
 def rows(device, peers):
