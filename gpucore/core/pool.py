@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -83,6 +84,7 @@ class Lease:
         return max(start, other_start) < min(start + nbytes, other_start + other_nbytes)
 
 
+@lru_cache(1024)
 def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, or 2 MiB, so that near sizes share blocks."""
     if nbytes <= 4096:
@@ -102,7 +104,7 @@ class Pool:
         self._max_cached = min(device.info.memory // 8, MAX_CACHED)
         self._live: dict[int, Block] = {}  # by the id of its ticket
         self._dropped: list[weakref.ref[Lease]] = []
-        self._drop = self._dropped.append
+        self._drop, self._alarm = self._dropped.append, self._settle_now
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
         self._unfenced: list[Block] = []  # dropped while other streams ran
         self._fenced: list[tuple[list[Mark], list[Block]]] = []  # free once these marks pass
@@ -112,7 +114,7 @@ class Pool:
         size = block_size(nbytes)
         lease = Lease()
         # Callbacks run newest first. The ticket's is no Python code, so an interrupt cannot stop it.
-        alarm = weakref.ref(lease, self._settle_now) if size >= LARGE else None
+        alarm = weakref.ref(lease, self._alarm) if size >= LARGE else None
         ticket = weakref.ref(lease, self._drop)
         key, now = id(ticket), time.time()
         with self.lock:
