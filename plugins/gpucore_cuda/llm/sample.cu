@@ -52,6 +52,8 @@ struct Row {
     float penalty;
     Board& board;
     int passes = 0;
+    Tally own;                // this thread's best token after the penalty, which `survey` finds
+    float second = -INFINITY; // and its next best logit
 
     // Calls `visit(token, logit, logit after the penalty)` for this thread's tokens, in order.
     template <class Visit> METHOD void each(Visit visit) const {
@@ -76,6 +78,28 @@ struct Row {
         }
     }
 
+    // Calls `visit(token, logit after the penalty)` for at least those that reach `floor`. Few threads have two.
+    template <class Visit> METHOD void each_from(float floor, Visit visit) const {
+        if (second >= floor)
+            each([&](int token, float, float logit) { visit(token, logit); });
+        else if (own.best >= floor)
+            visit(own.id, own.best);
+    }
+
+    // The first pass. Gives this thread's largest logit before the penalty, and the sum of its softmax terms against
+    // that.
+    METHOD float2 survey() {
+        float peak = -FLT_MAX, terms = 0;
+        each([&](int token, float raw, float logit) {
+            float lesser = exp2_fast(-fabsf(raw - peak) * LOG2_E);
+            terms = raw > peak ? terms * lesser + 1 : terms + lesser, peak = fmaxf(peak, raw);
+            own.other += raw - raw; // NaN unless it is finite
+            second = fmaxf(second, fminf(logit, own.best));
+            if (logit > own.best) own.best = logit, own.id = token;
+        });
+        return {peak, terms};
+    }
+
     // Every thread of the cluster gets the same total.
     METHOD Tally total(Tally mine) {
         Tally *of_warps = (Tally*)board.tallies, *of_blocks = of_warps + 32 + passes++ % 2 * CLUSTER;
@@ -92,11 +116,10 @@ struct Row {
     }
 
     // The k-th largest logit after the penalty, a digit at a time from a key that falls as the logit rises.
-    // `mine` is this thread's largest.
-    METHOD float kth_largest(uint k, float mine) {
+    METHOD float kth_largest(uint k) {
         for (auto& bins : board.totals) bins[threadIdx.x] = bins[threadIdx.x + THREADS] = 0;
         // Each warp has a logit that reaches this bound, so if they are enough, smaller ones need no counting.
-        float bound = -total({-warp_max(mine)}).best;
+        float bound = -total({-warp_max(own.best)}).best;
         if (k > CLUSTER * THREADS / 32) bound = -INFINITY;
         auto flip = [](uint bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; };
         uint prefix = 0, known = 0;
@@ -105,7 +128,7 @@ struct Row {
             int shift = max(32 - DIGIT * (digit + 1), 0);
             board.counts[threadIdx.x] = board.counts[threadIdx.x + THREADS] = 0;
             __syncthreads();
-            each([&](int, float, float logit) {
+            each_from(fmaxf(bound, __uint_as_float(flip(prefix | ~known))), [&](int, float logit) {
                 uint key = flip(__float_as_uint(logit + 0.f));
                 if (logit >= bound && (key & known) == prefix) atomicAdd(board.counts + (key >> shift) % BINS, 1);
             });
@@ -171,50 +194,36 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
     uint key = mix(mix(seeds[sequence]) + position);
     Row row{logits + (int64_t)sequence * vocabulary, seen, vocabulary, options[4], board};
 
-    Tally mine;
-    row.each([&](int token, float raw, float logit) {
-        mine.other += raw - raw; // NaN unless it is finite
-        if (logit > mine.best) mine.best = logit, mine.id = token, mine.value = raw;
-    });
-    Tally top = row.total(mine);
+    float2 softmax = row.survey();
+    Tally top = row.total(row.own);
     if (position < 0 || top.other != 0) {
         for (int i = 0; i < columns && writer; i++) ids[i] = position < 0 ? 0 : -1, logprobs[i] = 0;
         return;
     }
 
-    // The likeliest token after `last`, by the model's own logits.
-    auto next_likeliest = [&](Tally last) {
-        Tally mine;
-        row.each([&](int token, float raw, float) {
-            if (raw < last.best || (raw == last.best && token > last.id)) mine.offer(raw, token, raw);
-        });
-        return row.total(mine);
-    };
-    float largest = row.penalty == 1 ? top.best : next_likeliest({INFINITY}).best;
+    float largest = row.penalty == 1 ? top.best : row.total({softmax.x}).best;
+    float terms = softmax.y * exp2_fast((softmax.x - largest) * LOG2_E);
     float coldness = fminf(LOG2_E / temperature, FLT_MAX), least = min_p > 0 ? log2f(min_p) : -INFINITY;
-    float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k, mine.best) : -INFINITY;
+    float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k) : -INFINITY;
 
     Tally drawn = top, all;
-    auto softmax_term = [&](float raw) { return exp2_fast((raw - largest) * LOG2_E); };
     auto score_of = [&](float logit) { return (logit - top.best) * coldness; };
-    if (temperature == 0) {
-        mine = {};
-        row.each([&](int, float raw, float) { mine.other += softmax_term(raw); });
-        all = row.total(mine);
-    }
+    if (temperature == 0) all.other = terms, all = row.total(all);
 #pragma unroll 1
     for (float allowed = -1; temperature > 0; floor = nextafterf(drawn.value, INFINITY)) {
-        mine = {};
-        row.each([&](int token, float raw, float logit) {
+        Tally mine;
+        mine.other = terms;
+        row.each_from(floor, [&](int token, float logit) {
             float score = logit < floor ? -INFINITY : score_of(logit), noisy = score + gumbel(key, token);
-            mine.mass += exp2_fast(score), mine.other += softmax_term(raw);
+            mine.mass += exp2_fast(score);
             if (score >= least && noisy > mine.best) mine.best = noisy, mine.id = token, mine.value = logit;
         });
         drawn = all = row.total(mine);
         if (top_p >= 1 || drawn.value >= top.best) break;
         if (allowed < 0) allowed = top_p * all.mass;
         mine = {};
-        row.each([&](int, float, float logit) { mine.mass += logit > drawn.value ? exp2_fast(score_of(logit)) : 0; });
+        row.each_from(drawn.value,
+                      [&](int, float logit) { mine.mass += logit > drawn.value ? exp2_fast(score_of(logit)) : 0; });
         if (!(row.total(mine).mass >= allowed) || drawn.id == INT_MAX) break;
     }
     float log_total = logf(all.other);
@@ -226,9 +235,14 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
         atomicOr(seen + token / 32, 1u << token % 32);
         __threadfence();
     }
+    // The alternatives go by the model's own logits.
     Tally likely{INFINITY};
     for (int i = 1; i < columns; i++) {
-        likely = next_likeliest(likely);
+        Tally mine;
+        row.each([&](int token, float raw, float) {
+            if (raw < likely.best || (raw == likely.best && token > likely.id)) mine.offer(raw, token, raw);
+        });
+        likely = row.total(mine);
         if (writer) ids[i] = likely.id, logprobs[i] = likely.best - largest - log_total;
     }
 }
