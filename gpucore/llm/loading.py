@@ -12,8 +12,8 @@ from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.formats.gguf import GGUF, GGUFTensor
 from gpucore.llm.architecture import Architecture
-from gpucore.llm.model import Layer, Model, Projection
-from gpucore.ops import Norm, Weight
+from gpucore.llm.model import Layer, Model
+from gpucore.ops import Norm, Projection, Weight
 
 Progress: TypeAlias = Callable[[int, int], object]  # gets the bytes done, and the bytes in all
 
@@ -39,13 +39,13 @@ def load_model(file: GGUF, architecture: Architecture, device: Device, progress:
         tensor = file.tensors.get(f"{name}.weight")
         return Norm(vector(tensor.values() / divisor, name), epsilon=architecture.epsilon) if tensor else None
 
-    def projection(block: str, *names: str, before: str = "", after: str = "") -> Projection:
+    def projection(block: str, *names: str, before: str = "", after: str = "", gate: str | None = None) -> Projection:
         matrices = tuple(weights[f"{block}{name}.weight"] for name in names)
         biases, bias = [file.tensors.get(f"{block}{name}.bias") for name in names], None
         if any(biases):
             parts = [b.values() if b else np.zeros(w.shape[0]) for b, w in zip(biases, matrices, strict=True)]
             bias = vector(np.concatenate(parts, dtype=np.float32), f"{block}{names[0]}.bias")
-        return Projection(matrices, bias, norm(block + before), norm(block + after))
+        return Projection(matrices, norm(block + before), bias, gate, gate is not None, norm(block + after))
 
     def layer(block: str, window: int) -> Layer:
         return Layer(
@@ -55,17 +55,19 @@ def load_model(file: GGUF, architecture: Architecture, device: Device, progress:
             rope=ropes[window > 0],
             window=window,
             output=projection(block, "attn_output", after="post_attention_norm"),
-            gate_up=projection(block, "ffn_gate", "ffn_up", before="ffn_norm"),
+            gate_up=projection(block, "ffn_gate", "ffn_up", before="ffn_norm", gate=architecture.family.activation),
             down=projection(block, "ffn_down", after="post_ffw_norm"),
         )
 
-    embeddings = weights["token_embd.weight"]
+    embeddings, cap = weights["token_embd.weight"], architecture.logit_cap
     return Model(
         architecture=architecture,
         embeddings=embeddings,
         layers=tuple(layer(f"blk.{index}.", architecture.window_of(index)) for index in range(architecture.layers)),
         head=Projection(
-            (weights.get("output.weight", embeddings),), norm=norm("output_norm", architecture.logit_cap or 1)
+            (weights.get("output.weight", embeddings),),
+            norm("output_norm", cap or 1),
+            activation="tanh" if cap else None,
         ),
     )
 

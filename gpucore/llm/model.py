@@ -7,21 +7,7 @@ import attrs
 from gpucore import ops
 from gpucore.core.tensor import Tensor
 from gpucore.llm.architecture import Architecture
-from gpucore.ops import Batch, KVCache, Norm, Rope, Weight
-
-
-@attrs.frozen
-class Projection:
-    """The weights of one call to `linear`."""
-
-    weights: tuple[Weight, ...]
-    bias: Tensor | None = None
-    norm: Norm | None = None  # before
-    branch_norm: Norm | None = None  # after
-
-    def __call__(self, x: Tensor, **more: object) -> Tensor:
-        y: Tensor = ops.linear(x, self.weights, norm=self.norm, bias=self.bias, branch_norm=self.branch_norm, **more)
-        return y
+from gpucore.ops import Batch, KVCache, Norm, Projection, Rope, Weight
 
 
 @attrs.frozen(kw_only=True)
@@ -36,30 +22,52 @@ class Layer:
     down: Projection
 
 
+class _Residual:
+    """The stream that each branch reads and adds to. A branch that ends in a norm waits to pair with the next."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+        self._waiting: tuple[Tensor, Projection] | None = None
+
+    def add(self, projection: Projection, y: Tensor) -> None:
+        self._waiting = y, projection
+        if not projection.branch_norm:
+            self.settle()
+
+    def through(self, projection: Projection) -> Tensor:
+        if not self._waiting:
+            return projection(self._x)
+        both: tuple[Tensor, Tensor] = ops.linear_pair(*self._waiting, self._x, projection)
+        self._x, self._waiting = both[0], None
+        return both[1]
+
+    def settle(self) -> Tensor:
+        if self._waiting:
+            (y, projection), self._waiting = self._waiting, None
+            projection(y, residual=self._x, out=self._x)
+        return self._x
+
+
 @attrs.frozen(kw_only=True)
 class Model:
     architecture: Architecture
     embeddings: Weight
     layers: tuple[Layer, ...]
-    head: Projection  # with a cap on the logits, its norm already divides by that
+    head: Projection  # with a cap on the logits, it divides by that and ends in tanh
 
     def forward(self, ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
         """The last layer's output, [tokens, width]."""
-        family, scale = self.architecture.family, self.architecture.attention_scale
-        x: Tensor = ops.lookup(ids, self.embeddings, self.architecture.width**0.5 if family.scaled_embeddings else 1.0)
+        width, family, scale = self.architecture.width, self.architecture.family, self.architecture.attention_scale
+        x = _Residual(ops.lookup(ids, self.embeddings, width**0.5 if family.scaled_embeddings else 1.0))
         for layer, cache in zip(self.layers, caches, strict=True):
-            norms = {"q_norm": layer.q_norm, "k_norm": layer.k_norm}
-            y = ops.attention(layer.qkv(x), cache, batch, layer.rope, scale=scale, window=layer.window, **norms)
-            layer.output(y, residual=x, out=x)
-            y = layer.gate_up(x, activation=family.activation, gated=True)
-            layer.down(y, residual=x, out=x)
-            del y  # the next layer reuses its memory
-        return x
+            options = {"scale": scale, "window": layer.window, "q_norm": layer.q_norm, "k_norm": layer.k_norm}
+            x.add(layer.output, ops.attention(x.through(layer.qkv), cache, batch, layer.rope, **options))
+            x.add(layer.down, x.through(layer.gate_up))
+        return x.settle()
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:
         """[rows, vocabulary], for some rows of what `forward` gave."""
+        self.head(x, out=out)
         if cap := self.architecture.logit_cap:
-            ops.multiply(self.head(x, activation="tanh", out=out), cap, out=out)
-        else:
-            self.head(x, out=out)
+            ops.multiply(out, cap, out=out)
         return out

@@ -10,6 +10,7 @@ from gpucore.ops.encode_queries import encode_queries
 from gpucore.ops.encoder_attention import encoder_attention
 from gpucore.ops.implementation import Call, Choice
 from gpucore.ops.linear import linear
+from gpucore.ops.linear_pair import Projection, linear_pair
 from gpucore.ops.lookup import lookup
 from gpucore.ops.matmul import matmul
 from gpucore.ops.merge_topk import merge_topk
@@ -39,6 +40,7 @@ __all__ = [
     "Norm",
     "Op",
     "OpTable",
+    "Projection",
     "Report",
     "Rope",
     "Sampler",
@@ -56,6 +58,7 @@ __all__ = [
     "encoder_attention",
     "expect",
     "linear",
+    "linear_pair",
     "lookup",
     "matmul",
     "merge_topk",

@@ -101,8 +101,7 @@ def _try(op: Op, implementation: Implementation, example: Example, device: Devic
             return None
         outs = [_guarded(device, spec) for spec in (result if isinstance(result, tuple) else [result])]
         implementation.run(*args, **kwargs, **defaults, out=tuple(outs) if isinstance(result, tuple) else outs[0])
-        stated = implementation.tolerance
-        fault = next(_faults(op, example, inputs, outs, stated(call) if callable(stated) else stated), "")
+        fault = next(_faults(op, example, inputs, outs, implementation.tolerance_for(call)), "")
     except FeatureNotSupported as error:
         return Outcome("unsupported", implementation.name, repr(example), error.message)
     except Error as error:

@@ -46,6 +46,9 @@ class Implementation:
             return reason
         return "" if self.when is None or self.when(call) else "does not serve these types or shapes"
 
+    def tolerance_for(self, call: Call) -> float:
+        return self.tolerance(call) if callable(self.tolerance) else self.tolerance
+
 
 @attrs.frozen
 class Choice:

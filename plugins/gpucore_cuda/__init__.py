@@ -20,5 +20,6 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cuda.encoder.attention", "cuda", "encoder_attention")
     ops.provide("gpucore_cuda.llm.layout", "cuda", "prepare", "lookup")
     ops.provide("gpucore_cuda.llm.linear", "cuda", "linear")
+    ops.provide("gpucore_cuda.llm.linear_pair", "cuda", "linear_pair")
     ops.provide("gpucore_cuda.llm.attention", "cuda", "attention")
     ops.provide("gpucore_cuda.llm.sampling", "cuda", "sample")

@@ -16,7 +16,7 @@ _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
 
 
-class _Ending(NamedTuple):
+class Ending(NamedTuple):
     """What follows the products, as the kernels take it."""
 
     bias: Tensor | None = None
@@ -24,13 +24,28 @@ class _Ending(NamedTuple):
     gated: bool = False
     residual: Tensor | None = None
 
+    @classmethod
+    def of(cls, bias: Tensor | None, activation: str | None, gated: bool, residual: Tensor | None = None) -> "Ending":
+        return cls(bias, _ACTIVATIONS.index(activation), gated, residual)
 
-def _serves(call: ops.Call) -> bool:
-    return call.x.dtype is dtypes.float32 and all(weight.layout == LAYOUT for weight in call.weights)
+
+class Join(NamedTuple):
+    """For an input that is still a branch: its RMS norm, what it is added to, and where that sum goes."""
+
+    norm: Tensor | None = None
+    epsilon: float = 0
+    residual: Tensor | None = None
+    out: Tensor | None = None
+
+
+def tiled(x: Tensor, weights: Sequence[Weight]) -> bool:
+    return x.dtype is dtypes.float32 and all(weight.layout == LAYOUT for weight in weights)
 
 
 # Gating multiplies two sums, so their errors add.
-@ops.linear.implement(**GATE, when=_serves, tolerance=lambda call: FLOAT16_ARITHMETIC * (1 + call.gated))
+@ops.linear.implement(
+    **GATE, when=lambda call: tiled(call.x, call.weights), tolerance=lambda call: FLOAT16_ARITHMETIC * (1 + call.gated)
+)
 def over_tiles(
     x: Tensor,
     weights: tuple[Weight, ...],
@@ -46,14 +61,14 @@ def over_tiles(
 ) -> None:
     if not out.size:
         return
-    if norm and not _is_rms(norm):
+    if norm and not is_rms(norm):
         x, norm = ops.norm(x, norm), None
     branch = out.device.empty(out.shape, name="branch") if branch_norm else out
-    ending = _Ending(bias, _ACTIVATIONS.index(activation), gated, None if branch_norm else residual)
+    ending = Ending.of(bias, activation, gated, None if branch_norm else residual)
     job = Job.of(weights, gated)
-    single = len(x) == 1 and job.fuses and _in_vectors(x, norm)
+    single = len(x) == 1 and job.fuses and in_vectors(x, norm)
     if single and (plan := plan_vector(x.device, job, norm is not None)):
-        _multiply_vector(x, weights, norm, ending, branch, plan)
+        multiply_vector(x, weights, norm, ending, branch, plan, Join())
     else:
         _multiply_matrix(x, weights, norm, ending, branch)
     if branch_norm:
@@ -62,19 +77,19 @@ def over_tiles(
         ops.norm(out, post_norm, out=out)
 
 
-def _is_rms(norm: Norm) -> bool:
+def is_rms(norm: Norm) -> bool:
     return not norm.centered and norm.bias is None
 
 
-def _in_vectors(x: Tensor, norm: Norm | None) -> bool:
+def in_vectors(x: Tensor, norm: Norm | None) -> bool:
     """Whether its rows, and the norm's weight, can be read as float4."""
     return x.aligned and x.shape[1] % 4 == 0 and (not norm or norm.weight.aligned)
 
 
 def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
-    if _is_rms(norm):
-        vectors = out.aligned and _in_vectors(branch if residual is None else residual, norm)
+    if is_rms(norm):
+        vectors = out.aligned and in_vectors(branch if residual is None else residual, norm)
         join = variant(_join_branch, out.device, VECTORS=vectors)
         join(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4)))
     elif residual is None:
@@ -95,12 +110,12 @@ def _matrices(weights: Sequence[Weight]) -> tuple[dict[str, str], list[Any]]:
     return constants, [*(weight.parts[0] for weight in three), *(weight.shape[0] for weight in three)]
 
 
-def _multiply_vector(
-    x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: _Ending, out: Tensor, plan: VectorPlan
+def multiply_vector(
+    x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: Ending, out: Tensor, plan: VectorPlan, join: Join
 ) -> None:
     constants, matrices = _matrices(weights)
-    variant(_matvec, x.device, **constants)(
-        *(x, x.size, *rms_arguments(norm), *matrices, *ending, out),
+    variant(_matvec, x.device, **constants, JOINS=join.out is not None)(
+        *(x, x.size, *join, *rms_arguments(norm), *matrices, *ending, out),
         *(plan.strips, plan.workers, plan.ring_bytes, *plan.paces),
         grid=plan.blocks,
         block=32 * plan.warps,
@@ -108,16 +123,16 @@ def _multiply_vector(
     )
 
 
-def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: _Ending, out: Tensor) -> None:
+def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: Ending, out: Tensor) -> None:
     device, (tokens, inputs), job = x.device, x.shape, Job.of(weights, ending.gated)
     plan = plan_matrix(device, job, tokens)
     tiles, splits = ceil_div(tokens, plan.tile), ceil_div(job.slabs, plan.split_slabs)
     staged = device.empty(tiles * plan.tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
-    stage = variant(_stage, device, VECTORS=_in_vectors(x, norm))
+    stage = variant(_stage, device, VECTORS=in_vectors(x, norm))
     stage(x, inputs, *rms_arguments(norm), staged, scales, plan.tile, grid=tokens, block=_block_for(8 * job.slabs))
 
-    def multiply(some: Sequence[Weight], ending: _Ending, target: Tensor, width: int) -> None:
+    def multiply(some: Sequence[Weight], ending: Ending, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
         strips = plan.strips << (job.gated and not ending.gated)
         variant(_matmul, device, **constants, TOKENS=plan.tile, WGMMA=plan.wgmma)(
@@ -134,6 +149,6 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
         return
     products = device.empty(splits * tokens * columns, name="products")
     for first in range(0, len(weights), AT_ONCE):
-        multiply(weights[first : first + AT_ONCE], _Ending(), products[sum(job.rows[:first]) :], columns)
+        multiply(weights[first : first + AT_ONCE], Ending(), products[sum(job.rows[:first]) :], columns)
     finish = variant(_finish, device, VECTORS=True)
     finish(products, splits, *ending, out, width, grid=(tokens, ceil_div(width, 256)), block=256)

@@ -9,7 +9,7 @@
 // For float weights, one column takes the run as float16.
 //
 // targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=BULK
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=BULK JOINS=0,1
 #include "ending.cuh"
 #include "matrices.cuh"
 #include "ring.cuh"
@@ -93,6 +93,42 @@ DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how,
     return squares;
 }
 
+// With JOINS, x is a branch that has yet to be normed and added to the residual.
+struct Join {
+    const float4* norm;
+    float epsilon;
+    const float4* residual;
+    float4* out;
+    float4* squares; // in shared memory: a sum for each warp, and zeros
+};
+
+// As `stage`, for that sum, which the first block also stores. One round must cover the inputs.
+DEVICE float stage_joined(const float4* x, Join join, const float4* norm, int inputs, Staging how, Staged* staged,
+                          int warp) {
+    int lane = lane_index(), warps = ceil_div(inputs, 2 * SLAB), at = 64 * warp + 2 * lane;
+    if (warp >= warps) return 0;
+    float4 branch[2], gains[2], sums[2], weights[2], all = {};
+    auto read = [&](const float4* from, int j) { return 4 * (at + j) < inputs ? (from + at)[j] : float4{}; };
+    await_previous_kernel();
+    UNROLL for (int j = 0; j < 2; j++) branch[j] = read(x, j);
+    UNROLL for (int j = 0; j < 2; j++) gains[j] = read(join.norm, j), sums[j] = read(join.residual, j);
+    UNROLL for (int j = 0; j < 2; j++) weights[j] = read(norm, j);
+
+    float mine = warp_sum(sum_of_squares(branch[0]) + sum_of_squares(branch[1]));
+    if (!lane) ((float*)join.squares)[warp] = mine;
+    UNROLL for (int j = 0; j < 2; j++) branch[j] = branch[j] * gains[j];
+    asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
+    UNROLL for (int i = 0; i < MAX_WORKERS / 4; i++) all = all + join.squares[i];
+    float rms = rsqrtf(__fdividef(sum_of(all), inputs) + join.epsilon);
+    UNROLL for (int j = 0; j < 2; j++) {
+        sums[j] = branch[j] * rms + sums[j];
+        if (!blockIdx.x && 4 * (at + j) < inputs) (join.out + at)[j] = sums[j];
+    }
+    int slab = min(2 * warp + lane / 16, ceil_div(inputs, SLAB));
+    stage_slabs(sums[0] * weights[0], sums[1] * weights[1], how, staged[slab]);
+    return sum_of_squares(sums[0]) + sum_of_squares(sums[1]);
+}
+
 // Adds to `totals` the products of this lane's run in its two rows. `b` stays zero in lanes that feed no column.
 template <class F>
 DEVICE void multiply_slab(float (&totals)[2], const Run<F>& weights, const Staged& x, uint4 (&b)[2]) {
@@ -167,17 +203,20 @@ DEVICE float add_up(const float2* partials, int count) {
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
 // a KiB. plans.py counts on the registers.
 KERNEL void __maxnreg__(56)
-    matvec(const float4* x, int inputs, OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0,
-           const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias,
-           int activation, int gated, OPTIONAL const float* residual, float* out, int strips, int workers,
-           int ring_bytes, int ring_pace, int cache_pace) {
+    matvec(const float4* x, int inputs, OPTIONAL const float4* branch_norm, float branch_epsilon,
+           OPTIONAL const float4* stream, OPTIONAL float4* joined, OPTIONAL const float4* norm, float epsilon,
+           const uint8_t* tiles0, const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2,
+           OPTIONAL const float* bias, int activation, int gated, OPTIONAL const float* residual, float* out,
+           int strips, int workers, int ring_bytes, int ring_pace, int cache_pace) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
+    SHARED float4 branch_squares[MAX_WORKERS / 4];
     SHARED float rms;
     SHARED volatile bool awake;
     uint began = clock();
     release_next_kernel();
     if (!threadIdx.x) awake = false, rms = 1;
+    if (JOINS && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
@@ -226,6 +265,7 @@ KERNEL void __maxnreg__(56)
     };
     Row row = row_at(threadIdx.x);
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
+    if (JOINS && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
     int strip = quotient(first, across), column = uniform(first - strip * across);
     int place = lane / 4 * 2 + lane % 4 / 2 * STRIP + lane % 2; // among the sums that a warp leaves for a strip
     int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place);
@@ -247,8 +287,15 @@ KERNEL void __maxnreg__(56)
     }
     __syncwarp();
 
-    if (warp < stagers && norm) squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
-    if (warp < stagers && !norm) stage<false>(x, norm, inputs, how, staged, warp, stagers);
+    if (warp < stagers) {
+        Join join{branch_norm, branch_epsilon, stream, joined, branch_squares};
+        if (JOINS)
+            squares[threadIdx.x] = stage_joined(x, join, norm, inputs, how, staged, warp);
+        else if (norm)
+            squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
+        else
+            stage<false>(x, norm, inputs, how, staged, warp, stagers);
+    }
     await_previous_kernel(); // for warps with nothing to stage
     if (!threadIdx.x) awake = true;
     float addend = residual && row.exists ? residual[row.column] : 0;

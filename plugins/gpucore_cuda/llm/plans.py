@@ -12,6 +12,7 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
 AT_ONCE = 3  # weights in a launch
 _WARPS = 16  # the most that multiply in a block
+MAX_JOINED = _WARPS * 2 * SLAB  # inputs that matvec.cu stages in one round
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _STAGED_BYTES = 320  # of a slab in matvec.cu
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache. A small share has time

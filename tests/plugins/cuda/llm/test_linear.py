@@ -3,7 +3,7 @@ import pytest
 
 from gpucore import dtypes, ops
 from gpucore.core import quants
-from gpucore.ops import Example, Norm, Typed, Weight
+from gpucore.ops import Example, Norm, Projection, Typed, Weight
 
 TYPES = [*quants.QUANTIZED, dtypes.float32, dtypes.float16, dtypes.bfloat16]
 
@@ -52,6 +52,23 @@ def test_fusions(card, passes, tokens):
         Example(wide, down, residual=residual, branch_norm=Norm.sample(rng, 200, centered=True)),
     ]
     passes(ops.linear, card, examples)
+
+
+@pytest.mark.parametrize("width", [36, 1152, 4096])
+def test_a_branch_joins_inside_the_next_product(card, passes, width):
+    rng = np.random.default_rng(width)
+
+    def projection(inputs, *outputs, **more):
+        dtype = dtypes.float16 if inputs % 32 else dtypes.q5_0
+        return Projection(tuple(Weight.sample(rng, (rows, inputs), dtype) for rows in outputs), **more)
+
+    first, norm = projection(256, width, branch_norm=Norm.sample(rng, width)), Norm.sample(rng, width)
+    seconds = [
+        projection(width, 1024, 250, 250, norm=norm, bias=normal(rng, 1524)),
+        projection(width, 2500, 2500, norm=norm, activation="gelu_tanh", gated=True),
+    ]
+    for second in seconds:
+        passes(ops.linear_pair, card, [Example(30 * normal(rng, 1, 256), first, normal(rng, 1, width), second)])
 
 
 def test_a_matrix_taller_than_a_block_has_threads(card, passes):

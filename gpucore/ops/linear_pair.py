@@ -1,0 +1,84 @@
+"""`linear_pair`: the `linear` that ends one branch of a transformer, and the one that begins the next."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gpucore.core import dtypes
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
+from gpucore.core.tensor import Tensor
+from gpucore.ops.checking import Example
+from gpucore.ops.implementation import Call
+from gpucore.ops.launching import sample
+from gpucore.ops.linear import linear
+from gpucore.ops.norm import Norm
+from gpucore.ops.op import Op
+from gpucore.ops.operands import Spec, expect
+from gpucore.ops.prepare import Weight
+
+
+@attrs.frozen
+class Projection:
+    """The arguments of `linear` that stay the same from call to call. Calling it calls `linear`."""
+
+    weights: tuple[Weight, ...]
+    norm: Norm | None = None
+    bias: Any = None
+    activation: str | None = None
+    gated: bool = False
+    branch_norm: Norm | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        y: Tensor = linear(x, **self.arguments, residual=residual, out=out)
+        return y
+
+
+def _definition(x: Array, first: Projection, residual: Array, second: Projection) -> tuple[Array, Array]:
+    """`first(x) + residual`, and `second` of that."""
+    joined = linear.definition(x, **first.arguments, residual=residual)
+    return joined, linear.definition(joined, **second.arguments)
+
+
+def _result(x: Tensor, first: Projection, residual: Tensor, second: Projection) -> tuple[Spec, Spec]:
+    if not isinstance(first, Projection) or not isinstance(second, Projection):
+        raise InvalidArgument("first and second must each be a Projection(weights, ...)")
+    expect("residual", residual)
+    *_, joined = linear.bind((x,), first.arguments | {"residual": residual})
+    *_, product = linear.bind((residual,), second.arguments)
+    return joined, product
+
+
+def _examples(rng: np.random.Generator) -> Iterator[Example]:
+    def projection(inputs: int, *outputs: int, **more: Any) -> Projection:
+        return Projection(tuple(Weight.sample(rng, (rows, inputs), dtypes.q8_0) for rows in outputs), **more)
+
+    for tokens in (1, 5):
+        first = projection(64, 288, branch_norm=Norm.sample(rng, 288))
+        second = projection(288, 40, 40, norm=Norm.sample(rng, 288), activation="gelu_tanh", gated=True)
+        yield Example(sample(rng, (tokens, 64)), first, sample(rng, (tokens, 288)), second)
+    first, second = projection(64, 32, bias=sample(rng, (32,))), projection(32, 9, 5)
+    yield Example(sample(rng, (1, 64)), first, sample(rng, (1, 32)), second)
+
+
+linear_pair = Op("linear_pair", _definition, _result, examples=_examples)
+
+
+def _tolerance(call: Call) -> float:
+    """The second carries the error of the first on, and adds its own."""
+    total = 0.0
+    for x, projection in (call.x, call.first), (call.residual, call.second):
+        if chosen := linear.explain(x, **projection.arguments).chosen:
+            total += chosen.tolerance_for(linear.bind((x,), projection.arguments)[0])
+    return total
+
+
+@linear_pair.implement(tolerance=_tolerance)
+def one_by_one(x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]) -> None:
+    second(first(x, residual, out[0]), out=out[1])

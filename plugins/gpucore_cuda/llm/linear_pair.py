@@ -1,0 +1,37 @@
+"""`linear_pair` for one token: the second product norms the branch and adds it, which saves a launch between them."""
+
+import attrs
+
+from gpucore import Tensor, ops
+from gpucore.ops import Projection
+from gpucore_cuda.llm.linear import Ending, Join, in_vectors, is_rms, multiply_vector, tiled
+from gpucore_cuda.llm.plans import MAX_JOINED, Job, VectorPlan, plan_vector
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, rms_arguments
+
+
+def _plan(residual: Tensor, second: Projection) -> VectorPlan | None:
+    job = Job.of(second.weights, second.gated)
+    return plan_vector(residual.device, job, True) if job.fuses and job.inputs <= MAX_JOINED else None
+
+
+def _serves(call: ops.Call) -> bool:
+    residual, second = call.residual, call.second
+    return (
+        len(residual) == 1
+        and tiled(residual, second.weights)
+        and not second.branch_norm
+        and all(norm and is_rms(norm) and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm))
+        and (call.out is None or call.out[0].aligned)
+        and _plan(residual, second) is not None
+    )
+
+
+@ops.linear_pair.implement(**GATE, when=_serves, tolerance=lambda call: FLOAT16_ARITHMETIC * (2 + call.second.gated))
+def joining_on_the_way(
+    x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]
+) -> None:
+    branch, plan = attrs.evolve(first, branch_norm=None)(x), _plan(residual, second)
+    assert plan
+    ending = Ending.of(second.bias, second.activation, second.gated)
+    join = Join(*rms_arguments(first.branch_norm), residual, out[0])
+    multiply_vector(branch, second.weights, second.norm, ending, out[1], plan, join)
