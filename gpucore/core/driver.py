@@ -136,6 +136,10 @@ class Driver(ABC):
         """Host memory that copies without staging, or None if any memory does as well."""
         return None
 
+    def raw_staging(self, nbytes: int) -> Array | None:
+        """As `raw_pinned`, for the copy threads' own use: it is never mapped, and no forked process reads it."""
+        return self.raw_pinned(nbytes)
+
     def raw_map(self, pinned: Array) -> Handle | None:
         """A handle by which kernels reach memory from `raw_pinned`, or None if they cannot. It is never released."""
         return None

@@ -92,10 +92,12 @@ class Stager:
                 failures.clear()  # or a cycle through the traceback would keep the buffers
 
     def _work(self, lane: int, waiting: Iterator[Job]) -> None:
+        device = self.device
         if lane not in self._lanes:
-            self._lanes[lane] = self.device.call(self.device.raw_queue), self.device.pinned(PIECE, np.uint8)
+            pinned = device.call(device.raw_staging, PIECE)
+            self._lanes[lane] = device.call(device.raw_queue), np.empty(PIECE, np.uint8) if pinned is None else pinned
         queue, stage = self._lanes[lane]
-        with on_queue(self.device, queue):
+        with on_queue(device, queue):
             for job in waiting:
                 job(stage)
-            self.device.call(self.device.raw_synchronize)
+            device.call(device.raw_synchronize)

@@ -1,15 +1,13 @@
 """An NVIDIA card. Handles are device pointers, and queues are CuPy streams."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gpucore import Error
 from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, on_queue
+from gpucore_cuda import pinned
 from gpucore_cuda.launcher import CudaLauncher
 from gpucore_cuda.runtime import Event, Owner, Stream, checked, cu, cupy, translate
 from gpucore_cuda.toolchain import Nvrtc
@@ -19,7 +17,6 @@ runtime = cupy.cuda.runtime
 
 _DLPACK_CUDA = 2
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
-_PORTABLE_AND_MAPPED = 3
 _DEVICE_MEMORY = 2
 
 
@@ -77,7 +74,10 @@ class CudaDevice(Device):
         return bool(attributes.type == _DEVICE_MEMORY and attributes.device == self.index)
 
     def raw_pinned(self, nbytes: int) -> Array:
-        return np.asarray(_Pinned(self, nbytes))
+        return pinned.allocate(self, nbytes)
+
+    def raw_staging(self, nbytes: int) -> Array:
+        return pinned.allocate_quickly(self, nbytes)
 
     def raw_map(self, pinned: Array) -> int:
         return int(checked(cu.cuMemHostGetDevicePointer(pinned.ctypes.data, 0)))
@@ -171,18 +171,3 @@ class CudaDevice(Device):
         if stream != _NO_STREAM and (stream := stream or _LEGACY_STREAM) != self.dlpack_stream:
             mark = self.raw_mark(timed=False)
             runtime.streamWaitEvent(stream, mark.ptr)
-
-
-class _Pinned:
-    """Page-locked host memory, as the base of a NumPy array."""
-
-    def __init__(self, device: CudaDevice, nbytes: int) -> None:
-        address = runtime.hostAlloc(nbytes, _PORTABLE_AND_MAPPED)
-        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-        weakref.finalize(self, _Pinned._release, device, address).atexit = False
-
-    @staticmethod
-    def _release(device: CudaDevice, address: int) -> None:
-        device.drain()
-        with contextlib.suppress(Error):
-            device.call(runtime.freeHost, address)

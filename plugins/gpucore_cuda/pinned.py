@@ -1,0 +1,56 @@
+"""Page-locked host memory, as NumPy arrays."""
+
+import contextlib
+import mmap
+import sys
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from gpucore import Error
+from gpucore.plugin import Array, Device
+from gpucore_cuda.runtime import cu, cupy
+
+runtime = cupy.cuda.runtime
+
+_PORTABLE, _MAPPED = 1, 2
+_CAN_REGISTER = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
+_WIPE_ON_FORK = 18  # MADV_WIPEONFORK, which `mmap` does not name
+
+
+def allocate(device: Device, nbytes: int) -> Array:
+    return np.asarray(_Base(device, runtime.hostAlloc(nbytes, _PORTABLE | _MAPPED), nbytes, runtime.freeHost))
+
+
+def allocate_quickly(device: Device, nbytes: int) -> Array:
+    """The driver holds up every copy while it pins, and takes a fifth of the time over huge pages that exist already.
+
+    A forked process sees this memory as zeros.
+    """
+    if sys.platform != "linux" or not runtime.deviceGetAttribute(int(_CAN_REGISTER), device.index):
+        return allocate(device, nbytes)
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    try:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(_WIPE_ON_FORK)  # or after a fork, our writes could move to pages that are not pinned
+    except OSError:
+        return allocate(device, nbytes)
+    pages = np.frombuffer(memory, np.uint8)
+    pages[:: mmap.PAGESIZE] = 0
+    runtime.hostRegister(pages.ctypes.data, nbytes, _PORTABLE)
+    return np.asarray(_Base(device, pages.ctypes.data, nbytes, lambda _: runtime.hostUnregister(pages.ctypes.data)))
+
+
+class _Base:
+    """The base of an array. It lets the memory go once no copy can be using it."""
+
+    def __init__(self, device: Device, address: int, nbytes: int, release: Callable[[int], None]) -> None:
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+        weakref.finalize(self, _Base._release, device, release, address).atexit = False
+
+    @staticmethod
+    def _release(device: Device, release: Callable[[int], None], address: int) -> None:
+        device.drain()
+        with contextlib.suppress(Error):
+            device.call(release, address)
