@@ -17,7 +17,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _STAGED_BYTES = 320  # of a slab in matvec.cu
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache. A small share has time
 # to spare, and gains more by keeping out of the way.
-_PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (115, 115), 104 * 1024
+_PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
 
 
 class Job(NamedTuple):
