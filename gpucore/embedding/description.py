@@ -26,6 +26,12 @@ _DENSE_ACTIVATIONS = {
 }
 _POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
 _POOLING_FLAGS = {"mean_tokens": "mean", "max_tokens": "max", "cls_token": "cls"}  # as older files spell them
+_PLAIN_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_NORMALIZER_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _OLDER_NAMES = ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")  # of sentence_bert_config.json
 
 
@@ -101,6 +107,7 @@ class Description:
     padding_id: int | None  # where set, positions count on from it, and that token keeps it as its position
     max_tokens: int
     lower_case: bool
+    tokenizer_changes: Mapping[str, Mapping[str, Any]]  # new settings for each type of step in tokenizer.json
     pooling: str
     pools_prompt: bool
     head: tuple[Dense | Normalize, ...]  # what follows pooling
@@ -127,7 +134,7 @@ def describe(folder: Folder) -> Description:
     wrapper = _wrapper(folder, within) if later else Settings("", {})
     wrapper.only(transformer_task="feature-extraction", module_output_name="token_embeddings", processing_kwargs={})
     tokenizer = Settings.read(folder, within, "tokenizer_config.json", optional=True)
-    tokenizer.only(truncation_side="right")
+    tokenizer.only(truncation_side="right", split_special_tokens=False)
     places = config.count("max_position_embeddings")
     padding_id = config.get("pad_token_id", int, 1) if family.counts_from_padding else None
     room = places if padding_id is None else places - padding_id - 1
@@ -156,6 +163,7 @@ def describe(folder: Folder) -> Description:
         padding_id=padding_id,
         max_tokens=min(limit, room),
         lower_case=wrapper.get("do_lower_case", bool, False),
+        tokenizer_changes=_tokenizer_changes(tokenizer),
         pooling=_pooling(pooling),
         pools_prompt=pooling.get("include_prompt", bool, True),
         head=tuple(_dense(folder, path) if kind == "Dense" else Normalize() for kind, path in modules[2:]),
@@ -163,6 +171,19 @@ def describe(folder: Folder) -> Description:
         default_prompt=general.choose("default_prompt_name", {"": ""} | prompts, ""),
         kept_dimensions=general.count("truncate_dim") if general.values.get("truncate_dim") else None,
     )
+
+
+def _tokenizer_changes(config: Settings) -> dict[str, dict[str, Any]]:
+    """A family's own tokenizer class puts tokenizer_config.json before tokenizer.json."""
+    if config.values.get("tokenizer_class") in _PLAIN_TOKENIZERS:
+        return {}
+    changes: dict[str, dict[str, Any]] = {}
+    if stated := [key for key in _NORMALIZER_KEYS if config.values.get(key) is not None]:
+        changes["BertNormalizer"] = {_NORMALIZER_KEYS[key]: config.get(key, bool) for key in stated}
+    if (spaced := config.values.get("add_prefix_space")) is not None:
+        changes["ByteLevel"] = {"add_prefix_space": spaced}
+        changes["Metaspace"] = {"add_prefix_space": None, "prepend_scheme": "always" if spaced else "never"}
+    return changes
 
 
 def _modules(folder: Folder) -> list[tuple[str, str]]:

@@ -33,7 +33,8 @@ class Tokenizer:
     def __init__(self, description: Description) -> None:
         path = description.folder.file(posixpath.join(description.within, "tokenizer.json"))
         self._limit, self._lower_case = description.max_tokens, description.lower_case
-        self._encoder = Encoder.from_file(path, self._limit + 1)  # one more tells a cut text from one that just fits
+        # One more token tells a cut text from one that just fits.
+        self._encoder = Encoder.from_file(path, self._limit + 1, description.tokenizer_changes)
         if (size := self._encoder.vocabulary_size) > description.words:
             raise ShapeMismatch(f"{path} has {size} tokens, but the model has embeddings for {description.words}")
         bare, word = self._encoder.encode(""), self._encoder.encode("a")

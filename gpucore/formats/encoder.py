@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -32,11 +33,20 @@ class Encoder:
         self._encode_batch = self._tokenizer.encode_batch if _is_1x() else self._tokenizer.encode_batch_fast
 
     @classmethod
-    def from_file(cls, path: Path, max_length: int | None = None) -> Self:
-        """Load a tokenizer.json. Whatever it says, texts are cut to `max_length` ids, special ones included."""
+    def from_file(
+        cls, path: Path, max_length: int | None = None, changes: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> Self:
+        """Load a tokenizer.json. Whatever it says, texts are cut to `max_length` ids, special ones included.
+
+        `changes` has new settings for its steps, by their type.
+        """
         library, data = require("tokenizers"), map_file(path)
         with _blaming(path):
-            tokenizer = library.Tokenizer.from_str(data[:].decode("utf-8-sig"))
+            text = data[:].decode("utf-8-sig")
+            if changes and any(f'"{kind}"' in text for kind in changes):  # spares most large files a second parse
+                steps = json.loads(text, object_hook=lambda step: {**step, **changes.get(str(step.get("type")), {})})
+                text = json.dumps(steps)
+            tokenizer = library.Tokenizer.from_str(text)
             if _is_1x():
                 tokenizer.padding = None
                 tokenizer.truncation = library.Truncation(max_length) if max_length else None

@@ -55,6 +55,21 @@ def test_a_model_as_the_library_saves_it_today(tmp_path):
     assert_same(tmp_path / "new")
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", {"do_lower_case": False}),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"strip_accents": False, "tokenize_chinese_chars": False}),
+        pytest.param("FacebookAI/roberta-base", {"add_prefix_space": True}, marks=pytest.mark.slow),
+        pytest.param("FacebookAI/xlm-roberta-base", {"add_prefix_space": False}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_tokenizers_config_comes_before_its_file(tmp_path, name, change):
+    peer(name).save(str(tmp_path), create_model_card=False)
+    edit_json(tmp_path / "tokenizer_config.json", **change)
+    assert_same(tmp_path)
+
+
 @cache
 def real_vectors(name):
     return peer(name).encode(ALL, batch_size=1)
