@@ -51,12 +51,14 @@ def grouped(texts: Iterable[str], count: int, characters: int) -> Iterator[list[
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="\n") as file:
+            # A lone CR ends a line only where LF does not, so that a stray one shifts no row.
+            first, second = file.readline(), file.readline()
+            for number, line in enumerate(chain([first, second], file) if second else first.split("\r"), 1):
                 if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
                     raise FileFormat(f"line {number} of {path} is not UTF-8 text; save the file as UTF-8")
-                if line.strip():
-                    yield number, line.removesuffix("\n")
+                if (line := line.rstrip("\r\n").removeprefix("\ufeff")).strip():  # joined files keep their marks
+                    yield number, line
     except OSError as error:
         raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
 

@@ -13,13 +13,16 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("content", ["a\né\n", "a\r\né", "a\ré\r", "\ufeffa\né\n", "a\né\n\n  \n"])
+@pytest.mark.parametrize(
+    "content", ["a\né\n", "a\r\r\né\r\r\n", "\ufeffa\n\ufeffé\n", "a\r\né", "a\ré\r", "\ufeffa\né\n", "a\né\n\n  \n"]
+)
 def test_lines_as_people_save_them(read, content):
     assert read(content) == ["a", "é"]
 
 
 def test_text_n_is_line_n(read):
     assert read("\na\n \nb\u2028c\x0cd\n{e\n") == ["", "a", "", "b\u2028c\x0cd", "{e"]
+    assert read("one\rstill one\ntwo\n") == ["one\rstill one", "two"]
     assert read("") == read("\n\n") == []
 
 
