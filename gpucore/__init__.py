@@ -29,6 +29,7 @@ from gpucore.core.errors import (
     UnsupportedModel,
     ValidationFailed,
 )
+from gpucore.core.locking import FIRST_USE
 
 if TYPE_CHECKING:
     from gpucore import ops
@@ -127,7 +128,8 @@ _MODULES = {"dtypes": "core.dtypes", "ops": "ops"}
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gpucore' has no attribute {name!r}")
-    module = import_module(f"gpucore.{_MODULES.get(name) or _HOMES.get(name, 'registry')}")
+    with FIRST_USE:
+        module = import_module(f"gpucore.{_MODULES.get(name) or _HOMES.get(name, 'registry')}")
     return globals().setdefault(name, module if name in _MODULES else getattr(module, name))
 
 

@@ -10,6 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.features import Feature
 from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
+from gpucore.core.locking import awaited_by_forks
 from gpucore.core.pool import Lease
 from gpucore.core.streams import on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
@@ -33,6 +34,7 @@ __all__ = [
     "Toolchain",
     "Unavailable",
     "ask_driver",
+    "awaited_by_forks",
     "cache",
     "cache_dir",
     "hookimpl",

@@ -56,6 +56,20 @@ def test_list_devices_then_fork_then_use_one(device):
     assert finish(start(device, program))[0] == "[2.0, 4.0]"
 
 
+def test_a_fork_waits_for_another_threads_discovery():
+    program = """
+        import threading, time
+        from gpucore.registry import plugins
+
+        discover, began = plugins._discover, threading.Event()
+        plugins._discover = lambda: (began.set(), time.sleep(0.3), discover())
+        threading.Thread(target=plugins.plugins).start()
+        began.wait()
+        print(in_a_fork())
+    """
+    assert finish(start(gpucore.pick("cpu"), program))[0] == "[2.0, 4.0]"
+
+
 def test_use_a_device_then_fork_then_use_it_again(device):
     program = """
         work()

@@ -10,8 +10,8 @@ import attrs
 from gpucore.core.device import Device
 from gpucore.core.errors import NotInitialized, PluginError
 from gpucore.core.info import DeviceInfo
+from gpucore.core.locking import ForkSafeLock
 from gpucore.registry.contract import Backend, Unavailable
-from gpucore.registry.locking import ForkSafeLock
 from gpucore.registry.plugins import FAILURES, describe
 from gpucore.registry.verdict import Verdict
 

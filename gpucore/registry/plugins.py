@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from gpucore.core.errors import Error, PluginError
+from gpucore.core.locking import DISCOVERY
 from gpucore.registry.contract import API_VERSION, Backend
-from gpucore.registry.locking import ForkSafeLock
 
 GROUP = "gpucore.backends"
 NAME = re.compile(r"(?!auto$)[a-z]([a-z0-9_-]*[a-z0-9])?")
@@ -27,7 +27,6 @@ class Plugin:
     ops_registered: bool = False
 
 
-_lock = ForkSafeLock()
 _plugins: list[Plugin] = []
 _discovered = False
 
@@ -35,7 +34,7 @@ _discovered = False
 def plugins() -> list[Plugin]:
     """Every plugin, broken ones too."""
     global _discovered
-    with _lock:
+    with DISCOVERY:
         if not _discovered:
             _discovered = True  # a plugin may call back while it is imported
             try:
@@ -48,7 +47,7 @@ def plugins() -> list[Plugin]:
 
 
 def add(source: object) -> None:
-    with _lock:
+    with DISCOVERY:
         if all(plugin.source is not source for plugin in plugins()):
             plugin = _load(getattr(source, "__name__", type(source).__name__), lambda: source)
             if plugin.problem:
@@ -57,7 +56,7 @@ def add(source: object) -> None:
 
 
 def remove(source: object) -> list[Plugin]:
-    with _lock:
+    with DISCOVERY:
         removed = [plugin for plugin in plugins() if plugin.source is source]
         _plugins[:] = [plugin for plugin in _plugins if plugin.source is not source]
         return removed
@@ -65,7 +64,7 @@ def remove(source: object) -> list[Plugin]:
 
 def register_ops(table: object) -> None:
     """Offer the op table to each plugin that has not had it yet."""
-    with _lock:
+    with DISCOVERY:
         for plugin in plugins():
             if plugin.problem or plugin.ops_registered:
                 continue

@@ -3,9 +3,7 @@
 import functools
 import hashlib
 import inspect
-import os
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,15 +12,11 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from gpucore import __version__
-from gpucore.plugin import cache
+from gpucore.plugin import awaited_by_forks, cache
 from gpucore_cpu.native.forms import Form
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that is halfway through
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+_compiling = awaited_by_forks()
 
 
 class _Marked:
