@@ -1,5 +1,6 @@
 """`gpucore compile`"""
 
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -45,8 +46,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Build kernels ahead of time: FILES (source, or a GPUCORE_KERNEL_LOG), or else gpucore's own. Needs no GPU."""
-    if output.resolve() in {path.resolve() for path in files}:
-        raise InvalidArgument(f"the bundle would overwrite {output}, which is one of its sources")
+    if output.is_file() and output.stat().st_size and not zipfile.is_zipfile(output):
+        raise InvalidArgument(f"the bundle would overwrite {output}, which is not one; give another -o")
     owner = registry.backend(backend)
     toolchains = ahead.toolchains_for(owner, arch.lower().replace(",", " ").split())
     constants = {name: value or "1" for name, _, value in (define.partition("=") for define in defines)}

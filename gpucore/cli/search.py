@@ -11,6 +11,7 @@ from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
 from gpucore.ops.scoring import METRICS
 from gpucore.search import Index
+from gpucore.search.inputs import as_matrix
 from gpucore.search.storage import looks_saved
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -80,6 +81,7 @@ def command(
             index = Index(vectors, metric or "cosine", device)
             index.remove([row for row, text in enumerate(texts) if not text.strip()])
     if save:
+        as_matrix(wanted, None, "queries", index.width)  # so that queries that cannot run replace no file
         index.model = model and (str(as_path(model).resolve()) if as_path(model).is_dir() else model)
         with progress(f"Saving {save.name}"):
             index.save(save)

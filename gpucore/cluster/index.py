@@ -12,7 +12,6 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from gpucore import ops
 from gpucore.cluster.connection import spread
 from gpucore.cluster.crew import Crew
 from gpucore.cluster.ledger import FILE, Ledger, new_tag
@@ -21,6 +20,7 @@ from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
 from gpucore.core.tensor import Tensor
 from gpucore.formats.files import PathLike
+from gpucore.ops.admit_rows import faults_of
 from gpucore.ops.scoring import expect_count, expect_metric
 from gpucore.search.inputs import as_filter, as_ids, as_mask, as_matrix, refuse_faults, rows_at_once
 
@@ -127,7 +127,7 @@ class ShardedIndex:
             for start in range(0, len(matrix), step):
                 with np.errstate(all="ignore"):
                     rows = np.asarray(matrix[start : start + step], np.float32)
-                    refuse_faults(ops.admit_rows.definition(rows, self.metric == "cosine")[1], "vectors", start)
+                    refuse_faults(faults_of(np.abs(rows).max(1), self.metric == "cosine"), "vectors", start)
                 offsets = (np.arange(self.shards) - first - start) % self.shards
                 yield [np.ascontiguousarray(rows[offset :: self.shards]) for offset in offsets], len(rows)
 

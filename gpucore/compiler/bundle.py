@@ -23,7 +23,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
             if archive.comment != _FORMAT:
                 raise zipfile.BadZipFile("it is of another kind, or from a later gpucore")
             _binaries.update({name: archive.read(name) for name in archive.namelist()})
-    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise FileFormat(f"cannot read the kernel bundle {path}: {error}; make it with `gpucore compile`") from error
 
 

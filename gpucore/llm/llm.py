@@ -95,10 +95,15 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """`generate` for many prompts at once. Returns their finished generations, in order."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
         checked = request.from_keywords(Options, options)
-        sequences = [self._sequence(prompt, checked) for prompt in prompts]
+        sequences = []
+        for number, prompt in enumerate(prompts):
+            try:
+                sequences.append(self._sequence(prompt, checked))
+            except InvalidArgument as error:
+                raise InvalidArgument(f"prompt {number}: {error.message}") from None
         generations = [Generation(self._engine, sequence) for sequence in sequences]
         try:
             return [generation.wait() for generation in generations]

@@ -15,16 +15,22 @@ from gpucore.ops.scoring import by_wide_groups
 
 NOT_FINITE, TOO_LARGE = 1, 2
 
+_LIMIT = 1e15
 _kernel = portable_kernel("admit_rows.cu")
 
 
-def _definition(x: Array, unit: bool, limit: float = 1e15) -> tuple[Array, Array]:
+def faults_of(peaks: Array, unit: bool, limit: float = _LIMIT) -> Array:
+    """Each row's fault, from its largest magnitude."""
+    return np.where(np.isfinite(peaks), TOO_LARGE * ((peaks > limit) & (not unit)), NOT_FINITE)
+
+
+def _definition(x: Array, unit: bool, limit: float = _LIMIT) -> tuple[Array, Array]:
     """The rows of x, at length 1 if `unit`, and each one's fault. A row with a fault comes out as zeros.
 
     The fault is 1 for NaN or infinity, 2 for a value beyond `limit` in a row that is not scaled, and else 0.
     """
     peak = np.abs(x).max(1, initial=0, keepdims=True)
-    faults = np.where(np.isfinite(peak), TOO_LARGE * ((peak > limit) & (not unit)), NOT_FINITE)
+    faults = faults_of(peak, unit, limit)
     if unit:
         x = x / peak
         x /= np.sqrt(np.square(x).sum(1, keepdims=True))

@@ -1,6 +1,5 @@
 """`Index`."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from gpucore import ops
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.locking import ForkSafeLock
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
 from gpucore.registry.picking import resolve
@@ -35,7 +35,7 @@ class Index:
         self.width: int = matrix.shape[1]
         self.model: str | None = None  # what made the vectors, if the caller says; it is saved with them
         self._snapshot = Snapshot(metric)
-        self._writing = threading.Lock()
+        self._writing = ForkSafeLock()
         self.add(matrix)
 
     def __len__(self) -> int:
@@ -124,7 +124,8 @@ class Index:
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:
         device, kept, step = self.device, list(self._snapshot.segments), segments.max_rows(self.device, self.width)
         device.refuse_recording("change an index")
-        device.require_memory(segments.bytes_for(*matrix.shape), f"an index of {len(matrix):,} × {self.width} vectors")
+        needed = segments.bytes_for(*matrix.shape) + (8 * len(ids) if segments.has_gaps(ids) else 0)
+        device.require_memory(needed, f"an index of {len(matrix):,} × {self.width} vectors")
         for start in range(0, len(matrix), step):
             rows = matrix[start : start + step]
             older = [kept.pop() for _ in range(segments.absorbed(kept, len(rows)))][::-1]

@@ -63,6 +63,8 @@ def refuse_faults(faults: Array, name: str, first: int) -> None:
 def as_ids(values: Any, name: str, issued: int) -> Array:
     """Ids as flat int64, each of which is below `issued`."""
     ids = _as_array(values, name, "iu", "whole numbers").ravel()
+    if ids.size == issued > 2 and ids.min() >= 0 and ids.max() <= 1:
+        raise DtypeMismatch(f"{name} has a 0 or 1 for each id, like a mask; give the ids, as from np.flatnonzero")
     if (unknown := ids[(ids < 0) | (ids >= issued)]).size:
         raise InvalidArgument(f"the index has no id {unknown[0]}; it has given out {issued}, counting from 0")
     return ids.astype(np.int64)
@@ -75,8 +77,8 @@ def as_filter(where: Any, issued: int) -> Array:
         if where.shape != (issued,):
             raise ShapeMismatch(f"where has shape {list(where.shape)}, but needs a boolean for each of {issued} ids")
         return np.asarray(where)
-    if where.size == issued > 2 and where.min() >= 0 and where.max() <= 1:
-        raise DtypeMismatch(f"where has a 0 or 1 for each id, but a mask must be booleans, not {where.dtype}")
+    if where.squeeze().ndim > 1:
+        raise ShapeMismatch(f"where has shape {list(where.shape)}, but one flat list of ids serves all the queries")
     return as_ids(where, "where", issued)
 
 
@@ -93,7 +95,7 @@ def _as_array(values: Any, name: str, kinds: str, meaning: str) -> Array:
     try:
         array = np.asarray(list(values) if isinstance(values, Set | Iterator) else values)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgument(f"{name} must be an array, or lists of equal length: {error}") from error
+        raise InvalidArgument(f"{name} must be lists of equal length, or an array that NumPy reads: {error}") from error
     if array.size and array.dtype.kind not in kinds:
         raise DtypeMismatch(f"{name} must be {meaning}, not {array.dtype}")
     return array

@@ -36,7 +36,7 @@ class Segment:
     @classmethod
     def of(cls, vectors: Tensor, metric: str, ids: Ids) -> Self:
         """From rows that have passed `ops.admit_rows`."""
-        if ids[-1] - ids[0] == len(ids) - 1:
+        if not has_gaps(ids):
             ids = range(ids[0], ids[-1] + 1)
         table = None if isinstance(ids, range) else vectors.device.asarray(ids, name="index ids")
         return cls(ops.sketch_rows(vectors, "l2" if metric == "l2" else "dot"), ids, table, len(ids))
@@ -119,6 +119,10 @@ def _gathered(segments: Sequence[Segment], wanted: Array) -> list[Segment]:
 
 def as_array(ids: Ids) -> Array:
     return np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+
+def has_gaps(ids: Ids) -> bool:
+    return len(ids) > 0 and bool(ids[-1] - ids[0] >= len(ids))
 
 
 def joined(parts: Sequence[Ids]) -> Ids:

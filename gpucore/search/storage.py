@@ -33,7 +33,7 @@ class Saved:
 def save(path: PathLike, snapshot: Snapshot, width: int, model: str | None) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "metric": snapshot.metric, "next_id": str(snapshot.next_id)}
     if model is not None:
-        metadata["model"] = model
+        metadata["model"] = str(model)  # it may be a Path
     shape = snapshot.count, width
     checksum = np.array([_seed(metadata, shape)], np.uint32)
 

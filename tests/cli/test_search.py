@@ -70,7 +70,7 @@ def test_a_saved_index_is_searched_with_the_model_that_made_it(files, monkeypatc
         ("notes.txt queries.npy", 101, "give --query"),
         ("vectors.npy --query cat", 122, "name that one with --model"),
         ("notes.txt --model absent --save no/kept", 101, "there is no folder no"),
-        ("vectors.npy narrow.npy", 103, "width 5, but the index has width 64"),
+        ("vectors.npy narrow.npy --save kept", 103, "width 5, but the index has width 64"),
         ("kept queries.npy --metric dot", 122, "saved with the metric cosine"),
         ("vectors.npy queries.npy --save queries.npy", 122, "would overwrite"),
         ("vectors.npy queries.npy --save=~/vectors.npy", 122, "would overwrite"),
@@ -83,7 +83,8 @@ def test_bad_input_is_named(files, monkeypatch, line, code, text):
     np.save("objects.npy", np.array([{}]))
     np.save("narrow.npy", np.ones(5))
     Index(VECTORS, device="cpu").save("kept")
-    result = run(f"search {line}")
+    saved, result = (files / "kept").stat().st_ino, run(f"search {line}")
+    assert (files / "kept").stat().st_ino == saved
     assert (result.exit_code, text in result.stderr) == (code, True), result.stderr
 
 

@@ -140,7 +140,8 @@ def test_bad_requests_to_compile_say_why_and_lose_nothing(folder):
     source = folder / "b.cu"
     assert "not a CUDA target" in compile_command(source, "--arch", "hopper").output
     assert "none of these" in compile_command(source, "--arch", "sm_75").output
-    assert "overwrite" in compile_command(source, "--arch", "sm_90", "-o", source).output
+    for kept in (source, folder / "a.cu"):  # as `-o *.cu` would have it
+        assert "overwrite" in compile_command(source, "--arch", "sm_90", "-o", kept).output
     assert "cannot be written" in compile_command(source, "--arch", "sm_90", "-o", folder / "no" / "k.zip").output
     with pytest.raises(gpucore.FileFormat, match=r"b\.cu"):
         gpucore.load_bundle(source)

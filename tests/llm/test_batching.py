@@ -164,3 +164,9 @@ def test_any_order_of_requests_gives_each_its_own_tokens(tiny, requests):
             if generation.wait().tokens:
                 assert_its_own(llm, prompt, generation.tokens)
         assert len(list(llm.generate(random_ids(190), ignore_eos=True))) == 2  # so no page was lost
+
+
+@pytest.mark.parametrize(("prompts", "cause"), [(["a", [], "b"], "prompt 1: .*empty"), ({"id": "a"}, "a list")])
+def test_a_batch_names_its_bad_prompt(host_llm, prompts, cause):
+    with pytest.raises(gpucore.InvalidArgument, match=cause):
+        host_llm.generate_batch(prompts)

@@ -1,3 +1,6 @@
+import multiprocessing
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,5 +166,32 @@ def test_a_backend_with_only_a_host_view_searches_by_the_definitions():
 
 
 def test_a_mask_of_ones_and_zeros_is_not_taken_for_ids():
-    with pytest.raises(gpucore.DtypeMismatch, match="a mask must be booleans"):
-        Index(np.eye(4), device="cpu").search(np.ones(4), where=[0, 0, 1, 1])
+    index = Index(np.eye(4), device="cpu")
+    for call in (lambda mask: index.search(np.ones(4), where=mask), index.remove):
+        with pytest.raises(gpucore.DtypeMismatch, match="like a mask"):
+            call([0, 0, 1, 1])
+    assert len(index) == 4
+
+
+def test_a_list_of_ids_for_each_query_is_refused():
+    index = Index(vectors := np.eye(5), device="cpu")
+    with pytest.raises(gpucore.ShapeMismatch, match="all the queries"):
+        index.search(vectors[:2], 1, where=[[1, 2], [0, 4]])
+    assert index.search(vectors[4], 1, where=np.argwhere([0, 0, 1, 0, 1]))[1] == [4]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_child_forked_during_another_threads_add_can_add():
+    def hold():
+        with index._writing:
+            holding.set()
+            forked.wait()
+
+    index, holding, forked = Index(np.eye(3), device="cpu"), threading.Event(), threading.Event()
+    threading.Thread(target=hold).start()
+    holding.wait()
+    child = multiprocessing.get_context("fork").Process(target=index.add, args=[np.ones(3)], daemon=True)
+    child.start()
+    forked.set()
+    child.join(60)
+    assert child.exitcode == 0
