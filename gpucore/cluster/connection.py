@@ -58,6 +58,16 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
+def gpu_count() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+def device_name(device: object) -> str | None:
+    if device is not None and not isinstance(device, str):
+        raise InvalidArgument(f'each worker picks its own device, so give a name such as "cuda", not {device!r}')
+    return device
+
+
 def spread(name: str, count: int | None, options: Mapping[str, Any] | None) -> tuple[int, dict[str, Any]]:
     """How many workers to start, and Ray's options for each. By default each GPU gets one, or else each machine.
 
@@ -65,7 +75,7 @@ def spread(name: str, count: int | None, options: Mapping[str, Any] | None) -> t
     """
     count = None if count is None else expect_count(name, count, 1)
     connect()
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = gpu_count()
     count = count or gpus or sum(node["Alive"] for node in ray.nodes())
     # Ray packs small shares onto one GPU, so only a lone GPU can be left open to other stages and indexes.
     share = 0.01 if gpus == 1 else gpus and 100 // -(-count // gpus) / 100

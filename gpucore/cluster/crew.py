@@ -38,6 +38,9 @@ class Crew:
         except Error:
             # Let the other shards finish, so that none writes a file after the caller has cleared up.
             ray.wait(calls, num_returns=len(calls), timeout=max(deadline - time.monotonic(), 0))
+            for actor, call in zip(self.actors, calls, strict=True):
+                if _lost_its_device(call):
+                    ray.kill(actor, no_restart=False)  # only a new process can use that device again
             raise
 
     def _answer(self, number: int, call: Any, deadline: float) -> Any:
@@ -49,8 +52,6 @@ class Crew:
                 "see whether Ray has the resources to place it, or give a longer timeout"
             ) from None
         except RayTaskError as error:
-            if isinstance(error.cause, DeviceLost):
-                ray.kill(self.actors[number], no_restart=False)  # only a new process can use that device again
             if isinstance(error.cause, Error):
                 raise error.cause from None
             raise Error(f"shard {number} failed: {error.cause!r}") from error
@@ -61,3 +62,11 @@ class Crew:
         actors, self.actors = self.actors, []
         for actor in actors if ray.is_initialized() else ():
             ray.kill(actor)
+
+
+def _lost_its_device(call: Any) -> bool:
+    try:
+        ray.get(call, timeout=0)
+    except RayError as error:
+        return isinstance(error, RayTaskError) and isinstance(error.cause, DeviceLost)
+    return False

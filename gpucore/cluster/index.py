@@ -12,7 +12,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from gpucore.cluster.connection import spread
+from gpucore.cluster.connection import device_name, spread
 from gpucore.cluster.crew import Crew
 from gpucore.cluster.ledger import FILE, Ledger, new_tag
 from gpucore.core.dtypes import Array
@@ -82,7 +82,7 @@ class ShardedIndex:
             raise InvalidArgument(f"timeout is in seconds, above 0 and up to a million, unlike {timeout!r}")
         self.folder, self.shards, self.width, self.metric = folder, ledger.shards, ledger.width, ledger.metric
         self._ledger, self._turn = ledger, threading.Lock()
-        self._crew = Crew(folder, ledger.shards, device, options, timeout)
+        self._crew = Crew(folder, ledger.shards, device_name(device), options, timeout)
         try:
             self._crew.call("place", ledger)
         except BaseException:

@@ -1,12 +1,13 @@
 """Embedding and generation as stages of a Ray Data pipeline. Each worker loads the model once, on its own device."""
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import pyarrow as pa
 
-from gpucore.cluster.connection import spread
+from gpucore.cluster.connection import device_name, gpu_count, spread
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.files import as_path
 from gpucore.embedding import Embedder
@@ -34,7 +35,8 @@ def embed(
     ray_options: Mapping[str, Any] | None = None,
 ) -> "Dataset":
     """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
-    arguments = _locate(model), device, load or {}, column, output, {"prompt": prompt, "prompt_name": prompt_name}
+    options = {"prompt": prompt, "prompt_name": prompt_name}
+    arguments = _locate(model), device_name(device), _checked(Embedder, load), column, output, options
     return _staged(dataset, Embed, arguments, workers, batch_size, ray_options)
 
 
@@ -56,7 +58,7 @@ def generate(
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
     """
     options = attrs.asdict(from_keywords(Options, options))  # a mistake shows now, and not in a worker
-    arguments = _locate(model), device, load or {}, column, output, options
+    arguments = _locate(model), device_name(device), _checked(LLM, load), column, output, options
     return _staged(dataset, Generate, arguments, workers, batch_size, ray_options)
 
 
@@ -77,14 +79,32 @@ def _staged(
     from ray.data import ActorPoolStrategy  # slow to import, and every shard's actor imports this package
 
     workers, options = spread("workers", workers, ray_options)
+    batch_size = expect_count("batch_size", batch_size, 1)
+    # A stage keeps its GPUs while it waits for the next to take its rows, so two that do not fit would wait forever.
+    if (held := _gpus_held(dataset)) and held + workers * options["num_gpus"] > gpu_count():
+        dataset = dataset.materialize()
     return dataset.map_batches(
         stage,
         fn_constructor_args=arguments,
-        batch_size=expect_count("batch_size", batch_size, 1),
+        batch_size=batch_size,
         batch_format="pyarrow",  # so that the other columns keep their types
         compute=ActorPoolStrategy(size=workers),
         **options,
     )
+
+
+def _gpus_held(dataset: "Dataset") -> float:
+    """By the pools of actors that it has yet to run. Ray has no public view of them."""
+    steps: Any = dataset._logical_plan.dag.post_order_iter()
+    pools = ((step, getattr(getattr(step, "compute", None), "min_size", 0)) for step in steps)
+    return float(sum(size * (step.ray_remote_args.get("num_gpus") or 0) for step, size in pools if size))
+
+
+def _checked(kind: type[Embedder | LLM], load: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    known = [each.name for each in inspect.signature(kind.load).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    if unknown := set(load or ()).difference(known):
+        raise InvalidArgument(f"load: {suggest('option', min(unknown), known)}")
+    return load or {}
 
 
 class _Stage:

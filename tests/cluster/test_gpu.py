@@ -17,7 +17,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def instance():
-    cluster.connect("local", num_cpus=4, num_gpus=1, object_store_memory=200 << 20, log_to_driver=False)
+    cluster.connect("local", num_cpus=4, object_store_memory=200 << 20, log_to_driver=False)
+    assert ray.cluster_resources()["GPU"] >= 1
     yield
     ray.shutdown()
 

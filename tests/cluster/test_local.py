@@ -115,6 +115,21 @@ def test_a_killed_actor_comes_back_with_every_change(pair):
     assert_same(*pair, QUERIES, k=9999)
 
 
+def test_shards_that_lose_their_devices_together_all_restart(pair):
+    def lose_it(shard):
+        def search(*_, **__):
+            raise gpucore.DeviceLost("gone")
+
+        shard._held[1].search = search
+
+    processes = [process_of(pair[0], shard) for shard in range(3)]
+    ray.get([actor.__ray_call__.remote(lose_it) for actor in pair[0]._crew.actors])
+    with pytest.raises(gpucore.DeviceLost, match="gone"):
+        pair[0].search(QUERIES)
+    assert not psutil.wait_procs(processes, 60)[1]
+    assert_same(*pair, QUERIES)
+
+
 def test_a_shard_that_cannot_reload_fails_every_call_until_it_can(pair):
     sharded, single = pair
     for index in pair:
@@ -180,6 +195,8 @@ def test_a_damaged_ledger_is_refused(pair, tmp_path, change):
 def test_a_failed_start_leaves_its_folder_empty(tmp_path):
     with pytest.raises(gpucore.DeviceNotFound):
         ShardedIndex(QUERIES, device="cpu:7", folder=tmp_path)
+    with pytest.raises(gpucore.InvalidArgument, match="give a name"):
+        ShardedIndex(QUERIES, device=gpucore.pick("cpu"), folder=tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -209,5 +226,18 @@ def test_stages_give_the_librarys_results(tmp_path, monkeypatch):
 
     with pytest.raises(gpucore.InvalidArgument, match="did you mean 'max_tokens'"):
         cluster.generate(data, decoder, max_token=1)
+    with pytest.raises(gpucore.InvalidArgument, match="did you mean 'dtype'"):
+        cluster.embed(data, encoder, load={"dtyp": "float32"})
     with pytest.raises(Exception, match=r"GPU-E101.*absent\.gguf"):
         cluster.generate(ray.data.from_items(rows), tmp_path / "absent.gguf", column="text").take_all()
+
+
+@pytest.mark.parametrize(("share", "in_turn"), [(1, True), (0.5, False), (0, False)])
+def test_stages_that_do_not_fit_the_gpus_together_take_turns(monkeypatch, share, in_turn):
+    finished = []
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": 2.0})
+    monkeypatch.setattr(ray.data.Dataset, "materialize", lambda self: finished.append(self) or self)
+    first = cluster.embed(ray.data.range(1), "model", ray_options={"num_gpus": share}).limit(1)
+    assert not finished
+    cluster.generate(first, "model", ray_options={"num_gpus": share})
+    assert bool(finished) == in_turn
