@@ -57,6 +57,7 @@ class TextStream:
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
         self._stop = stop
+        self.decoded = 0  # characters so far, those held back included
         self._skip_special = skip_special
         self._starts_run = previous is None or self._kind(previous) in _WHOLE
 
@@ -71,7 +72,8 @@ class TextStream:
         if self._starts_run and self._vocabulary.space_prefix and kind not in _WHOLE:
             data = data.removeprefix(b" ")
         self._starts_run = kind in _WHOLE
-        return self._stop.push(self._utf8.decode(data))
+        self.decoded += len(text := self._utf8.decode(data))
+        return self._stop.push(text)
 
     def bytes_of(self, token_id: int) -> bytes:
         """A token as it reads in the middle of a text, which may be part of a character. The stream is unchanged."""

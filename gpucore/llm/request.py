@@ -91,6 +91,7 @@ class Token:
     logprob: float  # the model's own, before any option
     alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids, with their log-probabilities
     finish_reason: FinishReason | None = None  # on the last token
+    offset: int = 0  # where its own characters start in the reply, even if they are held back
 
 
 class Sequence:
@@ -125,14 +126,14 @@ class Sequence:
         token, count = ids[0], self.options.logprobs
         self.sound = len(self.ids)
         self.ids.append(token)
-        ended = token in self._ends
+        ended, offset = token in self._ends, self._text.decoded
         text = "" if ended else self._text.push(token)
         reason: FinishReason | None = None
         if ended or self._text.stopped or len(self.ids) >= self.end:
             text += self._text.finish()
             reason = "stop" if ended or self._text.stopped else "length"
         alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()
-        self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason))
+        self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason, offset))
         if reason:
             self.finish(reason)
 

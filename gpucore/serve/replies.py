@@ -25,7 +25,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self.written: dict[int, int] = {}  # characters, by choice
+        self._begun: set[int] = set()  # choices
 
     def choice(self, piece: Piece) -> dict[str, Any]:
         if piece.error:
@@ -33,15 +33,15 @@ class Reply:
         text, logprobs = "".join([token.text for token in piece.tokens]), None
         if self.body.alternatives is not None:
             ends = () if self.body.ignore_eos else self._tokenizer.end_ids
-            logprobs = self.logprobs([token for token in piece.tokens if token.id not in ends], piece.choice)
-        content = self.content(text, first=piece.choice not in self.written)
-        self.written[piece.choice] = self.written.get(piece.choice, 0) + len(text)
+            logprobs = self.logprobs([token for token in piece.tokens if token.id not in ends])
+        content = self.content(text, first=piece.choice not in self._begun)
+        self._begun.add(piece.choice)
         return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def content(self, text: str, first: bool) -> dict[str, Any]:
         raise NotImplementedError
 
-    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         raise NotImplementedError
 
     def scored(self, token: Token) -> list[tuple[bytes, float]]:
@@ -60,16 +60,13 @@ class TextReply(Reply):
     def content(self, text: str, first: bool) -> dict[str, Any]:
         return {"text": text}
 
-    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         rows = [[(data.decode(errors="replace"), logprob) for data, logprob in self.scored(token)] for token in tokens]
-        offsets = [self.written.get(choice, 0)]
-        for token in tokens:
-            offsets.append(offsets[-1] + len(token.text))
         return {
             "tokens": [row[0][0] for row in rows],
             "token_logprobs": [row[0][1] for row in rows],
             "top_logprobs": [dict(sorted(row, key=lambda pair: pair[1])) for row in rows],  # the likeliest wins a name
-            "text_offset": offsets[:-1],
+            "text_offset": [token.offset for token in tokens],
         }
 
 
@@ -80,7 +77,7 @@ class ChatReply(Reply):
         message = {"role": "assistant", "content": text} if first else {"content": text}
         return {"delta" if self.body.stream else "message": message}
 
-    def logprobs(self, tokens: list[Token], choice: int) -> dict[str, Any]:
+    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         rows = ([_entry(*pair) for pair in self.scored(token)] for token in tokens)
         return {"content": [chosen | {"top_logprobs": others} for chosen, *others in rows]}
 

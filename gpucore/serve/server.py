@@ -19,16 +19,22 @@ from gpucore.serve.app import App
 from gpucore.serve.settings import Settings
 
 _IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that none reuses one as we close it
+_LAST_WORDS_SECONDS = 1  # for clients to read the error that ends their reply
 
 
 class _Uvicorn(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the drain as its limit would. uvicorn's own way skips the application's shutdown."""
         super().handle_exit(sig, frame)
-        if self.force_exit:
-            self.force_exit = False
+        if self.force_exit and self.started:
+            self.force_exit, loop = False, self.servers[0].get_loop()
             for task in self.server_state.tasks:
-                task.get_loop().call_soon_threadsafe(task.cancel)
+                loop.call_soon_threadsafe(task.cancel)
+            loop.call_soon_threadsafe(loop.call_later, _LAST_WORDS_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 class Server:

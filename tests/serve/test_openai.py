@@ -115,6 +115,12 @@ def test_log_probabilities(client, llm):
         assert [top[token] for top, token in zip(chunk.top_logprobs, chunk.tokens, strict=True)] == chunk.token_logprobs
 
 
+def test_offsets_do_not_move_while_text_is_held_for_a_stop_string(client):
+    plain = client.completions.create(prompt="Once", logprobs=0, **GREEDY).choices[0]
+    held = client.completions.create(prompt="Once", logprobs=0, stop=plain.text[:-1] + "\0", **GREEDY).choices[0]
+    assert (held.text, held.logprobs.text_offset) == (plain.text, plain.logprobs.text_offset)
+
+
 def test_the_bytes_of_tokens_join_into_the_characters_that_they_split(client, llm):
     options = {"max_tokens": 60, "temperature": 5, "seed": 1}
     ids = [token.id for token in llm.chat(HELLO, **options) if token.id not in llm.tokenizer.end_ids]
