@@ -1,6 +1,5 @@
 """The `gpucore` command. Each subcommand is the `command` of one module, imported only when it is needed."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
@@ -47,20 +46,3 @@ class _Commands(click.Group):
 @click.version_option(gpucore.__version__, prog_name="gpucore")
 def main() -> None:
     """Pick the best compute device, then run kernels, vector search, embeddings and LLMs on it."""
-    if sys.stderr.isatty():
-        _announce_compiling()
-
-
-def _announce_compiling() -> None:
-    """Explain the wait when the first kernel is missing from the cache."""
-    import logging
-
-    def announce(record: logging.LogRecord) -> bool:
-        if record.getMessage().startswith("compiling "):
-            logger.removeFilter(announce)
-            print("Compiling kernels. They are cached, so later runs start sooner.", file=sys.stderr)
-        return True
-
-    logger = logging.getLogger("gpucore")
-    logger.setLevel(logging.INFO)
-    logger.addFilter(announce)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sys
 from pathlib import Path
 
 from gpucore.core.errors import FileFormat, InvalidArgument
@@ -11,6 +12,7 @@ from gpucore.core.units import parse_size
 
 DEFAULT_SIZE = "512MiB"
 _DIGEST = hashlib.sha256().digest_size
+_explained = False
 
 
 def cache_dir() -> Path:
@@ -24,6 +26,18 @@ def cache_dir() -> Path:
 
 def fingerprint(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def note_miss(what: str, target: str) -> None:
+    """Log that `what` is about to be compiled, and on a terminal explain the wait, once."""
+    import logging
+
+    global _explained
+    logger = logging.getLogger("gpucore")
+    logger.info("compiling %s for %s", what, target)
+    if not _explained and logger.level <= logging.INFO and os.isatty(2):
+        _explained = True
+        print("Compiling kernels for gpucore. They are cached, so later runs start sooner.", file=sys.stderr)
 
 
 def fetch(key: str) -> bytes | None:

@@ -74,9 +74,7 @@ class Program:
 def _build(toolchain: Toolchain, text: str, options: tuple[str, ...], label: str) -> bytes:
     key = cache.fingerprint(toolchain.target, toolchain.version, text, *options)
     if (binary := cache.fetch(key)) is None:
-        import logging
-
-        logging.getLogger("gpucore").info("compiling %s for %s", label, toolchain.target)
+        cache.note_miss(label, toolchain.target)
         binary = toolchain.compile(text, options)
         cache.store(key, binary)
     return binary

@@ -1,9 +1,5 @@
 import json
-import os
 import re
-import subprocess
-import sys
-from itertools import takewhile
 
 import attrs
 import pytest
@@ -72,19 +68,3 @@ def test_a_wrong_result_gets_no_figure_and_the_rest_go_on(monkeypatch):
 @pytest.mark.parametrize(("arguments", "code"), [("--device cpu:9", 111), ("--device cpu --size 5", 122)])
 def test_bad_arguments(arguments, code):
     assert bench(*arguments.split()).exit_code == code
-
-
-def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
-    def notices(terminal, cache):
-        ours, theirs = pytest.importorskip("pty").openpty() if terminal else os.pipe()
-        environment = os.environ | {"GPUCORE_CACHE_DIR": str(tmp_path / cache), "GPUCORE_BACKEND": "cpu"}
-        subprocess.run([sys.executable, "-c", code], stderr=theirs, env=environment, check=True)
-        os.write(theirs, b"the end\n")
-        with os.fdopen(ours, "rb") as errors, os.fdopen(theirs, "wb"):
-            return sum(b"Compiling kernels" in line for line in takewhile(lambda line: b"the end" not in line, errors))
-
-    code = (
-        "import numpy as np, gpucore; from gpucore.cli import main; x = gpucore.pick().asarray(np.ones((2, 64), 'f'))\n"
-        "main(['devices'], standalone_mode=False); gpucore.ops.norm(x, gpucore.ops.Norm(x[0]))"
-    )
-    assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [1, 0, 0]

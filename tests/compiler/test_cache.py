@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from itertools import takewhile
 
 import pytest
 from click.testing import CliRunner
@@ -161,3 +164,16 @@ def test_numbers_on_the_command_line_mean_what_they_do_in_python(folder):
     [program] = ahead.programs_in(folder / "b.cu", {"A": "0.5", "B": "-3", "C": "1e-3", "D": "010", "T": "half"})
     constants = {"A": 0.5, "B": -3, "C": 0.001, "D": "010", "T": "half"}
     assert program == Kernel.from_file(folder / "b.cu", constants=constants).program
+
+
+def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
+    def notices(terminal, cache):
+        ours, theirs = pytest.importorskip("pty").openpty() if terminal else os.pipe()
+        environment = os.environ | {"GPUCORE_CACHE_DIR": str(tmp_path / cache), "GPUCORE_BACKEND": "cpu"}
+        subprocess.run([sys.executable, "-c", code], stderr=theirs, env=environment, check=True)
+        os.write(theirs, b"the end\n")
+        with os.fdopen(ours, "rb") as errors, os.fdopen(theirs, "wb"):
+            return sum(b"Compiling kernels" in line for line in takewhile(lambda line: b"the end" not in line, errors))
+
+    code = "import gpucore as g; x = g.pick().zeros((2, 64)); g.ops.norm(x, g.ops.Norm(x[0])); g.ops.softmax(x)"
+    assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [1, 0, 0]

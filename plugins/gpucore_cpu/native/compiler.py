@@ -69,9 +69,7 @@ def entry_point(function: Callable[..., Any], arguments: tuple[Any, ...], form: 
 
 
 def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], form: Form) -> bytes:
-    import logging
-
-    logging.getLogger("gpucore").info("compiling %s for this CPU", function.__name__)
+    cache.note_miss(function.__name__, "this CPU")
     from gpucore_cpu.native import bridge
 
     module, entry = map(llvm.parse_assembly, bridge.to_llvm(function, arguments))
