@@ -11,7 +11,8 @@ from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, rms_arguments
 
 def _plan(residual: Tensor, second: Projection) -> VectorPlan | None:
     job = Job.of(second.weights, second.gated)
-    return plan_vector(residual.device, job, True) if job.fuses and job.inputs <= MAX_JOINED else None
+    fits = job.fuses and any(job.rows) and 0 < job.inputs <= MAX_JOINED
+    return plan_vector(residual.device, job, True) if fits else None
 
 
 def _serves(call: ops.Call) -> bool:

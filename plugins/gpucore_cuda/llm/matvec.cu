@@ -29,6 +29,26 @@ DEVICE void prefetch_bulk(const void* start, int bytes) {
 #endif
 }
 
+// Tells the spare warp, once, that the kernel ahead has ended. Without bulk copies it has nothing to do meanwhile.
+struct Alarm {
+    uint barrier;
+#if COPY == BULK
+    METHOD void set() const { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
+    METHOD void sound() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier)); }
+    METHOD bool sounded() const {
+        uint done;
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(barrier));
+        return done;
+    }
+#else
+    METHOD void set() const {}
+    METHOD void sound() const {}
+    METHOD bool sounded() const { return true; }
+#endif
+};
+
 // A slab of x in shared memory.
 struct Staged {
     uint4 parts[4][4];   // by part and run. Low and high bytes of each half of a run, or float16 of each quarter
@@ -102,22 +122,25 @@ struct Join {
     float4* squares; // in shared memory: a sum for each warp, and zeros
 };
 
-// As `stage`, for that sum, which the first block also stores. One round must cover the inputs.
+// As `stage`, for that sum, which the first block also stores. One round must cover the inputs. Every warp calls it.
 DEVICE float stage_joined(const float4* x, Join join, const float4* norm, int inputs, Staging how, Staged* staged,
-                          int warp) {
-    int lane = lane_index(), warps = ceil_div(inputs, 2 * SLAB), at = 64 * warp + 2 * lane;
-    if (warp >= warps) return 0;
+                          int warp, Alarm alarm) {
+    int lane = lane_index(), at = 64 * warp + 2 * lane;
+    bool idle = 2 * warp * SLAB >= inputs;
     float4 branch[2], gains[2], sums[2], weights[2], all = {};
     auto read = [&](const float4* from, int j) { return 4 * (at + j) < inputs ? (from + at)[j] : float4{}; };
-    await_previous_kernel();
-    UNROLL for (int j = 0; j < 2; j++) branch[j] = read(x, j);
-    UNROLL for (int j = 0; j < 2; j++) gains[j] = read(join.norm, j), sums[j] = read(join.residual, j);
-    UNROLL for (int j = 0; j < 2; j++) weights[j] = read(norm, j);
-
-    float mine = warp_sum(sum_of_squares(branch[0]) + sum_of_squares(branch[1]));
-    if (!lane) ((float*)join.squares)[warp] = mine;
-    UNROLL for (int j = 0; j < 2; j++) branch[j] = branch[j] * gains[j];
-    asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
+    if (!idle) {
+        await_previous_kernel();
+        UNROLL for (int j = 0; j < 2; j++) branch[j] = read(x, j);
+        UNROLL for (int j = 0; j < 2; j++) gains[j] = read(join.norm, j), sums[j] = read(join.residual, j);
+        UNROLL for (int j = 0; j < 2; j++) weights[j] = read(norm, j);
+        if (!threadIdx.x) alarm.sound(); // which calls the spare warp to the barrier
+        float mine = warp_sum(sum_of_squares(branch[0]) + sum_of_squares(branch[1]));
+        if (!lane) ((float*)join.squares)[warp] = mine;
+        UNROLL for (int j = 0; j < 2; j++) branch[j] = branch[j] * gains[j];
+    }
+    __syncthreads();
+    if (idle) return 0;
     UNROLL for (int i = 0; i < MAX_WORKERS / 4; i++) all = all + join.squares[i];
     float rms = rsqrtf(__fdividef(sum_of(all), inputs) + join.epsilon);
     UNROLL for (int j = 0; j < 2; j++) {
@@ -212,10 +235,11 @@ KERNEL void __maxnreg__(56)
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
     SHARED float rms;
-    SHARED volatile bool awake;
+    SHARED uint64_t alarm_barrier;
+    Alarm alarm{shared_address(&alarm_barrier)};
     uint began = clock();
     release_next_kernel();
-    if (!threadIdx.x) awake = false, rms = 1;
+    if (!threadIdx.x) alarm.set(), rms = 1;
     if (JOINS && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
@@ -278,26 +302,24 @@ KERNEL void __maxnreg__(56)
     int stagers = warps - (warps > MAX_WORKERS);
     if (warp == stagers && each >= 2 * ring.depth) {
         int turns = min(each, ring.depth + AHEAD) * workers;
-        for (int turn = ring.depth * workers; turn < turns && !awake; turn += 4) {
+        for (int turn = ring.depth * workers; turn < turns && !alarm.sounded(); turn += 4) {
             int item = quotient(turn + lane, workers), worker = turn + lane - item * workers;
-            while (early(turn, cache_pace) && !awake) __nanosleep(20);
+            while (early(turn, cache_pace) && !alarm.sounded()) __nanosleep(20);
             if (lane < 4 && item < each && (worker - (worker >= team) * team) * each + item < strips * across)
                 prefetch_bulk(stretch_of(worker) + item * bytes, bytes);
         }
     }
     __syncwarp();
 
-    if (warp < stagers) {
-        Join join{branch_norm, branch_epsilon, stream, joined, branch_squares};
-        if (JOINS)
-            squares[threadIdx.x] = stage_joined(x, join, norm, inputs, how, staged, warp);
-        else if (norm)
-            squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
-        else
-            stage<false>(x, norm, inputs, how, staged, warp, stagers);
-    }
+    Join join{branch_norm, branch_epsilon, stream, joined, branch_squares};
+    if (JOINS)
+        squares[threadIdx.x] = stage_joined(x, join, norm, inputs, how, staged, warp, alarm);
+    else if (warp < stagers && norm)
+        squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
+    else if (warp < stagers)
+        stage<false>(x, norm, inputs, how, staged, warp, stagers);
     await_previous_kernel(); // for warps with nothing to stage
-    if (!threadIdx.x) awake = true;
+    if (!JOINS && !threadIdx.x) alarm.sound();
     float addend = residual && row.exists ? residual[row.column] : 0;
     Ending ending(bias, activation, gated, row.column, rows0, row.exists);
     __syncthreads();
