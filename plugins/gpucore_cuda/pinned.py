@@ -10,12 +10,11 @@ import numpy as np
 
 from gpucore import Error
 from gpucore.plugin import Array, Device
-from gpucore_cuda.runtime import cu, cupy
+from gpucore_cuda.runtime import cupy
 
 runtime = cupy.cuda.runtime
 
 _PORTABLE, _MAPPED = 1, 2
-_CAN_REGISTER = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
 _WIPE_ON_FORK = 18  # MADV_WIPEONFORK, which `mmap` does not name
 
 
@@ -28,17 +27,17 @@ def allocate_quickly(device: Device, nbytes: int) -> Array:
 
     A forked process sees this memory as zeros.
     """
-    if sys.platform != "linux" or not runtime.deviceGetAttribute(int(_CAN_REGISTER), device.index):
+    if sys.platform != "linux":
         return allocate(device, nbytes)
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     try:
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory.madvise(_WIPE_ON_FORK)  # or after a fork, our writes could move to pages that are not pinned
-    except OSError:
+        pages = np.frombuffer(memory, np.uint8)
+        pages[:: mmap.PAGESIZE] = 0
+        runtime.hostRegister(pages.ctypes.data, nbytes, _PORTABLE)
+    except (OSError, runtime.CUDARuntimeError):  # not every kernel or driver can
         return allocate(device, nbytes)
-    pages = np.frombuffer(memory, np.uint8)
-    pages[:: mmap.PAGESIZE] = 0
-    runtime.hostRegister(pages.ctypes.data, nbytes, _PORTABLE)
     return np.asarray(_Base(device, pages.ctypes.data, nbytes, lambda _: runtime.hostUnregister(pages.ctypes.data)))
 
 
