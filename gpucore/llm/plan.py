@@ -61,7 +61,7 @@ def plan_memory(architecture: Architecture, wishes: Wishes, device: Device, weig
     wanted = pages_for(wishes.cache_tokens or context)
 
     # Smaller passes and batches only cost speed, so they give way before the context does.
-    tokens = min(256 if device.info.kind == "cpu" else 4096, _CONTEXTS_CACHED * wanted * PAGE)
+    tokens = min(256 if device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * wanted * PAGE)
     sequences = wishes.max_sequences or _USUAL_SEQUENCES
     while True:
         scratch = _scratch(architecture, tokens, sequences)

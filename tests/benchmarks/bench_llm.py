@@ -24,15 +24,17 @@ from support.gguf_models import write_random
 BANDWIDTH, FLOPS = 3030e9, 700e12  # an H100's; they only weigh one job's limit against another's
 STEPS = 128
 MAIN, SMALL = "llama-8b Q4_K_M", "llama-1b Q4_K_M"
+TOP_P = {"temperature": 0.8, "top_p": 0.95}
+SAMPLING = {"top-p": TOP_P, "every option": TOP_P | {"top_k": 40, "min_p": 0.05, "repetition_penalty": 1.1}}
 
 
 @attrs.frozen
 class Job:
     model: str
-    kind: str  # "decode", "prompt" or "start"
+    kind: str  # "decode", "prompt", "memory" or "start"
     tokens: int = 0  # of a prompt, or in the cache before decoding
     sequences: int = 1
-    sampled: bool = False
+    sampled: str = ""  # a key of SAMPLING
     target: float | None = None
     llama_cpp: float | None = None  # as measured on an H100
     like: "Job | None" = None  # the target is then three quarters of that job's share of its limit
@@ -41,7 +43,7 @@ class Job:
     def name(self):
         size = f" {self.tokens}" if self.kind == "prompt" else f" at depth {self.tokens}" * bool(self.tokens)
         batch = f" x{self.sequences}" * (self.sequences > 1)
-        return f"{self.model}: {self.kind}{size}{batch}{' with top-p' * self.sampled}"
+        return f"{self.model}: {self.kind}{size}{batch}{self.sampled and ' with '}{self.sampled}"
 
 
 DECODE = Job(MAIN, "decode", target=535, llama_cpp=266)
@@ -50,7 +52,7 @@ PROMPT = Job(MAIN, "prompt", 512, target=22_000, llama_cpp=10_100)
 DECODE_SMALL = Job(SMALL, "decode", target=2000, llama_cpp=898)
 JOBS = [
     DECODE,
-    Job(MAIN, "decode", sampled=True, like=DECODE),
+    Job(MAIN, "decode", sampled="top-p", like=DECODE),
     DEEP,
     Job(MAIN, "decode", 32_768, like=DEEP),
     PROMPT,
@@ -59,9 +61,10 @@ JOBS = [
     Job(MAIN, "prompt", 1000, like=PROMPT),
     Job(MAIN, "decode", sequences=8, target=3000, llama_cpp=1894),
     Job(MAIN, "decode", sequences=32, target=6500, llama_cpp=3109),
+    Job(MAIN, "memory"),
     Job(MAIN, "start", target=3),
     DECODE_SMALL,
-    Job(SMALL, "decode", sampled=True, like=DECODE_SMALL),
+    *(Job(SMALL, "decode", sampled=name, like=DECODE_SMALL) for name in SAMPLING),
     Job("smollm-135m Q8_0", "decode", target=2000, llama_cpp=973),
     Job("llama-8b Q8_0", "decode", target=335, llama_cpp=227),
     Job("llama-1b F16", "decode", target=1050, llama_cpp=723),
@@ -94,7 +97,7 @@ def check(llm, prompt, tokens):
 
 def decode(llm, job):
     """Tokens a second, from when every sequence has its first."""
-    options = {"temperature": 0.8, "top_p": 0.95} if job.sampled else {}
+    options = SAMPLING.get(job.sampled, {})
     prompts, rates = [fresh_prompt(llm, job.tokens or 8) for _ in range(job.sequences)], []
     for steps in (8, STEPS, STEPS, STEPS):
         if job.tokens:  # another ending, so that the cache serves the rest
@@ -165,6 +168,10 @@ def rows_of(path, jobs, device, measured, theirs):
         for job in jobs:
             if job.kind == "start":
                 yield Row(f"{job.model}: process start to first token", "s", start(path, device), job.target)
+                continue
+            if job.kind == "memory":  # as the driver counts it, with its own context
+                memory, allowed = device.memory(), 1.1 * path.stat().st_size + llm.plan.cache + 2**30
+                yield Row(f"{job.model}: device memory", "GB", (memory.total - memory.free) / 1e9, allowed / 1e9)
                 continue
             rate = measured[job] = (decode if job.kind == "decode" else prompt)(llm, job)
             target = job.target
