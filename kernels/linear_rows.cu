@@ -7,7 +7,7 @@
 
 #define MAX_TEAM 128
 #define TWINS (TEAM && TOKENS == 1 ? 2 : 1) // runs that a thread takes at once; two share their bytes
-#define ROWS (TEAM ? 4 : 2)                 // that it takes at once, from the two halves by turns
+#define ROWS 2                              // that it takes at once, one from each half
 #define SQUARES(size) (2 * (size) * TOKENS) // where x's own squares are among the sums, after those of the rows
 
 #if TEAM
@@ -61,9 +61,9 @@ DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const flo
             for (int i = 0; i < ROWS * TOKENS; i++) some[i] = so_far(sums, done * TOKENS + i);
 #pragma unroll
             for (int i = 0; i < ROWS * TWINS; i++) {
-                int r = i / TWINS, twin = i % TWINS, format = r % 2 ? b_format : a_format;
-                int row = (r % 2 ? share.second : share.first) + done / 2 + r / 2;
-                Bytes bytes = row_of(r % 2 ? b : a, format, row, share.rows, width);
+                int r = i / TWINS, twin = i % TWINS, format = r ? b_format : a_format;
+                int row = (r ? share.second : share.first) + done / 2;
+                Bytes bytes = row_of(r ? b : a, format, row, share.rows, width);
                 Run weights = run_at(format, bytes, start | twin * apart, width, RAGGED);
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++)
