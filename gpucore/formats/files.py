@@ -6,11 +6,14 @@ import json
 import mmap
 import os
 import re
+import sys
+import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import attrs
+import numpy as np
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FeatureNotSupported, FileFormat
@@ -80,7 +83,29 @@ def locate(name: PathLike) -> tuple[Folder, str]:
     raise FileFormat(f'{name} does not exist; give the path of a file, or a hub name such as "owner/repository:file"')
 
 
-def map_file(path: Path) -> mmap.mmap:
+class MappedFile(mmap.mmap):
+    """It stays the file that was opened, even if another takes its path."""
+
+    path: Path
+    descriptor: int
+
+    def read_into(self, start: int, out: Array) -> None:
+        """Fill the uint8 array `out` with the bytes from `start` on. Safe across threads.
+
+        Reading is quicker than faulting the map in, and survives a file that has been cut short meanwhile.
+        """
+        if sys.platform == "win32":  # which has no such read, and never cuts a mapped file
+            return np.copyto(out, np.frombuffer(self, np.uint8, out.size, start))
+        done = 0
+        try:
+            while done < out.size and (count := os.preadv(self.descriptor, [out.data[done:]], start + done)):
+                done += count
+        except OSError as error:
+            raise FileFormat(f"{self.path} cannot be read: {error.strerror}") from error
+        return check_size(self.path, start + out.size, start + done)
+
+
+def map_file(path: Path) -> MappedFile:
     """The whole of a file, read-only. It is unmapped when the last view of it is dropped."""
     try:
         if path.exists() and not path.is_file():
@@ -88,25 +113,14 @@ def map_file(path: Path) -> mmap.mmap:
         if not path.stat().st_size:
             raise FileFormat(f"{path} is empty; download it again")
         with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            data = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+            data.path, data.descriptor = path, os.dup(file.fileno())
+            weakref.finalize(data, os.close, data.descriptor).atexit = False
     except OSError as error:
         raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise FileFormat(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
     return data
-
-
-def read_into(path: Path, start: int, out: Array) -> None:
-    """Fill the uint8 array `out` with a file's bytes from `start` on. Safe across threads."""
-    done = 0
-    try:
-        with path.open("rb", buffering=0) as file:
-            file.seek(start)
-            while done < out.size and (count := file.readinto(out.data[done:])):
-                done += count
-    except OSError as error:
-        raise FileFormat(f"{path} cannot be read: {error.strerror}") from error
-    check_size(path, start + out.size, start + done)
 
 
 def check_size(path: Path, expected: int, actual: int) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import re
 import struct
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.core.quants import dequantize
-from gpucore.formats.files import PathLike, check_size, locate, map_file, read_into, require
+from gpucore.formats.files import MappedFile, PathLike, check_size, locate, map_file, require
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class GGUFTensor:
     offset: int  # from the start of the file
     nbytes: int  # in the file
     rare_type: str | None  # a type that gpucore has no kernels for, such as "IQ2_XS"; `data()` expands it
-    _mapped: mmap.mmap = attrs.field(repr=False)
+    _mapped: MappedFile = attrs.field(repr=False)
 
     def data(self) -> Array:
         """The tensor as `dtype` stores it: a read-only view of the file, or a new array for a rare type."""
@@ -61,7 +60,7 @@ class GGUFTensor:
     def read(self, out: Array, position: int = 0) -> None:
         """Fill the uint8 array `out` with the bytes of `data()` from `position` on, as `Device.upload` asks."""
         if not self.rare_type:
-            return read_into(self.path, self.offset + position, out)
+            return self._mapped.read_into(self.offset + position, out)
         rows = np.frombuffer(self._mapped, np.uint8, self.nbytes, self.offset).reshape(math.prod(self.shape[:-1]), -1)
         size = self.dtype.nbytes(self.shape[-1:])
         expanded = _expand(rows[position // size : -(-(position + out.size) // size)], self.rare_type)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,7 @@ from gpucore.core.dtypes import Array, DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, FileFormat, InvalidArgument, ShapeMismatch
 from gpucore.core.files import as_path, replacing
 from gpucore.core.tensor import Shape, shape_of
-from gpucore.formats.files import PathLike, check_size, map_file, read_into
+from gpucore.formats.files import MappedFile, PathLike, check_size, map_file
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _MAX_RANK, _MAX_SIZE = 32, 1 << 48
@@ -39,6 +38,7 @@ class Entry:
     dtype: DType
     shape: Shape
     offset: int  # from the start of the file
+    _data: MappedFile = attrs.field(repr=False, eq=False)
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +46,7 @@ class Entry:
 
     def read(self, out: Array, position: int = 0) -> None:
         """Fill the uint8 array `out` with the tensor's bytes from `position` on. Safe across threads."""
-        read_into(self.path, self.offset + position, out)
+        self._data.read_into(self.offset + position, out)
 
 
 @attrs.frozen
@@ -56,7 +56,7 @@ class Safetensors:
     path: Path
     metadata: Mapping[str, str]
     entries: Mapping[str, Entry]  # in the order of their bytes
-    _data: mmap.mmap = attrs.field(repr=False)
+    _data: MappedFile = attrs.field(repr=False)
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -66,7 +66,7 @@ class Safetensors:
         metadata = header.pop(_METADATA, None) or {}
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise FileFormat(f"{path} is damaged: its metadata must map strings to strings")
-        entries = [_entry(path, name, fields, end) for name, fields in header.items()]
+        entries = [_entry(data, name, fields, end) for name, fields in header.items()]
         entries.sort(key=lambda entry: (entry.offset, entry.nbytes))
         for entry in entries:
             if entry.offset != end:
@@ -122,7 +122,7 @@ def write(path: PathLike, tensors: Mapping[str, Array | Pieces], metadata: Mappi
                 raise ShapeMismatch(f"{name} has shape {list(tensor.shape)}, but its pieces hold {written:,} bytes")
 
 
-def _header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], int]:
+def _header(path: Path, data: MappedFile) -> tuple[dict[str, Any], int]:
     """The header, and where the tensors start."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -141,12 +141,13 @@ def _header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], int]:
         raise FileFormat(f"{path} has a damaged header: {error}") from error
 
 
-def _entry(path: Path, name: str, fields: Any, base: int) -> Entry:
+def _entry(data: MappedFile, name: str, fields: Any, base: int) -> Entry:
+    path = data.path
     match fields:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if _is_shape(shape):
             if code not in _TYPES:
                 raise DtypeMismatch(f"{name} in {path} is {code}, but must be one of {', '.join(_TYPES)}")
-            entry = Entry(path, name, _TYPES[code], tuple(shape), base + start)
+            entry = Entry(path, name, _TYPES[code], tuple(shape), base + start, data)
             if entry.nbytes != end - start:
                 raise FileFormat(f"{path} is damaged: {name} is {code}{shape}, but is given {end - start:,} bytes")
             return entry

@@ -62,8 +62,9 @@ def find_weights(folder: Folder, within: str = "") -> dict[str, Entry]:
         if folder.find(name := posixpath.join(within, name)):
             return _entries_of(folder, name)
     raise FileFormat(
-        f"{folder} has neither {posixpath.join(within, _SINGLE)} nor {_INDEX}, which lists shards. gpucore reads no "
-        "pickled weights such as pytorch_model.bin; load_weights takes safetensors of any name by the file's own path"
+        f"{posixpath.join(within, _SINGLE)} is missing from {folder}, and so is {_INDEX}, which lists shards. "
+        "gpucore reads no pickled weights, such as pytorch_model.bin; for safetensors of another name, give "
+        "load_weights the file itself"
     )
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import tracemalloc
@@ -123,6 +124,19 @@ def test_a_failure_midway_leaves_memory_as_it_was(device, model, used, monkeypat
     with pytest.raises(failure) as caught:
         load_weights(model, device)
     assert used() == 0, caught
+
+
+def test_a_file_that_is_replaced_midway_loads_as_it_was(model, monkeypatch):
+    wanted, read = load_weights(model, "cpu"), Entry.read
+    safetensors.write(other := model.with_name("other"), {"zeros": np.zeros(model.stat().st_size, np.uint8)})
+
+    def replacing(entry, out, position):
+        with contextlib.suppress(FileNotFoundError):
+            other.replace(model)
+        read(entry, out, position)
+
+    monkeypatch.setattr(Entry, "read", replacing)
+    assert np.array_equal(load_weights(model, "cpu")["large"].numpy(), wanted["large"].numpy())
 
 
 def test_host_memory_does_not_grow_with_the_file(tmp_path):
