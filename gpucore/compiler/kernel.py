@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
 
@@ -15,10 +15,12 @@ from gpucore.compiler.source import Folders, Source, c_constants
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer
+from gpucore.core.pool import Lease
 from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
 from gpucore.registry import resolve
 
+Enqueue: TypeAlias = Callable[[bytes, Sequence[Lease | None]], None]
 _Loaded: TypeAlias = tuple[Launcher, dict[Any, Geometry | tuple[()]]]
 _MAX_GEOMETRIES = 256
 
@@ -104,7 +106,7 @@ class Kernel:
         shared: int = 0,
         device: Device | None = None,
     ) -> None:
-        """Queue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
+        """Enqueue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
         count, pointers, pack = self._layout
         if len(args) != count:
             declared = ", ".join(parameter.declared for parameter in self.parameters)
@@ -138,17 +140,11 @@ class Kernel:
             device = resolve(device)
             launcher, geometry = self._plan(device, threads, grid, block, shared)
         assert device
-        if device.problem:
-            device.check()
-        if not geometry:
-            return
-        if recording := device.local.recording:
-            recording.add(partial(launcher.launch, geometry, arguments, leases), leases)
-            return
-        try:
-            launcher.launch(geometry, arguments, leases)
-        except Exception as error:
-            raise device.failure(error) from error
+        _queue(device, launcher, geometry, arguments, leases)
+
+    def planned(self, device: Device, grid: int, block: int) -> tuple[Callable[..., bytes], Enqueue]:
+        """For an op that has checked the arguments itself: what packs them, and what then queues the launch."""
+        return self._layout[2], partial(_queue, device, *self._plan(device, None, grid, block, 0))
 
     def _plan(self, device: Device, *request: Any) -> tuple[Launcher, Geometry | tuple[()]]:
         self.load(device)
@@ -188,6 +184,22 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} of {self.program.source.label}>"
+
+
+def _queue(
+    device: Device, launcher: Launcher, geometry: Geometry | tuple[()], arguments: bytes, leases: Sequence[Lease | None]
+) -> None:
+    if device.problem:
+        device.check()
+    if not geometry:
+        return
+    if recording := device.local.recording:
+        recording.add(partial(launcher.launch, geometry, arguments, leases), leases)
+        return
+    try:
+        launcher.launch(geometry, arguments, leases)
+    except Exception as error:
+        raise device.failure(error) from error
 
 
 def _accepted(pointer: Parameter) -> frozenset[dtypes.DType]:

@@ -56,7 +56,7 @@ class Tensor:
         self.buffer, self.shape, self.dtype, self.offset = buffer, shape, dtype, offset
         self.device: Device = buffer.device
         self.size = math.prod(shape)
-        self.nbytes = dtype.nbytes(shape)
+        self.nbytes = self.size * dtype.itemsize if dtype.block == 1 else dtype.nbytes(shape)
         if not 0 <= offset <= buffer.nbytes - self.nbytes:
             raise ShapeMismatch(f"{dtype}{list(shape)} at offset {offset} does not fit in {buffer.nbytes} bytes")
         misalignment = (buffer.hold().block.address + offset) & 15

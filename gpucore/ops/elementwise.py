@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from gpucore.compiler.kernel import Kernel
+from gpucore.compiler.kernel import Enqueue, Kernel
 from gpucore.core import dtypes
+from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
@@ -76,9 +77,17 @@ def _define(name: str, definition: Callable[..., Any], operator: str) -> Op:
         else:
             scalar(a.dtype)(a, b, out, a.size, grid=grid, block=256)
 
+    @lru_cache(256)
+    def planned(dtype: DType, size: int, device: Device) -> tuple[Callable[..., bytes], Enqueue]:
+        return pairs(dtype).planned(device, -(-size // _PER_BLOCK), 256)
+
     @op.portable(when=lambda call: types_fit(call) and getattr(call.b, "shape", None) == call.a.shape != ())
     def alike(a: Tensor, b: Tensor, out: Tensor) -> None:
-        pairs(a.dtype)(a, b, out, a.size, grid=-(-a.size // _PER_BLOCK), block=256)
+        """The commonest small op, so it does not have the kernel repeat the op's checks."""
+        pack, queue = planned(a.dtype, a.size, a.device)
+        x, y, z = leases = a.buffer.hold(), b.buffer.hold(), out.buffer.hold()
+        arguments = pack(x.block.address + a.offset, y.block.address + b.offset, z.block.address + out.offset, a.size)
+        queue(arguments, leases)
 
     return op
 
