@@ -27,8 +27,9 @@ LIGHT = "import numpy, gpucore, sys; assert not {'gpucore_cpu', 'numba', 'cupy',
 
 
 def rows(device, peers):
-    ours, numpy = seconds(process(LIGHT), process("import numpy"), pick=min)
+    ours, used, numpy = seconds(*map(process, [LIGHT, "from gpucore import pick", "import numpy"]), pick=min)
     yield Row("import gpucore, beyond NumPy", "ms", (ours - numpy) * 1e3, 50)
+    yield Row("The same, with the core that loads on first use", "ms", (used - numpy) * 1e3)
     if device.backend == "cuda":
         torch = importlib.import_module("torch") if peers else None
         yield from start_up(peers)

@@ -33,7 +33,7 @@ class Row:
     def met(self):
         if self.ratio_target and self.ratio:
             return self.ratio >= self.ratio_target
-        return self.target and self._gain(self.target) >= 1
+        return self.target and (self.ours >= self.target if self.unit.endswith("/s") else self.ours <= self.target)
 
 
 def seconds(*calls, repeat=1, rounds=7, finish=lambda: None, pick=statistics.median):
