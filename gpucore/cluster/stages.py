@@ -81,7 +81,7 @@ def _staged(
     workers, options = spread("workers", workers, ray_options)
     batch_size = expect_count("batch_size", batch_size, 1)
     # A stage keeps its GPUs while it waits for the next to take its rows, so two that do not fit would wait forever.
-    if (held := _gpus_held(dataset)) and held + workers * options["num_gpus"] > gpu_count():
+    if (held := _gpus_held(dataset)) and held + workers * (options["num_gpus"] or 0) > gpu_count():
         dataset = dataset.materialize()
     return dataset.map_batches(
         stage,

@@ -106,7 +106,7 @@ class Kernel:
         shared: int = 0,
         device: Device | None = None,
     ) -> None:
-        """Enqueue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
+        """Queue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
         count, pointers, pack = self._layout
         if len(args) != count:
             declared = ", ".join(parameter.declared for parameter in self.parameters)
