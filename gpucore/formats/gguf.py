@@ -44,11 +44,14 @@ class GGUFTensor:
     name: str
     dtype: DType  # of `data()`: the file's own, or float16 for a rare type
     shape: tuple[int, ...]  # in NumPy's order, so a matrix is [outputs, inputs]
-    path: Path
     offset: int  # from the start of the file
     nbytes: int  # in the file
     rare_type: str | None  # a type that gpucore has no kernels for, such as "IQ2_XS"; `data()` expands it
     _mapped: MappedFile = attrs.field(repr=False)
+
+    @property
+    def path(self) -> Path:
+        return self._mapped.path
 
     def data(self) -> Array:
         """The tensor as `dtype` stores it: a read-only view of the file, or a new array for a rare type."""
@@ -184,7 +187,7 @@ class _Header:
             dtype, (rare, block, itemsize) = dtypes.float16, self.rare_type(name, type_id)
         if (shape[-1] if shape else 1) % block or math.prod(size or 1 for size in shape) >> 48:
             self.damaged(f"the {rare or dtype} tensor {name[:100]!r} cannot have the shape {shape}")
-        return GGUFTensor(name, dtype, shape, self.path, offset, math.prod(shape) // block * itemsize, rare, self.data)
+        return GGUFTensor(name, dtype, shape, offset, math.prod(shape) // block * itemsize, rare, self.data)
 
     def rare_type(self, name: str, type_id: int) -> tuple[str, int, int]:
         """The name, weights a block and bytes a block of a type that the gguf package can expand."""

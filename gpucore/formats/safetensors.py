@@ -33,12 +33,15 @@ _CODES = {dtype: code for code, dtype in _TYPES.items()}
 class Entry:
     """Where one tensor lies."""
 
-    path: Path
     name: str
     dtype: DType
     shape: Shape
     offset: int  # from the start of the file
     _data: MappedFile = attrs.field(repr=False, eq=False)
+
+    @property
+    def path(self) -> Path:
+        return self._data.path
 
     @property
     def nbytes(self) -> int:
@@ -147,7 +150,7 @@ def _entry(data: MappedFile, name: str, fields: Any, base: int) -> Entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if _is_shape(shape):
             if code not in _TYPES:
                 raise DtypeMismatch(f"{name} in {path} is {code}, but must be one of {', '.join(_TYPES)}")
-            entry = Entry(path, name, _TYPES[code], tuple(shape), base + start, data)
+            entry = Entry(name, _TYPES[code], tuple(shape), base + start, data)
             if entry.nbytes != end - start:
                 raise FileFormat(f"{path} is damaged: {name} is {code}{shape}, but is given {end - start:,} bytes")
             return entry
