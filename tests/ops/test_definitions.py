@@ -1,6 +1,7 @@
+import attrs
 import pytest
 
-from gpucore import ops
+from gpucore import Feature, ops
 
 BUILT_IN = [name for name, op in ops.table.items() if op.definition.__module__.startswith("gpucore.")]
 
@@ -10,3 +11,11 @@ def test_every_implementation_matches_the_definition(device, name):
     report = ops.table[name].check(device)
     assert report
     assert not report.having("unsupported"), report
+
+
+@pytest.mark.parametrize("name", ["linear", "linear_pair", "lookup"])
+def test_cards_without_tensor_cores_multiply_weights_as_stored(cuda, name):
+    older = type(cuda)(attrs.evolve(cuda.info, features=cuda.features - {Feature.TENSOR_CORES}))
+    report = ops.table[name].check(older)
+    assert report
+    assert any(each.implementation.startswith("gpucore.ops.") for each in report.having("passed")), report
