@@ -20,7 +20,6 @@ from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
 from gpucore.registry import resolve
 
-Enqueue: TypeAlias = Callable[[bytes, Sequence[Lease | None]], None]
 _Loaded: TypeAlias = tuple[Launcher, dict[Any, Geometry | tuple[()]]]
 _MAX_GEOMETRIES = 256
 
@@ -142,9 +141,23 @@ class Kernel:
         assert device
         _queue(device, launcher, geometry, arguments, leases)
 
-    def planned(self, device: Device, grid: int, block: int) -> tuple[Callable[..., bytes], Enqueue]:
-        """For an op that has checked the arguments itself: what packs them, and what then queues the launch."""
-        return self._layout[2], partial(_queue, device, *self._plan(device, None, grid, block, 0))
+    def planned(
+        self, device: Device, *last: Any, threads: Extent = None, grid: Extent = None, block: Extent = None
+    ) -> Callable[..., None]:
+        """A launch that lacks only its first arguments. It leaves their types and devices for an op to check."""
+        pack, (launcher, geometry) = self._layout[2], self._plan(device, threads, grid, block, 0)
+
+        def launch(*first: Any) -> None:
+            values, leases = [], []
+            for value in first:
+                if type(value) is Tensor:
+                    leases.append(lease := value.buffer.lease or value.buffer.hold())
+                    value = lease.block.address + value.offset
+                values.append(value)
+            values += last
+            _queue(device, launcher, geometry, pack(*values), leases)
+
+        return launch
 
     def _plan(self, device: Device, *request: Any) -> tuple[Launcher, Geometry | tuple[()]]:
         self.load(device)

@@ -9,6 +9,7 @@ from gpucore.core.dtypes import Array, TypeLike, dtype_of
 from gpucore.core.errors import DtypeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example, Typed
+from gpucore.ops.implementation import Call, Run
 from gpucore.ops.launching import NUMBERS, portable_kernel, sample, types_fit
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -40,7 +41,9 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 cast = Op("cast", _definition, _result, examples=_examples)
 
 
-@cast.portable(when=types_fit)
-def convert(x: Tensor, dtype: TypeLike, out: Tensor) -> None:
-    kernel = _kernel.specialize(FROM=x.dtype, TO=out.dtype, TRUTH=out.dtype is dtypes.bool_)
-    kernel(x, out, x.size, grid=-(-x.size // 1024), block=256)
+@cast.portable(when=types_fit, planned=True)
+def convert(call: Call) -> Run:
+    size, target = call.x.size, dtype_of(call.dtype)
+    kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, TRUTH=target is dtypes.bool_)
+    launch = kernel.planned(call.device, size, grid=-(-size // 1024), block=256)
+    return lambda x, dtype, out: launch(x, out)

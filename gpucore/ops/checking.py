@@ -100,7 +100,8 @@ def _try(op: Op, implementation: Implementation, example: Example, device: Devic
         if implementation.unfit(call):
             return None
         outs = [_guarded(device, spec) for spec in (result if isinstance(result, tuple) else [result])]
-        implementation.run(*args, **kwargs, **defaults, out=tuple(outs) if isinstance(result, tuple) else outs[0])
+        run = implementation.run_for(call)
+        run(*args, **kwargs, **defaults, out=tuple(outs) if isinstance(result, tuple) else outs[0])
         fault = next(_faults(op, example, inputs, outs, implementation.tolerance_for(call)), "")
     except FeatureNotSupported as error:
         return Outcome("unsupported", implementation.name, repr(example), error.message)

@@ -1,19 +1,18 @@
 """`add` and `multiply`."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from gpucore.compiler.kernel import Enqueue, Kernel
 from gpucore.core import dtypes
-from gpucore.core.device import Device
-from gpucore.core.dtypes import Array, DType
+from gpucore.core.dtypes import Array
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
+from gpucore.ops.implementation import Call, Run
 from gpucore.ops.launching import NUMBERS, arithmetic_type, portable_kernel, sample, types_fit
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -63,31 +62,21 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 def _define(name: str, definition: Callable[..., Any], operator: str) -> Op:
     op = Op(name, definition, _result, examples=_examples, in_place=["a", "b"], any_float=True)
 
-    def typed(name: str) -> Callable[[DType], Kernel]:
-        kernel = portable_kernel("elementwise.cu", name, constants={"OPERATOR": operator})
-        return cache(lambda dtype: kernel.specialize(T=dtype, WIDE=arithmetic_type(dtype)))
+    kernels = {
+        name: portable_kernel("elementwise.cu", name, constants={"OPERATOR": operator})
+        for name in ("pairs", "repeated", "scalar")
+    }
 
-    pairs, repeated, scalar = map(typed, ("pairs", "repeated", "scalar"))
-
-    @op.portable(when=types_fit)
-    def broadcast(a: Tensor, b: Any, out: Tensor) -> None:
-        grid = -(-a.size // _PER_BLOCK)
-        if isinstance(b, Tensor):
-            repeated(a.dtype)(a, b, out, a.size, b.size, grid=grid, block=256)
-        else:
-            scalar(a.dtype)(a, b, out, a.size, grid=grid, block=256)
-
-    @lru_cache(256)
-    def planned(dtype: DType, size: int, device: Device) -> tuple[Callable[..., bytes], Enqueue]:
-        return pairs(dtype).planned(device, -(-size // _PER_BLOCK), 256)
-
-    @op.portable(when=lambda call: types_fit(call) and getattr(call.b, "shape", None) == call.a.shape != ())
-    def alike(a: Tensor, b: Tensor, out: Tensor) -> None:
-        """The commonest small op, so it does not have the kernel repeat the op's checks."""
-        pack, queue = planned(a.dtype, a.size, a.device)
-        x, y, z = leases = a.buffer.hold(), b.buffer.hold(), out.buffer.hold()
-        arguments = pack(x.block.address + a.offset, y.block.address + b.offset, z.block.address + out.offset, a.size)
-        queue(arguments, leases)
+    @op.portable(when=types_fit, planned=True)
+    def by_element(call: Call) -> Run:
+        a, b, wide = call.a, call.b, arithmetic_type(call.a.dtype)
+        name = "scalar" if not isinstance(b, Tensor) else "pairs" if b.size == a.size else "repeated"
+        sizes = (a.size, b.size) if name == "repeated" else (a.size,)
+        kernel = kernels[name].specialize(T=a.dtype, WIDE=wide)
+        launch = kernel.planned(call.device, *sizes, grid=-(-a.size // _PER_BLOCK), block=256)
+        if name == "scalar" and wide is dtypes.float32:  # a number beyond its range becomes infinity, as in NumPy
+            return lambda a, b, out: launch(a, b if -3e38 < b < 3e38 else ctypes.c_float(b).value, out)
+        return launch
 
     return op
 

@@ -18,12 +18,14 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.operands import transform
 
 Call: TypeAlias = SimpleNamespace  # an op's arguments by name, with `out` (None if not given) and `device`
+Run: TypeAlias = Callable[..., Any]  # takes an op's arguments and `out`, and queues the work
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Implementation:
     name: str
-    run: Callable[..., Any]
+    run: Run
+    planned: bool = False  # `run` takes a Call instead, and gives a Run for all like it, with no keywords
     backend: str | None = None
     features: frozenset[Feature] = attrs.field(default=frozenset(), converter=feature_set)
     min_level: Level | None = None
@@ -45,6 +47,13 @@ class Implementation:
         if reason := self.unfit_device(call.device):
             return reason
         return "" if self.when is None or self.when(call) else "does not serve these types or shapes"
+
+    def run_for(self, call: Call) -> Run:
+        """What runs calls like this one, however they give their arguments."""
+        if not self.planned:
+            return self.run
+        run, names = self.run(call), [name for name in vars(call) if name != "device"]
+        return lambda *args, **kwargs: run(*args, *map(kwargs.get, names[len(args) :]))
 
     def tolerance_for(self, call: Call) -> float:
         return self.tolerance(call) if callable(self.tolerance) else self.tolerance

@@ -3,16 +3,17 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpucore.core.device import Device, forget_dispatch, plans
+from gpucore.core.dtypes import DType
 from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer, suggest
 from gpucore.core.features import Feature
 from gpucore.core.info import Level
 from gpucore.core.tensor import Tensor
-from gpucore.ops.implementation import Call, Choice, Implementation, from_definition
+from gpucore.ops.implementation import Call, Choice, Implementation, Run, from_definition
 from gpucore.ops.operands import Spec, expect, leaves, signature
 from gpucore.ops.table import table
 
@@ -22,12 +23,11 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 PORTABLE, TUNED = 10, 20  # default priorities; the NumPy definition has 0
 _MAX_PLANS = 8192
+_PLAIN = frozenset([int, bool, str, type, type(None), DType])  # values that are their own signature
+_NUMBERS = (float, np.generic, np.dtype)  # nor do these hold a tensor
 
-
-class _Plan(NamedTuple):
-    run: Callable[..., Any]
-    device: Device
-    result: Spec | tuple[Spec, ...] | None
+# The last says that the Run takes the call as it comes, less its keywords. A named tuple would unpack more slowly.
+_Plan: TypeAlias = tuple[Run, Device, Spec | tuple[Spec, ...] | None, bool]
 
 
 class Op:
@@ -39,7 +39,7 @@ class Op:
       It may give None instead; the op then returns what its implementation does, and the definition never runs.
     - `examples` yields, for a random generator, the calls that `check` tries.
     - `in_place` names the parameters that `out` may be.
-    - `any_float` promises that neither `result` nor any `when` reads a float's value, so a new one needs no new choice.
+    - `any_float` promises that no `result`, `when` or plan reads a float's value, so a new one needs no new choice.
     - `compare(got, wanted, example)` replaces `check`'s closeness test, and returns what is wrong, if anything.
     """
 
@@ -63,6 +63,7 @@ class Op:
         self._names = tuple(self.__signature__.parameters)
         if unknown := self.in_place.difference(self._names):
             raise InvalidArgument(f"{name}: in_place: {suggest('parameter', min(unknown), self._names)}")
+        self._in_place_at = frozenset(map(self._names.index, self.in_place))
         self._implementations = [from_definition(definition)]
         table.add(self)
 
@@ -75,11 +76,14 @@ class Op:
         when: Callable[[Call], object] | None = None,
         priority: int | None = None,
         tolerance: float | Callable[[Call], float] = 0,
+        planned: bool = False,
     ) -> Callable[[F], F]:
         """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
 
         `when(call)` sees the arguments by name, and may depend on anything but tensors' contents.
         The highest priority that fits runs: by default, one for a backend beats one for any, and later beats earlier.
+        With `planned`, it decorates `plan(call)` instead, which gives the `run` for all calls like that one.
+        That `run` gets its arguments in order, with no keywords, and must not keep the first call's tensors.
         """
         if min_level and not backend:
             raise InvalidArgument("each backend has its own levels, so min_level needs backend=")
@@ -88,6 +92,7 @@ class Op:
             implementation = Implementation(
                 name=f"{run.__module__}.{getattr(run, '__qualname__', self.name)}",
                 run=run,
+                planned=planned,
                 backend=backend,
                 features=features,
                 min_level=min_level,
@@ -101,9 +106,9 @@ class Op:
 
         return register
 
-    def portable(self, when: Callable[[Call], object] | None = None, tolerance: float = 0) -> Callable[[F], F]:
+    def portable(self, when: Callable[[Call], object] | None = None, **settings: Any) -> Callable[[F], F]:
         """`implement`, for any device that compiles kernels."""
-        return self.implement(features=[Feature.KERNELS], when=when, tolerance=tolerance)
+        return self.implement(features=[Feature.KERNELS], when=when, **settings)
 
     def implementations(self, device: Device) -> list[Implementation]:
         """All of them, best first, with those that plugins provide for `device`."""
@@ -118,28 +123,34 @@ class Op:
             suspect = memory.lease is None or memory.lease.block.exported  # of overlapping an input
         else:
             key, memory, suspect = [self, out if out is None else signature(out)], None, True
-        for arg in args:
-            if type(arg) is Tensor:
+        values = (*args, *kwargs.values()) if kwargs else args
+        for arg in values:
+            kind = type(arg)
+            if kind is Tensor:
                 key.append(arg.signature)
-                if arg.buffer is memory and not (arg is out and self._names[len(key) - 3] in self.in_place):
+                if arg.buffer is memory and (kwargs or arg is not out or len(key) - 3 not in self._in_place_at):
                     suspect = True
+            elif kind is float and self.any_float:
+                key.append(float)
+            elif kind in _PLAIN:
+                key.append((kind, arg))
             else:
                 key.append(signature(arg, self.any_float))
-                suspect = suspect or type(arg) is tuple or type(arg) is list
+                suspect = suspect or not isinstance(arg, _NUMBERS)
         if kwargs:
-            key += *kwargs, *map(signature, kwargs.values())
+            key += kwargs
         try:
-            run, device, result = plans[tuple(key)]
+            run, device, result, in_order = plans[tuple(key)]
         except (KeyError, TypeError):
-            run, device, result = self._plan(tuple(key), args, kwargs, out)
+            run, device, result, in_order = self._plan(tuple(key), args, kwargs, out)
 
         if result is None:
             return run(*args, **kwargs)
         if out is None:
             out = self.allocate(device, result)
-        elif suspect or kwargs:
+        elif suspect:
             self._refuse_overlap(dict(zip(self._names, args, strict=False)) | kwargs, out)
-        run(*args, **kwargs, out=out) if kwargs else run(*args, out=out)
+        run(*values, out) if in_order else run(*args, **kwargs, out=out)
         return out
 
     def explain(self, *args: Any, out: Any = None, **kwargs: Any) -> Choice:
@@ -192,7 +203,9 @@ class Op:
         choice = self._choose(call)
         if choice.chosen is None:
             raise FeatureNotSupported(f"{choice}\nPick another device, or add one with {self.name}.implement")
-        plan = _Plan(partial(choice.chosen.run, **defaults) if defaults else choice.chosen.run, call.device, result)
+        in_order = choice.chosen.planned and result is not None and tuple(kwargs) == self._names[len(args) :]
+        run = choice.chosen.run(call) if in_order else choice.chosen.run_for(call)
+        plan = partial(run, **defaults) if defaults else run, call.device, result, in_order
         if len(plans) >= _MAX_PLANS:
             plans.clear()
         try:

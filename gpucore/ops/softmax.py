@@ -9,6 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
+from gpucore.ops.implementation import Call, Run
 from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -39,9 +40,9 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 softmax = Op("softmax", _definition, _result, examples=_examples, in_place=["x"])
 
 
-@softmax.portable()
-def by_row(x: Tensor, out: Tensor) -> None:
-    width = x.shape[-1]
-    rows = width and x.size // width
-    group, geometry = by_rows(x.device, rows, width)
-    _kernel.specialize(T=x.dtype, GROUP=group)(x, out, rows, width, **geometry)
+@softmax.portable(planned=True)
+def by_row(call: Call) -> Run:
+    width = call.x.shape[-1]
+    rows = width and call.x.size // width
+    group, geometry = by_rows(call.device, rows, width)
+    return _kernel.specialize(T=call.x.dtype, GROUP=group).planned(call.device, rows, width, **geometry)

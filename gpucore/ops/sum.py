@@ -1,7 +1,7 @@
 """`sum`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
+from gpucore.ops.implementation import Call, Run
 from gpucore.ops.launching import NUMBERS, arithmetic_type, portable_kernel, sample, types_fit
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -46,16 +47,25 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 sum = Op("sum", _definition, _result, examples=_examples)
 
 
-@sum.portable(when=types_fit)
-def in_passes(x: Tensor, axis: int | None, out: Tensor) -> None:
+@sum.portable(when=types_fit, planned=True)
+def in_passes(call: Call) -> Run:
+    x, axis, device, result = call.x, call.axis, call.device, _result(call.x, call.axis)
     length = x.size if axis is None else x.shape[axis]
     inner = 1 if axis is None else math.prod(x.shape[axis % x.ndim + 1 :])
-    wide = arithmetic_type(out.dtype)
-    while True:
-        parts = max(1, -(-length // _FAN_IN))
-        sums = out if parts == 1 else x.device.empty(out.size * parts, wide, "partial sums")
-        kernel = _kernel.specialize(FROM=x.dtype, TO=sums.dtype, WIDE=wide)
-        kernel(x, sums, sums.size, length, parts, inner, threads=sums.size)
-        if parts == 1:
-            return
-        x, length = sums, parts
+    source, wide, passes = x.dtype, arithmetic_type(result.dtype), []
+
+    def planned(target: dtypes.DType, parts: int) -> tuple[Callable[..., None], int]:
+        size, kernel = math.prod(result.shape) * parts, _kernel.specialize(FROM=source, TO=target, WIDE=wide)
+        return kernel.planned(device, size, length, parts, inner, threads=size), size
+
+    while length > _FAN_IN:
+        passes.append(planned(wide, parts := -(-length // _FAN_IN)))
+        source, length = wide, parts
+    finish, _ = planned(result.dtype, 1)
+
+    def run(x: Tensor, axis: int | None, out: Tensor) -> None:
+        for launch, size in passes:
+            launch(x, x := device.empty(size, wide, "partial sums"))
+        finish(x, out)
+
+    return run

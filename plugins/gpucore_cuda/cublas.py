@@ -2,7 +2,8 @@
 
 import math
 import threading
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _TYPES = {
     "float32": CudaDataType.CUDA_R_32F,
     "float64": CudaDataType.CUDA_R_64F,
 }
+_ONE_AND_ZERO = np.array([[1], [0]], np.float32), np.array([[1], [0]], np.float64)
 _MIN_WORKSPACE, _MAX_WORKSPACE = 1 << 20, 32 << 20
 _FULL_PRECISION_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
 
@@ -28,30 +30,31 @@ def _handle(device: Device) -> tuple[Any, threading.Lock]:
     return handle, threading.Lock()
 
 
-def gemm(a: Tensor, b: Tensor, out: Tensor, *, transpose_b: bool = False, alpha: float = 1, beta: float = 0) -> None:
-    """out = alpha * a @ b + beta * out, summed in float32 (float64 for float64). `out` may be float32 for any input."""
-    device, (rows, inner), columns = a.device, a.shape, out.shape[1]
+def plan_gemm(a: Tensor, b: Tensor, transpose_b: bool = False) -> Callable[[Tensor, Tensor, Tensor], None]:
+    """What queues out = a @ b for tensors like these, summed in float32 (float64 for float64)."""
+    device, inner, columns = a.device, a.shape[-1], b.shape[not transpose_b]
+    rows, pitch, kind, wide = math.prod(a.shape[:-1]), b.shape[1], _TYPES[a.dtype.name], a.dtype == "float64"
     handle, lock = _handle(device)
-    wide = a.dtype == "float64"
-    scalars = np.array([alpha, beta], np.float64 if wide else np.float32)
-    # Ours, so that it counts against the budget, belongs to a graph, and is never shared between streams.
-    size = min(_MAX_WORKSPACE, max(_MIN_WORKSPACE, 32 * out.size))
-    workspace = device.allocate(size, "cuBLAS workspace")
-    # cuBLAS is column-major, so it is asked for the transposed product.
-    problem = (
-        *(int(transpose_b), 0, columns, rows, inner, scalars.ctypes.data),
-        *(b.address, _TYPES[b.dtype.name], b.shape[1], a.address, _TYPES[a.dtype.name], inner),
-        *(scalars[1:].ctypes.data, out.address, _TYPES[out.dtype.name], columns),
-        *(cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT),
-    )
+    one, zero = (scalar.ctypes.data for scalar in _ONE_AND_ZERO[wide])
+    method = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT
+    size = min(_MAX_WORKSPACE, max(_MIN_WORKSPACE, 32 * rows * columns))
 
-    def step(scratch: int = workspace.handle, _alive: object = scalars) -> None:
+    def step(a: int, b: int, out: int, workspace: int) -> None:
+        # cuBLAS is column-major, so it is asked for the transposed product.
+        factors = b, kind, pitch, a, kind, inner
         with lock:
             cublas.set_stream(handle, device.queue.ptr)
-            cublas.set_workspace(handle, scratch, size)
-            cublas.gemm_ex(handle, *problem)
+            cublas.set_workspace(handle, workspace, size)
+            cublas.gemm_ex(
+                handle, int(transpose_b), 0, columns, rows, inner, one, *factors, zero, out, kind, columns, *method
+            )
 
-    device.submit(step, a, b, out, workspace)
+    def run(a: Tensor, b: Tensor, out: Tensor) -> None:
+        # Ours, so that it counts against the budget, belongs to a graph, and is never shared between streams.
+        workspace = device.allocate(size, "cuBLAS workspace")
+        device.submit(partial(step, a.address, b.address, out.address, workspace.handle), a, b, out, workspace)
+
+    return run
 
 
 def _serves(call: ops.Call) -> bool:
@@ -59,6 +62,6 @@ def _serves(call: ops.Call) -> bool:
     return all(0 < size < 2**31 for size in sizes) and (call.a.dtype != "bfloat16" or call.device.supports("bf16"))
 
 
-@ops.matmul.implement(backend="cuda", when=_serves)
-def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
-    gemm(a.reshape(-1, a.shape[-1]), b, out.reshape(-1, b.shape[1]))
+@ops.matmul.implement(backend="cuda", when=_serves, planned=True)
+def matmul(call: ops.Call) -> Callable[..., None]:
+    return plan_gemm(call.a, call.b)

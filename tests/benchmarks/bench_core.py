@@ -49,25 +49,45 @@ def launches(device, torch):
         return 1e6 * seconds(call, repeat=repeat, rounds=5, finish=cupy.cuda.runtime.deviceSynchronize)
 
     values = np.random.default_rng(0).standard_normal(1024, np.float32)
-    x, out, scale = device.asarray(values), device.empty(1024), gpucore.Kernel(PORTABLE)
+    x, scale = device.asarray(values), gpucore.Kernel(PORTABLE)
     raw, array, minus, count = cupy.RawKernel(NATIVE, "scale"), cupy.asarray(values), np.float32(-1), np.int32(1024)
     kernel = micros(lambda: scale(x, -1.0, 1024, threads=1024))
-    op = micros(lambda: ops.add(x, x, out=out))
     with device.record() as graph:
         for _ in range(200):
             scale(x, -1.0, 1024, threads=1024)
     recorded = micros(graph.replay, 50) / 200
-    assert np.array_equal(out.numpy(), 2 * values) and np.array_equal(x.numpy(), values)
+    assert np.array_equal(x.numpy(), values)
 
     theirs = micros(lambda: raw((4,), (256,), (array, minus, count)))
     yield Row("Checked launch of a kernel", "µs", kernel, 8, "CuPy RawKernel", theirs)
-    a, b = (torch.from_dlpack(tensor.copy()) for tensor in (x, out)) if torch else (None, None)
-    yield Row("Checked launch of an op", "µs", op, 8, "torch add", torch and micros(lambda: torch.add(a, a, out=b)))
+    yield from op_launches(device, torch, micros)
     yield Row("Launch in a recorded graph", "µs", recorded, 1.5)
     for nbytes, label in [(4 << 10, "4 KiB"), (4 << 20, "4 MiB")]:
         ours = micros(lambda n=nbytes: device.allocate(n).free())
         theirs = micros(lambda n=nbytes: cupy.empty(n, np.uint8))
         yield Row(f"Allocate and free {label}", "µs", ours, 3, "CuPy", theirs)
+
+
+def op_launches(device, torch, micros):
+    values = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    x, row, weights = device.asarray(values), device.asarray(values[0]), np.exp(values)
+    same, half, sums = device.empty((32, 32)), device.empty((32, 32), np.float16), device.empty(32)
+    a, b, c, d, e = (torch and torch.from_dlpack(tensor.copy()) for tensor in (x, row, same, half, sums))
+    for name, ours, theirs, wanted in [
+        ("add", lambda: ops.add(x, x, out=same), lambda: torch.add(a, a, out=c), 2 * values),
+        ("add a row", lambda: ops.add(x, row, out=same), lambda: torch.add(a, b, out=c), values + values[0]),
+        ("multiply", lambda: ops.multiply(x, 2.5, out=same), lambda: torch.mul(a, 2.5, out=c), 2.5 * values),
+        ("cast", lambda: ops.cast(x, np.float16, out=half), lambda: d.copy_(a), values.astype(np.float16)),
+        (
+            "softmax",
+            lambda: ops.softmax(x, out=same),
+            lambda: torch.softmax(a, 1, out=c),
+            (weights.T / weights.sum(1)).T,
+        ),
+        ("sum", lambda: ops.sum(x, 1, out=sums), lambda: torch.sum(a, 1, out=e), values.sum(1)),
+    ]:
+        np.testing.assert_allclose(ours().numpy(), wanted, atol=1e-5)
+        yield Row(f"Checked launch of an op: {name}", "µs", micros(ours), 8, "torch", torch and micros(theirs))
 
 
 def copies(device, torch):

@@ -147,6 +147,56 @@ def test_out_may_not_overlap_a_tensor_in_a_list():
         flip([x := cpu.zeros(4)], out=x)
 
 
+def test_out_may_not_overlap_a_tensor_in_a_record_or_given_by_name(device):
+    x, out = device.zeros((4, 4)), device.zeros((4, 4))
+    with pytest.raises(gpucore.InvalidArgument, match="out overlaps norm"):
+        ops.norm(x, ops.Norm(out[0]), out=out)
+    with pytest.raises(gpucore.InvalidArgument, match="out overlaps b"):
+        ops.matmul(x, b=out, out=out)
+
+
+def test_a_plan_is_made_once_and_gets_arguments_in_order_however_they_are_given():
+    affine, made = ops.Op("affine", lambda x, a, b=5: a * x + b, lambda x, a, b: ops.Spec(x.shape, x.dtype)), []
+
+    @affine.implement(planned=True)
+    def plan(call):
+        made.append(call.a)
+        return lambda x, a, b, out: out.write(a * x.numpy() + b)
+
+    for value in (1, 7):
+        x = cpu.asarray([value], "float32")
+        results = affine(x, 2, 5), affine(x, 2), affine(x, a=2, b=5), affine(x, b=5, a=2), affine(a=2, x=x)
+        assert [each.numpy()[0] for each in results] == [2 * value + 5] * 5
+    assert len(made) == 5
+    assert affine.check(cpu, [ops.Example(np.float32([3]), b=1, a=2)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y: ops.add(x, y),
+        lambda x, y: ops.multiply(b=y[0], a=x),
+        lambda x, y: ops.multiply(x, float(y.numpy()[0, 0])),
+        lambda x, y: ops.cast(x, dtype="float16"),
+        lambda x, y: ops.softmax(x),
+        lambda x, y: ops.sum(x),
+        lambda x, y: ops.matmul(x, y),
+    ],
+)
+def test_a_known_call_takes_new_tensors_and_keeps_no_old_ones(device, used, call):
+    values = np.random.default_rng(0).standard_normal((2, 71, 71), np.float32)
+    call(first := device.zeros((71, 71)), first)
+    del first
+    assert not used()
+    got, wanted = (call(*map(place.asarray, values)).numpy() for place in (device, cpu))
+    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_a_number_beyond_float32_gives_infinity(device):
+    x = device.asarray([1, -1], "float32")
+    assert ops.multiply(x, 1e300).numpy().tolist() == ops.multiply(x, 10**50).numpy().tolist() == [np.inf, -np.inf]
+
+
 def test_a_definition_with_out_gives_every_result():
     def both(x, out=None):
         return x + 1, x + 2

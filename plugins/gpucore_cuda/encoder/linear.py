@@ -43,10 +43,11 @@ def _serves(call: ops.Call, multiple: int = 8) -> bool:
 
 @ops.linear.implement(**_TENSOR_CORES, when=_serves, tolerance=FLOAT16_ARITHMETIC)
 def by_cublas(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
-    from gpucore_cuda.cublas import gemm  # slow to load, and not needed on Hopper
+    from gpucore_cuda.cublas import plan_gemm  # slow to load, and not needed on Hopper
 
     sums = out if rest["residual"] is None else x.device.empty(out.shape, out.dtype, "sums")
-    gemm(x, weights[0].parts[0], sums, transpose_b=True)
+    matrix = weights[0].parts[0]
+    plan_gemm(x, matrix, transpose_b=True)(x, matrix, sums)
     _finish_rows(sums, out, rest["post_norm"], rest["bias"], rest["activation"], rest["residual"])
 
 
