@@ -38,6 +38,11 @@ def is_gpu(device: Device) -> bool:
     return device.info.kind != "cpu"
 
 
+def group_size(device: Device, width: int, each: int) -> int:
+    """The fewest threads, a power of two up to a block's 256, that have at most `each` elements of a row apiece."""
+    return min(256, 1 << (max(width - 1, 0) // each).bit_length()) if is_gpu(device) else 1
+
+
 def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
     """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
     group = 1 if not is_gpu(device) else 256 if width > 1024 else 32 if width > 16 else 4

@@ -10,7 +10,7 @@ from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call, Run
-from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, group_size, portable_kernel, sample
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -34,6 +34,7 @@ def _result(x: Tensor) -> Spec:
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (67, 45)))
     yield Example(sample(rng, (2, 1500), dtypes.float16))
+    yield Example(sample(rng, (2, 4300)))
     yield Example(np.array([[1000, 999, -np.inf], [-1000, -1001, -1002]], np.float32))
 
 
@@ -44,5 +45,7 @@ softmax = Op("softmax", _definition, _result, examples=_examples, in_place=["x"]
 def by_row(call: Call) -> Run:
     width = call.x.shape[-1]
     rows = width and call.x.size // width
-    group, geometry = by_rows(call.device, rows, width)
-    return _kernel.specialize(T=call.x.dtype, GROUP=group).planned(call.device, rows, width, **geometry)
+    held = 8 if width <= 2048 else 16 if width <= 16384 else 4  # a long row gains more from spare registers
+    group = group_size(call.device, width, held)
+    kernel = _kernel.specialize(T=call.x.dtype, GROUP=group, HELD=held)
+    return kernel.planned(call.device, rows, width, threads=rows * group, block=256)

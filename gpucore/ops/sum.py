@@ -1,7 +1,7 @@
 """`sum`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call, Run
-from gpucore.ops.launching import NUMBERS, arithmetic_type, portable_kernel, sample, types_fit
+from gpucore.ops.launching import NUMBERS, arithmetic_type, group_size, portable_kernel, sample, types_fit
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -38,6 +38,7 @@ def _result(x: Tensor, axis: int | None) -> Spec:
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(rng.uniform(size=5003).astype(np.float32))
+    yield Example(rng.uniform(size=(2, 16411)).astype(np.float32), axis=1)
     yield Example(sample(rng, (3, 70, 5)), axis=1)
     yield Example(sample(rng, (9, 33), dtypes.float16), axis=-1)
     yield Example(sample(rng, (11, 3), dtypes.int32), axis=0)
@@ -53,19 +54,20 @@ def in_passes(call: Call) -> Run:
     length = x.size if axis is None else x.shape[axis]
     inner = 1 if axis is None else math.prod(x.shape[axis % x.ndim + 1 :])
     source, wide, passes = x.dtype, arithmetic_type(result.dtype), []
-
-    def planned(target: dtypes.DType, parts: int) -> tuple[Callable[..., None], int]:
-        size, kernel = math.prod(result.shape) * parts, _kernel.specialize(FROM=source, TO=target, WIDE=wide)
-        return kernel.planned(device, size, length, parts, inner, threads=size), size
-
-    while length > _FAN_IN:
-        passes.append(planned(wide, parts := -(-length // _FAN_IN)))
+    while True:
+        group = group_size(device, length, _FAN_IN // 2) if inner == 1 and wide is dtypes.float32 else 1
+        parts = max(1, -(-length // (group * _FAN_IN)))
+        size = math.prod(result.shape) * parts
+        kernel = _kernel.specialize(FROM=source, TO=result.dtype if parts == 1 else wide, WIDE=wide, GROUPS=group > 1)
+        launch = kernel.planned(device, size, length, parts, inner, group, threads=size * group, block=256)
+        if parts == 1:
+            break
+        passes.append((launch, Spec(size, wide)))
         source, length = wide, parts
-    finish, _ = planned(result.dtype, 1)
 
     def run(x: Tensor, axis: int | None, out: Tensor) -> None:
-        for launch, size in passes:
-            launch(x, x := device.empty(size, wide, "partial sums"))
-        finish(x, out)
+        for earlier, sums in passes:
+            earlier(x, x := sum.allocate(device, sums))
+        launch(x, out)
 
     return run

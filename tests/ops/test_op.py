@@ -124,6 +124,13 @@ def test_the_everyday_ops_serve_other_types(device, dtype):
         assert ops.matmul.check(device, [ops.Example(row, sample(rng, (70, 3), dtype))])
 
 
+@pytest.mark.parametrize("width", [1, 8, 9, 33, 130, 2048, 2049, 4097, 16385])
+def test_rows_of_any_width_are_reduced(device, width):
+    rows = np.random.default_rng(width).uniform(size=(7, width)).astype(np.float32)
+    assert ops.sum.check(device, [ops.Example(rows, axis=1)])
+    assert ops.softmax.check(device, [ops.Example(9 * rows)])
+
+
 def test_a_long_sum_does_not_drift(device):
     x = device.asarray(np.full((1 << 20, 2), 0.1, np.float32))
     np.testing.assert_allclose(ops.sum(x, axis=0).numpy(), 0.1 * (1 << 20), 1e-5)
