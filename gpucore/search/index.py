@@ -66,22 +66,23 @@ class Index:
         back. `where` limits the search to a list of ids, or to those that are true in a mask of length `next_id`.
         With `on_device`, the results are tensors instead of arrays. `progress` gets the size of each finished batch.
         """
-        snapshot, k = self._snapshot, expect_count("k", k, 1)
+        snapshot = chosen = self._snapshot
+        k = expect_count("k", k, 1)
         self.device.refuse_recording("search an index")
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
             where = as_filter(where, snapshot.next_id)
-            snapshot = self._with(snapshot, segments.filtered(snapshot.segments, where, snapshot.next_id))
-        shape = len(matrix), min(k, snapshot.count)
+            chosen = self._with(snapshot, segments.filtered(snapshot.segments, where, snapshot.next_id))
+        shape = len(matrix), min(k, chosen.count)
 
         found: tuple[Matrix, Matrix] | None = None
         if all(shape) and isinstance(matrix, np.ndarray) and not (on_device or progress):
-            found = snapshot.replay(matrix, shape[1])
+            found = snapshot.replay(matrix, shape[1], chosen)
         if found is None:
             empty: Any = self.device.empty if on_device else np.empty
             found = empty(shape, np.float32), empty(shape, np.int64)
             if all(shape):
-                search(snapshot.segments, self.metric, matrix, *found, progress=progress)
+                search(chosen.segments, self.metric, matrix, *found, progress=progress)
         return (found[0][0], found[1][0]) if lone else found
 
     def add(self, vectors: Any) -> Array:

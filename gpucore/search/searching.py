@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -17,7 +18,9 @@ _REPLAYED_QUERIES = 256  # with more, the host's share of the time is slight
 _REPLAYED_RESULTS = 1 << 14
 _REPLAYS = 4  # each keeps its scratch, so together they serve at most _ALL_QUERIES
 _ALL_QUERIES = 320
-_SHAPES = 64
+_KINDS = 64
+
+_Kind: TypeAlias = tuple[int, int, bool]  # of search: its queries, its k, and whether it is filtered
 
 
 def search(
@@ -109,39 +112,59 @@ class Snapshot:
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     count: int = attrs.field(init=False)
-    _replays: dict[tuple[int, int], Replay] = attrs.field(init=False, factory=dict)
-    _seen: dict[tuple[int, int], int] = attrs.field(init=False, factory=dict)
+    _replays: dict[_Kind, Replay] = attrs.field(init=False, factory=dict)
+    _seen: dict[_Kind, int] = attrs.field(init=False, factory=dict)
 
     @count.default
     def _count(self) -> int:
         return sum(segment.count for segment in self.segments)
 
-    def replay(self, queries: Array, k: int) -> tuple[Array, Array] | None:
-        """The results, if searches of this shape keep coming and no other thread is using their recording."""
-        shape = len(queries), k
-        replay = self._replays.get(shape) or self._record(shape)
+    def replay(self, queries: Array, k: int, chosen: "Snapshot") -> tuple[Array, Array] | None:
+        """The results, if searches of this kind keep coming and no other thread is using their recording.
+
+        `chosen` is this snapshot, or what a filter leaves of it.
+        """
+        filtered = chosen is not self
+        if filtered and not self._differs_by_masks(chosen, k):
+            return None
+        kind = len(queries), k, filtered
+        replay = self._replays.get(kind) or self._record(kind)
         if replay is None or not replay.busy.acquire(blocking=False):
             return None
         try:
+            if filtered:
+                for recorded, given in zip(replay.plan.segments, chosen.segments, strict=True):
+                    assert recorded.allowed is not None and given.allowed is not None
+                    recorded.allowed.copy_from(given.allowed)
             return replay(queries)
         finally:
             replay.busy.release()
 
-    def _record(self, shape: tuple[int, int]) -> Replay | None:
-        if shape[0] > _REPLAYED_QUERIES or shape[0] * shape[1] > _REPLAYED_RESULTS:
+    def _differs_by_masks(self, chosen: "Snapshot", k: int) -> bool:
+        """Whether each segment is still there, with a mask, and with as many rows as a recording takes from it."""
+        return len(chosen.segments) == len(self.segments) and all(
+            part.sketch is whole.sketch and part.allowed is not None and part.count >= min(k, whole.count)
+            for whole, part in zip(self.segments, chosen.segments, strict=True)
+        )
+
+    def _record(self, kind: _Kind) -> Replay | None:
+        count, k, filtered = kind
+        if count > _REPLAYED_QUERIES or count * k > _REPLAYED_RESULTS:
             return None
-        if len(self._seen) >= _SHAPES:
+        if len(self._seen) >= _KINDS:
             self._seen.clear()
-        seen = self._seen[shape] = self._seen.get(shape, 0) + 1
-        counts = [shape[0], *(count for count, _ in list(self._replays))]
+        seen = self._seen[kind] = self._seen.get(kind, 0) + 1
+        counts = [count, *(other[0] for other in list(self._replays))]
         full = len(counts) > _REPLAYS or sum(counts) > _ALL_QUERIES
         if seen < (32 if full else 2):
             return None
-        plan = Plan.of(self.segments, self.metric, *shape)
-        if plan.count < shape[0] or plan.cramped:
+        plan = Plan.of(self.segments, self.metric, count, k)
+        if plan.count < count or plan.cramped:
             return None
         if full:
             self._replays.clear()
             self._seen.clear()
-        replay = self._replays[shape] = Replay(plan)
+        if filtered:
+            plan = attrs.evolve(plan, segments=[segment.with_blank_mask() for segment in self.segments])
+        replay = self._replays[kind] = Replay(plan)
         return replay

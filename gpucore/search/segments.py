@@ -75,6 +75,10 @@ class Segment:
         allowed = self.vectors.device.asarray(as_bits(mask), name="index mask") if count else None
         return attrs.evolve(self, count=count, mask=mask, allowed=allowed)
 
+    def with_blank_mask(self) -> Self:
+        """For a recording, whose `allowed` is written before each replay."""
+        return attrs.evolve(self, allowed=self.vectors.device.empty(-(-len(self.ids) // 8), np.uint8, "index mask"))
+
     def filtered(self, by_id: Array) -> Self:
         ids = self.ids
         return self.keeping(by_id[ids.start : ids.stop] if isinstance(ids, range) else by_id[ids])

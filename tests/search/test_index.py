@@ -75,6 +75,22 @@ def test_repeated_searches_see_new_queries_and_new_rows(device):
         assert_exact([np.stack(each) for each in zip(*results, strict=True)], vectors[:rows], queries, "cosine", 10)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+def test_repeated_searches_each_follow_their_own_filter(device, metric):
+    rng = np.random.default_rng(0)
+    vectors, query = rng.standard_normal((9000, 40), np.float32), rng.standard_normal((2, 40), np.float32)
+    index = Index(vectors[:8000], metric, device)
+    index.add(vectors[8000:])
+    index.remove(range(0, 9000, 7))
+    # Shares of the first and the second segment, some of which leave one with fewer than k rows, or none.
+    for shares in 2 * [(0.5, 0.5), (0.1, 0.9), (1, 1), (0.3, 0.3), (0.5, 0.004), (0, 0.5), (0.004, 0.03), (0.2, 1)]:
+        mask = rng.random(9000) < np.repeat(shares, [8000, 1000])
+        ids = np.intersect1d(np.flatnonzero(mask), index.ids)
+        assert_exact(index.search(query, where=mask), vectors[ids], query, metric, 10, ids)
+        assert_exact(index.search(query), vectors[index.ids], query, metric, 10, index.ids)
+    assert (2, 10, True) in index._snapshot._replays
+
+
 def test_a_search_cannot_be_recorded(device):
     index = Index(np.eye(3), "l2", device)
     for _ in range(3):
