@@ -75,7 +75,7 @@ def _define(name: str, definition: Callable[..., Any], operator: str) -> Op:
         kernel = kernels[name].specialize(T=a.dtype, WIDE=wide)
         launch = kernel.planned(call.device, *sizes, grid=-(-a.size // _PER_BLOCK), block=256)
         if name == "scalar" and wide is dtypes.float32:  # a number beyond its range becomes infinity, as in NumPy
-            return lambda a, b, out: launch(a, b if -3e38 < b < 3e38 else ctypes.c_float(b).value, out)
+            return lambda a, b, out: launch(a, b if -3e38 < float(b) < 3e38 else ctypes.c_float(b).value, out)
         return launch
 
     return op

@@ -24,8 +24,8 @@ Run: TypeAlias = Callable[..., Any]  # takes an op's arguments and `out`, and qu
 @attrs.frozen(kw_only=True, eq=False)
 class Implementation:
     name: str
-    run: Run
-    planned: bool = False  # `run` takes a Call instead, and gives a Run for all like it, with no keywords
+    run: Callable[..., Any]  # a Run or, if `planned`, what makes one for a Call
+    planned: bool = False
     backend: str | None = None
     features: frozenset[Feature] = attrs.field(default=frozenset(), converter=feature_set)
     min_level: Level | None = None

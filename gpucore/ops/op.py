@@ -26,7 +26,7 @@ _MAX_PLANS = 8192
 _PLAIN = frozenset([int, bool, str, type, type(None), DType])  # values that are their own signature
 _NUMBERS = (float, np.generic, np.dtype)  # nor do these hold a tensor
 
-# The last says that the Run takes the call as it comes, less its keywords. A named tuple would unpack more slowly.
+# run, device, result, in_order: whether `run` takes the values as they come. A named tuple would unpack more slowly.
 _Plan: TypeAlias = tuple[Run, Device, Spec | tuple[Spec, ...] | None, bool]
 
 
@@ -83,7 +83,7 @@ class Op:
         `when(call)` sees the arguments by name, and may depend on anything but tensors' contents.
         The highest priority that fits runs: by default, one for a backend beats one for any, and later beats earlier.
         With `planned`, it decorates `plan(call)` instead, which gives the `run` for all calls like that one.
-        That `run` gets its arguments in order, with no keywords, and must not keep the first call's tensors.
+        That `run` gets its arguments in order and then `out`, even if None. It must not keep the first call's tensors.
         """
         if min_level and not backend:
             raise InvalidArgument("each backend has its own levels, so min_level needs backend=")

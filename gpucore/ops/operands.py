@@ -43,7 +43,7 @@ def signature(value: Any, any_float: bool = False) -> Any:
     if value is None:
         return None
     if isinstance(value, _FLOATS):
-        return float if any_float else (float, value)
+        return float if any_float else (float, float(value).hex())  # -0.0 equals 0.0, and NaN nothing
     members = _members(value)
     return (type(value), value) if members is None else (type(value), *map(signature, members))
 

@@ -10,7 +10,7 @@ from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call, Run
-from gpucore.ops.launching import FLOATS, group_size, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, group_size, is_gpu, portable_kernel, sample
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -48,4 +48,4 @@ def by_row(call: Call) -> Run:
     held = 8 if width <= 2048 else 16 if width <= 16384 else 4  # a long row gains more from spare registers
     group = group_size(call.device, width, held)
     kernel = _kernel.specialize(T=call.x.dtype, GROUP=group, HELD=held)
-    return kernel.planned(call.device, rows, width, threads=rows * group, block=256)
+    return kernel.planned(call.device, rows, width, threads=rows * group, block=256 if is_gpu(call.device) else 32)

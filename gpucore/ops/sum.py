@@ -66,8 +66,10 @@ def in_passes(call: Call) -> Run:
         source, length = wide, parts
 
     def run(x: Tensor, axis: int | None, out: Tensor) -> None:
-        for earlier, sums in passes:
-            earlier(x, x := sum.allocate(device, sums))
+        for earlier, spec in passes:
+            partial_sums = sum.allocate(device, spec)
+            earlier(x, partial_sums)
+            x = partial_sums
         launch(x, out)
 
     return run

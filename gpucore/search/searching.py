@@ -134,16 +134,15 @@ class Snapshot:
         try:
             if filtered:
                 for recorded, given in zip(replay.plan.segments, chosen.segments, strict=True):
-                    assert recorded.allowed is not None and given.allowed is not None
-                    recorded.allowed.copy_from(given.allowed)
+                    recorded.copy_mask(given)
             return replay(queries)
         finally:
             replay.busy.release()
 
     def _differs_by_masks(self, chosen: "Snapshot", k: int) -> bool:
-        """Whether each segment is still there, with a mask, and with as many rows as a recording takes from it."""
+        """Whether each segment is still there, with as many rows as a recording takes from it."""
         return len(chosen.segments) == len(self.segments) and all(
-            part.sketch is whole.sketch and part.allowed is not None and part.count >= min(k, whole.count)
+            part.sketch is whole.sketch and part.count >= min(k, whole.count)
             for whole, part in zip(self.segments, chosen.segments, strict=True)
         )
 
@@ -156,7 +155,7 @@ class Snapshot:
         seen = self._seen[kind] = self._seen.get(kind, 0) + 1
         counts = [count, *(other[0] for other in list(self._replays))]
         full = len(counts) > _REPLAYS or sum(counts) > _ALL_QUERIES
-        if seen < (32 if full else 2):
+        if seen < (32 if full else 2) or (full and filtered):  # or the two kinds would keep ousting each other
             return None
         plan = Plan.of(self.segments, self.metric, count, k)
         if plan.count < count or plan.cramped:

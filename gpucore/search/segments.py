@@ -76,8 +76,15 @@ class Segment:
         return attrs.evolve(self, count=count, mask=mask, allowed=allowed)
 
     def with_blank_mask(self) -> Self:
-        """For a recording, whose `allowed` is written before each replay."""
+        """For a recording. This one mask does change, by `copy_mask` before each replay."""
         return attrs.evolve(self, allowed=self.vectors.device.empty(-(-len(self.ids) // 8), np.uint8, "index mask"))
+
+    def copy_mask(self, source: "Segment") -> None:
+        assert self.allowed is not None
+        if source.allowed is None:
+            self.allowed.fill_bytes(0xFF)
+        else:
+            self.allowed.copy_from(source.allowed)
 
     def filtered(self, by_id: Array) -> Self:
         ids = self.ids

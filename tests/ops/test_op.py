@@ -204,6 +204,11 @@ def test_a_number_beyond_float32_gives_infinity(device):
     assert ops.multiply(x, 1e300).numpy().tolist() == ops.multiply(x, 10**50).numpy().tolist() == [np.inf, -np.inf]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_narrow_number_is_taken_quietly(device):
+    assert ops.add(device.zeros(1), np.float16(2)).numpy() == 2
+
+
 def test_a_definition_with_out_gives_every_result():
     def both(x, out=None):
         return x + 1, x + 2

@@ -78,13 +78,13 @@ def test_repeated_searches_see_new_queries_and_new_rows(device):
 @pytest.mark.parametrize("metric", ["cosine", "l2"])
 def test_repeated_searches_each_follow_their_own_filter(device, metric):
     rng = np.random.default_rng(0)
-    vectors, query = rng.standard_normal((9000, 40), np.float32), rng.standard_normal((2, 40), np.float32)
+    vectors, query = rng.standard_normal((9003, 40), np.float32), rng.standard_normal((2, 40), np.float32)
     index = Index(vectors[:8000], metric, device)
     index.add(vectors[8000:])
-    index.remove(range(0, 9000, 7))
+    index.remove(range(0, 8000, 7))
     # Shares of the first and the second segment, some of which leave one with fewer than k rows, or none.
     for shares in 2 * [(0.5, 0.5), (0.1, 0.9), (1, 1), (0.3, 0.3), (0.5, 0.004), (0, 0.5), (0.004, 0.03), (0.2, 1)]:
-        mask = rng.random(9000) < np.repeat(shares, [8000, 1000])
+        mask = rng.random(9003) < np.repeat(shares, [8000, 1003])
         ids = np.intersect1d(np.flatnonzero(mask), index.ids)
         assert_exact(index.search(query, where=mask), vectors[ids], query, metric, 10, ids)
         assert_exact(index.search(query), vectors[index.ids], query, metric, 10, index.ids)
