@@ -25,12 +25,12 @@ _TENSOR_CORES: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_
 def as_float16(weight: Tensor, activations: DType) -> ops.Weight:
     matrix = weight if weight.dtype is dtypes.float16 else ops.cast(weight, dtypes.float16)
     weight.device.event().synchronize()  # kernels read it without waiting for the one ahead, which must not be this one
-    return ops.Weight("plain", matrix.dtype, matrix.shape, (matrix,))
+    return ops.Weight(ops.PLAIN, matrix.dtype, matrix.shape, (matrix,))
 
 
 def _serves(call: ops.Call, multiple: int = 8) -> bool:
     weight, after = call.weights[0], call.post_norm
-    if len(call.weights) > 1 or weight.layout != "plain" or call.norm or call.branch_norm:
+    if len(call.weights) > 1 or weight.layout != ops.PLAIN or call.norm or call.branch_norm:
         return False
     tensors = call.x, weight.parts[0], call.bias, call.residual, call.out, after and after.weight, after and after.bias
     return (
