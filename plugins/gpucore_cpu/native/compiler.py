@@ -1,22 +1,19 @@
 """From Python functions to machine code, by way of Numba and a cache on disk."""
 
 import functools
-import hashlib
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite
 import llvmlite.binding as llvm
 
-from gpucore import __version__
-from gpucore.plugin import awaited_by_forks, cache
+from gpucore.plugin import cache
+from gpucore_cpu.native import machine
 from gpucore_cpu.native.forms import Form
+from gpucore_cpu.native.guard import undisturbed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_compiling = awaited_by_forks()
 
 
 class _Marked:
@@ -52,17 +49,10 @@ def jit(function: _Function) -> _Function:
 @functools.cache
 def entry_point(function: Callable[..., Any], arguments: tuple[Any, ...], form: Form) -> int:
     """The address of the machine code for a task; see `bridge.to_llvm`. It lasts as long as the process."""
-    with _compiling:
-        sources = _digest(Path(__file__).parent), _digest(Path(inspect.getfile(function)).parent)
-        target = __version__, llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name(), form
-        key = cache.fingerprint(function.__module__, function.__qualname__, *sources, repr((arguments, target)))
-        code = cache.fetch(key)
-        if code is None:
-            code = _compile(function, arguments, form)
-            cache.store(key, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(form))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
+    with undisturbed():
+        beside = machine.digest(Path(inspect.getfile(function)).parent)  # a task may use any of it
+        inputs = function.__module__, function.__qualname__, beside, repr(arguments)
+        engine = machine.load(machine.cached(lambda: _compile(function, arguments, form), form, *inputs), form)
         address: int = engine.get_function_address("entry")
         engine.detach()  # never freed: a helper thread may still be in this code while the interpreter exits
         return address
@@ -77,21 +67,4 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], form: For
     for used in module.functions:
         if used.is_declaration and used.name.startswith(("numba_", "NRT_", "Py")):
             raise TypeError(f"{function.__name__} needs {used.name} from Numba's runtime, which tasks run without")
-    return cast(bytes, _machine(form).emit_object(module))
-
-
-def _machine(form: Form) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    x86 = target.name.startswith("x86")
-    # On x86 the form alone says which instructions there are, so that forcing one gives what a lesser CPU runs.
-    cpu = "x86-64" if x86 else "generic" if sys.platform != "darwin" else llvm.get_host_cpu_name()
-    features = ",".join(f"+{name}" for name in sorted(form.features))
-    return target.create_target_machine(cpu, features, opt=3, reloc="static" if x86 else "default", jit=True)
-
-
-@functools.cache
-def _digest(folder: Path) -> str:
-    """Stands for the source in a folder. A task may use what is beside it and what is beside this file."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py*")))).hexdigest()
+    return cast(bytes, machine.target_machine(form).emit_object(module))

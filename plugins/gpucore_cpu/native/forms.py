@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import attrs
 import llvmlite.binding as llvm
 
+from gpucore_cpu.native.guard import undisturbed
+
 _AVX2 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "popcnt"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # With these set, Numba's own code generator may not know the x86 intrinsics, and LLVM would abort the process.
@@ -52,7 +54,7 @@ def usable_forms() -> tuple[Form, ...]:
     """The forms that this CPU runs, best first."""
     present: set[str] = set()
     if not any(name in os.environ for name in _NUMBA_TARGET_SETTINGS):
-        with contextlib.suppress(RuntimeError):  # LLVM cannot list the features of every CPU
+        with undisturbed(), contextlib.suppress(RuntimeError):  # LLVM cannot list the features of every CPU
             present = {name for name, has in llvm.get_host_cpu_features().items() if has}
     return tuple(form for form in _FORMS if form.features <= present)
 

@@ -29,7 +29,7 @@ class Step:
     kept: object
 
     def __call__(self) -> None:
-        Program([self])()
+        run(self.frame, -1)
 
 
 class Program:
@@ -40,7 +40,7 @@ class Program:
         self.frames = (ctypes.c_char_p * len(self.steps))(*(step.frame for step in self.steps))
 
     def __call__(self) -> None:
-        run(self.frames)
+        run(self.frames, len(self.frames))
 
 
 class Task:

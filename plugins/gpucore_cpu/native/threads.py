@@ -23,6 +23,7 @@ from gpucore_cpu.backend import usable_cores
 from gpucore_cpu.native import simd
 from gpucore_cpu.native.compiler import entry_point, inline, jit
 from gpucore_cpu.native.forms import current_form
+from gpucore_cpu.native.guard import undisturbed
 from gpucore_cpu.native.tiles import Pointer, Tile, builder, call, tile_of
 
 ENTRY, COUNT, GRAIN, SLOTS = range(4)  # a step's frame, in int64 words
@@ -30,7 +31,7 @@ ENTRY, COUNT, GRAIN, SLOTS = range(4)  # a step's frame, in int64 words
 _UNCLAIMED, _FRAME, _CLAIM, _DONE, _THREADS, _YIELD, _ACQUIRE, _RELEASE, _SEATS = 16, 17, 18, 32, 48, 49, 50, 51, 64
 _PAUSES = 256  # a helper offers its core to other threads after so many idle looks at the board: some microseconds
 _PATIENCE = 16384  # idle looks until a helper sleeps, or a caller that waits for one starts offering its core
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 @functools.cache
@@ -71,24 +72,37 @@ class _Pool:
         self._help(self.slots, seat, 0)
 
 
-_pools: dict[int, _Pool] = {}  # threads do not survive a fork, so a child makes its own
+_pools: list[_Pool] = []  # at most one
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pools.clear)  # threads do not survive a fork, so a child makes its own
 
 
-def run(frames: "ctypes.Array[ctypes.c_char_p]") -> None:
-    """Do each step in turn. Calls from several threads take turns too."""
-    pool = _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), _Pool())
+def _start() -> _Pool:
+    with undisturbed():
+        if not _pools:
+            _pools.append(_Pool())
+        return _pools[0]
+
+
+def run(frames: "ctypes.Array[ctypes.c_char_p] | bytes", count: int) -> None:
+    """Do the steps that `frames` points to, in turn; a count of -1 means that it is itself one frame.
+
+    Calls from several threads take turns too.
+    """
+    pool = _pools[0] if _pools else _start()
     with pool.turn:
-        pool.lead(pool.slots, ctypes.addressof(frames), len(frames))
+        pool.lead(pool.slots, frames, count)
 
 
 @inline
-def perform(frame: Pointer, start: Any, stop: Any) -> None:
-    _call(frame[ENTRY], (frame + SLOTS, start, stop))
+def perform(frame: Pointer, start: Any, stop: Any, seat: Any = 0) -> None:
+    """Do some items of a step. No two threads have the same seat, which is below `thread_count()`."""
+    _call(frame[ENTRY], (frame + SLOTS, start, stop, seat))
 
 
 def _lead(frames: int, count: int, board: Pointer) -> None:
-    for index in range(count):
-        address = simd.cast(frames, np.int64)[index]
+    for index in range(simd.maximum(count, -count)):
+        address = frames if count < 0 else simd.cast(frames, np.int64)[index]
         frame = simd.cast(address, np.int64)
         items = frame[COUNT]
         if items <= frame[GRAIN] or board[_THREADS] == 1:
@@ -100,7 +114,7 @@ def _lead(frames: int, count: int, board: Pointer) -> None:
             asleep = board + _SEATS + 2 * seat + 1
             if _observe(asleep) and _exchange(asleep, 1, 0):
                 _call(board[_RELEASE], (board[_SEATS + 2 * seat],))
-        _work(board)
+        _work(board, 0)
         waited = 0
         while _observe(board + _DONE) < items:
             waited += 1
@@ -114,7 +128,7 @@ def _help(seat: int, _: int, board: Pointer) -> None:
     _call(board[_ACQUIRE], (lock, 1))
     idle = 0
     while board[_THREADS]:
-        idle = 0 if _work(board) else idle + 1
+        idle = 0 if _work(board, seat) else idle + 1
         _pause()
         if idle % _PAUSES == _PAUSES - 1:
             _call(board[_YIELD], ())
@@ -127,7 +141,7 @@ def _help(seat: int, _: int, board: Pointer) -> None:
 
 
 @jit
-def _work(board: Pointer) -> int:
+def _work(board: Pointer, seat: int) -> int:
     """Claim and do items while there are any, and count them. Claims shrink, so that all threads end together."""
     done = 0
     left = _observe(board + _UNCLAIMED)
@@ -137,7 +151,7 @@ def _work(board: Pointer) -> int:
             # The step cannot end before these items do, so only now is its frame sure to stay.
             frame = simd.cast(board[_FRAME], np.int64)
             start = frame[COUNT] - left
-            perform(frame, start, start + size)
+            perform(frame, start, start + size, seat)
             _add(board + _DONE, size)
             done += size
         left = _observe(board + _UNCLAIMED)
