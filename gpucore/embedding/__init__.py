@@ -2,6 +2,7 @@
 
 from gpucore.embedding.embedder import Embedder, Embeddings
 from gpucore.embedding.golden import Golden
+from gpucore.embedding.splitting import Piece
 from gpucore.embedding.validation import Validation, validate
 
-__all__ = ["Embedder", "Embeddings", "Golden", "Validation", "validate"]
+__all__ = ["Embedder", "Embeddings", "Golden", "Piece", "Validation", "validate"]

@@ -106,6 +106,7 @@ class Description:
     places: int
     padding_id: int | None  # where set, positions count on from it, and that token keeps it as its position
     max_tokens: int
+    most_tokens: int  # that the position table holds
     lower_case: bool
     tokenizer_changes: Mapping[str, Mapping[str, Any]]  # new settings for each type of step in tokenizer.json
     pooling: str
@@ -162,6 +163,7 @@ def describe(folder: Folder) -> Description:
         places=places,
         padding_id=padding_id,
         max_tokens=min(limit, room),
+        most_tokens=room,
         lower_case=wrapper.get("do_lower_case", bool, False),
         tokenizer_changes=_tokenizer_changes(tokenizer),
         pooling=_pooling(pooling),

@@ -15,11 +15,14 @@ from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument,
 from gpucore.core.features import Feature
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description, Normalize, describe
+from gpucore.embedding.fingerprint import Fingerprint
 from gpucore.embedding.loading import load_model
 from gpucore.embedding.runner import Runner
+from gpucore.embedding.splitting import Piece
 from gpucore.embedding.tokens import Tokenizer, batches
 from gpucore.formats.encoder import check_text
 from gpucore.formats.files import Folder, PathLike
+from gpucore.formats.text_lists import check_texts
 from gpucore.formats.weights import leaving_nothing
 from gpucore.ops.operands import leaves
 from gpucore.registry import resolve
@@ -50,6 +53,7 @@ class Embedder:
         self._tokenizer = Tokenizer(description)
         self._lock, self._running = threading.RLock(), False
         self._runner: Runner | None = Runner(load_model(description, device, dtype), batch_tokens)
+        self._fingerprint = Fingerprint(description, self._runner.model.stored, self._tokenizer.encoder)
         self.check_residency()
         for words in (40, 4):  # a long pass and a short one may take different kernels
             self.embed(["warm " * words])
@@ -98,7 +102,7 @@ class Embedder:
         progress: Callable[[int], object] | None = None,
     ) -> Embeddings:
         """`encode`, with each text's token count and whether it was cut. `progress` gets each batch's size."""
-        texts, prompt = _checked(texts), self._prompt(prompt, prompt_name)
+        texts, prompt = check_texts(texts), self._prompt(prompt, prompt_name)
         count = len(texts)
         result = Embeddings(np.empty((count, self.dimensions), np.float32), np.empty(count, int), np.empty(count, bool))
         skip = 0 if self._description.pools_prompt else self._tokenizer.prompt_length(prompt)
@@ -124,6 +128,18 @@ class Embedder:
                 self._running = False
                 runs.close()  # or the collector would join its threads later, perhaps from one of them
         return result
+
+    def split(self, text: str, *, prompt: str | None = None, prompt_name: str | None = None) -> list[Piece]:
+        """Cut `text` at natural breaks into pieces that each fit the model behind the prompt, and join up to it.
+
+        A text that fits is one piece.
+        """
+        return self._tokenizer.split(check_text(text), self._prompt(prompt, prompt_name))
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the weights and the settings that decide the vectors, whatever the path, device or dtype."""
+        return self._fingerprint.at(self.max_tokens)
 
     @property
     def nbytes(self) -> int:
@@ -175,13 +191,3 @@ class Embedder:
             if self.dtype is dtypes.float16:
                 cause += ', or its activations too large for float16, in which case load it with dtype="float32"'
             raise InferenceFailed(f"{self.name} gave values that are not finite, at or near text {text}; {cause}")
-
-
-def _checked(texts: str | Iterable[str]) -> list[str]:
-    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
-        raise InvalidArgument(f"texts must be a str or a list of them, not {type(texts).__name__}")
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    for index, text in enumerate(texts):
-        if type(text) is not str or not text.isascii():
-            check_text(text, f"text {index}")
-    return texts

@@ -24,8 +24,9 @@ _BUCKETS, _REACH = 32, 128  # of MPNet's relative positions
 class Checkpoint:
     """The tensors in a model's files, checked as they are asked for."""
 
-    def __init__(self, description: Description, within: str, device: Device) -> None:
+    def __init__(self, description: Description, within: str, device: Device, used: dict[str, Entry]) -> None:
         self.description, self.device = description, device
+        self.used, self._module = used, len(used)  # numbered, so that a folder's name is no part of a model's identity
         self.entries = {self._usual(name): entry for name, entry in find_weights(description.folder, within).items()}
 
     def _usual(self, name: str) -> str:
@@ -41,6 +42,7 @@ class Checkpoint:
         wanted = tuple(size or max(has, 1) for size, has in zip(shape, (*entry.shape, 0, 0), strict=False))
         if entry.shape != wanted:
             raise ShapeMismatch(f"{name} in {entry.path} has shape {entry.shape}, but the settings call for {wanted}")
+        self.used[f"{self._module}.{name}"] = entry
         return entry
 
     def values(self, name: str, *shape: int | None) -> Array:
@@ -76,7 +78,9 @@ class Checkpoint:
 
 
 def load_model(description: Description, device: Device, dtype: DType) -> Model:
-    file, family, width = Checkpoint(description, description.within, device), description.family, description.width
+    used: dict[str, Entry] = {}
+    file = Checkpoint(description, description.within, device, used)
+    family, width = description.family, description.width
     words = file.entry(_WORDS, description.words, width)
     # The least that it could take: the table as it is stored, and the layers at two bytes a weight.
     layers = description.layers * (4 * width + 2 * description.inner_width) * width * 2
@@ -98,7 +102,8 @@ def load_model(description: Description, device: Device, dtype: DType) -> Model:
         norm=file.norm("embeddings.LayerNorm"),
         relative_bias=bias,
         layers=tuple(_layer(file, index, dtype) for index in range(description.layers)),
-        head=tuple(_head(description, device)),
+        head=tuple(_head(description, device, used)),
+        stored=used,
     )
 
 
@@ -113,13 +118,13 @@ def _layer(file: Checkpoint, index: int, dtype: DType) -> Layer:
     )
 
 
-def _head(description: Description, device: Device) -> Iterator[Linear | Norm]:
+def _head(description: Description, device: Device, used: dict[str, Entry]) -> Iterator[Linear | Norm]:
     width = description.width
     for step in description.head:
         if isinstance(step, Dense):
             if step.inputs != width:
                 raise ShapeMismatch(f"{step.folder} takes vectors {step.inputs} wide, but is given {width}")
-            file = Checkpoint(description, step.folder, device)
+            file = Checkpoint(description, step.folder, device, used)
             weight = ops.prepare(file.matrix(["linear.weight"], (step.outputs, width)))
             yield Linear(weight, file.vector(["linear.bias"], step.outputs) if step.bias else None, step.activation)
             width = step.outputs

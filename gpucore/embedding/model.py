@@ -8,6 +8,7 @@ from gpucore import ops
 from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description
+from gpucore.formats.safetensors import Entry
 from gpucore.ops import Norm, Weight
 
 
@@ -67,6 +68,7 @@ class Model:
     relative_bias: Tensor | None
     layers: tuple[Layer, ...]
     head: tuple[Linear | Norm, ...]
+    stored: dict[str, Entry]  # where in its files each tensor came from
 
     def forward(self, batch: Batch, scratch: Scratch, out: Tensor) -> None:
         """Queue the work that puts each text's vector in `out`."""

@@ -1,18 +1,20 @@
 """Texts to token ids, cut to the model's limit, and regrouped into batches."""
 
+import copy
 import posixpath
-import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import FileFormat, ShapeMismatch
+from gpucore.core.errors import FileFormat, InvalidArgument, ShapeMismatch
 from gpucore.embedding.description import Description
+from gpucore.embedding.openings import opening
+from gpucore.embedding.splitting import Piece, split
 from gpucore.formats.encoder import Encoder
 from gpucore.formats.texts import grouped
 
@@ -20,7 +22,6 @@ _FIRST_RUN, _LONGEST_RUN = 256, 2048  # texts tokenised at a time: few at first,
 _RUNS_AHEAD = 3
 _AMPLE = 16  # characters a token; text beyond that many is nearly always past the limit
 _CHARACTERS = 1 << 21  # tokenised at a time; the library keeps over 100 bytes for each, even those it cuts off
-_GAP = re.compile("[ \n]")
 
 
 class Tokens(NamedTuple):
@@ -30,17 +31,29 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
+    """Cuts texts to `limit` tokens. Safe across threads."""
+
     def __init__(self, description: Description) -> None:
         path = description.folder.file(posixpath.join(description.within, "tokenizer.json"))
-        self._limit, self._lower_case = description.max_tokens, description.lower_case
+        self.limit, self._most = description.max_tokens, description.most_tokens
+        self._lower_case = description.lower_case
         # One more token tells a cut text from one that just fits.
-        self._encoder = Encoder.from_file(path, self._limit + 1, description.tokenizer_changes)
-        if (size := self._encoder.vocabulary_size) > description.words:
+        self.encoder = Encoder.from_file(path, self._most + 1, description.tokenizer_changes)
+        if (size := self.encoder.vocabulary_size) > description.words:
             raise ShapeMismatch(f"{path} has {size} tokens, but the model has embeddings for {description.words}")
-        bare, word = self._encoder.encode(""), self._encoder.encode("a")
-        if len(bare) >= self._limit:
-            raise FileFormat(f"{description.folder} has a limit of {self._limit} tokens, which leaves none for a text")
+        bare, word = self.encoder.encode(""), self.encoder.encode("a")
+        self._special = len(bare)
+        if self._special >= self.limit:
+            raise FileFormat(f"{description.folder} has a limit of {self.limit} tokens, which leaves none for a text")
         self._closing = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(bare[::-1], word[::-1], strict=False))))
+
+    def with_limit(self, limit: int) -> Self:
+        if not (isinstance(limit, int | np.integer) and self._special < limit <= self._most):
+            allowed = f"a whole number from {self._special + 1} to {self._most}"
+            raise InvalidArgument(f"max_tokens must be {allowed} for this model, not {limit!r}")
+        changed = copy.copy(self)
+        changed.limit = int(limit)
+        return changed
 
     def prompt_length(self, prompt: str) -> int:
         """How many tokens at the start of a text are not its own."""
@@ -51,16 +64,30 @@ class Tokenizer:
             texts = [prompt + text for text in texts]
         if self._lower_case:
             texts = [text.lower() for text in texts]
-        if max(map(len, texts)) > _AMPLE * self._limit or sum(map(len, texts)) > _CHARACTERS:
-            pieces = map(self._encoder.encode_packed, grouped(map(self._opening, texts), len(texts), _CHARACTERS))
+        if max(map(len, texts)) > _AMPLE * self.limit or sum(map(len, texts)) > _CHARACTERS:
+            pieces = map(self.encoder.encode_packed, grouped(map(self._opening, texts), len(texts), _CHARACTERS))
             ids, counts = map(np.concatenate, zip(*pieces, strict=True))
         else:
-            ids, counts = self._encoder.encode_packed(texts)
-        truncated = counts > self._limit
-        if len(ids) > self._limit and truncated.any():
-            ids = np.delete(ids, counts.cumsum()[truncated] - 1 - self._closing)
-            counts = counts - truncated
+            ids, counts = self.encoder.encode_packed(texts)
+        truncated = counts > self.limit
+        if len(ids) > self.limit and truncated.any():
+            kept = np.ones(len(ids), bool)
+            for end, count in zip(counts.cumsum()[truncated] - self._closing, counts[truncated], strict=True):
+                kept[end - (count - self.limit) : end] = False
+            ids, counts = ids[kept], np.minimum(counts, self.limit)
         return Tokens(ids, counts, truncated)
+
+    def split(self, text: str, prompt: str) -> list[Piece]:
+        """Pieces of `text` that each fit behind `prompt`."""
+
+        def count(piece: str) -> int:
+            return len(self.encoder.encode(self._opening(prompt + piece)))
+
+        if count(text) <= self.limit:
+            return [Piece(text, 0, len(text))]
+        if (taken := count("")) >= self.limit:
+            raise InvalidArgument(f"the prompt leaves none of the model's {self.limit} tokens for a text")
+        return list(split(text, lambda piece: count(piece) - taken, self.limit - taken))
 
     def stream(self, texts: Sequence[str], prompt: str) -> Generator[Tokens, None, None]:
         """`encode` in runs. Threads work a few runs ahead of the caller, until it ends or is closed."""
@@ -78,13 +105,7 @@ class Tokenizer:
                 yield ahead.popleft().result()
 
     def _opening(self, text: str) -> str:
-        """As much of a long text as passes the limit. It ends between words, so its tokens are the whole text's."""
-        size = _AMPLE * self._limit
-        while gap := _GAP.search(text, size):
-            if len(self._encoder.encode(opening := text[: gap.start()].rstrip())) > self._limit:
-                return opening
-            size = 4 * gap.start()
-        return text
+        return opening(self.encoder, text, self.limit) if len(text) > _AMPLE * self.limit else text
 
 
 def batches(runs: Iterable[Tokens], max_tokens: int, max_texts: int) -> Iterator[Tokens]:

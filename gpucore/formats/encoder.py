@@ -85,6 +85,11 @@ class Encoder:
     def vocabulary_size(self) -> int:
         return int(self._tokenizer.get_vocab_size())
 
+    def vocabulary(self) -> list[str]:
+        """Every token, in the order of their ids."""
+        ids = self._tokenizer.get_vocab()
+        return sorted(ids, key=ids.get)
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with the special ones that the tokenizer puts around it."""
         return list(self._tokenizer.encode(check_text(text)).ids)

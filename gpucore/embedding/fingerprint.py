@@ -1,0 +1,65 @@
+"""What tells one model's vectors from another's. Saved indexes hold it, so the recipe must not change."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from gpucore.core.errors import FileFormat
+from gpucore.embedding.description import Dense, Description
+from gpucore.formats.encoder import Encoder
+from gpucore.formats.safetensors import Entry
+
+_READ, _SUMMED = 1 << 19, 1 << 10  # bytes at a time
+# Shows what a tokenizer does to case, accents, spaces, ideographs and compatibility forms, whatever its file's layout.
+_PROBES = ("Hello", "É ï", "a  b\n", "東京", "\ufb01 \uff21", "ΟΣ", "it's 1,234", "[MASK] <mask>")
+
+
+class Fingerprint:
+    """Reads the weights when it is first asked for, from the files as they were opened."""
+
+    def __init__(self, description: Description, tensors: Mapping[str, Entry], encoder: Encoder) -> None:
+        self._description, self._tensors, self._encoder = description, tensors, encoder
+        self._stamps = {path: _stamp(path) for path in {entry.path for entry in tensors.values()}}
+        self._digest = b""
+
+    def at(self, max_tokens: int) -> str:
+        self._digest = self._digest or self._compute()
+        return hashlib.sha256(self._digest + str(max_tokens).encode()).hexdigest()[:32]
+
+    def _compute(self) -> bytes:
+        about, encoder = self._description, self._encoder
+        head = [step.activation if isinstance(step, Dense) else "normalize" for step in about.head]
+        encoding = [about.heads, about.activation, about.epsilon, about.padding_id]
+        pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
+        prompts = [about.default_prompt, sorted(item for item in about.prompts.items() if item[1])]
+        tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
+        digest = hashlib.sha256(json.dumps([encoding, pooling, prompts, tokens]).encode())
+        for entry in (self._tensors[name] for name in sorted(self._tensors)):
+            for sums in _sums(entry):
+                digest.update(sums)
+        for path, (inode, changed) in self._stamps.items():
+            inode_now, changed_now = _stamp(path)
+            if inode_now == inode and changed_now != changed:
+                raise FileFormat(f"{path} was written over since the model was loaded; load it again")
+        return digest.digest()
+
+
+def _sums(entry: Entry) -> Iterator[bytes]:
+    """Every byte counts, at the speed of memory, which is several times that of a hash."""
+    buffer = np.empty(_READ, np.uint8)
+    for start in range(0, entry.nbytes, _READ):
+        piece = buffer[: min(_READ, entry.nbytes - start)]
+        entry.read(piece, start)
+        whole = len(piece) - len(piece) % _SUMMED
+        yield piece[:whole].view(np.uint64).reshape(-1, _SUMMED // 8).sum(1).tobytes() + piece[whole:].tobytes()
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:  # removed, which leaves the open file as it was
+        return -1, -1
+    return status.st_ino, status.st_mtime_ns
