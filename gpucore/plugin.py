@@ -1,7 +1,11 @@
 """The names a backend author imports."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from gpucore.compiler import cache
 from gpucore.compiler.cache import cache_dir
+from gpucore.compiler.emitter import Emitter
 from gpucore.core import quants
 from gpucore.core.buffer import Buffer
 from gpucore.core.device import Device
@@ -18,12 +22,24 @@ from gpucore.registry import Backend, Unavailable, hookimpl
 from gpucore.registry.homeless import writable_cache
 from gpucore.registry.isolation import ask_driver
 
+if TYPE_CHECKING:
+    from gpucore.compiler import intrinsics, tree
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Only a process that compiles pays for these."""
+        if name not in ("intrinsics", "tree"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"gpucore.compiler.{name}")
+
+
 __all__ = [
     "Array",
     "Backend",
     "Buffer",
     "Device",
     "DeviceInfo",
+    "Emitter",
     "Entry",
     "Feature",
     "Geometry",
@@ -38,7 +54,9 @@ __all__ = [
     "cache",
     "cache_dir",
     "hookimpl",
+    "intrinsics",
     "on_queue",
     "quants",
+    "tree",
     "writable_cache",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gpucore.compiler.source import without_comments
 from gpucore.core.dtypes import dtype_of
 from gpucore.core.errors import CompileFailed, InvalidArgument, suggest
-from gpucore.core.toolchain import Language, Parameter
+from gpucore.core.toolchain import Parameter
 
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _KERNEL = re.compile(
@@ -81,7 +81,7 @@ def packer(parameters: tuple[Parameter, ...]) -> struct.Struct:
     return struct.Struct(layout)
 
 
-def adapt(text: str, language: Language, constants: Mapping[str, str]) -> str:
+def adapt(text: str, language: str, constants: Mapping[str, str]) -> str:
     """`text` as its compiler needs it, with every line where it was.
 
     CUDA kernels get C linkage. In OpenCL a sub-buffer must be aligned, so each pointer gains an offset parameter.

@@ -16,7 +16,6 @@ import gpucore_kernels
 from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import CompileFailed, FileFormat, InvalidArgument
 from gpucore.core.files import as_path
-from gpucore.core.toolchain import Language
 
 Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -54,7 +53,7 @@ class Source:
         return cls.from_string(_read(path), [path.parent, *_paths(include_dirs)], path.name)
 
     @property
-    def language(self) -> Language | None:
+    def language(self) -> str | None:
         """The one dialect it is written in, or None for the portable subset."""
         code = without_comments(self.text)
         if re.search(r"\bKERNEL\b", code):

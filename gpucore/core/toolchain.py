@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 
@@ -11,14 +11,13 @@ from gpucore.core.dtypes import DType
 if TYPE_CHECKING:
     from gpucore.core.pool import Lease
 
-Language: TypeAlias = Literal["cuda", "opencl"]
 Geometry: TypeAlias = tuple[int, int, int, int, int, int, int]  # grid xyz, block xyz, dynamic shared bytes
 
 
 class Toolchain(ABC):
     """A compiler for one target."""
 
-    language: Language
+    language: str  # "cuda" or "opencl", or for an Emitter any name of its own
     target: str  # such as "sm_90"
     version: str  # of the compiler, with any option that changes its output
     prelude: str = ""  # source put before the common header; it may define WARP, the threads that run in step
