@@ -1,5 +1,7 @@
 """The `gpucore` command. Each subcommand is the `command` of one module, imported only when it is needed."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -25,6 +27,10 @@ COMMANDS = [
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **keywords: Any) -> Any:
+        _write_any_text()
+        return super().main(*args, **keywords)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
@@ -40,6 +46,13 @@ class _Commands(click.Group):
         except Error as error:
             click.echo(str(error), err=True)
             ctx.exit(error.code)
+
+
+def _write_any_text() -> None:
+    """Redirected output is UTF-8, since Windows would choose a code page that lacks most characters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,13 +2,25 @@
 
 import contextlib
 import os
+import platform
+import re
+import sys
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
 
-DRAFT = ".gpucore-{}.part"  # what a process that is killed while it writes leaves behind
+if sys.platform != "win32":
+    import fcntl
+
+DRAFT = ".gpucore-{}.part"  # a file that is being written; its writer holds a lock on it
+_DRAFT_NAME = re.compile(r"\.gpucore-(?:(?P<host>[0-9a-f]{8})-)?[0-9a-f]+\.part")
+_HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+_FOREIGN_IDLE = 3600  # seconds; some network file systems do not show one machine's locks to another
+_WINDOWS_IDLE = 10  # seconds; there a draft must be closed before it is renamed
 
 
 def as_path(name: str | os.PathLike[str]) -> Path:
@@ -22,21 +34,59 @@ def as_path(name: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is complete. After any failure, `path` is as it was."""
     target = Path(os.path.realpath(as_path(path)))
-    draft = target.parent / DRAFT.format(os.urandom(8).hex())
     try:
         if target.exists() and not target.is_file():
             raise FileFormat(f"{path} cannot be written: it is not a regular file")
-        with draft.open("xb") as file:
+        clear_drafts(target.parent)
+        with _new_draft(target.parent) as (draft, file):
             if target.exists():
                 draft.chmod(target.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            if sys.platform == "win32":
+                file.close()
+            draft.replace(target)
     except Error:
         raise
     except OSError as error:
-        raise FileFormat(f"{path} cannot be written: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
+        raise FileFormat(f"{path} cannot be written: {error.strerror or error}") from error
+
+
+def clear_drafts(folder: Path) -> None:
+    """Delete what killed writers left in `folder`, and nothing that is still being written."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):  # noqa: PTH208 (a Path for each entry is slow in a large folder)
+            if match := _DRAFT_NAME.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    _delete_if_abandoned(folder / name, foreign=match["host"] not in (None, _HOST))
+
+
+def _delete_if_abandoned(draft: Path, foreign: bool) -> None:
+    idle = time.time() - draft.stat().st_mtime
+    if not draft.is_file() or (foreign and idle < _FOREIGN_IDLE):
+        return
+    if sys.platform == "win32":
+        if idle > _WINDOWS_IDLE:
+            draft.unlink()  # which fails while the file is open
+    else:
+        with draft.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # which fails while its writer lives
             draft.unlink()
+
+
+@contextlib.contextmanager
+def _new_draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    while True:
+        draft = folder / DRAFT.format(f"{_HOST}-{os.urandom(8).hex()}")
+        try:
+            with draft.open("xb") as file:
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):  # where there are no locks, nothing is cleared either
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # or another writer cleared it just before it was locked
+                    yield draft, file
+                    return
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
