@@ -35,7 +35,7 @@ $(VENV)/.run: pyproject.toml
 	touch $@
 
 $(VENV)/.test: $(VENV)/.run
-	$(INSTALL) --editable ".[opencl,models,serve,ray]" --editable plugins/mock --group test --group lint $(if $(CUDA),,--group no-gpu)
+	$(INSTALL) --editable ".[opencl,models,parquet,serve,ray]" --editable plugins/mock --group test --group lint $(if $(CUDA),,--group no-gpu)
 	@# PyPI's PoCL cannot compile for the newest CPUs, and conda-forge's can.
 	$(BIN)/python -c "import gpucore; exit(not gpucore.is_available('opencl'))" \
 		|| "$$(command -v micromamba || command -v mamba || echo conda)" create --yes --quiet --prefix $(abspath $(VENV))/pocl \
