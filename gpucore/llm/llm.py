@@ -77,7 +77,7 @@ class LLM:
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text or a list of ids. The keywords are the fields of `Options`.
 
-        A text gets the BOS that the model expects, and special tokens written in it stay text.
+        A text gets the BOS that the model expects, and special tokens written in it stay text unless `parse_special`.
         """
         return Generation(self._engine, self._sequence(prompt, request.from_keywords(Options, options)))
 
@@ -149,19 +149,22 @@ class LLM:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
 
     def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:
-        ids = self._encode(prompt) if isinstance(prompt, str) else self._ids(prompt)
+        ids = self._encode(prompt, options.parse_special) if isinstance(prompt, str) else self._ids(prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
         if len(ids) > self.context:
             raise self._too_long(f"{len(ids)} tokens")
         return request.Sequence(ids, options, self.tokenizer, self.context)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, parse_special: bool) -> list[int]:
         """A text far over the context is refused from its start alone."""
         sample = max(32 * self.context, 100_000)  # characters
-        if len(text) > sample and (count := len(self.tokenizer.encode(text[:sample]))) > 2 * self.context:
+        if (
+            len(text) > sample
+            and (count := len(self.tokenizer.encode(text[:sample], False, parse_special))) > 2 * self.context
+        ):
             raise self._too_long(f"{count} tokens in the first {sample:,} of its {len(text):,} characters")
-        return self.tokenizer.encode(text, add_special=True)
+        return self.tokenizer.encode(text, add_special=True, parse_special=parse_special)
 
     def _too_long(self, size: str) -> InvalidArgument:
         return InvalidArgument(

@@ -79,6 +79,7 @@ class Options:
     stop: tuple[str, ...] = attrs.field(default=(), converter=stop_strings)
     logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
     ignore_eos: bool = attrs.field(default=False, validator=_truth)
+    parse_special: bool = attrs.field(default=False, validator=_truth)  # in a prompt that is given as text
 
 
 @attrs.frozen
