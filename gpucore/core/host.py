@@ -1,11 +1,14 @@
 """A device whose memory is the host's."""
 
+import contextlib
 import ctypes
+import mmap
 
 import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
+from gpucore.core.pool import LARGE
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -16,6 +19,8 @@ class HostDevice(Device):
     fork_safe = True
 
     def raw_allocate(self, nbytes: int) -> Array:
+        if nbytes >= LARGE:
+            return _pages(nbytes)
         memory = np.empty(nbytes + ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT
         return memory[start : start + nbytes]
@@ -43,3 +48,14 @@ class HostDevice(Device):
 
     def raw_adopt(self, address: int, nbytes: int) -> Array:
         return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
+
+
+def _pages(nbytes: int) -> Array:
+    """Memory straight from the system, which gets it back when it is dropped. `malloc` may keep what is freed."""
+    try:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a forked child has its own
+    except OSError as error:
+        raise MemoryError(error.strerror) from error
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)

@@ -11,12 +11,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from gpucore.core.driver import Handle, Mark
 from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
+from gpucore.core.features import Feature
 from gpucore.core.units import format_size
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 
 LARGE = 1 << 20  # from this size a dropped block is settled at once, so that the driver can have it back
 MAX_CACHED = 2 << 30
+_ALWAYS_CACHED = 32 << 20  # however little is in use, so that a loop over small arrays never calls the driver
+_GPU_PAGE = 2 << 20  # a GPU's driver gives a large block whole pages
+_GROWTH_UNCHECKED = 4 << 20  # asking the driver what is free costs as much as an allocation
+_FOR_CODE = 256 << 20  # the compiler's own memory, loaded kernels and recorded graphs
+_FOR_OTHERS = 256 << 20  # a desktop, and other programs as they grow; at most a thirty-second of the device
+_FOR_UNSEEN = 768 << 20  # what those and the driver have already, where it cannot say; at most a twelfth
 
 
 @attrs.frozen
@@ -36,12 +43,28 @@ class Memory:
     cached: int  # held for reuse, and given up on demand
     peak: int
     budget: int | None
+    reserve: int = 0  # of `free`, what plans leave for compiled code, graphs and other programs
+    promised: int = 0  # to loaded models, which allocate their scratch as they need it
 
     @property
     def available(self) -> int:
         """The most that could be allocated now."""
-        room = self.free + self.cached
+        return self._within_budget(self.free + self.cached)
+
+    @property
+    def plannable(self) -> int:
+        """What a model may count on, and still find there when it runs."""
+        return max(0, self._within_budget(self.free + self.cached - self.reserve) - self.promised)
+
+    def _within_budget(self, room: int) -> int:
         return room if self.budget is None else max(0, min(room, self.budget - self.used))
+
+
+@attrs.frozen(eq=False)
+class Promise:
+    """Memory that later plans leave alone, for as long as this lives."""
+
+    nbytes: int
 
 
 @attrs.frozen
@@ -61,12 +84,11 @@ class Block:
     __slots__ = ("address", "alarm", "exported", "handle", "name", "nbytes", "size", "ticket", "time")
     name: str
     nbytes: int
-    time: float
     ticket: "weakref.ref[Lease]"
     alarm: "weakref.ref[Lease] | None"
 
     def __init__(self, handle: Handle, address: int, size: int) -> None:
-        self.handle, self.address, self.size = handle, address, size
+        self.handle, self.address, self.size, self.time = handle, address, size, 0.0
         self.exported = False  # streams that we cannot see may use it, so it is never reused
 
 
@@ -102,6 +124,12 @@ class Pool:
         self._limit = device.info.memory
         self._largest = device.info.max_allocation or device.info.memory
         self._max_cached = min(device.info.memory // 8, MAX_CACHED)
+        # Giving a block back to a GPU's driver waits for the device, so a large card keeps more.
+        always = _ALWAYS_CACHED if device.info.kind == "cpu" else max(_ALWAYS_CACHED, device.info.memory // 64)
+        self._always_cached = min(always, self._max_cached)
+        self._taken = 0  # from the driver, with its rounding
+        self._checked_at = 0  # what had been taken when the driver last said what was free
+        self._promises: list[weakref.ref[Promise]] = []
         self._live: dict[int, Block] = {}  # by the id of its ticket
         self._dropped: list[weakref.ref[Lease]] = []
         self._drop, self._alarm = self._dropped.append, self._settle_now
@@ -141,6 +169,16 @@ class Pool:
         with self.lock:
             self._settle()
             return self._limit - self.used
+
+    def footprint(self, nbytes: int) -> int:
+        """What a buffer of this size takes of the device's free memory."""
+        return self._paged(block_size(nbytes))
+
+    def promise(self, nbytes: int) -> Promise:
+        promise = Promise(nbytes)
+        with self.lock:
+            self._promises = [*(each for each in self._promises if each()), weakref.ref(promise)]
+        return promise
 
     def figures(self) -> Memory:
         with self.lock:
@@ -210,8 +248,10 @@ class Pool:
             home += (block,)
             if block.exported:
                 self._release(home)
-        if self.cached > self._max_cached:
-            self._shrink(self._max_cached)
+        if self.cached > self._always_cached:
+            allowed = min(self._always_cached + self.used, self._max_cached)
+            if self.cached > allowed:
+                self._shrink(allowed - allowed // 4)  # further than it must, so that it is seldom needed
 
     def _stock(self, size: int, nbytes: int, name: str) -> None:
         """See that there is a free block of `size`."""
@@ -219,6 +259,10 @@ class Pool:
         if self._free[size]:
             return
         self._shrink(self._limit - self.used - size)
+        if self.cached and self._taken + size > self._checked_at + _GROWTH_UNCHECKED:
+            # The driver and the system cannot ask for the cache back, so it stays out of their reserve.
+            memory, self._checked_at = self._figures(), self._taken + size
+            self._shrink(memory.free + memory.cached - memory.reserve - size)
         try:
             self._allocate(size)
         except OutOfMemory:
@@ -232,6 +276,7 @@ class Pool:
 
     def _allocate(self, size: int) -> None:
         block, home, device = Block(None, 0, size), self._free[-1], self.device  # half made, it is never reused
+        paged = self._paged(size)
         try:
             block.handle = device.call(device.raw_allocate, min(size, self._largest))
             block.address = device.raw_address(block.handle)
@@ -240,6 +285,10 @@ class Pool:
             if block.handle is not None:
                 home += (block,)
                 self.cached += size
+                self._taken += paged
+
+    def _paged(self, size: int) -> int:
+        return size if size <= LARGE or self.device.info.kind == "cpu" else -(-size // _GPU_PAGE) * _GPU_PAGE
 
     def _unfence(self, wait: bool) -> None:
         """Free the blocks that no stream can still be using."""
@@ -259,30 +308,41 @@ class Pool:
             del self._fenced[0]
 
     def _shrink(self, keep: int) -> None:
-        """Give blocks back to the driver, largest first, until at most `keep` bytes are cached."""
+        """Give blocks back to the driver, least recently used first, until at most `keep` bytes are cached."""
         if self.cached <= keep or self._holds:
             return
         self._unfence(wait=True)
-        for size in sorted(self._free, reverse=True):
-            while self._free[size] and self.cached > keep:
-                self._release(self._free[size])
+        stocks = [blocks for blocks in self._free.values() if blocks]
+        for blocks in sorted(stocks, key=lambda blocks: blocks[-1].time):
+            while blocks and self.cached > keep:
+                self._release(blocks)
 
     def _release(self, blocks: list[Block]) -> None:
         if self._holds:
             return
         block, device = blocks[-1], self.device
+        paged = self._paged(block.size)
         del blocks[-1]
         self.cached -= block.size
+        self._taken -= paged
+        self._checked_at -= paged
         with contextlib.suppress(Error):  # clean-up is quiet; a fatal error is noted for the next call
             device.call(device.raw_release, block.handle)
         block.handle = None
 
     def _figures(self) -> Memory:
-        device = self.device
-        total = device.info.memory
-        ours = max(0, total - self.used - self.cached)
-        free: Any = 0 if device.problem else device.call(device.raw_free_memory)
-        return Memory(total, ours if free is None else min(free, ours), self.used, self.cached, self.peak, self.budget)
+        device, info = self.device, self.device.info
+        reported = 0 if device.problem else device.call(device.raw_free_memory)
+        limits = [max(0, info.memory - self._taken), *([] if reported is None else [reported])]
+        reserve = min(info.memory // 32, _FOR_OTHERS) + (_FOR_CODE if Feature.KERNELS in info.features else 0)
+        if info.kind != "discrete" and not info.mock:  # its memory is the host's
+            from gpucore.core import host_memory
+
+            limits.append(host_memory.free(self._taken if info.kind == "cpu" else 0))
+        elif reported is None:
+            reserve += min(info.memory // 12, _FOR_UNSEEN)
+        promised = sum(promise.nbytes for each in self._promises if (promise := each()))
+        return Memory(info.memory, min(limits), self.used, self.cached, self.peak, self.budget, reserve, promised)
 
     def _refusal(self, nbytes: int, name: str) -> Error:
         if self.used + nbytes > self._limit:
