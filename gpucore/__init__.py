@@ -29,7 +29,7 @@ from gpucore.core.errors import (
     UnsupportedModel,
     ValidationFailed,
 )
-from gpucore.core.locking import FIRST_USE
+from gpucore.core.locking import postponing_forks
 
 if TYPE_CHECKING:
     from gpucore import ops
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from gpucore.core.features import Feature
     from gpucore.core.graph import Graph
     from gpucore.core.info import DeviceInfo
+    from gpucore.core.profiling import Profile, profile
     from gpucore.core.streams import Event, Stream
     from gpucore.core.tensor import Tensor
     from gpucore.registry import (
@@ -87,6 +88,7 @@ __all__ = [
     "NotResident",
     "OutOfMemory",
     "PluginError",
+    "Profile",
     "ShapeMismatch",
     "Stream",
     "SyntheticOutput",
@@ -103,6 +105,7 @@ __all__ = [
     "load_bundle",
     "ops",
     "pick",
+    "profile",
     "refresh",
     "register",
     "unregister",
@@ -118,9 +121,11 @@ _HOMES = {
     "Feature": "core.features",
     "Graph": "core.graph",
     "Kernel": "compiler.kernel",
+    "Profile": "core.profiling",
     "Stream": "core.streams",
     "Tensor": "core.tensor",
     "load_bundle": "compiler.bundle",
+    "profile": "core.profiling",
 }
 _MODULES = {"dtypes": "core.dtypes", "ops": "ops"}
 
@@ -128,7 +133,7 @@ _MODULES = {"dtypes": "core.dtypes", "ops": "ops"}
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gpucore' has no attribute {name!r}")
-    with FIRST_USE:
+    with postponing_forks():
         module = import_module(f"gpucore.{_MODULES.get(name) or _HOMES.get(name, 'registry')}")
     return globals().setdefault(name, module if name in _MODULES else getattr(module, name))
 

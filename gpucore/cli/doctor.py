@@ -16,7 +16,7 @@ import gpucore
 from gpucore import registry
 from gpucore.cli.common import device_option, json_option, print_json
 from gpucore.core import errors
-from gpucore.registry import Backend, Verdict
+from gpucore.registry import Backend, Verdict, installed
 from gpucore.registry.isolation import ChildDied, ask_driver, call_in_child, probe_timeout
 from gpucore.registry.plugins import describe, plugins
 
@@ -52,13 +52,16 @@ def command(device: str | None, shell: str | None, as_json: bool) -> None:
     wanted = {verdict.backend for verdict in verdicts if not verdict.left_out}
     facts = {backend.name: _facts(backend) for backend in backends if backend.name in wanted}
     system = {"gpucore": gpucore.__version__, "Python": platform.python_version(), "system": platform.platform()}
+    damage = installed.damage()
     if as_json:
         picked = verdicts.picked and verdicts.picked.id
-        print_json({**system, "picked": picked, "backends": facts, "devices": [check.as_dict() for check in checks]})
+        devices, damaged = [check.as_dict() for check in checks], [each._asdict() for each in damage]
+        print_json({**system, "picked": picked, "backends": facts, "devices": devices, "damaged_packages": damaged})
     else:
         click.echo(", ".join(map(" ".join, system.items())))
         for name in dict.fromkeys(check.backend for check in checks):
             _print_backend(name, facts.get(name, {}), [check for check in checks if check.backend == name])
+        _print_damage(damage)
         click.echo(f"\n{verdicts.picked.id if verdicts.picked else 'No device'} is picked.")
 
     if failed := [check.id for check in checks if _failed(check)]:
@@ -77,6 +80,13 @@ def _print_backend(name: str, facts: dict[str, str], checks: list[Verdict]) -> N
         click.echo(f"  {click.style(word, colour)} {subject}: {check.reason or 'a kernel gave the right result'}")
         if check.fix:
             click.echo(f"    fix: {check.fix}")
+
+
+def _print_damage(damage: list[installed.Damage]) -> None:
+    if damage:
+        click.secho("\ninstalled packages", bold=True)
+    for path, problem, fix in damage:
+        click.echo(f"  {click.style('damaged', 'yellow')} {click.format_filename(path)}: {problem}\n    fix: {fix}")
 
 
 def _failed(check: Verdict) -> bool:

@@ -2,31 +2,55 @@
 
 import operator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
 import numpy as np
 
-from gpucore.core.driver import Handle
+from gpucore.core import tracing
+from gpucore.core.conversion import refuse_masked
+from gpucore.core.driver import Handle, Step
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import CopyFailed, InvalidArgument, InvalidBuffer, NotResident
+from gpucore.core.fixed import Fixed
 from gpucore.core.pool import Lease
 from gpucore.core.staging import STAGED
+from gpucore.core.tracing import FILL, ON_DEVICE, TO_DEVICE, TO_HOST
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
 
 
-class Buffer:
+class _BufferFields:
+    __slots__ = ("__weakref__", "device", "lease", "lent", "name", "nbytes")
+    device: "Device"
+    lease: Lease | None
+    lent: Lease
+    name: str
+    nbytes: int
+
+
+_set_lease = vars(_BufferFields)["lease"].__set__
+
+
+def new_buffer(device: "Device", lease: Lease, nbytes: int, name: str) -> "Buffer":
+    """`Buffer(...)`, by the shortest way."""
+    buffer: Any = _BufferFields()
+    buffer.device = device
+    buffer.lease = lease
+    buffer.nbytes = nbytes
+    buffer.name = name
+    buffer.__class__ = Buffer
+    return buffer  # type: ignore[no-any-return]
+
+
+@final
+class Buffer(_BufferFields, Fixed):
     """Memory from `device.allocate`. It is freed when dropped, by `free()`, or on leaving a `with` block."""
 
-    __slots__ = ("__weakref__", "device", "lease", "lent", "name", "nbytes")
-    lent: Lease  # once set, the memory lasts as long as this object, even after `free()`
+    __slots__ = ()
 
-    def __init__(self, device: "Device", lease: Lease, nbytes: int, name: str) -> None:
-        self.device = device
-        self.lease: Lease | None = lease
-        self.nbytes = nbytes
-        self.name = name
+    def __new__(cls, device: "Device", lease: Lease, nbytes: int, name: str) -> "Buffer":
+        return new_buffer(device, lease, nbytes, name)
 
     @property
     def valid(self) -> bool:
@@ -39,7 +63,11 @@ class Buffer:
 
     def free(self) -> None:
         """End this buffer. Its memory lives on while a graph or another library uses it."""
-        self.lease = None
+        _set_lease(self, None)
+
+    def lend(self) -> None:
+        """Make the memory last as long as this object, even after `free()`."""
+        object.__setattr__(self, "lent", self.hold())
 
     def hold(self) -> Lease:
         """The lease, which keeps the memory for as long as the caller keeps it."""
@@ -66,13 +94,14 @@ class Buffer:
         if not source.size:
             return
         if not wait:
-            device.submit(partial(device.raw_write_later, lease.block.handle, offset, source), self)
+            step = partial(device.raw_write_later, lease.block.handle, offset, source)
+            self._queue(TO_DEVICE, source.size, step, lease)
         elif recording := device.local.recording:
             self.copy_from(recording.constant(source), offset)
         elif source.size >= STAGED and device.stager.useful:
             device.upload([(self, offset, source.size, lambda out, at: np.copyto(out, source[at : at + out.size]))])
         else:
-            device.call(device.raw_write, lease.block.handle, offset, source)
+            tracing.copy_now(device, TO_DEVICE, source.size, device.raw_write, lease.block.handle, offset, source)
             if device.streams:  # they may use it next
                 device.call(device.raw_synchronize)
 
@@ -82,24 +111,24 @@ class Buffer:
         if out is None:
             if not wait:
                 raise InvalidArgument("a read that does not wait needs `out`")
-            nbytes = max(0, self.nbytes - _count(offset, "offset")) if nbytes is None else nbytes
+            nbytes = max(0, self.nbytes - whole_number(offset, "offset")) if nbytes is None else nbytes
             self._span(offset, nbytes, "read")
             return self.read(offset=offset, out=np.empty(nbytes, np.uint8)).tobytes()
         target = _host_bytes(out, in_place=True, writable=True)
-        if nbytes is not None and not 0 <= _count(nbytes, "nbytes") <= target.size:
+        if nbytes is not None and not 0 <= whole_number(nbytes, "nbytes") <= target.size:
             raise CopyFailed(f"cannot read {nbytes} bytes into `out`, which holds {target.size}")
         target = target[:nbytes]
         lease = self._span(offset, target.size, "read")
         if not target.size:
             return out
         if not wait:
-            device.submit(partial(device.raw_read_later, lease.block.handle, offset, target), self)
+            self._queue(TO_HOST, target.size, partial(device.raw_read_later, lease.block.handle, offset, target), lease)
             return out
         device.before_reading()
         if target.size >= STAGED and device.stager.useful:
             device.stager.download(lease, offset, target)
         else:
-            device.call(device.raw_read, lease.block.handle, offset, target)
+            tracing.copy_now(device, TO_HOST, target.size, device.raw_read, lease.block.handle, offset, target)
         return out
 
     def copy_from(self, source: "Buffer", offset: int = 0, source_offset: int = 0, nbytes: int | None = None) -> None:
@@ -109,7 +138,7 @@ class Buffer:
             raise InvalidArgument(f"copy_from takes a Buffer, not {type(source).__name__}; use write for host data")
         if source.device is not device:
             raise InvalidBuffer(f"{source.name} is on {source.device.id}, not {device.id}; move it with Tensor.to")
-        nbytes = max(0, source.nbytes - _count(source_offset, "offset")) if nbytes is None else nbytes
+        nbytes = max(0, source.nbytes - whole_number(source_offset, "offset")) if nbytes is None else nbytes
         origin, target = source._span(source_offset, nbytes, "copy"), self._span(offset, nbytes, "copy")
         if target.overlaps(offset, nbytes, origin, source_offset, nbytes):
             between = device.allocate(nbytes, name="overlapping copy")
@@ -117,20 +146,26 @@ class Buffer:
             self.copy_from(between, offset)
         elif nbytes:
             step = partial(device.raw_copy, target.block.handle, offset, origin.block.handle, source_offset, nbytes)
-            device.submit(step, self, source)
+            self._queue(ON_DEVICE, nbytes, step, target, origin)
 
     def fill(self, byte: int = 0, offset: int = 0, nbytes: int | None = None) -> None:
-        if _count(byte, "byte") not in range(256):
+        if whole_number(byte, "byte") not in range(256):
             raise InvalidArgument(f"a byte is 0 to 255, not {byte}")
-        nbytes = max(0, self.nbytes - _count(offset, "offset")) if nbytes is None else nbytes
+        nbytes = max(0, self.nbytes - whole_number(offset, "offset")) if nbytes is None else nbytes
         lease = self._span(offset, nbytes, "fill")
         if nbytes:
-            self.device.submit(partial(self.device.raw_fill, lease.block.handle, offset, nbytes, byte), self)
+            self._queue(FILL, nbytes, partial(self.device.raw_fill, lease.block.handle, offset, nbytes, byte), lease)
+
+    def _queue(self, name: str, nbytes: int, step: Step, *leases: Lease) -> None:
+        if tracing.watchers:
+            tracing.queue(self.device, step, leases, "copy", name, operator.index(nbytes))
+        else:
+            self.device.call(step)
 
     def _span(self, offset: int, nbytes: int, verb: str) -> Lease:
         self.device.check()
         lease = self.hold()
-        if not 0 <= _count(offset, "offset") <= offset + _count(nbytes, "nbytes") <= self.nbytes:
+        if not 0 <= whole_number(offset, "offset") <= offset + whole_number(nbytes, "nbytes") <= self.nbytes:
             raise CopyFailed(f"cannot {verb} {nbytes} bytes at offset {offset}: {self.name} holds {self.nbytes}")
         return lease
 
@@ -147,7 +182,7 @@ class Buffer:
         return f"<Buffer {self.name!r}, {self.nbytes} bytes on {self.device.id}{'' if self.lease else ', freed'}>"
 
 
-def _count(value: Any, name: str) -> int:
+def whole_number(value: Any, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:
@@ -156,7 +191,10 @@ def _count(value: Any, name: str) -> int:
 
 def _host_bytes(data: Any, in_place: bool, writable: bool = False) -> Array:
     try:
-        array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))
+        array: Array = data
+        if type(data) is not np.ndarray:
+            refuse_masked(data)
+            array = np.asarray(data if isinstance(data, np.ndarray) else memoryview(data))
         if writable and not (array.flags.c_contiguous and array.flags.writeable):
             raise InvalidArgument("`out` must be writable and contiguous")
         if in_place and not array.flags.c_contiguous:  # a graph would repeat a stale copy of it

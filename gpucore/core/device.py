@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from gpucore.core import dlpack
-from gpucore.core.buffer import Buffer
+from gpucore.core import dlpack, tracing
+from gpucore.core.buffer import Buffer, new_buffer
+from gpucore.core.conversion import host_array
 from gpucore.core.driver import Driver, Mark, Queue, Step, ThreadState
 from gpucore.core.dtypes import Array, TypeLike, dtype_of, float32
 from gpucore.core.errors import CopyFailed, DeviceLost, Error, FeatureNotSupported, InvalidArgument, NotInitialized
 from gpucore.core.features import Feature
 from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
+from gpucore.core.locking import postponing_forks
 from gpucore.core.pool import Allocation, Block, Lease, Memory, Pool
+from gpucore.core.sealed import refuse_assignment
 from gpucore.core.staging import Stager, Upload
 from gpucore.core.streams import Event, Stream, Timer, on_queue, retire_streams
-from gpucore.core.tensor import Tensor, host_array, shape_of
+from gpucore.core.tensor import Tensor, new_tensor, shape_of
 from gpucore.core.units import parse_size
 
 if TYPE_CHECKING:
@@ -28,9 +31,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Fixed on every device. Any other attribute may be its backend's own, unless that says `sealed = True`.
+_DESCRIPTION = "info", "id", "backend", "index", "name", "level", "features", "driver_version", "runtime_version"
+_FIXED = frozenset([*_DESCRIPTION, "local", "pool", "stager", "streams"])
+
 
 class Device(Driver):
     """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
+
+    _in_use = False  # its backend has handed it over
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -59,13 +68,13 @@ class Device(Driver):
             nbytes = parse_size(nbytes)
         if self.problem:
             self.check()
-        if recording := self.local.recording:
+        if tracing.watchers and (recording := self.local.recording):
             return recording.allocate(nbytes, name)
-        return Buffer(self, self.pool.lease(nbytes, name), nbytes, name)
+        return new_buffer(self, self.pool.lease(nbytes, name), nbytes, name)
 
     def empty(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
         shape, dtype = shape_of(shape), dtype_of(dtype)
-        return Tensor(self.allocate(dtype.nbytes(shape), name), shape, dtype)
+        return new_tensor(self.allocate(dtype.nbytes(shape), name), shape, dtype)
 
     def zeros(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
         return self.empty(shape, dtype, name).fill_bytes(0)
@@ -79,7 +88,7 @@ class Device(Driver):
             if wanted not in (None, values.dtype):
                 raise InvalidArgument(f"asarray does not convert {values} to {wanted}; use ops.cast")
             return values.to(self)
-        wanted, array = host_array(values, wanted)
+        wanted, array = host_array(values, wanted, truncate=True)
         tensor = self.empty(wanted.element_shape(array.shape), wanted, name)
         tensor.buffer.write(tensor._matching(array))
         return tensor
@@ -143,8 +152,8 @@ class Device(Driver):
     def submit(self, step: Step, *uses: Tensor | Buffer | None) -> None:
         """Run `step`, a backend's own way of queueing work on `uses`, or record it if a graph is being recorded."""
         leases = [(use.buffer if isinstance(use, Tensor) else use).hold() for use in uses if use is not None]
-        if recording := self.local.recording:
-            recording.add(step, leases)
+        if tracing.watchers:
+            tracing.queue(self, step, leases, "kernel", tracing.name_of(step))
         else:
             self.call(step)
 
@@ -211,7 +220,8 @@ class Device(Driver):
 
     def health(self, since: "Health | None" = None) -> "Health":
         """Wait for all work, then test the device and report. `since` is an earlier report to measure growth from."""
-        from gpucore.core.health import examine
+        with postponing_forks():
+            from gpucore.core.health import examine
 
         return examine(self, since)
 
@@ -252,6 +262,16 @@ class Device(Driver):
     def __exit__(self, *_: object) -> None:
         _current.stack.pop()
 
+    if not TYPE_CHECKING:  # or they would accept any attribute
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if self._in_use and not name.startswith("_") and name != "problem":
+                if name == "budget" and not hasattr(self, name):
+                    raise AttributeError("a device's budget is set with device.set_budget(...)", name=name, obj=self)
+                if self.sealed or name in _FIXED:
+                    refuse_assignment(self, name)
+            super().__setattr__(name, value)
+
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(f"a device cannot be pickled; pass {self.id!r}, and pick it in the other process")
 
@@ -267,6 +287,12 @@ class _Current(threading.local):
 plans: dict[Any, Any] = {}  # the implementation chosen for each kind of call to an op
 _current = _Current()
 _open: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+def put_in_use(device: Device) -> Device:
+    """From now on, an assignment that would have no effect raises."""
+    device._in_use = True
+    return device
 
 
 def active() -> Device | None:

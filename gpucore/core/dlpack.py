@@ -12,6 +12,7 @@ import numpy as np
 
 from gpucore.core import dtypes
 from gpucore.core.buffer import Buffer
+from gpucore.core.conversion import refuse_masked
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, InvalidBuffer
 from gpucore.core.features import Feature
@@ -111,7 +112,7 @@ def cuda_interface(tensor: "Tensor") -> dict[str, Any]:
         raise AttributeError(f"{tensor} has no __cuda_array_interface__")
     _share(tensor)
     # Its consumer holds the tensor alone, which must therefore keep the memory even after `free()`.
-    tensor.buffer.lent = tensor.buffer.hold()
+    tensor.buffer.lend()
     device.call(device.raw_synchronize)  # torch ignores the interface's stream
     return _Window(tensor).__array_interface__ | {"strides": None, "stream": None}
 
@@ -128,6 +129,7 @@ def adopt(device: "Device", source: Any) -> tuple[Buffer, tuple[int, ...], DType
     device.need(Feature.DLPACK)
     if not hasattr(source, "__dlpack__"):
         raise InvalidArgument(f"{type(source).__name__} does not support DLPack; give asarray a NumPy copy")
+    refuse_masked(source)
     where = tuple(map(int, source.__dlpack_device__()))
     if where != device.dlpack_device:
         raise InvalidBuffer(f"the array is on DLPack device {where}, but {device.id} is {device.dlpack_device}")

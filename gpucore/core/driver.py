@@ -36,6 +36,7 @@ class Driver(ABC):
     info: DeviceInfo
     local: ThreadState
     fork_safe = False  # true if a child process can go on using it
+    sealed = False  # true if the backend sets no public attribute once it is open, so that any such assignment raises
 
     # Required.
 

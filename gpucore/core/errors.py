@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import ClassVar
 
+from gpucore.core.locking import postponing_forks
+
 
 class Error(Exception):
     """Base of all gpucore errors. The text reads `[GPU-E106] BUDGET_EXCEEDED: what happened`."""
@@ -127,7 +129,8 @@ class NotInitialized(Error, RuntimeError, code=123):
 
 def suggest(kind: str, name: str, valid: Iterable[str]) -> str:
     """Text for a mistyped name: the nearest valid one, and all of them."""
-    import difflib
+    with postponing_forks():
+        import difflib
 
     names = sorted(valid)
     nearest = "".join(f" (did you mean {match!r}?)" for match in difflib.get_close_matches(name, names, 1))

@@ -1,6 +1,6 @@
 """Things a device can do. The set is open: a plugin adds its own under its name, such as "cuda.wgmma"."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, Self
 
 from gpucore.core.errors import InvalidArgument, suggest
@@ -8,6 +8,8 @@ from gpucore.core.errors import InvalidArgument, suggest
 
 class Feature(str):
     """A capability, by its lower-case name. `Feature("BF16")`, `Feature.BF16` and "bf16" are all equal."""
+
+    __slots__ = ()
 
     KERNELS: ClassVar["Feature"]  # compiles kernel source
     HOST_VIEW: ClassVar["Feature"]  # its memory can be seen as NumPy arrays
@@ -35,6 +37,8 @@ class Feature(str):
 
 def feature_set(features: Iterable[str] | str) -> frozenset[Feature]:
     """Features from one name or several."""
+    if isinstance(features, Mapping):  # its keys alone would count
+        raise InvalidArgument(f"features are given as a set or a list of names, not as the mapping {features!r}")
     return frozenset(
         map(Feature, features if isinstance(features, Iterable) and not isinstance(features, str) else [features])
     )

@@ -4,11 +4,14 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
+from gpucore.core import tracing
 from gpucore.core.buffer import Buffer
 from gpucore.core.driver import Step
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, NotInitialized
 from gpucore.core.pool import Lease, block_size
+from gpucore.core.sealed import Sealed
+from gpucore.core.tracing import Scope, Work
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
@@ -19,12 +22,12 @@ class Recording:
 
     def __init__(self, device: "Device") -> None:
         self.device = device
-        self.steps: list[Step] = []
+        self.work: list[Work] = []
         self.leases: set[Lease | None] = set()
         self._scratch: dict[Lease, weakref.ref[Buffer]] = {}  # made while recording, with its latest buffer
 
     def add(self, step: Step, leases: Iterable[Lease | None]) -> None:
-        self.steps.append(step)
+        self.work.append(Work(step, "kernel", "kernel"))
         self.leases.update(leases)
 
     def allocate(self, nbytes: int, name: str) -> Buffer:
@@ -39,6 +42,10 @@ class Recording:
         self._scratch[lease] = weakref.ref(buffer)
         return buffer
 
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(lease.block.size for lease in self._scratch)
+
     def constant(self, data: Array) -> Buffer:
         """Host bytes as they are now, kept on the device for every replay."""
         device, name = self.device, "recorded constant"
@@ -48,38 +55,62 @@ class Recording:
         return buffer
 
 
-class Graph:
+class Graph(Sealed):
     """Made by `with device.record() as graph:`. Scalars are frozen; tensors are read afresh at each replay."""
 
     def __init__(self, device: "Device") -> None:
         self.device = device
-        self._ready: tuple[Step, list[Step], set[Lease | None]] | None = None
+        self._ready: tuple[Step, list[Work], set[Lease | None]] | None = None
+        self._nbytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that was allocated while it was recorded, and that it keeps until it is freed."""
+        return self._nbytes if self._ready else 0
 
     def __enter__(self) -> Self:
         self.device.check()
         if self.device.local.recording:
             raise InvalidArgument("recordings do not nest; finish the inner graph first, then replay it in the outer")
-        self.device.local.recording = Recording(self.device)
+        recording = Recording(self.device)
+        tracing.watch(recording)
+        self.device.local.recording = recording
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         device = self.device
         recording, device.local.recording = device.local.recording, None
-        if recording and failure is None:
-            with device.pool.held():
-                self._ready = device.call(device.raw_capture, recording.steps), recording.steps, recording.leases
+        if recording is None:
+            return
+        tracing.unwatch(recording)
+        if failure is None:
+            with device.pool.held(), tracing.untimed():
+                replay = device.call(device.raw_capture, [work.step for work in recording.work])
+            self._nbytes = recording.scratch_bytes
+            self._ready = replay, recording.work, recording.leases
 
     def replay(self) -> None:
         """Queue the recorded work."""
         if self._ready is None:
             raise NotInitialized("this graph was freed, or its recording did not finish")
-        replay, steps, leases = self._ready
-        if outer := self.device.local.recording:
-            outer.steps += steps
+        replay, recorded, leases = self._ready
+        device = self.device
+        if not tracing.watchers:
+            device.call(replay)
+        elif outer := device.local.recording:
+            outer.work += _one_replay(recorded)
             outer.leases |= leases
+        elif any(profile.expand_graphs for profile in tracing.profiles):
+            for work in _one_replay(recorded):
+                tracing.run(device, work)
         else:
-            self.device.call(replay)
+            tracing.queue(device, replay, (), "graph", "replay")
 
     def free(self) -> None:
         """Let go of its memory. Dropping it does the same."""
         self._ready = None
+
+
+def _one_replay(recorded: Iterable[Work]) -> list[Work]:
+    scopes = *tracing.thread.scopes, Scope("graph", "replay")
+    return [work._replace(scopes=scopes + work.scopes) for work in recorded]

@@ -1,8 +1,13 @@
 """Locks that a forked child can always take."""
 
+import contextlib
+import functools
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 
 class ForkSafeLock:
@@ -19,22 +24,82 @@ class ForkSafeLock:
         self._lock.release()
 
 
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's has one lock for all instances, which a child may inherit held."""
+
+        def __init__(self, function: Callable[..., Any]) -> None:
+            super().__init__(function)
+            self.lock = ForkSafeLock()
+
+
 def awaited_by_forks() -> "threading.RLock":
-    """For work that a child must not inherit half done, such as an import. A fork takes the newest such lock first."""
+    """A lock for work that a child must not inherit half done. A fork waits until no other thread holds one."""
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    with _listing:
+        _awaited.add(lock)
     return lock
 
 
-def _renew() -> None:
+def postponing_forks() -> "threading.RLock":
+    """`with postponing_forks():` makes forks wait, and no other thread. Put it round any import inside a function.
+
+    A child that needs a module which another thread was importing would wait for that thread for ever.
+    """
+    if _thread.own_lock is None:
+        _thread.own_lock = awaited_by_forks()
+    return _thread.own_lock
+
+
+class _ThreadState(threading.local):
+    own_lock: "threading.RLock | None" = None
+    taken_for_fork: contextlib.ExitStack | None = None
+
+
+def _before_fork() -> None:
+    """Take every awaited lock. It holds none while it waits, so threads may nest them in any order."""
+    while True:
+        with contextlib.ExitStack() as taken:
+            taken.enter_context(_listing)
+            for lock in list(_awaited):
+                if not lock.acquire(blocking=False):
+                    break
+                taken.callback(lock.release)
+            else:
+                _thread.taken_for_fork = taken.pop_all()
+                return
+        with _logging_unlocked(), lock:
+            pass
+
+
+@contextlib.contextmanager
+def _logging_unlocked() -> Iterator[None]:
+    """`logging` may have taken its own lock for this fork already, and the thread that we wait for may need it."""
+    lock: Any = getattr(sys.modules.get("logging"), "_lock", None)
+    with contextlib.ExitStack() as afterwards:
+        with contextlib.suppress(AttributeError, RuntimeError):  # it is not imported, or this thread does not hold it
+            lock.release()
+            afterwards.callback(lock.acquire)
+        yield
+
+
+def _after_fork() -> None:
+    if _thread.taken_for_fork:
+        _thread.taken_for_fork.close()
+
+
+def _in_child() -> None:
+    _after_fork()
     for each in _renewed:
         each._lock = threading.RLock()
 
 
+_thread = _ThreadState()
+_listing = threading.RLock()  # so that no lock is made between a fork's taking them all and the fork itself
+_awaited: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _renewed: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew)
-
-# Both exist from the start, since one made while a fork waits would be released without having been taken.
-FIRST_USE, DISCOVERY = awaited_by_forks(), awaited_by_forks()
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -3,15 +3,18 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from gpucore.core import tracing
 from gpucore.core.driver import Handle, Queue
 from gpucore.core.dtypes import Array
+from gpucore.core.locking import cached_property
 from gpucore.core.pool import Lease
 from gpucore.core.streams import on_queue
+from gpucore.core.tracing import TO_DEVICE, TO_HOST
 
 if TYPE_CHECKING:
     from gpucore.core.buffer import Buffer
@@ -46,11 +49,13 @@ class Stager:
 
         leases = [buffer._span(offset, nbytes, "write") for buffer, offset, nbytes, _ in uploads]
         self._run(
+            TO_DEVICE,
+            sum(nbytes for _, _, nbytes, _ in uploads),
             [
                 partial(move, lease.block.handle, offset, fill, start, min(PIECE, nbytes - start))
                 for lease, (_, offset, nbytes, fill) in zip(leases, uploads, strict=True)
                 for start in range(0, nbytes, PIECE)
-            ]
+            ],
         )
 
     def download(self, lease: Lease, offset: int, out: Array) -> None:
@@ -59,13 +64,21 @@ class Stager:
             self.device.call(self.device.raw_read, lease.block.handle, offset + start, stage[: piece.size])
             np.copyto(piece, stage[: piece.size])
 
-        self._run([partial(move, start) for start in range(0, out.size, PIECE)])
+        self._run(TO_HOST, out.size, [partial(move, start) for start in range(0, out.size, PIECE)])
 
-    def _run(self, jobs: list[Job]) -> None:
-        self.device.call(self.device.raw_synchronize)  # the lanes' streams know nothing of earlier work
+    def _run(self, name: str, nbytes: int, jobs: list[Job]) -> None:
+        failures: list[BaseException] = []  # they may be the source's own, so they must not pass for the driver's
+        try:
+            tracing.copy_now(self.device, name, nbytes, self._share_out, jobs, failures)
+            if failures:
+                raise failures[0]
+        finally:
+            failures.clear()  # or a cycle through the traceback would keep the buffers
+
+    def _share_out(self, jobs: list[Job], failures: list[BaseException]) -> None:
+        self.device.raw_synchronize()  # the lanes' streams know nothing of earlier work
         lanes = max(1, min(len(jobs), os.cpu_count() or 1, MAX_LANES))
         waiting, ended = iter(jobs), threading.Semaphore(0)
-        failures: list[BaseException] = []
 
         def work(lane: int) -> None:
             try:
@@ -83,13 +96,10 @@ class Stager:
                     thread.start()
                 for _ in threads:
                     ended.acquire()  # an interrupted join would take a running thread for ended
-                if failures:
-                    raise failures[0]
             finally:
                 jobs.clear()  # after an interrupt, each lane stops at its next piece
                 for thread in filter(threading.Thread.is_alive, threads):
                     thread.join()
-                failures.clear()  # or a cycle through the traceback would keep the buffers
 
     def _work(self, lane: int, waiting: Iterator[Job]) -> None:
         device = self.device
@@ -97,7 +107,7 @@ class Stager:
             pinned = device.call(device.raw_staging, PIECE)
             self._lanes[lane] = device.call(device.raw_queue), np.empty(PIECE, np.uint8) if pinned is None else pinned
         queue, stage = self._lanes[lane]
-        with on_queue(device, queue):
+        with on_queue(device, queue), tracing.untimed():
             for job in waiting:
                 job(stage)
             device.call(device.raw_synchronize)

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
-from gpucore.core.driver import Queue
+from gpucore.core.driver import Mark, Queue
 from gpucore.core.errors import Error, InvalidArgument, NotInitialized
+from gpucore.core.sealed import Sealed
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
@@ -27,20 +28,31 @@ def on_queue(device: "Device", queue: Queue) -> Iterator[None]:
 class Event:
     """A point in a stream's work, from `device.event()` or `stream.event()`."""
 
+    __slots__ = ("__weakref__", "_device", "_mark")  # as strict as Sealed, and far quicker to make
+
     def __init__(self, device: "Device", timed: bool = False) -> None:
         device.refuse_recording("make an event")
-        self.device = device
-        self.mark = device.call(device.raw_mark, timed)
+        self._device = device
+        self._mark = device.call(device.raw_mark, timed)
+
+    @property
+    def device(self) -> "Device":
+        return self._device
+
+    @property
+    def mark(self) -> Mark:
+        """The backend's own event."""
+        return self._mark
 
     @property
     def done(self) -> bool:
-        return self.device.call(self.device.raw_passed, self.mark, False)
+        return self._device.call(self._device.raw_passed, self._mark, False)
 
     def synchronize(self) -> None:
-        self.device.call(self.device.raw_passed, self.mark, True)
+        self._device.call(self._device.raw_passed, self._mark, True)
 
 
-class Stream:
+class Stream(Sealed):
     """A queue of its own. Within `with stream:`, this thread's work on the device goes there.
 
     It starts after the work queued so far. On a device without Feature.STREAMS, all work simply runs in order.
@@ -97,7 +109,7 @@ def retire_streams(device: "Device") -> None:
             device.streams.pop(life, None)
 
 
-class Timer:
+class Timer(Sealed):
     """Measures the device's time for the work queued within `with device.timer() as timer:`."""
 
     def __init__(self, device: "Device") -> None:

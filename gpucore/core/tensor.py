@@ -3,15 +3,17 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, final
 
 import numpy as np
 
 from gpucore.core import dlpack
-from gpucore.core.buffer import Buffer
+from gpucore.core.buffer import Buffer, whole_number
+from gpucore.core.conversion import host_array
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
-from gpucore.core.errors import CopyFailed, DtypeMismatch, Error, FeatureNotSupported, InvalidArgument, ShapeMismatch
+from gpucore.core.errors import CopyFailed, DtypeMismatch, FeatureNotSupported, InvalidArgument, ShapeMismatch
 from gpucore.core.features import Feature
+from gpucore.core.fixed import Fixed
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
@@ -33,36 +35,50 @@ def shape_of(shape: int | Sequence[int]) -> Shape:
     return sizes
 
 
-def host_array(values: Any, dtype: DType | None) -> tuple[DType, Array]:
-    """`values` as a tensor of `dtype`, or of their own type, stores them."""
-    try:
-        array = np.asarray(values, dtype.storage if dtype and dtype.storage.name == dtype.name else None)
-        dtype = dtype or dtype_of(array.dtype)
-        return dtype, dtype.encode(array)
-    except Error:
-        raise
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise InvalidArgument(f"cannot make a tensor of this {type(values).__name__}: {error}") from error
+class _TensorFields:
+    __slots__ = ("buffer", "device", "dtype", "nbytes", "offset", "shape", "signature", "size")
+    buffer: Buffer
+    device: "Device"
+    dtype: DType
+    nbytes: int
+    offset: int
+    shape: Shape
+    signature: tuple[Shape, DType, int, "Device"]  # all that an op's dispatch may depend on
+    size: int
 
 
-class Tensor:
+def new_tensor(buffer: Buffer, shape: Shape, dtype: DType, offset: int = 0) -> "Tensor":
+    """`Tensor(...)`, for arguments that are known to be of these very types."""
+    size = math.prod(shape)
+    nbytes = size * dtype.itemsize if dtype.block == 1 else dtype.nbytes(shape)
+    if not 0 <= offset <= buffer.nbytes - nbytes:
+        raise ShapeMismatch(f"{dtype}{list(shape)} at offset {offset} does not fit in {buffer.nbytes} bytes")
+    misalignment = ((buffer.lease or buffer.hold()).block.address + offset) & 15
+    if misalignment and misalignment % dtype.storage.alignment:
+        raise InvalidArgument(f"{dtype} elements cannot start at offset {offset}")
+    tensor: Any = _TensorFields()
+    tensor.buffer = buffer
+    tensor.device = buffer.device
+    tensor.shape = shape
+    tensor.dtype = dtype
+    tensor.offset = offset
+    tensor.size = size
+    tensor.nbytes = nbytes
+    tensor.signature = shape, dtype, misalignment, buffer.device
+    tensor.__class__ = Tensor
+    return tensor  # type: ignore[no-any-return]
+
+
+@final
+class Tensor(_TensorFields, Fixed):
     """A contiguous array on a device. It is a typed handle: compute with ops and kernels, or share it by DLPack."""
 
-    __slots__ = ("buffer", "device", "dtype", "nbytes", "offset", "shape", "signature", "size")
+    __slots__ = ()
 
-    def __init__(self, buffer: Buffer, shape: Shape, dtype: TypeLike, offset: int = 0) -> None:
-        if type(shape) is not tuple or not isinstance(dtype, DType):
-            shape, dtype = shape_of(shape), dtype_of(dtype)
-        self.buffer, self.shape, self.dtype, self.offset = buffer, shape, dtype, offset
-        self.device: Device = buffer.device
-        self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize if dtype.block == 1 else dtype.nbytes(shape)
-        if not 0 <= offset <= buffer.nbytes - self.nbytes:
-            raise ShapeMismatch(f"{dtype}{list(shape)} at offset {offset} does not fit in {buffer.nbytes} bytes")
-        misalignment = (buffer.hold().block.address + offset) & 15
-        if misalignment % dtype.storage.itemsize:
-            raise InvalidArgument(f"{dtype} elements cannot start at offset {offset}")
-        self.signature = (shape, dtype, misalignment, self.device)  # all that an op's dispatch may depend on
+    def __new__(cls, buffer: Buffer, shape: int | Sequence[int], dtype: TypeLike, offset: int = 0) -> "Tensor":
+        if type(buffer) is not Buffer:
+            raise InvalidArgument(f"Tensor takes a Buffer, not {type(buffer).__name__}; for data, use device.asarray")
+        return new_tensor(buffer, shape_of(shape), dtype_of(dtype), whole_number(offset, "offset"))
 
     @property
     def ndim(self) -> int:
@@ -89,7 +105,7 @@ class Tensor:
             sizes[sizes.index(-1)] = self.size // known
         if -1 in sizes or math.prod(shape_of(sizes)) != self.size:
             raise ShapeMismatch(f"cannot reshape {self.shape} to {tuple(sizes)}")
-        return Tensor(self.buffer, shape_of(sizes), self.dtype, self.offset)
+        return new_tensor(self.buffer, shape_of(sizes), self.dtype, self.offset)
 
     def reinterpret(self, dtype: TypeLike, shape: int | Sequence[int] | None = None) -> "Tensor":
         """A view of the leading bytes as another type; flat, unless given a shape."""
@@ -97,7 +113,7 @@ class Tensor:
         shape = shape_of(self.nbytes // dtype.itemsize * dtype.block if shape is None else shape)
         if dtype.nbytes(shape) > self.nbytes:
             raise ShapeMismatch(f"{dtype}{list(shape)} is larger than {self!r}")
-        return Tensor(self.buffer, shape, dtype, self.offset)
+        return new_tensor(self.buffer, shape, dtype, self.offset)
 
     def __getitem__(self, rows: int | slice) -> "Tensor":
         """A view of one row, or of a run of rows."""
@@ -115,7 +131,7 @@ class Tensor:
             first, shape = chosen.start, (len(chosen), *rest)
         else:
             raise InvalidArgument("a tensor is contiguous, so its slices have no step")
-        return Tensor(self.buffer, shape, self.dtype, self.offset + self.dtype.nbytes((first, *rest)))
+        return new_tensor(self.buffer, shape, self.dtype, self.offset + self.dtype.nbytes((first, *rest)))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -181,7 +197,7 @@ class Tensor:
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if Feature.HOST_VIEW in self.device.features and self.dtype != "bfloat16":
+        if Feature.HOST_VIEW in self.device.features and not self.dtype.name.startswith(("bfloat16", "float8")):
             self.device.before_reading()
             self.device.call(self.device.raw_synchronize)
             return np.array(self.view(), dtype, copy=copy)
@@ -208,6 +224,9 @@ class Tensor:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return dlpack.cuda_interface(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.buffer, self.shape, self.dtype, self.offset)
 
     def __repr__(self) -> str:
         freed = "" if self.buffer.lease else ", freed"

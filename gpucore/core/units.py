@@ -2,10 +2,11 @@
 
 import operator
 import re
+from numbers import Integral
 
 from gpucore.core.errors import InvalidArgument
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
@@ -14,8 +15,9 @@ def parse_size(size: int | str) -> int:
         if match := _SIZE.fullmatch(size):
             number, prefix, binary = match.groups()
             power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-            return round(float(number) * int((1024 if binary else 1000) ** power))
-    elif hasattr(size, "__index__") and size >= 0:
+            if prefix or float(number).is_integer():  # a bare "0.9" was meant as a share, or has lost its unit
+                return round(float(number) * int((1024 if binary else 1000) ** power))
+    elif isinstance(size, Integral) and not isinstance(size, bool) and size >= 0:
         return operator.index(size)
     raise InvalidArgument(f'{size!r} is not a size; give a whole number of bytes, or text such as "8GiB"')
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from gpucore.core.locking import postponing_forks
 from gpucore.registry.contract import API_VERSION, Backend, Unavailable
 from gpucore.registry.picking import (
     backend,
@@ -46,6 +47,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "hookimpl":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gpucore.registry.hooks import hookimpl  # only plugins need it, and pluggy is slow to import
+    with postponing_forks():
+        from gpucore.registry.hooks import hookimpl  # only plugins need it, and pluggy is slow to import
 
     return hookimpl

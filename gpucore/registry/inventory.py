@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import attrs
 
-from gpucore.core.device import Device
+from gpucore.core.device import Device, put_in_use
 from gpucore.core.errors import NotInitialized, PluginError
 from gpucore.core.info import DeviceInfo
-from gpucore.core.locking import ForkSafeLock
+from gpucore.core.locking import awaited_by_forks
 from gpucore.registry.contract import Backend, Unavailable
 from gpucore.registry.plugins import FAILURES, describe
 from gpucore.registry.verdict import Verdict
@@ -23,7 +23,7 @@ class _Stock:
     opened: dict[int, Device] = attrs.Factory(dict)
 
 
-_lock = ForkSafeLock()
+_lock = awaited_by_forks()  # probing and opening import drivers, and start them
 _stocks: dict[str, _Stock] = {}
 
 
@@ -50,7 +50,7 @@ def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
                 device = backend.open(info)
                 if not isinstance(device, Device):
                     raise PluginError(f"open returned {device!r}, not a Device")
-                stock.opened[info.index] = device
+                stock.opened[info.index] = put_in_use(device)
             except FAILURES as error:
                 reason, fix = (error.reason, error.fix) if isinstance(error, Unavailable) else (describe(error), "")
                 failed = Verdict(backend.name, info, f"failed to open: {reason}", fix, faulty=info.kind != "cpu")

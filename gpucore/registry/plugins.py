@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 
 from gpucore.core.errors import Error, PluginError
-from gpucore.core.locking import DISCOVERY
+from gpucore.core.locking import awaited_by_forks
 from gpucore.registry.contract import API_VERSION, Backend
 
-GROUP = "gpucore.backends"
 NAME = re.compile(r"(?!auto$)[a-z]([a-z0-9_-]*[a-z0-9])?")
 FAILURES = (Exception, SystemExit)  # a plugin that calls sys.exit must not end the program
 
@@ -27,6 +26,7 @@ class Plugin:
     ops_registered: bool = False
 
 
+_lock = awaited_by_forks()
 _plugins: list[Plugin] = []
 _discovered = False
 
@@ -34,7 +34,7 @@ _discovered = False
 def plugins() -> list[Plugin]:
     """Every plugin, broken ones too."""
     global _discovered
-    with DISCOVERY:
+    with _lock:
         if not _discovered:
             _discovered = True  # a plugin may call back while it is imported
             try:
@@ -47,7 +47,7 @@ def plugins() -> list[Plugin]:
 
 
 def add(source: object) -> None:
-    with DISCOVERY:
+    with _lock:
         if all(plugin.source is not source for plugin in plugins()):
             plugin = _load(getattr(source, "__name__", type(source).__name__), lambda: source)
             if plugin.problem:
@@ -56,7 +56,7 @@ def add(source: object) -> None:
 
 
 def remove(source: object) -> list[Plugin]:
-    with DISCOVERY:
+    with _lock:
         removed = [plugin for plugin in plugins() if plugin.source is source]
         _plugins[:] = [plugin for plugin in _plugins if plugin.source is not source]
         return removed
@@ -64,7 +64,7 @@ def remove(source: object) -> list[Plugin]:
 
 def register_ops(table: object) -> None:
     """Offer the op table to each plugin that has not had it yet."""
-    with DISCOVERY:
+    with _lock:
         for plugin in plugins():
             if plugin.problem or plugin.ops_registered:
                 continue
@@ -84,15 +84,20 @@ def describe(error: BaseException) -> str:
 
 
 def _discover() -> None:
-    from importlib.metadata import entry_points
+    from gpucore.registry.installed import offers  # importlib.metadata is slow to import
 
-    found = [(point.dist.name if point.dist else point.module, point) for point in entry_points(group=GROUP)]
-    # The first to claim a name keeps it, so the order must not be the file system's.
-    for package, point in sorted(found, key=lambda pair: (pair[0] != "gpucore", pair[0], pair[1].name)):
-        plugin = _load(point.name.lower(), point.load)
-        if plugin.problem:
-            plugin.fix = f"upgrade {package}, or remove it: pip uninstall {package}"
-        _plugins.append(plugin)
+    for package, name, points, stale in offers():
+        failures = []
+        for point in dict.fromkeys(points):
+            plugin = _load(name.lower(), point.load)
+            if not plugin.problem:
+                _plugins.append(plugin)
+                break
+            failures.append(plugin)
+        else:
+            failures[0].fix = f"upgrade {package}, or remove it: pip uninstall {package}"
+            if not stale:
+                _plugins.append(failures[0])
 
 
 def _load(name: str, load: Callable[[], object]) -> Plugin:

@@ -52,8 +52,8 @@ def test_a_gpu_without_kernels_has_copies_but_no_reading_to_limit_it():
 
 
 def test_a_gpu_without_tensor_cores_is_limited_by_kernels(kernel_device, monkeypatch):
-    monkeypatch.setattr(kernel_device, "info", attrs.evolve(kernel_device.info, kind="discrete", units=1))
-    monkeypatch.setattr(kernel_device, "features", kernel_device.features - {"tensor_cores"})
+    monkeypatch.setitem(vars(kernel_device), "info", attrs.evolve(kernel_device.info, kind="discrete", units=1))
+    monkeypatch.setitem(vars(kernel_device), "features", kernel_device.features - {"tensor_cores"})
     assert limits.reading(kernel_device, 1 << 20) > 0  # each checks its own result
     assert limits.arithmetic(kernel_device, 1 << 20)[1] == "float32 in registers"
 

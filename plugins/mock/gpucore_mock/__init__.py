@@ -27,12 +27,21 @@ class MockBackend(Backend):
         self.specs: Sequence[Mapping[str, Any]] | None = None
 
     def probe(self) -> list[DeviceInfo]:
-        specs = json.loads(os.environ.get(VARIABLE) or "[]") if self.specs is None else self.specs
+        specs = _specs_from_environment() if self.specs is None else self.specs
         common = {**_DEFAULTS, "backend": self.name, "mock": True}
         return [DeviceInfo(**{**common, "index": index, **spec}) for index, spec in enumerate(specs)]
 
     def open(self, info: DeviceInfo) -> Device:
         return SimulatedDevice(info)
+
+
+def _specs_from_environment() -> Sequence[Mapping[str, Any]]:
+    text = os.environ.get(VARIABLE, "").strip() or "[]"
+    with contextlib.suppress(ValueError):
+        specs = json.loads(text)
+        if isinstance(specs, list) and all(isinstance(spec, dict) for spec in specs):
+            return specs
+    raise gpucore.InvalidArgument(f"{VARIABLE} is a JSON list with an object for each device, not {text!r}")
 
 
 _backend = MockBackend("mock")

@@ -1,7 +1,6 @@
 """A device in host memory that keeps its own books, fails on demand, and puts work off for as long as it may."""
 
 import itertools
-import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from gpucore import InvalidArgument
-from gpucore.plugin import Array, DeviceInfo, Feature, HostDevice, Step
+from gpucore.plugin import Array, DeviceInfo, Feature, HostDevice, Step, awaited_by_forks
 
 CALLS = ("allocate", "release", "write", "read", "copy", "fill", "synchronize")
 
@@ -43,7 +42,7 @@ class SimulatedDevice(HostDevice):
         self.unreleased = 0  # allocations less releases
         self._blocks: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._faults: dict[str, Iterator[Fault | None]] = {}
-        self._lock = threading.RLock()
+        self._lock = awaited_by_forks()
 
     @property
     def allocated(self) -> int:
