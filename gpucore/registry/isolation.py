@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_LONGEST_WAIT = 86_400  # seconds; the system's timeouts overflow at 24 days
+
 favourite: ContextVar[Backend | None] = ContextVar("favourite", default=None)  # preloaded during any wait for a child
 
 
@@ -33,7 +35,7 @@ def probe_timeout() -> float:
     text = os.environ.get("GPUCORE_PROBE_TIMEOUT", "").strip() or "15"
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
-            return float(text)
+            return min(float(text), _LONGEST_WAIT)
     raise InvalidArgument(f"GPUCORE_PROBE_TIMEOUT is a positive number of seconds, not {text!r}")
 
 

@@ -11,7 +11,7 @@ import attrs
 from gpucore.core.device import Device, active, forget_dispatch
 from gpucore.core.errors import DeviceNotFound, Error, MockDevice, PluginError, suggest
 from gpucore.core.info import DeviceInfo, Kind
-from gpucore.registry import inventory, plugins
+from gpucore.registry import environment, inventory, plugins
 from gpucore.registry.contract import Backend
 from gpucore.registry.request import VARIABLE, MinLevel, Request
 from gpucore.registry.verdict import Explanation, FallbackWarning, Verdict
@@ -37,6 +37,7 @@ def pick(
     `backend` reads "cuda", "cuda:1", "cuda,cpu" or "-opencl", and defaults to GPUCORE_BACKEND.
     `strict` refuses a mock, and refuses the CPU in place of a GPU that cannot be used unless the CPU was named.
     """
+    environment.check_names(_backends().values())
     request = _request(backend, require, min_level, min_memory)
     while True:
         verdicts = _judge(request, exhaustive=False, preload=True)
@@ -74,6 +75,7 @@ def explain(
     min_memory: int | str | None = None,
 ) -> Explanation:
     """A verdict on every candidate for the same call of `pick`. Opens nothing."""
+    environment.check_names(_backends().values())
     return _judge(_request(backend, require, min_level, min_memory), exhaustive=True)
 
 

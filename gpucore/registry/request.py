@@ -15,7 +15,7 @@ from gpucore.core.units import format_size, parse_size
 VARIABLE = "GPUCORE_BACKEND"
 MinLevel: TypeAlias = Level | Mapping[str, Level] | None
 
-_TERM = re.compile(r"(-?)\s*([^\s:]+)\s*(?::\s*([0-9]+))?")
+_TERM = re.compile(r"(-?)\s*([^\s:]+)\s*(?::\s*([0-9]{1,9}))?")
 
 
 @attrs.frozen
@@ -89,7 +89,7 @@ def _is_unset(choice: str) -> bool:
 def _parse_terms(choice: str, origin: str, known: Collection[str]) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
     named: list[Term] = []
     left_out: list[Term] = []
-    for word in filter(None, map(str.strip, choice.lower().split(","))):
+    for word in [*filter(None, map(str.strip, choice.lower().split(",")))] or [""]:
         if not (match := _TERM.fullmatch(word)):
             raise InvalidArgument(f'{origin} names no device; write "cuda", "cuda:1", "cuda,cpu" or "-opencl"')
         minus, name, index = match.groups()

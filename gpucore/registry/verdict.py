@@ -45,6 +45,8 @@ class Verdict:
 class Explanation(tuple[Verdict, ...]):
     """Every verdict, the usable ones first and best first."""
 
+    __slots__ = ()
+
     @property
     def picked(self) -> DeviceInfo | None:
         """The device that `pick` would return."""
