@@ -13,11 +13,13 @@ from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
 from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument, NotInitialized, suggest
 from gpucore.core.features import Feature
+from gpucore.core.locking import ForkSafeLock
+from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description, Normalize, describe
 from gpucore.embedding.fingerprint import Fingerprint
 from gpucore.embedding.loading import load_model
-from gpucore.embedding.runner import Runner
+from gpucore.embedding.runner import Runner, plan_runner
 from gpucore.embedding.splitting import Piece
 from gpucore.embedding.tokens import Tokenizer, batches
 from gpucore.formats.encoder import check_text
@@ -37,23 +39,25 @@ class Embeddings:
     truncated: Array  # whether the text was cut to the model's limit
 
 
-class Embedder:
-    """A text embedding model, warm on one device. Threads may share it; their calls take turns."""
+class _Calls(threading.local):
+    under_way = False
+
+
+class Embedder(Sealed):
+    """A text embedding model, warm on one device. Threads may share it; their calls take turns, a piece at a time."""
 
     def __init__(
         self, name: str, description: Description, device: Device, dtype: DType, batch_tokens: int | None
     ) -> None:
         self.name, self.device, self.dtype = name, device, dtype
-        self.max_tokens: int = description.max_tokens
-        self.prompts: Mapping[str, str] = description.prompts
         self.dimensions = min(description.dimensions, description.kept_dimensions or description.dimensions)
         self.normalized = description.head[-1:] == (Normalize(),) and self.dimensions == description.dimensions
-        self.load_seconds = 0.0
-        self._description = description
+        self._description, self._prompts, self._load_seconds = description, dict(description.prompts), 0.0
         self._tokenizer = Tokenizer(description)
-        self._lock, self._running = threading.RLock(), False
-        self._runner: Runner | None = Runner(load_model(description, device, dtype), batch_tokens)
-        self._fingerprint = Fingerprint(description, self._runner.model.stored, self._tokenizer.encoder)
+        self._changing, self._this_thread = ForkSafeLock(), _Calls()
+        model = load_model(description, device, dtype)
+        self._runner: Runner | None = plan_runner(model, batch_tokens, self.max_tokens)
+        self._fingerprint = Fingerprint(description, model.stored, self._tokenizer.encoder)
         self.check_residency()
         for words in (40, 4):  # a long pass and a short one may take different kernels
             self.embed(["warm " * words])
@@ -82,7 +86,7 @@ class Embedder:
         description = describe(Folder.of(model))
         with leaving_nothing(device):
             embedder = cls(str(model), description, device, dtype, batch_tokens)
-        embedder.load_seconds = time.perf_counter() - started
+        embedder._load_seconds = time.perf_counter() - started
         return embedder
 
     def encode(self, texts: str | Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None) -> Array:
@@ -105,28 +109,27 @@ class Embedder:
         texts, prompt = check_texts(texts), self._prompt(prompt, prompt_name)
         count = len(texts)
         result = Embeddings(np.empty((count, self.dimensions), np.float32), np.empty(count, int), np.empty(count, bool))
-        skip = 0 if self._description.pools_prompt else self._tokenizer.prompt_length(prompt)
-        runs, done = self._tokenizer.stream(texts, prompt), 0
-        with self._lock:
-            runner = self._open()
-            self.device.refuse_recording("embed texts")
-            if self._running:
-                raise InvalidArgument(f"{self.name} cannot embed from within its own progress callback")
-            try:
-                self._running = True
-                for tokens, vectors in runner.run(batches(runs, runner.max_tokens, runner.max_texts), skip):
-                    self._check_finite(vectors, done)
-                    rows = slice(done, done := done + len(vectors))
-                    result.vectors[rows] = vectors[:, : self.dimensions]
-                    result.tokens[rows], result.truncated[rows] = tokens.counts, tokens.truncated
-                    if progress:
-                        progress(len(vectors))
-            except BaseException:
-                self.device.drain()  # batches on their way still use the memory that the next call will
-                raise
-            finally:
-                self._running = False
-                runs.close()  # or the collector would join its threads later, perhaps from one of them
+        tokenizer, runner = self._tokenizer, self._open()  # in this order, a runner has room for the limit
+        self.device.refuse_recording("embed texts")
+        if self._this_thread.under_way:
+            raise InvalidArgument(f"{self.name} cannot embed from within its own progress callback")
+        skip = 0 if self._description.pools_prompt else tokenizer.prompt_length(prompt)
+        runs, done = tokenizer.stream(texts, prompt), 0
+        try:
+            self._this_thread.under_way = True
+            for tokens, vectors in runner.run(batches(runs, runner.max_tokens, runner.max_texts), skip):
+                self._check_finite(vectors, done)
+                rows = slice(done, done := done + len(vectors))
+                result.vectors[rows] = vectors[:, : self.dimensions]
+                result.tokens[rows], result.truncated[rows] = tokens.counts, tokens.truncated
+                if progress:
+                    progress(len(vectors))
+        except BaseException:
+            self.device.drain()  # batches on their way still use memory that closing would free
+            raise
+        finally:
+            self._this_thread.under_way = False
+            runs.close()  # or the collector would join its threads later, perhaps from one of them
         return result
 
     def split(self, text: str, *, prompt: str | None = None, prompt_name: str | None = None) -> list[Piece]:
@@ -137,9 +140,38 @@ class Embedder:
         return self._tokenizer.split(check_text(text), self._prompt(prompt, prompt_name))
 
     @property
+    def max_tokens(self) -> int:
+        """Where texts are cut, prompt and special tokens included. It can be set, up to the model's positions."""
+        return self._tokenizer.limit
+
+    @max_tokens.setter
+    def max_tokens(self, limit: int) -> None:
+        with self._changing:
+            tokenizer, runner = self._tokenizer.with_limit(limit), self._open()
+            if tokenizer.limit > runner.max_tokens:
+                with leaving_nothing(self.device):
+                    self._runner = Runner(runner.model, tokenizer.limit)
+            self._tokenizer = tokenizer
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The prompts that `prompt_name` chooses from. It can be changed or set."""
+        return self._prompts
+
+    @prompts.setter
+    def prompts(self, prompts: Mapping[str, str]) -> None:
+        if not isinstance(prompts, Mapping):
+            raise InvalidArgument(f"prompts must map names to texts, but is {type(prompts).__name__}")
+        self._prompts = {name: check_text(text, f"the prompt {name!r}") for name, text in prompts.items()}
+
+    @property
+    def load_seconds(self) -> float:
+        return self._load_seconds
+
+    @property
     def fingerprint(self) -> str:
         """Stands for the weights and the settings that decide the vectors, whatever the path, device or dtype."""
-        return self._fingerprint.at(self.max_tokens)
+        return self._fingerprint.at(self.max_tokens, self._prompt(None, None), self._prompts)
 
     @property
     def nbytes(self) -> int:
@@ -152,8 +184,8 @@ class Embedder:
             tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
-        """Free its memory. Dropping it does the same."""
-        with self._lock:
+        """Free its memory, once the calls under way have ended. Dropping it does the same."""
+        with self._changing:
             self._runner = None
 
     def __enter__(self) -> Self:
@@ -166,9 +198,9 @@ class Embedder:
         return f"<Embedder {self.name}, {self.dimensions} wide, {self.dtype} on {self.device.id}>"
 
     def _open(self) -> Runner:
-        if self._runner is None:
+        if (runner := self._runner) is None:
             raise NotInitialized(f"{self.name} was closed; load it again")
-        return self._runner
+        return runner
 
     def _weights(self) -> list[Tensor]:
         return [leaf for leaf in leaves(self._open().model) if isinstance(leaf, Tensor)]
@@ -176,13 +208,15 @@ class Embedder:
     def _prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:
             return check_text(prompt, "the prompt")
-        if name is not None and name not in self.prompts:
+        if name is None and not (name := self._description.default_prompt_name):
+            return ""
+        if name not in self.prompts:
             raise InvalidArgument(
                 suggest("prompt", str(name), self.prompts)
                 if self.prompts
                 else f"{self.name} has no named prompts; pass the text itself as prompt="
             )
-        return self._description.default_prompt if name is None else self.prompts[name]
+        return check_text(self.prompts[name], f"the prompt {name!r}")
 
     def _check_finite(self, vectors: Array, first: int) -> None:
         if not np.isfinite(vectors).all():

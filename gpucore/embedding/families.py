@@ -1,5 +1,7 @@
 """The encoder families. They compute nearly the same thing, and differ mostly in what they call it."""
 
+from collections.abc import Mapping
+
 import attrs
 
 
@@ -8,9 +10,13 @@ class Family:
     """The defaults are BERT's."""
 
     prefix: str  # before every tensor's name, if the model was saved with a task's head
+    tokenizer: str  # its class in transformers, unless the model's files name another
     token_types: bool = True
     counts_from_padding: bool = False
     relative_bias: str | None = None
+    fixed: Mapping[str, float] = attrs.field(
+        factory=dict, hash=False
+    )  # keys of config.json whose values transformers has built in
 
     # Keys of config.json.
     width: str = "hidden_size"
@@ -29,15 +35,15 @@ class Family:
     down_norm: str = "output.LayerNorm"
 
 
-_ROBERTA = Family(prefix="roberta.", counts_from_padding=True)
-
 FAMILIES = {  # by model_type
-    "bert": Family(prefix="bert."),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "camembert": _ROBERTA,
+    "bert": Family(prefix="bert.", tokenizer="BertTokenizer"),
+    "roberta": Family(prefix="roberta.", tokenizer="RobertaTokenizer", counts_from_padding=True),
+    "xlm-roberta": Family(prefix="roberta.", tokenizer="XLMRobertaTokenizer", counts_from_padding=True),
+    "camembert": Family(prefix="roberta.", tokenizer="CamembertTokenizer", counts_from_padding=True),
     "distilbert": Family(
         prefix="distilbert.",
+        tokenizer="BertTokenizer",
+        fixed={"layer_norm_eps": 1e-12},
         token_types=False,
         width="dim",
         inner_width="hidden_dim",
@@ -54,6 +60,8 @@ FAMILIES = {  # by model_type
     ),
     "mpnet": Family(
         prefix="mpnet.",
+        tokenizer="MPNetTokenizer",
+        fixed={"pad_token_id": 1},
         token_types=False,
         counts_from_padding=True,
         relative_bias="encoder.relative_attention_bias",

@@ -25,18 +25,19 @@ class Fingerprint:
         self._stamps = {path: _stamp(path) for path in {entry.path for entry in tensors.values()}}
         self._digest = b""
 
-    def at(self, max_tokens: int) -> str:
+    def at(self, max_tokens: int, default_prompt: str, prompts: Mapping[str, str]) -> str:
+        """With the settings that can change after loading."""
         self._digest = self._digest or self._compute()
-        return hashlib.sha256(self._digest + str(max_tokens).encode()).hexdigest()[:32]
+        settings = [max_tokens, default_prompt, sorted(item for item in prompts.items() if item[1])]
+        return hashlib.sha256(self._digest + json.dumps(settings).encode()).hexdigest()[:32]
 
     def _compute(self) -> bytes:
         about, encoder = self._description, self._encoder
         head = [step.activation if isinstance(step, Dense) else "normalize" for step in about.head]
         encoding = [about.heads, about.activation, about.epsilon, about.padding_id]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
-        prompts = [about.default_prompt, sorted(item for item in about.prompts.items() if item[1])]
         tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
-        digest = hashlib.sha256(json.dumps([encoding, pooling, prompts, tokens]).encode())
+        digest = hashlib.sha256(json.dumps([encoding, pooling, tokens]).encode())
         for entry in (self._tensors[name] for name in sorted(self._tensors)):
             for sums in _sums(entry):
                 digest.update(sums)

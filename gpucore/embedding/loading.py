@@ -11,6 +11,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, FileFormat, ShapeMismatch
 from gpucore.core.tensor import Shape, Tensor
 from gpucore.embedding.description import Dense, Description
+from gpucore.embedding.jobs import refuse_task_head
 from gpucore.embedding.model import Layer, Linear, Model
 from gpucore.formats.safetensors import Entry
 from gpucore.formats.weights import find_weights
@@ -81,6 +82,8 @@ def load_model(description: Description, device: Device, dtype: DType) -> Model:
     used: dict[str, Entry] = {}
     file = Checkpoint(description, description.within, device, used)
     family, width = description.family, description.width
+    if description.bare:
+        refuse_task_head(description.folder, file.entries)
     words = file.entry(_WORDS, description.words, width)
     # The least that it could take: the table as it is stored, and the layers at two bytes a weight.
     layers = description.layers * (4 * width + 2 * description.inner_width) * width * 2

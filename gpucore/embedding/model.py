@@ -70,16 +70,28 @@ class Model:
     head: tuple[Linear | Norm, ...]
     stored: dict[str, Entry]  # where in its files each tensor came from
 
-    def forward(self, batch: Batch, scratch: Scratch, out: Tensor) -> None:
-        """Queue the work that puts each text's vector in `out`."""
-        x, heads = scratch.x, self.description.heads
-        ops.embedding_sum(batch.ids, batch.positions, self.words, self.places, self.norm, self.dtype, out=x)
-        for layer in self.layers:
-            qkv = layer.qkv(x, out=scratch.qkv)
-            attended = ops.encoder_attention(qkv, batch.spans, heads, self.relative_bias, out=scratch.attended)
-            layer.mix(attended, residual=x, out=x)
-            layer.down(layer.up(x, out=scratch.inner), residual=x, out=x)
+    @property
+    def blocks(self) -> range:
+        """Each layer has two: attention, then feed-forward. Between them, only `Scratch.x` holds anything."""
+        return range(2 * len(self.layers))
 
+    def forward(self, batch: Batch, scratch: Scratch, out: Tensor, blocks: range) -> None:
+        """Queue the work of some of its blocks. The last puts each text's vector in `out`."""
+        x, heads = scratch.x, self.description.heads
+        if self.blocks[0] in blocks:
+            ops.embedding_sum(batch.ids, batch.positions, self.words, self.places, self.norm, self.dtype, out=x)
+        for block in blocks:
+            layer = self.layers[block // 2]
+            if block % 2 == 0:
+                qkv = layer.qkv(x, out=scratch.qkv)
+                attended = ops.encoder_attention(qkv, batch.spans, heads, self.relative_bias, out=scratch.attended)
+                layer.mix(attended, residual=x, out=x)
+            else:
+                layer.down(layer.up(x, out=scratch.inner), residual=x, out=x)
+        if self.blocks[-1] in blocks:
+            self._pool(x, batch, out)
+
+    def _pool(self, x: Tensor, batch: Batch, out: Tensor) -> None:
         vectors = ops.pool(x, batch.pooled, self.description.pooling, out=None if self.head else out)
         for step in self.head:
             target = out if step is self.head[-1] else None

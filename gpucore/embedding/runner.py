@@ -1,21 +1,24 @@
 """Runs batches through a model in fixed memory, replaying recorded passes and keeping the device fed."""
 
 import bisect
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import cycle
 from typing import NamedTuple, TypeVar
 
+import attrs
 import numpy as np
 
-from gpucore.core.driver import Step
 from gpucore.core.dtypes import Array
+from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
 from gpucore.core.graph import Graph
 from gpucore.core.streams import Event
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.model import Batch, Model, Scratch
+from gpucore.embedding.pace import Pace
 from gpucore.embedding.tokens import Tokens
+from gpucore.embedding.turns import Turns
 from gpucore.ops.encoder_attention import spans_of
 
 _CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache
@@ -23,6 +26,7 @@ _UNIT_BATCH = 128  # tokens for each of a GPU's multiprocessors, so that tiles s
 _SHORT = 8  # a batch has room for one text for each this many tokens
 _QUERY = 32  # tokens in a text whose latency matters
 _IN_FLIGHT = 4
+_SHORTAGE = (OutOfMemory, BudgetExceeded)
 
 Memory = TypeVar("Memory", Array, Tensor)
 
@@ -34,61 +38,159 @@ class _Slot(NamedTuple):
     vectors: Array
 
 
-class Runner:
-    """Not for several threads at once."""
+@attrs.define(eq=False)
+class _Pass:
+    """One batch's way through the model."""
 
-    def __init__(self, model: Model, batch_tokens: int | None) -> None:
+    tokens: Tokens
+    skip: int
+    blocks: range  # still to be queued
+    paused: Array | None = None  # its activations, while other calls have their turn
+    done: Event | None = None
+    pending: Array | None = None  # where in a slot its vectors will be
+    vectors: Array | None = None
+
+    def wait(self) -> Array:
+        """Safe across threads: the slot is used again only once `vectors` is set."""
+        if self.vectors is None:
+            assert self.done is not None and self.pending is not None
+            self.done.synchronize()
+            copied = self.pending.copy()
+            if self.vectors is None:
+                self.vectors = copied
+        return self.vectors
+
+
+def plan_runner(model: Model, batch_tokens: int | None, longest: int) -> "Runner":
+    """A runner for texts of up to `longest` tokens, with the largest batch up to the usual one that memory allows."""
+    if batch_tokens:
+        return Runner(model, max(batch_tokens, longest))
+    device, about = model.words.device, model.description
+    tokens = _CPU_BATCH if device.info.kind == "cpu" else _UNIT_BATCH * max(device.info.units, 16)
+    a_token = (2 * about.width + max(3 * about.width, about.inner_width)) * model.dtype.itemsize
+    room = device.memory().available
+    while tokens > longest:
+        if 8 * tokens * a_token <= room:  # the ops need scratch too, and other models may follow
+            with contextlib.suppress(*_SHORTAGE):
+                return Runner(model, tokens)
+        tokens //= 2
+    return Runner(model, longest)
+
+
+class Runner:
+    """Threads take turns, a piece at a time: a batch, or on a slow device some of a batch's blocks.
+
+    It holds all the memory that a full batch needs. Anything more only makes it faster, and is done without if short.
+    """
+
+    def __init__(self, model: Model, tokens: int) -> None:
         self.model, about = model, model.description
         self.device = device = model.words.device
-        self._widest = max(3 * about.width, about.inner_width)
-        self.max_tokens = tokens = max(batch_tokens or self._affordable(), about.max_tokens)
-        self.max_texts = _texts(tokens)
+        self.max_tokens, self.max_texts = tokens, _texts(tokens)
+        self.turns, self.pace = Turns(), Pace()
 
         self._inputs = device.empty(_input_size(tokens), np.int32, "token ids")
         self._vectors = device.empty((self.max_texts, about.dimensions), name="text vectors")
         self._x, self._attended = (device.empty((tokens, about.width), model.dtype, "activations") for _ in range(2))
-        self._wide = device.empty(tokens * self._widest, model.dtype, "activations")
-        self._slots = [
+        self._wide = device.empty(tokens * max(3 * about.width, about.inner_width), model.dtype, "activations")
+        self._slots = deque(
             _Slot(device.pinned(self._inputs.shape, np.int32), device.pinned(self._vectors.shape))
             for _ in range(_IN_FLIGHT)
-        ]
+        )
+        self._queued: deque[_Pass] = deque()  # of all threads, oldest first
+        self._stream = device.local.queue  # that the newest of them is on
         self._counting = np.arange(tokens, dtype=np.int32)
         self._alone = spans_of(np.ones(tokens, np.int32))  # each token that pads a batch is a text of its own
         self._on_cpu = device.info.kind == "cpu"
         self._sizes = _close_sizes(tokens) if self._on_cpu else _spread_sizes(tokens)
+        self._graphs: dict[int, Graph] = {}
+        self._graph(tokens)
         # A processor has too many sizes to record them all now, and records one for little more than running it.
-        self._graphs = {size: self._record(size) for size in self._sizes if size <= _QUERY or not self._on_cpu}
+        with contextlib.suppress(*_SHORTAGE):
+            for size in self._sizes:
+                if size <= _QUERY or not self._on_cpu:
+                    self._graph(size)
 
     def run(self, batches: Iterable[Tokens], skip: int) -> Iterator[tuple[Tokens, Array]]:
-        """Each batch with its vectors, which are good until the next. Pooling leaves out each text's first `skip`."""
-        flying: deque[tuple[Event, Tokens, Array]] = deque()
-        for slot, tokens in zip(cycle(self._slots), batches):
-            vectors = self._start(slot, tokens, skip)
-            flying.append((self.device.event(), tokens, vectors))
-            if len(flying) == _IN_FLIGHT:
-                yield _land(*flying.popleft())
-        for flight in flying:
-            yield _land(*flight)
+        """Each batch with its vectors. Pooling leaves out each text's first `skip` tokens."""
+        passes: deque[_Pass] = deque()
+        new = True
+        for tokens in batches:
+            passes.append(current := _Pass(tokens, skip, self.model.blocks))
+            while current.blocks:
+                self.turns.run(partial(self._take_turn, current), new=new)
+                new = False
+            while passes and passes[0].vectors is not None:
+                yield passes[0].tokens, passes.popleft().wait()
+        for each in passes:
+            yield each.tokens, each.wait()
 
-    def _start(self, slot: _Slot, tokens: Tokens, skip: int) -> Array:
-        texts, size = len(tokens.counts), self._recorded_size(tokens)
-        if size is None:
-            size, room = max(len(tokens.ids), 1), texts
-            work: Step = partial(self._forward, size, room)
-        else:
-            if size not in self._graphs:
-                self._graphs[size] = self._record(size)
-            room, work = _texts(size), self._graphs[size].replay
-        inputs, vectors = slot.inputs[: 4 * size + 2 * room], slot.vectors[:texts]
-        self._describe(tokens, skip, *_split(inputs, size))
+    def _take_turn(self, current: _Pass) -> None:
+        try:
+            if self._stream is not self.device.local.queue:  # all passes share one memory, so they must not overlap
+                self._wait_until(0)
+                self._stream = self.device.local.queue
+            self._wait_until(_IN_FLIGHT - 1)
+            slot = self._slots[0]
+            try:
+                self._queue(current, slot, self._recorded_size(current.tokens))
+            except _SHORTAGE:
+                self.device.synchronize()
+                size = min(size for size in self._graphs if size >= _least_size(current.tokens))
+                self._write(current, slot, size, _texts(size))
+                self._graphs[size].replay()
+                current.blocks = range(0)
+            if not current.blocks:
+                current.pending = slot.vectors[: len(current.tokens.counts)]
+                self._vectors.buffer.read(out=current.pending, wait=False)
+                current.done = self.device.event()
+                self._slots.rotate()
+                self._queued.append(current)
+                # What is queued holds up the next caller, so it too is kept to one piece.
+                self._wait_until(self.pace.batches_a_piece(len(current.tokens.ids), _IN_FLIGHT) - 1)
+        except BaseException:
+            self.device.drain()  # or work on its way would share memory with the next turn's
+            with contextlib.suppress(Error):
+                self._wait_until(0)
+            raise
+
+    def _wait_until(self, queued: int) -> None:
+        while len(self._queued) > queued:
+            self._queued[0].wait()
+            self._queued.popleft()
+
+    def _queue(self, current: _Pass, slot: _Slot, recorded: int | None) -> None:
+        """Queue the rest of a pass. If that is over a piece, stop after any piece at which others wait."""
+        size = recorded or max(len(current.tokens.ids), 1)
+        texts = _texts(size) if recorded else len(current.tokens.counts)
+        self._write(current, slot, size, texts)
+        whole = len(self.model.blocks)
+        if current.paused is not None:
+            self._x[:size].buffer.write(current.paused)
+        elif recorded and self.pace.blocks_a_piece(size, whole) == whole:
+            graph = self._graph(size)
+            with self.pace.timing(self.device, size):
+                graph.replay()
+            current.blocks = range(0)
+        while current.blocks:
+            piece = current.blocks[: self.pace.blocks_a_piece(size, whole)]
+            with self.pace.timing(self.device, size, len(piece) / whole):
+                self._forward(size, texts, piece)
+            current.blocks = current.blocks[len(piece) :]
+            if current.blocks:
+                self.device.event().synchronize()
+                if self.turns.waiting:
+                    current.paused = self._x[:size].numpy()
+                    return
+
+    def _write(self, current: _Pass, slot: _Slot, size: int, texts: int) -> None:
+        inputs = slot.inputs[: 4 * size + 2 * texts]
+        self._describe(current.tokens, current.skip, *_split(inputs, size))
         self._inputs.buffer.write(inputs, wait=False)
-        work()
-        self._vectors.buffer.read(out=vectors, wait=False)
-        return vectors
 
     def _recorded_size(self, tokens: Tokens) -> int | None:
         """The size to pad a batch to, or None to run it as it is."""
-        least = max(len(tokens.ids), _SHORT * (len(tokens.counts) - 1) + 1)
+        least = _least_size(tokens)
         # Many tiny texts need a size far above their tokens, which only a processor would notice.
         if least > self._sizes[-1] or (self._on_cpu and least > len(tokens.ids) + _SHORT):
             return None
@@ -110,26 +212,24 @@ class Runner:
             before = counted.cumsum() - counted
             positions[:count] = padding + (before - before[firsts] + 1) * counted
 
-    def _forward(self, size: int, texts: int) -> None:
+    def _forward(self, size: int, texts: int, blocks: range) -> None:
         about = self.model.description
         qkv, inner = (self._wide[: size * width].reshape(size, width) for width in (3 * about.width, about.inner_width))
         batch = Batch(*_split(self._inputs[: 4 * size + 2 * texts], size))
-        self.model.forward(batch, Scratch(self._x[:size], self._attended[:size], qkv, inner), self._vectors[:texts])
+        scratch = Scratch(self._x[:size], self._attended[:size], qkv, inner)
+        self.model.forward(batch, scratch, self._vectors[:texts], blocks)
 
-    def _record(self, size: int) -> Graph:
-        with self.device.record() as graph:
-            self._forward(size, _texts(size))
-        return graph
+    def _graph(self, size: int) -> Graph:
+        if size not in self._graphs:
+            with self.device.record() as graph:
+                self._forward(size, _texts(size), self.model.blocks)
+            self._graphs[size] = graph
+        return self._graphs[size]
 
-    def _affordable(self) -> int:
-        """The usual batch, halved until its activations take at most an eighth of the memory that is left."""
-        info = self.device.info
-        tokens = _CPU_BATCH if info.kind == "cpu" else _UNIT_BATCH * max(info.units, 16)
-        a_token = (2 * self.model.description.width + self._widest) * self.model.dtype.itemsize
-        available = self.device.memory().available
-        while tokens > 1 and 8 * tokens * a_token > available:
-            tokens //= 2
-        return tokens
+
+def _least_size(tokens: Tokens) -> int:
+    """Of a recorded pass that has room for a batch's tokens and its texts."""
+    return max(len(tokens.ids), _SHORT * (len(tokens.counts) - 1) + 1)
 
 
 def _close_sizes(most: int) -> list[int]:
@@ -155,8 +255,3 @@ def _split(inputs: Memory, size: int) -> tuple[Memory, Memory, Memory, Memory]:
     """The parts of a `Batch` of `size` tokens, which travel as one array."""
     pairs = inputs[2 * size :].reshape(-1, 2)
     return inputs[:size], inputs[size : 2 * size], pairs[:size], pairs[size:]
-
-
-def _land(done: Event, tokens: Tokens, vectors: Array) -> tuple[Tokens, Array]:
-    done.synchronize()
-    return tokens, vectors

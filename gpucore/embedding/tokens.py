@@ -36,9 +36,8 @@ class Tokenizer:
     def __init__(self, description: Description) -> None:
         path = description.folder.file(posixpath.join(description.within, "tokenizer.json"))
         self.limit, self._most = description.max_tokens, description.most_tokens
-        self._lower_case = description.lower_case
         # One more token tells a cut text from one that just fits.
-        self.encoder = Encoder.from_file(path, self._most + 1, description.tokenizer_changes)
+        self.encoder = Encoder.from_file(path, self._most + 1, description.tokenizer.edit)
         if (size := self.encoder.vocabulary_size) > description.words:
             raise ShapeMismatch(f"{path} has {size} tokens, but the model has embeddings for {description.words}")
         bare, word = self.encoder.encode(""), self.encoder.encode("a")
@@ -62,8 +61,6 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], prompt: str) -> Tokens:
         if prompt:
             texts = [prompt + text for text in texts]
-        if self._lower_case:
-            texts = [text.lower() for text in texts]
         if max(map(len, texts)) > _AMPLE * self.limit or sum(map(len, texts)) > _CHARACTERS:
             pieces = map(self.encoder.encode_packed, grouped(map(self._opening, texts), len(texts), _CHARACTERS))
             ids, counts = map(np.concatenate, zip(*pieces, strict=True))

@@ -3,14 +3,14 @@
 import array
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import FileFormat, InvalidArgument
+from gpucore.core.errors import Error, FileFormat, InvalidArgument
 from gpucore.formats.files import map_file, require
 
 
@@ -34,18 +34,19 @@ class Encoder:
 
     @classmethod
     def from_file(
-        cls, path: Path, max_length: int | None = None, changes: Mapping[str, Mapping[str, Any]] | None = None
+        cls, path: Path, max_length: int | None = None, edit: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     ) -> Self:
         """Load a tokenizer.json. Whatever it says, texts are cut to `max_length` ids, special ones included.
 
-        `changes` has new settings for its steps, by their type.
+        `edit` is given the file's sections, and returns those to replace.
         """
         library, data = require("tokenizers"), map_file(path)
         with _blaming(path):
             text = data[:].decode("utf-8-sig")
-            if changes and any(f'"{kind}"' in text for kind in changes):  # spares most large files a second parse
-                steps = json.loads(text, object_hook=lambda step: {**step, **changes.get(str(step.get("type")), {})})
-                text = json.dumps(steps)
+            if edit:
+                sections = json.loads(text)
+                if (edited := sections | edit(sections)) != sections:
+                    text = json.dumps(edited)
             tokenizer = library.Tokenizer.from_str(text)
             if _is_1x():
                 tokenizer.padding = None
@@ -119,7 +120,7 @@ def _is_1x() -> bool:
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, MemoryError):
+    except (KeyboardInterrupt, SystemExit, MemoryError, Error):
         raise
     except BaseException as error:  # the library raises plain Exception, and its panics are not even that
         raise FileFormat(f"the tokenizer in {path} cannot be loaded: {error}") from error

@@ -40,10 +40,15 @@ def require(module: str, extra: str = "models") -> ModuleType:
 class Folder:
     """Where a model's files are: a directory, or a hub repository whose files are fetched one by one.
 
-    Hub files that are in the cache, or known there to be absent, cost no request.
+    Hub files all come from one commit. Those that are in the cache, or known there to be absent, cost no request.
     """
 
     location: Path | str  # a str is a repository, "owner/name"
+    _snapshot: "_Snapshot | None" = attrs.field(init=False, eq=False, repr=False)
+
+    @_snapshot.default
+    def _unopened(self) -> "_Snapshot | None":
+        return _Snapshot(self.location) if isinstance(self.location, str) else None
 
     @classmethod
     def of(cls, name: PathLike) -> Self:
@@ -55,13 +60,17 @@ class Folder:
             return cls(name)
         raise FileFormat(f'{name} is neither a folder nor a hub name such as "owner/model"')
 
-    def find(self, name: str) -> Path | None:
-        """The file `name`, relative to this folder, or None if there is none."""
+    def find(self, name: str, *, rare: bool = False) -> Path | None:
+        """The file `name`, relative to this folder, or None if there is none.
+
+        A `rare` file is one that a cached model loads without while the hub is out of reach.
+        """
         if Path(name).anchor or ".." in Path(name).parts:
             raise FileFormat(f"{self} names the file {name!r}, which lies outside it")
-        if isinstance(self.location, str):
-            return _hub_file(self.location, name)
-        return self.location / name if os.path.lexists(self.location / name) else None
+        if self._snapshot:
+            return self._snapshot.find(name, rare)
+        path = Path(self.location, name)
+        return path if os.path.lexists(path) else None
 
     def file(self, name: str) -> Path:
         """The file `name`, which must exist."""
@@ -139,30 +148,97 @@ def read_json(path: Path) -> Any:
         raise FileFormat(f"{path} is not valid JSON: {error}") from error
 
 
-def _hub_file(repo: str, name: str) -> Path | None:
-    # The cache's layout is documented. Looking there ourselves saves importing an HTTP client at every start.
-    cache = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    main = cache / "refs" / "main"
-    commit = main.read_text().strip() if main.is_file() else ""
-    snapshot, absent = cache / "snapshots" / commit, cache / ".no_exist" / commit / name
-    if commit and (snapshot / name).is_file():
-        return snapshot / name
-    if commit and absent.is_file():
-        return None
+class _Snapshot:
+    """One commit of a hub repository: the cached one if that has the first file asked for, else the newest."""
 
-    hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
-    try:
-        return Path(hub.hf_hub_download(repo, name))
-    except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
+    def __init__(self, repo: str) -> None:
+        self._repo, self._commit = repo, ""
+        self._witness = ""  # a file that the commit has, until the hub has shown that it still serves that commit
+        self._unreachable = False
+
+    @property
+    def _cache(self) -> Path:
+        # The cache's layout is documented. Looking there ourselves saves importing an HTTP client at every start.
+        return Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{self._repo.replace('/', '--')}")
+
+    def find(self, name: str, rare: bool) -> Path | None:
+        if commit := self._commit or self._cached_main():
+            if (path := self._cache / "snapshots" / commit / name).is_file():
+                if not self._commit:
+                    self._commit, self._witness = commit, name
+                return path
+            if (self._cache / ".no_exist" / commit / name).is_file():
+                self._commit = commit
+                return None
+        if rare and self._unreachable:
+            return None
+        try:
+            return self._fetch(name, rare)
+        except FileFormat:
+            if not (rare and self._witness):
+                raise
+            self._unreachable = True
+            return None
+
+    def _cached_main(self) -> str:
+        main = self._cache / "refs" / "main"
+        return main.read_text().strip() if main.is_file() else ""
+
+    def _fetch(self, name: str, rare: bool) -> Path | None:
+        hub = require("huggingface_hub")
+        try:
+            if rare:
+                self._ask(name)
+            path = Path(hub.hf_hub_download(self._repo, name, revision=self._commit or None))
+        except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
+            self._check_absent(name, error)
+            return None
+        commit = path.parents[len(Path(name).parts) - 1].name
+        if self._commit not in ("", commit):
+            raise self._outdated()
+        self._commit, self._witness = commit, ""
+        return path
+
+    def _ask(self, name: str) -> None:
+        """Raise unless the hub has the file. Unlike a download, this fails at once without a network."""
+        hub = require("huggingface_hub")
+        hub.get_hf_file_metadata(hub.hf_hub_url(self._repo, name, revision=self._commit or None))
+
+    def _check_absent(self, name: str, error: Exception) -> None:
+        """Raise, unless the failure to fetch a file means that there is none."""
+        errors = require("huggingface_hub.errors")
         # A mirror's plain 404 comes wrapped as a failure to connect.
         reply = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(reply, "response", None), "status_code", None)
+        if isinstance(reply, errors.RevisionNotFoundError) and self._commit:
+            raise self._outdated() from error
         if status == 404 and not isinstance(reply, errors.RepositoryNotFoundError):
-            if commit:  # the library notes this for the hub itself, but not for a mirror
-                with contextlib.suppress(OSError):
-                    absent.parent.mkdir(parents=True, exist_ok=True)
-                    absent.touch()
-            return None
-        if commit and (snapshot / ".gitattributes").is_file() and isinstance(error, errors.LocalEntryNotFoundError):
-            return None  # offline, with the whole repository in the cache: nothing else fetches that file
-        raise FileFormat(f"{repo} is not on disk, and fetching its {name} from the hub failed: {error}") from error
+            self._note_absent(name)
+            return
+        commit = self._commit or self._cached_main()
+        # Nothing but a download of the whole repository fetches .gitattributes.
+        whole = commit and (self._cache / "snapshots" / commit / ".gitattributes").is_file()
+        if whole and isinstance(error, errors.LocalEntryNotFoundError):
+            self._commit, self._unreachable = commit, True
+            return
+        failed = f"{self._repo} is not on disk, and fetching its {name} from the hub failed"
+        raise FileFormat(f"{failed}: {error}") from error
+
+    def _note_absent(self, name: str) -> None:
+        """The library does this for the hub itself, but not for a mirror."""
+        if self._witness:  # a mirror answers 404 too for a commit that it no longer has
+            try:
+                self._ask(self._witness)
+            except Exception as error:
+                raise self._outdated() from error
+            self._witness = ""
+        if commit := self._commit or self._cached_main():
+            with contextlib.suppress(OSError):
+                (note := self._cache / ".no_exist" / commit / name).parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+
+    def _outdated(self) -> FileFormat:
+        return FileFormat(
+            f"only part of {self._repo} is in the cache, from commit {self._commit}, which the hub no longer serves; "
+            f"delete {self._cache} to fetch the newest"
+        )

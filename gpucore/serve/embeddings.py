@@ -1,18 +1,26 @@
-"""/v1/embeddings. Requests that arrive while the model is busy run together as its next call."""
+"""/v1/embeddings. Requests of like size that arrive while the model is busy run together as its next call."""
 
 import asyncio
 import base64
+import bisect
+import threading
 from concurrent.futures import CancelledError
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from gpucore.core.errors import FeatureNotSupported, InferenceFailed, InvalidArgument
 from gpucore.embedding import Embedder, Embeddings
 from gpucore.serve.bodies import EmbeddingBody
 from gpucore.serve.exchange import Exchange
+from gpucore.serve.metrics import Metrics
 from gpucore.serve.responses import Failure, Json
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
+from gpucore.serve.settings import Settings
 
 _FULL_CALL = 2048  # texts; no more requests join a call that has so many
+# Requests of up to so many texts, and those of more, each have a queue and a thread. The model gives the threads turns,
+# so no request waits for the whole of a far larger one.
+_LANES = (1, 8, 64, 512)
 
 
 class _Job(NamedTuple):
@@ -21,6 +29,10 @@ class _Job(NamedTuple):
 
 
 class EmbeddingService(Service[Embedder, _Job]):
+    def __init__(self, model: Embedder, settings: Settings, metrics: Metrics) -> None:
+        super().__init__(model, settings, metrics)
+        self._lanes: list[SimpleQueue[_Job | None]] = [self.inbox, *(SimpleQueue() for _ in _LANES)]
+
     def warm(self) -> None:
         """Loading has run single texts. A batch may take other kernels."""
         self.model.embed(["warm " * 40] * (4 if self.model.device.info.kind == "cpu" else 512))
@@ -36,7 +48,8 @@ class EmbeddingService(Service[Embedder, _Job]):
         truncate = self.settings.truncate if body.truncate is None else body.truncate
         if not truncate:
             self._refuse_long([len(text) > longest for text in texts], f"{longest:,} characters")
-        self.inbox.put(job := _Job([text[:longest] for text in texts], asyncio.Future()))
+        job = _Job([text[:longest] for text in texts], asyncio.Future())
+        self._lanes[bisect.bisect_left(_LANES, len(texts))].put(job)
         result = await job.result
         if not truncate:
             self._refuse_long(result.truncated.tolist(), f"{model.max_tokens} tokens")
@@ -56,11 +69,22 @@ class EmbeddingService(Service[Embedder, _Job]):
             raise Failure(400, InvalidArgument(f"{cause}; {fix}"), "input")
 
     def work(self) -> None:
+        others, name = self._lanes[1:], threading.current_thread().name
+        threads = [threading.Thread(target=self._serve, args=(lane,), name=name, daemon=True) for lane in others]
+        for thread in threads:
+            thread.start()
+        self._serve(self.inbox)
+        for lane in others:
+            lane.put(None)
+        for thread in threads:
+            thread.join()
+
+    def _serve(self, lane: SimpleQueue[_Job | None]) -> None:
         jobs: list[_Job] = []
-        while job := self.inbox.get():
+        while job := lane.get():
             if not job.result.cancelled():
                 jobs.append(job)
-            if jobs and (self.inbox.empty() or sum(len(job.texts) for job in jobs) >= _FULL_CALL):
+            if jobs and (lane.empty() or sum(len(job.texts) for job in jobs) >= _FULL_CALL):
                 self._run(jobs)
                 jobs = []
 

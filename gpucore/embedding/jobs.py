@@ -1,0 +1,55 @@
+"""Telling a checkpoint that was made for another job. Its encoder would run, and give vectors that mean little."""
+
+import re
+from collections.abc import Iterable
+
+from gpucore.core.errors import UnsupportedModel
+from gpucore.formats.files import Folder
+
+_SCORER = "a reranker or classifier; run it with sentence-transformers' CrossEncoder or a text-classification pipeline"
+_TAGGER = "a token tagger; run it with transformers' token-classification pipeline"
+_READER = "a question-answering model; run it with transformers' AutoModelForQuestionAnswering"
+_WRITER = "a text generator; run it with transformers, or as a GGUF file with gpucore.llm.LLM"
+_SPARSE = "a sparse encoder; run it with sentence-transformers' SparseEncoder"
+_COLBERT = (
+    "a ColBERT-style encoder, with a vector for each token; run it with sentence-transformers' MultiVectorEncoder"
+)
+
+_MODEL_TYPES = {"CrossEncoder": _SCORER, "SparseEncoder": _SPARSE, "ColBERT": _COLBERT, "MultiVectorEncoder": _COLBERT}
+_MODULES = {r"cross_encoder": _SCORER, r"Splade|Sparse|MLMTransformer": _SPARSE, r"^pylate\.|multi_vector": _COLBERT}
+_ENCODERS = {r"(?i)colbert": _COLBERT, r"(?i)splade|sparse": _SPARSE}
+_HEADS = {
+    r"SequenceClassification|MultipleChoice|NextSentencePrediction": _SCORER,
+    r"TokenClassification": _TAGGER,
+    r"QuestionAnswering": _READER,
+    r"CausalLM|LMHeadModel|ConditionalGeneration": _WRITER,
+}
+_HEAD_TENSORS = {r"^(classifier|score)\.": _SCORER, r"^qa_outputs\.": _READER, r"^linear\.weight$": _COLBERT}
+
+
+def refuse_model_type(folder: Folder, model_type: str) -> None:
+    if model_type != "SentenceTransformer":
+        _refuse(folder, "the model_type", [model_type], _MODEL_TYPES | {"": "no SentenceTransformer"})
+
+
+def refuse_modules(folder: Folder, types: Iterable[str]) -> None:
+    _refuse(folder, "the module", types, _MODULES)
+
+
+def refuse_architecture(folder: Folder, architectures: Iterable[object], bare: bool) -> None:
+    """A modules.json that pools an encoder says that it is meant for embedding, whatever head it was saved with."""
+    _refuse(folder, "the architecture", map(str, architectures), _ENCODERS | _HEADS if bare else _ENCODERS)
+
+
+def refuse_task_head(folder: Folder, tensors: Iterable[str]) -> None:
+    _refuse(folder, "the tensor", tensors, _HEAD_TENSORS)
+
+
+def _refuse(folder: Folder, what: str, names: Iterable[str], jobs: dict[str, str]) -> None:
+    for name in names:
+        for pattern, job in jobs.items():
+            if re.search(pattern, name):
+                raise UnsupportedModel(
+                    f"{folder} has {what} {name}, so it is {job}. "
+                    "To embed texts, use an embedding model such as sentence-transformers/all-MiniLM-L6-v2"
+                )
