@@ -4,15 +4,17 @@
 #define MAX_RUNS 32
 
 // Norms and turns each head, by `group` threads: queries go to `queries`, scaled, and keys and values to the cache.
-KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, GLOBAL const int* positions,
-                        GLOBAL const int* tables, int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads,
-                        int kv_heads, int size, GLOBAL const float* frequencies, int interleaved, float magnitude,
-                        float scale, OPTIONAL GLOBAL const float* q_norm, float q_epsilon,
-                        OPTIONAL GLOBAL const float* k_norm, float k_epsilon, GLOBAL float* queries, int group) {
+KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, int cache_pages,
+                        GLOBAL const int* positions, GLOBAL const int* tables, int sequences, int pages,
+                        OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
+                        GLOBAL const float* frequencies, int interleaved, float magnitude, float scale,
+                        OPTIONAL GLOBAL const float* q_norm, float q_epsilon, OPTIONAL GLOBAL const float* k_norm,
+                        float k_epsilon, GLOBAL float* queries, int group) {
     SHARED float scratch[256];
     int64_t index = thread_index() / group;
     int token = index / (heads + 2 * kv_heads), head = index % (heads + 2 * kv_heads), lane = threadIdx.x % group;
-    int position = token < tokens ? positions[token] : -1, is_query = head < heads, is_value = head >= heads + kv_heads;
+    Place place = place_of(min(token, tokens - 1), cache_pages, positions, tables, sequences, pages, starts);
+    int position = token < tokens ? place.position : -1, is_query = head < heads, is_value = head >= heads + kv_heads;
     GLOBAL const float *x = qkv + index * size, *norm = is_query ? q_norm : k_norm;
 
     float squares = 0;
@@ -23,8 +25,7 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
     if (position < 0) return;
     float gain = magnitude * (norm ? rsqrtf(squares / size + (is_query ? q_epsilon : k_epsilon)) : 1);
     int64_t slot = ((int64_t)token * heads + head) * size;
-    if (!is_query)
-        slot = slot_of(table_of(token, tables, pages, starts), position, (head - heads) % kv_heads, kv_heads, size);
+    if (!is_query) slot = slot_of(place, position, (head - heads) % kv_heads, kv_heads, size);
 
     for (int pair = lane; pair < size / 2; pair += group) {
         int i = interleaved ? 2 * pair : pair, j = interleaved ? i + 1 : i + size / 2;
@@ -43,14 +44,14 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
 
 // For a CPU: a thread takes one query through all its keys.
 KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, GLOBAL const half* values,
-                         GLOBAL const int* positions, GLOBAL const int* tables, int pages,
-                         OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size, int window,
-                         int ragged, GLOBAL float* out) {
+                         int cache_pages, GLOBAL const int* positions, GLOBAL const int* tables, int sequences,
+                         int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
+                         int window, int ragged, GLOBAL float* out) {
     int64_t index = thread_index();
     int token = index / heads, kv_head = index % heads / (heads / kv_heads), runs = (size + RUN - 1) / RUN;
     if (token >= tokens) return;
-    int position = positions[token];
-    GLOBAL const int* table = position < 0 ? tables : table_of(token, tables, pages, starts);
+    Place place = place_of(token, cache_pages, positions, tables, sequences, pages, starts);
+    int position = place.position;
 
     Run query[MAX_RUNS], mixed[MAX_RUNS];
     for (int r = 0; r < runs; r++) {
@@ -59,7 +60,7 @@ KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, G
     }
     float best = -INFINITY, total = position < 0;
     for (int seen = first_seen(position, window); seen <= position; seen++) {
-        int64_t slot = slot_of(table, seen, kv_head, kv_heads, size);
+        int64_t slot = slot_of(place, seen, kv_head, kv_heads, size);
         Sum sum = no_sum();
         for (int r = 0; r < runs; r++)
             sum = add_products(sum, query[r], run_at(F16, (Bytes)(keys + slot), r * RUN, size, ragged));

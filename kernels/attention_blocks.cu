@@ -10,18 +10,20 @@
 #define LANES (TILE / RUNS)
 
 KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const half* keys,
-                                              GLOBAL const half* values, GLOBAL const int* positions,
-                                              GLOBAL const int* tables, int pages, OPTIONAL GLOBAL const int* starts,
-                                              int kv_heads, int window, GLOBAL float* out) {
+                                              GLOBAL const half* values, int cache_pages, GLOBAL const int* positions,
+                                              GLOBAL const int* tables, int sequences, int pages,
+                                              OPTIONAL GLOBAL const int* starts, int kv_heads, int window,
+                                              GLOBAL float* out) {
     SHARED float query[HEADS][RUNS * RUN];
     SHARED float weights[HEADS][TILE];
     SHARED float lanes[LANES][RUNS * RUN];
     SHARED float scratch[TILE];
-    int token = gridDim.x - 1 - blockIdx.x, position = positions[token]; // the longest first
+    int token = gridDim.x - 1 - blockIdx.x; // the longest first
+    Place place = place_of(token, cache_pages, positions, tables, sequences, pages, starts);
+    int position = place.position;
     int heads = gridDim.y * HEADS, kv_head = blockIdx.y * HEADS / (heads / kv_heads), splits = gridDim.z;
     int me = threadIdx.x, run = me % RUNS, lane = me / RUNS;
     int64_t index = (int64_t)token * heads + blockIdx.y * HEADS;
-    GLOBAL const int* table = position < 0 ? tables : table_of(token, tables, pages, starts);
 
     Run mixed[HEADS];
     float best[HEADS], total[HEADS];
@@ -35,7 +37,7 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
     for (int start = first_seen(position, window) + blockIdx.z * TILE; start <= position; start += splits * TILE) {
         __syncthreads();
         int count = min(TILE, position + 1 - start);
-        Bytes key = (Bytes)(keys + slot_of(table, start + min(me, count - 1), kv_head, kv_heads, SIZE));
+        Bytes key = (Bytes)(keys + slot_of(place, start + min(me, count - 1), kv_head, kv_heads, SIZE));
         Sum scores[HEADS];
 #pragma unroll
         for (int h = 0; h < HEADS; h++) scores[h] = no_sum();
@@ -63,7 +65,7 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
             Run some[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                int64_t slot = slot_of(table, start + min(first + i * LANES, count - 1), kv_head, kv_heads, SIZE);
+                int64_t slot = slot_of(place, start + min(first + i * LANES, count - 1), kv_head, kv_heads, SIZE);
                 some[i] = run_at(F16, (Bytes)(values + slot), run * RUN, SIZE, RAGGED);
             }
 #pragma unroll

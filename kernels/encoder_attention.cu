@@ -24,8 +24,8 @@ KERNEL void encoder_attention(GLOBAL const T* RESTRICT qkv, GLOBAL const int* sp
 #pragma unroll
     for (int i = 0; i < QUADS; i++) query[i] = load_quad(qkv, 3 * width * token + head * HEAD, i);
 
-    int end = min(spans[2 * token + 1], tokens);
-    for (int other = max(spans[2 * token], 0); other < end; other++) {
+    int end = min(max(spans[2 * token + 1], token + 1), tokens);
+    for (int other = min(max(spans[2 * token], 0), token); other < end; other++) {
         int64_t key = 3 * width * other + width + head * HEAD;
         float4 dots = make_float4(0, 0, 0, 0);
 #pragma unroll

@@ -1,6 +1,7 @@
 // Chooses each sequence's next token, with a block for each. gpucore/ops/sample.py defines the result.
 // A token's depth is how far its score lies below the best. Every filter is a limit on that, found without sorting.
 // variants: ALONE=0
+#include "sampling.cuh"
 
 #if ALONE // a block is one thread, so a CPU's compiler is spared barriers within loops
 #undef __syncthreads
@@ -40,12 +41,6 @@ DEVICE float penalised(Row row, int i, float logit) {
 }
 DEVICE float depth_of(Row row, int i, float logit) {
     return fabsf((penalised(row, i, logit) - row.best) / row.temperature);
-}
-
-DEVICE uint mixed(uint bits) {
-    bits = (bits ^ bits >> 16) * 0x85ebca6bu;
-    bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
-    return bits ^ bits >> 16;
 }
 
 // The lowest id among the threads' candidates with the highest value.
@@ -102,13 +97,14 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     int token = INT_MAX, broken = 0;
     EACH_TOKEN(i) {
         float logit = LOGIT, lesser = expf(-fabsf(logit - top)), score = penalised(row, i, logit);
-        broken |= !(fabsf(logit) <= FLT_MAX);
+        broken |= !is_finite(logit);
         mass = logit > top ? mass * lesser + 1 : mass + lesser, top = fmaxf(top, logit);
         if (score > best || token == INT_MAX) best = score, token = i;
     }
-    broken = block_max(broken, ints);
+    broken = block_max(broken, ints) | !is_finite(block_max(best, floats));
+    broken |= !options_hold(row.temperature, top_k, top_p, min_p, row.penalty);
     if (broken || position < 0) {
-        for (int i = threadIdx.x; i <= alternatives; i += blockDim.x) ids[i] = -broken, logprobs[i] = 0;
+        for (int i = threadIdx.x; i <= alternatives; i += blockDim.x) ids[i] = position < 0 ? 0 : -1, logprobs[i] = 0;
         return;
     }
     float peak = block_max(top, floats), log_mass = logf(block_sum(mass * expf(top - peak), floats));
@@ -117,12 +113,12 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     if (row.temperature > 0) {
         row.best = penalised(row, token, row.logits[token]);
         float limit = FLT_MAX;
-        if (top_k > 0 && top_k < vocabulary) limit = depth_weighing(row, limit, 0, (uint)top_k, bins, sums);
+        if (top_k >= 1 && top_k < vocabulary) limit = depth_weighing(row, limit, 0, (uint)top_k, bins, sums);
         if (top_p < 1) {
             float odds = 0, whole = 2147483648.0f;
             EACH_TOKEN(i) odds += depth_of(row, i, LOGIT) <= limit ? expf(-depth_of(row, i, LOGIT)) : 0;
             limit =
-                depth_weighing(row, limit, whole / block_sum(odds, floats), max((uint)(top_p * whole), 1u), bins, sums);
+                depth_weighing(row, limit, whole / block_sum(odds, floats), (uint)fmaxf(top_p * whole, 1), bins, sums);
         }
         if (min_p > 0) limit = fminf(limit, -logf(min_p));
         uint key = mixed(mixed(seeds[sequence]) + position);
@@ -150,5 +146,5 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     }
     __syncthreads();
     if (threadIdx.x == 0)
-        tokens[sequence] = token, positions[sequence] = position + 1, seen[token / 32] |= 1u << token % 32;
+        tokens[sequence] = token, positions[sequence] = (uint)position + 1, seen[token / 32] |= 1u << token % 32;
 }

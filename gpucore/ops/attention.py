@@ -12,8 +12,8 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import by_rows, is_gpu, portable_kernel, sample
-from gpucore.ops.norm import Norm, rms_arguments
+from gpucore.ops.launching import WILD, by_rows, is_gpu, portable_kernel, sample
+from gpucore.ops.norm import Norm, expect_norm, rms_arguments
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 from gpucore.ops.prepare import ragged
@@ -45,8 +45,11 @@ class Batch:
     """Which sequence each token belongs to, and where that sequence's pages are. All are int32.
 
     Without `starts`, token i is the next one of sequence i. With it the call is a prompt: sequence s has the tokens
-    from `starts[s]` up to `starts[s + 1]`, which may be none, at consecutive positions. A token at position -1 is
-    padding, as are all from `starts[-1]` on: it leaves the cache alone, and its result is zero.
+    from `starts[s]` up to `starts[s + 1]`, which may be none. A start below an earlier one counts as that one.
+
+    A token is padding if it is in no sequence, or if its table has no entry for its position, such as -1. Padding
+    leaves the cache alone, and its result is zero. An entry that names no page of the cache means the nearest.
+    No two tokens may write one slot, nor may one write what another sequence reads: either could come first.
     """
 
     positions: Any  # [tokens]
@@ -90,25 +93,25 @@ def _definition(
     get an RMS norm, if given, and then rope. Keys and values go into the cache. Neighbouring query heads share a KV
     head. Scores are multiplied by `scale`. With a `window`, a token sees only that many, itself included.
     """
-    _, kv_heads, _, size = cache.keys.shape
+    pages, kv_heads, _, size = cache.keys.shape
     q, k, v = np.split(qkv.reshape(len(qkv), -1, size), [-2 * kv_heads, -kv_heads], axis=1)
     q = rope.apply(q_norm.apply(q) if q_norm else q, batch.positions) * np.float32(scale)
     k = rope.apply(k_norm.apply(k) if k_norm else k, batch.positions)
     out = np.zeros_like(q)
-    starts = range(len(qkv) + 1) if batch.starts is None else batch.starts
-    for table, (first, end) in zip(batch.tables, itertools.pairwise(starts), strict=True):
-        for start in range(first, end, _QUERIES_AT_ONCE):
-            run = slice(start, min(start + _QUERIES_AT_ONCE, end))
-            positions = batch.positions[run]
-            if positions[0] >= 0:
-                slots = table[positions // PAGE], slice(None), positions % PAGE
-                cache.keys[slots], cache.values[slots] = k[run], v[run]
-                out[run] = _attend(q[run], positions, cache, table, window)
+    starts = range(len(qkv) + 1) if batch.starts is None else np.maximum.accumulate(batch.starts).clip(0, len(qkv))
+    placed = (batch.positions >= 0) & (batch.positions // PAGE < batch.tables.shape[1])
+    for table, (first, end) in zip(batch.tables.clip(0, pages - 1), itertools.pairwise(starts), strict=True):
+        tokens = first + np.flatnonzero(placed[first:end])
+        slots = table[batch.positions[tokens] // PAGE], slice(None), batch.positions[tokens] % PAGE
+        cache.keys[slots], cache.values[slots] = k[tokens], v[tokens]
+        for start in range(0, len(tokens), _QUERIES_AT_ONCE):
+            run = tokens[start : start + _QUERIES_AT_ONCE]
+            out[run] = _attend(q[run], batch.positions[run], cache, table, window)
     return out.reshape(len(qkv), -1)
 
 
 def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: int) -> Array:
-    seen = np.arange(max(positions[0] - window + 1, 0) if window else 0, positions[-1] + 1)
+    seen = np.arange(max(positions.min() - window + 1, 0) if window else 0, positions.max() + 1)
     keys, values = (
         part[table[seen // PAGE], :, seen % PAGE].astype(np.float32).swapaxes(0, 1)[:, None]
         for part in (cache.keys, cache.values)
@@ -133,8 +136,10 @@ def _result(
     k_norm: Norm | None,
 ) -> Spec:
     tokens, width = expect("qkv", qkv, (None, None), dtypes.float32).shape
-    _, kv_heads, _, size = expect("cache.keys", cache.keys, (None, None, PAGE, None), dtypes.float16).shape
+    pages, kv_heads, _, size = expect("cache.keys", cache.keys, (None, None, PAGE, None), dtypes.float16).shape
     expect("cache.values", cache.values, cache.keys.shape, dtypes.float16)
+    if not pages:
+        raise ShapeMismatch("the cache has no pages")
     if not kv_heads * size or size % 2 or width % (kv_heads * size) or width < 3 * kv_heads * size:
         raise ShapeMismatch(f"qkv is {width} wide, which does not suit {kv_heads} KV heads of an even size, {size}")
     expect("batch.positions", batch.positions, (tokens,), dtypes.int32)
@@ -142,11 +147,11 @@ def _result(
     if batch.starts is not None:
         expect("batch.starts", batch.starts, (len(batch.tables) + 1,), dtypes.int32)
     expect("rope.frequencies", rope.frequencies, (size // 2,), dtypes.float32)
-    if window < 0:
-        raise InvalidArgument(f"window is a number of tokens, or 0 for all, not {window}")
+    if not isinstance(window, int | np.integer) or not 0 <= window < 2**31:
+        raise InvalidArgument(f"window is a number of tokens below 2**31, or 0 for all, not {window!r}")
     for name, norm in [("q_norm", q_norm), ("k_norm", k_norm)]:
-        if norm:
-            norm.expect(name, size)
+        if norm is not None:
+            expect_norm(name, norm, size)
             if norm.centered or norm.bias is not None:
                 raise InvalidArgument(f"{name} must be an RMS norm, with no bias")
     return Spec((tokens, width - 2 * kv_heads * size), dtypes.float32)
@@ -182,6 +187,15 @@ def _example(
     return Example(qkv, KVCache(*stored), batch, turns, scale=size**-0.5, window=window, **norms)
 
 
+def _wild_example(rng: np.random.Generator, positions: list[int], starts: list[int] | None = None) -> Example:
+    """Four sequences, of which the first and the last have entries that name no page."""
+    tables = np.array([[WILD[2], 1], [2, 3], [4, 5], [6, WILD[1]]], np.int32)
+    batch = Batch(np.array(positions, np.int32), tables, None if starts is None else np.array(starts, np.int32))
+    cache = KVCache(*rng.standard_normal((2, 8, 1, PAGE, 64)).astype(np.float16))
+    turns = Rope((1e4 ** -np.linspace(0, 1, 32)).astype(np.float32))
+    return Example(sample(rng, (len(positions), 4 * 64)), cache, batch, turns, scale=0.125)
+
+
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
     for cached, new in [([0], None), ([700], None), ([63, 64, -1, 130], None), ([0, 70, 0, 128], [75, 9, 0, 1])]:
         yield _example(rng, (8, 2, 128), cached, new, interleaved=True)
@@ -192,6 +206,11 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield _example(rng, (2, 2, 80), [3], [7], interleaved=True)
     yield _example(rng, (2, 1, 32), [600, -1], normed=True, window=300)
     yield _example(rng, (2, 1, 20), [62, 0], [3, 2])
+    yield _wild_example(rng, [5, 128, -2, 127])
+    yield _wild_example(rng, [*WILD])
+    scattered = [3, 70, -1, 9, *WILD, 126, 127, 128, 2, 65]
+    for starts in [WILD[2], 4, 1, 8, WILD[1]], [2, -7, 99, 3, 5], [1, 1, 0, 3, 12]:
+        yield _wild_example(rng, scattered, starts)
 
 
 attention = Op("attention", _definition, _result, examples=_examples)
@@ -212,7 +231,8 @@ def place_then_attend(
 ) -> None:
     device, (_, kv_heads, _, size), pages = qkv.device, cache.keys.shape, batch.tables.shape[1]
     tokens, heads = len(qkv), out.shape[1] // size
-    paged = cache.keys, cache.values, batch.positions, batch.tables, pages, batch.starts
+    tables = batch.tables, *batch.tables.shape
+    paged = cache.keys, cache.values, len(cache.keys), batch.positions, *tables, batch.starts
     turning = rope.frequencies, rope.interleaved, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)
     queries = device.empty(out.shape, name="queries")
     group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads), size)

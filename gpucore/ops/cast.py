@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpucore.core import dtypes
-from gpucore.core.dtypes import Array, TypeLike, dtype_of
+from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
 from gpucore.core.errors import DtypeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example, Typed
@@ -17,9 +17,20 @@ from gpucore.ops.operands import Spec, expect
 _kernel = portable_kernel("cast.cu")
 
 
+def _is_integer(dtype: DType) -> bool:
+    return not dtype.floating and dtype is not dtypes.bool_
+
+
 def _definition(x: Array, dtype: TypeLike) -> Array:
-    """x as another type. Floats round to the nearest float and truncate to integers, which they must fit."""
+    """x as another type. Floats round to the nearest float, and truncate to the nearest integer there is; NaN to 0."""
     dtype = dtype_of(dtype)
+    if x.dtype.kind == "f" and _is_integer(dtype):
+        limits = np.iinfo(dtype.storage)
+        low, beyond = np.float64(limits.min), np.float64(limits.max + 1)
+        if not low <= x.min(initial=0) <= x.max(initial=0) < beyond:
+            whole = np.where((x >= low) & (x < beyond), x, 0).astype(dtype.storage)
+            whole[x < low], whole[x >= beyond] = limits.min, limits.max
+            return whole
     return dtype.decode(dtype.encode(x))
 
 
@@ -36,6 +47,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (3, 347)), dtypes.bfloat16)
     yield Example(sample(rng, (1030,), dtypes.float16), dtypes.float32)
     yield Example(Typed(rng.uniform(-99, 99, 33), dtypes.float32), dtypes.int32)
+    for dtype in dtypes.int32, dtypes.uint8:
+        yield Example(np.float32([np.nan, np.inf, -np.inf, 2**31, -(2**31), 255.5, 256, -0.5, -1, 1e30]), dtype)
 
 
 cast = Op("cast", _definition, _result, examples=_examples)
@@ -44,6 +57,13 @@ cast = Op("cast", _definition, _result, examples=_examples)
 @cast.portable(when=types_fit, planned=True)
 def convert(call: Call) -> Run:
     size, target = call.x.size, dtype_of(call.dtype)
-    kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, TRUTH=target is dtypes.bool_)
+    rule = (
+        "TRUTH"
+        if target is dtypes.bool_
+        else "SATURATE"
+        if call.x.dtype.floating and _is_integer(target)
+        else "CONVERT"
+    )
+    kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, RULE=rule)
     launch = kernel.planned(call.device, size, grid=-(-size // 1024), block=256)
     return lambda x, dtype, out: launch(x, out)

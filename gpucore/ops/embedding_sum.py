@@ -9,8 +9,8 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
-from gpucore.ops.norm import Norm
+from gpucore.ops.launching import FLOATS, WILD, by_rows, portable_kernel, sample
+from gpucore.ops.norm import Norm, expect_norm
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -29,7 +29,7 @@ def _result(ids: Tensor, positions: Tensor, words: Tensor, places: Tensor, norm:
     width = expect("words", words, (None, None), *FLOATS).shape[1]
     if not expect("places", places, (None, width), dtypes.float32).size or not words.size:
         raise ShapeMismatch("words and places must not be empty")
-    norm.expect("norm", width)
+    expect_norm("norm", norm, width)
     result = Spec((ids.size, width), dtype)
     if result.dtype not in FLOATS:
         raise DtypeMismatch(f"dtype is {result.dtype}, but must be {' or '.join(map(str, FLOATS))}")
@@ -45,6 +45,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         ids, positions = rng.integers(-2, 52, tokens, np.int32), rng.integers(0, 22, tokens, np.int32)
         tables = sample(rng, (50, width), stored), sample(rng, (20, width))
         yield Example(ids, positions, *tables, Norm.sample(rng, width, centered=True), dtype)
+    wild = np.array(WILD, np.int32)
+    yield Example(wild, wild[::-1], sample(rng, (3, 45)), sample(rng, (2, 45)), Norm.sample(rng, 45))
 
 
 embedding_sum = Op("embedding_sum", _definition, _result, examples=_examples)

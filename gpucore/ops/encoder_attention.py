@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import portable_kernel, sample
+from gpucore.ops.launching import WILD, portable_kernel, sample
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -29,16 +29,20 @@ def _definition(qkv: Array, spans: Array, heads: int, bias: Array | None = None)
     A row of qkv [tokens, 3 * width] is a token's query, key and value, each of `heads` equal parts. The same row of
     spans [tokens, 2] gives the first token of its text and the one after the last. bias [heads, 2 * reach + 1] adds
     to each score the entry `reach + key - query`, or beyond its ends the nearest.
+    A span is cut to the tokens that there are, and widened to hold its own.
     """
     out = np.empty((len(qkv), qkv.shape[1] // 3), np.float32)
+    own = np.arange(len(qkv))
+    spans = np.stack([spans[:, 0].clip(0, own), spans[:, 1].clip(own + 1, len(qkv))], 1)
     for first, end in np.unique(spans, axis=0):
-        count = end - first
+        count, members = end - first, (spans[first:end] == (first, end)).all(1)
         queries, keys, values = qkv[first:end].astype(np.float32).reshape(count, 3, heads, -1).transpose(1, 2, 0, 3)
         scores = queries @ keys.mT * keys.shape[-1] ** -0.5
         if bias is not None:
             scores += bias.take(bias.shape[1] // 2 + np.arange(count) - np.arange(count)[:, None], 1, mode="clip")
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        out[first:end] = (weights @ values / weights.sum(-1, keepdims=True)).transpose(1, 0, 2).reshape(count, -1)
+        mixed = (weights @ values / weights.sum(-1, keepdims=True)).transpose(1, 0, 2).reshape(count, -1)
+        out[first:end][members] = mixed[members]
     return out
 
 
@@ -62,6 +66,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         ]:
             qkv, spans = sample(rng, (sum(counts), 3 * heads * size), dtype), spans_of(counts).repeat(counts, 0)
             yield Example(qkv, spans, heads, reach and sample(rng, (heads, 2 * reach + 1)))
+        spans = rng.choice([*WILD, -1, 0, 0, 9, 20, 41, 42], (41, 2)).astype(np.int32)
+        yield Example(sample(rng, (41, 96), dtype), spans, 1, sample(rng, (1, 5)))
 
 
 encoder_attention = Op("encoder_attention", _definition, _result, examples=_examples)

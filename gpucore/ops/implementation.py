@@ -1,9 +1,9 @@
 """One way to run an op, and what it needs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import attrs
@@ -19,6 +19,7 @@ from gpucore.ops.operands import transform
 
 Call: TypeAlias = SimpleNamespace  # an op's arguments by name, with `out` (None if not given) and `device`
 Run: TypeAlias = Callable[..., Any]  # takes an op's arguments and `out`, and queues the work
+DEFINITION = "NumPy definition"  # its name among the implementations
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -32,6 +33,7 @@ class Implementation:
     when: Callable[[Call], object] | None = None
     priority: int = 0
     tolerance: float | Callable[[Call], float] = 0  # where its arithmetic is coarser than its result's type
+    beats_numpy: Callable[[Call], object] | None = None  # for which calls, if not for all
 
     def unfit_device(self, device: Device) -> str:
         """Why it cannot run on `device`, or "" if it can."""
@@ -47,6 +49,13 @@ class Implementation:
         if reason := self.unfit_device(call.device):
             return reason
         return "" if self.when is None or self.when(call) else "does not serve these types or shapes"
+
+    def passed_over(self, call: Call) -> str:
+        """Why it should not be chosen for `call`, or "" if it may be."""
+        if reason := self.unfit(call):
+            return reason
+        slower = self.beats_numpy and Feature.HOST_VIEW in call.device.features and not self.beats_numpy(call)
+        return "fits, but NumPy is faster here" if slower else ""
 
     def run_for(self, call: Call) -> Run:
         """What runs calls like this one, however they give their arguments."""
@@ -66,7 +75,7 @@ class Choice:
     op: str
     device: str
     chosen: Implementation | None
-    reasons: dict[str, str]
+    reasons: Mapping[str, str] = attrs.field(converter=MappingProxyType)
 
     def __str__(self) -> str:
         head = f"{self.op} on {self.device} " + (f"runs {self.chosen.name}" if self.chosen else "has no implementation")
@@ -123,4 +132,4 @@ def from_definition(definition: Callable[..., Any]) -> Implementation:
                     raise ShapeMismatch(f"the definition gave shape {stored.shape}, but `result` says {target.shape}")
                 np.copyto(target, stored)
 
-    return Implementation(name="NumPy definition", run=run, features=[Feature.HOST_VIEW])
+    return Implementation(name=DEFINITION, run=run, features=[Feature.HOST_VIEW])

@@ -16,6 +16,7 @@ from gpucore.ops.operands import leaves
 
 FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)  # those that `load` and `store` take
 NUMBERS = tuple(dtype for dtype in dtypes.ALL if not dtype.quantized and dtype is not dtypes.bool_)
+WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that index nothing
 
 
 def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:

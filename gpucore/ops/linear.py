@@ -13,7 +13,7 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.elementwise import add
 from gpucore.ops.launching import is_gpu, portable_kernel, sample
-from gpucore.ops.norm import Norm, rms_arguments
+from gpucore.ops.norm import Norm, expect_norm, rms_arguments
 from gpucore.ops.norm import norm as normalize
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -81,6 +81,8 @@ def _result(
     tokens, inputs = expect("x", x, (None, None), dtypes.float32, dtypes.float16).shape
     if not isinstance(weights, tuple) or not weights or not all(isinstance(each, Weight) for each in weights):
         raise InvalidArgument("weights must be a tuple of Weights, as from ops.prepare")
+    for weight in weights:
+        weight.expect("a weight")
     shapes = [weight.shape for weight in weights]
     if any(shape[1] != inputs for shape in shapes):
         raise ShapeMismatch(f"x is {inputs} wide, but the weights have the shapes {shapes}")
@@ -99,8 +101,8 @@ def _result(
         ("branch_norm", branch_norm, width),
         ("post_norm", post_norm, width),
     ]:
-        if each:
-            each.expect(name, size)
+        if each is not None:
+            expect_norm(name, each, size)
     return Spec((tokens, width), x.dtype)
 
 

@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, portable_kernel
+from gpucore.ops.launching import FLOATS, WILD, portable_kernel
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
@@ -18,13 +18,18 @@ _kernel = portable_kernel("lookup.cu")
 
 
 def _definition(ids: Array, weight: Weight, scale: float = 1.0) -> Array:
-    """The rows `ids`, int32 [tokens], of a weight, as float32 and times `scale`. Each id must name a row."""
-    return weight.values(ids) * np.float32(scale)
+    """The rows `ids`, int32 [tokens], of a weight, as float32 and times `scale`. An id of no row gives NaN."""
+    known = (ids >= 0) & (ids < weight.shape[0])
+    rows = np.full((len(ids), weight.shape[1]), np.nan, np.float32)
+    if known.any():
+        rows[known] = weight.values(ids[known]) * np.float32(scale)
+    return rows
 
 
 def _result(ids: Tensor, weight: Weight, scale: float) -> Spec:
     if not isinstance(weight, Weight):
         raise InvalidArgument("weight must be a Weight, as from ops.prepare")
+    weight.expect("weight")
     return Spec((len(expect("ids", ids, (None,), dtypes.int32)), weight.shape[1]), dtypes.float32)
 
 
@@ -33,6 +38,9 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         yield Example(np.array([36, 0, 17, 17, 5], np.int32), Weight.sample(rng, (37, 512), dtype))
     yield Example(np.array([3], np.int32), Weight.sample(rng, (70, 96), dtypes.q5_0), scale=9.8)
     yield Example(np.array([4, 1], np.int32), Weight.sample(rng, (5, 21), dtypes.float32))
+    strays = np.array([2, 3, -1, *WILD, 0], np.int32)
+    for shape, dtype in [((3, 21), dtypes.float32), ((3, 256), dtypes.q4_k), ((0, 32), dtypes.float16)]:
+        yield Example(strays, Weight.sample(rng, shape, dtype))
 
 
 lookup = Op("lookup", _definition, _result, examples=_examples)
@@ -42,4 +50,5 @@ lookup = Op("lookup", _definition, _result, examples=_examples)
 def by_runs(ids: Tensor, weight: Weight, scale: float, out: Tensor) -> None:
     (tokens, width), table = out.shape, weight.parts[0]
     threads = tokens * -(-width // 16)
-    _kernel(ids, table, FORMATS[weight.dtype], ragged(width, table), *out.shape, scale, out, threads=threads, block=64)
+    stored = table, len(table), FORMATS[weight.dtype], ragged(width, table)
+    _kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)

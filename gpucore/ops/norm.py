@@ -35,15 +35,18 @@ class Norm:
         y: Array = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(self.epsilon)) * self.weight
         return y if self.bias is None else y + self.bias
 
-    def expect(self, name: str, width: int) -> None:
-        expect(f"{name}.weight", self.weight, (width,), dtypes.float32)
-        if self.bias is not None:
-            expect(f"{name}.bias", self.bias, (width,), dtypes.float32)
-
     @classmethod
     def sample(cls, rng: np.random.Generator, width: int, centered: bool = False) -> "Norm":
         weight = rng.uniform(0.5, 1.5, width).astype(np.float32)
         return cls(weight, sample(rng, (width,)) if centered else None, centered=centered)
+
+
+def expect_norm(name: str, norm: Norm, width: int) -> None:
+    if not isinstance(norm, Norm):
+        raise InvalidArgument(f"{name} must be a Norm(weight, ...), not {type(norm).__name__}")
+    expect(f"{name}.weight", norm.weight, (width,), dtypes.float32)
+    if norm.bias is not None:
+        expect(f"{name}.bias", norm.bias, (width,), dtypes.float32)
 
 
 def rms_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
@@ -57,9 +60,7 @@ def _definition(x: Array, norm: Norm) -> Array:
 
 
 def _result(x: Tensor, norm: Norm) -> Spec:
-    if not isinstance(norm, Norm):
-        raise InvalidArgument(f"norm must be a Norm(weight, ...), not {type(norm).__name__}")
-    norm.expect("norm", expect("x", x, (None, None), *FLOATS).shape[1])
+    expect_norm("norm", norm, expect("x", x, (None, None), *FLOATS).shape[1])
     return Spec(x.shape, x.dtype)
 
 

@@ -12,6 +12,7 @@ from gpucore.core.dtypes import DType
 from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer, suggest
 from gpucore.core.features import Feature
 from gpucore.core.info import Level
+from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.ops.implementation import Call, Choice, Implementation, Run, from_definition
 from gpucore.ops.operands import Spec, expect, leaves, signature
@@ -30,7 +31,7 @@ _NUMBERS = (float, np.generic, np.dtype)  # nor do these hold a tensor
 _Plan: TypeAlias = tuple[Run, Device, Spec | tuple[Spec, ...] | None, bool]
 
 
-class Op:
+class Op(Sealed):
     """An operation that runs on any device. Call it with tensors; `out=` takes a tensor to write the result to.
 
     - `definition` says in NumPy what it means. It gets arrays for tensors (bfloat16 as float32), and may change them.
@@ -64,7 +65,7 @@ class Op:
         if unknown := self.in_place.difference(self._names):
             raise InvalidArgument(f"{name}: in_place: {suggest('parameter', min(unknown), self._names)}")
         self._in_place_at = frozenset(map(self._names.index, self.in_place))
-        self._implementations = [from_definition(definition)]
+        self._implementations: tuple[Implementation, ...] = (from_definition(definition),)
         table.add(self)
 
     def implement(
@@ -77,6 +78,7 @@ class Op:
         priority: int | None = None,
         tolerance: float | Callable[[Call], float] = 0,
         planned: bool = False,
+        beats_numpy: Callable[[Call], object] | None = None,
     ) -> Callable[[F], F]:
         """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
 
@@ -84,6 +86,7 @@ class Op:
         The highest priority that fits runs: by default, one for a backend beats one for any, and later beats earlier.
         With `planned`, it decorates `plan(call)` instead, which gives the `run` for all calls like that one.
         That `run` gets its arguments in order and then `out`, even if None. It must not keep the first call's tensors.
+        With `beats_numpy(call)`, a device that can run the definition chooses this only where that is true.
         """
         if min_level and not backend:
             raise InvalidArgument("each backend has its own levels, so min_level needs backend=")
@@ -99,18 +102,29 @@ class Op:
                 when=when,
                 priority=(TUNED if backend else PORTABLE) if priority is None else priority,
                 tolerance=tolerance,
+                beats_numpy=beats_numpy,
             )
-            self._implementations = sorted([implementation, *self._implementations], key=lambda each: -each.priority)
+            ranked = sorted([implementation, *self._implementations], key=lambda each: -each.priority)
+            self._implementations = tuple(ranked)
             forget_dispatch()
             return run
 
         return register
 
-    def portable(self, when: Callable[[Call], object] | None = None, **settings: Any) -> Callable[[F], F]:
-        """`implement`, for any device that compiles kernels."""
-        return self.implement(features=[Feature.KERNELS], when=when, **settings)
+    def portable(
+        self,
+        when: Callable[[Call], object] | None = None,
+        *,
+        tolerance: float | Callable[[Call], float] = 0,
+        planned: bool = False,
+        beats_numpy: Callable[[Call], object] = lambda call: False,
+    ) -> Callable[[F], F]:
+        """`implement`, for any device that compiles kernels. By default it gives way to NumPy, and so to BLAS."""
+        return self.implement(
+            features=[Feature.KERNELS], when=when, tolerance=tolerance, planned=planned, beats_numpy=beats_numpy
+        )
 
-    def implementations(self, device: Device) -> list[Implementation]:
+    def implementations(self, device: Device) -> tuple[Implementation, ...]:
         """All of them, best first, with those that plugins provide for `device`."""
         table.gather(self.name, device.backend)
         return self._implementations
@@ -191,7 +205,7 @@ class Op:
     def _choose(self, call: Call) -> Choice:
         chosen, reasons = None, {}
         for implementation in self.implementations(call.device):
-            reason = implementation.unfit(call)
+            reason = implementation.passed_over(call)
             if reason or chosen:
                 reasons[implementation.name] = reason or "fits, at a lower priority"
             else:

@@ -1,5 +1,6 @@
 """`pool`: one vector for each text, from those of its tokens."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, WILD, portable_kernel, sample
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -24,9 +25,12 @@ MODES: dict[str, Callable[[Array], Array]] = {  # in the kernel's order
 
 
 def _definition(x: Array, spans: Array, mode: str = "mean") -> Array:
-    """For (first, end) in spans [texts, 2]: the mean, max, first or last of x[first:end]; zeros if it is empty."""
+    """For (first, end) in spans [texts, 2]: the mean, max, first or last of x[first:end]; zeros if it is empty.
+
+    A span is first cut to the rows that x has.
+    """
     out = np.zeros((len(spans), x.shape[1]), np.float32)
-    for row, (first, end) in zip(out, spans, strict=True):
+    for row, (first, end) in zip(out, spans.clip(0, len(x)), strict=True):
         if first < end:
             row[:] = MODES[mode](x[first:end])
     return out
@@ -40,7 +44,9 @@ def _result(x: Tensor, spans: Tensor, mode: str) -> Spec:
 
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
-    spans = np.array([[0, 1], [1, 40], [43, 70], [0, 0]], np.int32)
+    spans = np.array(
+        [[0, 1], [1, 40], [43, 70], [0, 0], [9, 2], [-3, 5], [68, 99], *itertools.permutations(WILD, 2)], np.int32
+    )
     for mode in MODES:
         yield Example(sample(rng, (72, 45)), spans, mode)
         yield Example(sample(rng, (70, 384), dtypes.float16), spans, mode)

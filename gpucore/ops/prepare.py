@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucore.core import dtypes, quants
 from gpucore.core.dtypes import Array, DType
-from gpucore.core.errors import FeatureNotSupported
+from gpucore.core.errors import DtypeMismatch, FeatureNotSupported
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Typed
 from gpucore.ops.launching import FLOATS
@@ -44,6 +44,11 @@ class Weight:
         stored = self.parts[0][rows]
         return quants.dequantize(self.dtype, stored) if self.dtype.quantized else np.asarray(stored, np.float32)
 
+    def expect(self, name: str) -> None:
+        """Anyone may make a plain one, and kernels read as much as its shape and type say."""
+        if self.layout == PLAIN:
+            expect(f"{name}'s tensor", self.parts[0], self.shape, self.dtype)
+
     def placed(self) -> Any:
         """In an example, what this becomes once its values are on a device."""
         return prepare(*self.parts)
@@ -63,6 +68,8 @@ def _definition(weight: Array, activations: DType = dtypes.float32) -> Any:
 
 def _result(weight: Tensor, activations: DType) -> None:
     expect("weight", weight, (None, None), *FLOATS, *quants.QUANTIZED)
+    if (dtype := dtypes.dtype_of(activations)) not in FLOATS:
+        raise DtypeMismatch(f"activations is {dtype}, but must be {' or '.join(map(str, FLOATS))}")
 
 
 prepare = Op("prepare", _definition, _result)

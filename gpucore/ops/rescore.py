@@ -36,23 +36,27 @@ def _definition(
 ) -> tuple[Array, Array, Array]:
     """`topk(similarity(...), k)` given the `bounds` from `scan_sketch`, and whether each query is left unsettled.
 
-    At least k rows must be allowed. An unsettled query would have had more than `limit` rows to score. Its indices are
-    -1, and its scores mean nothing.
+    An unsettled query would have had more than `limit` rows to score. Its indices are -1, as are those for which no
+    allowed row is left, and their scores mean nothing. A depth that names no row singles out none.
+    Bounds that do not hold may lose rows, and not the same ones in every implementation.
     """
     scores, indices = np.zeros((len(queries), k), np.float32), np.full((len(queries), k), -1)
+    unsettled = np.zeros(len(queries), np.uint8)
     buckets, usable = bounds[0].shape[1], from_bits(allowed, len(vectors))
     depth, bucket = np.divmod(np.arange(len(vectors)), buckets)
     for i, (query, best, rest, depths) in enumerate(zip(queries[:, None], *bounds, strict=True)):
         tops, chosen = topk.definition(best, k)
-        floor = np.finfo(np.float32).min
-        if tops[-1] > floor:  # k rows score this much, so no row bounded below it is wanted
-            floor = similarity.definition(query, vectors[depths[chosen] * np.int64(buckets) + chosen], metric).min()
-        rows = np.flatnonzero(np.where(depth == depths[bucket], best[bucket], rest[bucket]) >= floor)
-        if len(rows) <= limit:
+        floor, seeds = np.finfo(np.float32).min, depths[chosen] * np.int64(buckets) + chosen
+        if tops[-1] > floor and seeds.max() < len(vectors) and usable[seeds].all():
+            # k rows score this much, so no row bounded below it is wanted.
+            floor = np.fmax(floor, similarity.definition(query, vectors[seeds], metric).min())
+        rows = np.flatnonzero((rest[bucket] >= floor) | ((depth == depths[bucket]) & (best[bucket] >= floor)))
+        unsettled[i] = len(rows) > limit
+        if not unsettled[i]:
             rows = rows[usable[rows]]
-            scores[i], order = topk.definition(similarity.definition(query, vectors[rows], metric)[0], k)
-            indices[i] = rows[order]
-    return scores, indices, (indices[:, 0] < 0).astype(np.uint8)
+            found, order = topk.definition(similarity.definition(query, vectors[rows], metric)[0], k)
+            scores[i, : len(found)], indices[i, : len(found)] = found, rows[order]
+    return scores, indices, unsettled
 
 
 def _result(
@@ -77,11 +81,18 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
             queries, Sketch(vectors, metric), 96 if share > 0.5 else 32, allowed
         )
         yield Example(queries, vectors, metric, (best + 2, rest + 2, depths), k, 600, allowed)
+    for rows, share in [(100, 1), (100, 0.02), (9, 1)]:  # the last has buckets with no row
+        queries, vectors = (rng.integers(-3, 4, (count, 37)).astype(np.float32) for count in (5, rows))
+        queries[4, 0], allowed = np.nan, as_bits(rng.permutation(rows) < rows * share)
+        bounds = np.float32([[1e9], [np.inf], [np.nan], [-np.inf], [1e9]]).repeat(16, 1)
+        depths = rng.choice(np.uint8([0, 6, 7, 255]), bounds.shape)
+        yield Example(queries, vectors, "dot", (bounds, bounds, depths), 4, 100, allowed)
 
 
 def _compare(got: Any, wanted: Any, example: Example) -> str | None:
-    settled = wanted[2] == 0
-    same = np.array_equal(got[0][settled], wanted[0][settled]) and all(map(np.array_equal, got[1:], wanted[1:]))
+    found = wanted[1] >= 0
+    same = np.array_equal(got[0][found], wanted[0][found], equal_nan=True)
+    same = same and all(map(np.array_equal, got[1:], wanted[1:]))
     return None if same else f"it gave {got}, not {wanted}"
 
 
@@ -104,11 +115,12 @@ def by_list(
     seed, gather, score = (kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels)
     (tops, chosen), seeds, counts = topk(bounds[0], k), device.empty((count, k)), device.empty(count, dtypes.int32)
     grid = -(-k * group // _BLOCK), count
-    seed(queries, vectors, width, bounds[2], buckets, chosen, k, tops, seeds, counts, grid=grid, block=_BLOCK)
+    operands = queries, vectors, width, allowed
+    seed(*operands, rows, bounds[2], buckets, chosen, k, tops, seeds, counts, grid=grid, block=_BLOCK)
 
     scores, listed = topk.allocate(device, ranked_specs((count, limit)))
     blocks = max(8 * units // max(count, 1), units // 8, 1)  # for each query
     grid = min(blocks, -(-buckets // _BLOCK)), count
     gather(*bounds, buckets, rows, seeds, k, limit, listed, counts, grid=grid, block=_BLOCK)
-    score(queries, vectors, width, allowed, listed, counts, limit, scores, out[2], grid=(blocks, count), block=_BLOCK)
+    score(*operands, listed, counts, limit, scores, out[2], grid=(blocks, count), block=_BLOCK)
     select(scores, listed, counts, out[:2])

@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import is_gpu, portable_kernel
+from gpucore.ops.launching import WILD, is_gpu, portable_kernel
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -35,17 +35,17 @@ def _definition(logits: Array, sampler: Sampler, alternatives: int = 0) -> tuple
     """Ids, int32, and log-probabilities, float32, each [sequences, 1 + alternatives], from float32 logits.
 
     Column 0 is the chosen token, and the rest are the likeliest ones, best and then lowest id first.
-    Log-probabilities are the model's own, before any option. A row with a logit that is not finite gets ids of -1,
-    and padding gets ids of 0. Both get log-probabilities of 0, and leave the sampler as it is.
+    Log-probabilities are the model's own, before any option. Padding gets ids of 0. A row gets ids of -1 if a logit
+    or an option is not finite, or the best logit after the penalty; or if its temperature is negative, its min_p above
+    1 or its penalty not positive. Both get log-probabilities of 0, and leave the sampler as it is.
     """
     ids = np.zeros((len(logits), 1 + alternatives), np.int32)
     logprobs = np.zeros(ids.shape, np.float32)
     for index in np.flatnonzero(sampler.positions >= 0):
         row = logits[index]
-        if not np.isfinite(row).all():
+        if (token := _choose(row, sampler, int(index))) < 0:
             ids[index] = -1
             continue
-        token = _choose(row, sampler, int(index))
         ids[index] = token, *(np.argsort(-row, kind="stable")[:alternatives] if alternatives else ())
         logprobs[index] = row[ids[index]] - row.max() - np.log(np.exp(row - row.max()).sum())
         sampler.tokens[index] = token
@@ -55,11 +55,15 @@ def _definition(logits: Array, sampler: Sampler, alternatives: int = 0) -> tuple
 
 
 def _choose(logits: Array, sampler: Sampler, index: int) -> int:
-    """Each filter is a floor on the scores, so tokens that tie stay or go together."""
-    temperature, top_k, top_p, min_p, penalty = sampler.options[index]
+    """Each filter is a floor on the scores, so tokens that tie stay or go together. -1 if there is no choosing."""
+    temperature, top_k, top_p, min_p, penalty = options = sampler.options[index]
+    if not (np.isfinite(logits).all() and np.isfinite(options).all()) or temperature < 0 or min_p > 1 or penalty <= 0:
+        return -1
     if penalty != 1:
         seen = np.unpackbits(sampler.seen[index].view(np.uint8), count=len(logits), bitorder="little")
         logits = np.where(seen, np.where(logits > 0, logits / penalty, logits * penalty), logits)
+    if not np.isfinite(logits.max()):
+        return -1
     if temperature == 0:
         return int(logits.argmax())
 
@@ -67,7 +71,7 @@ def _choose(logits: Array, sampler: Sampler, index: int) -> int:
     floor = np.log(min_p) if min_p > 0 else -np.inf
     if top_k > 0 or top_p < 1:
         ranked = np.sort(scores)[::-1]
-        if 0 < top_k < len(ranked):
+        if 1 <= top_k < len(ranked):
             ranked = ranked[ranked >= ranked[int(top_k) - 1]]
         if top_p < 1:  # of what top-k left, the fewest that have this share of its mass
             mass = np.cumsum(np.exp(ranked), dtype=np.float64)
@@ -113,13 +117,21 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
         (2, 300, 0.5, 0.02, 1.3),
         (1e-6, 1e6, 0, 0, 1),
     ]
-    for vocabulary, rows, alternatives in [(50_021, options[3:4], 0), (9001, options * 2, 0), (45, options * 2, 5)]:
+    plain = (1, 0, 1, 0, 1)
+    odd = [(*plain[:at], value, *plain[at + 1 :]) for at in range(5) for value in (np.nan, np.inf, -1, 0, 0.5, 2, 3e38)]
+    odd[-1] = (1, 0, 1, 0, 2e-38)  # a penalty that makes logits overflow
+    for vocabulary, rows, alternatives in [
+        (50_021, options[3:4], 0),
+        (9001, options * 2, 0),
+        (45, options * 2 + odd, 5),
+    ]:
         count = len(rows)
         logits = 2 * rng.standard_normal((count, vocabulary), np.float32)
         positions = rng.integers(0, 5000, count, np.int32)
         if count > 1:
             logits[0, [7, 30]] = 12
             logits[11, -1], logits[12, 3], logits[13, 20], positions[14] = np.nan, np.inf, -np.inf, -1
+            positions[15:17], logits[-1] = WILD[1:3], 100 * logits[-1]
         seeds, seen = (rng.integers(0, 1 << 32, shape, np.uint32) for shape in (count, (count, -(-vocabulary // 32))))
         sampler = Sampler(np.array(rows, np.float32), seeds, seen, positions, np.zeros(count, np.int32))
         yield Example(logits, sampler, alternatives)

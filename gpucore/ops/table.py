@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from gpucore import registry
 from gpucore.core.device import forget_dispatch
 from gpucore.core.errors import InvalidArgument, PluginError, suggest
+from gpucore.core.sealed import Sealed
 
 if TYPE_CHECKING:
     from gpucore.ops.op import Op
 
 
-class OpTable(Mapping[str, "Op"]):
+class OpTable(Mapping[str, "Op"], Sealed):
     def __init__(self) -> None:
         self._ops: dict[str, Op] = {}
         self._modules: dict[tuple[str, str], list[str]] = {}
@@ -31,6 +32,10 @@ class OpTable(Mapping[str, "Op"]):
                 import_module(module)
             except Exception as error:
                 raise PluginError(f"{module}, which provides {name} on {backend}, does not import: {error}") from error
+
+    def is_built_in(self, module: str) -> bool:
+        """Whether the implementations in `module` come with gpucore or with a backend."""
+        return module.startswith("gpucore.") or any(module in modules for modules in self._modules.values())
 
     def add(self, op: "Op") -> None:
         """A module that runs again, as in a notebook, replaces its own op. No other may."""

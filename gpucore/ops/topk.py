@@ -44,7 +44,7 @@ def _result(x: Tensor, k: int) -> tuple[Spec, Spec]:
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (2, 3, 700)), 10)
     yield Example(sample(rng, (2, 50), dtypes.float16), 70)
-    yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 5)
+    yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 6)
     yield Example(rng.integers(0, 5, 9000).astype(np.float32), 3)
     yield Example(rng.integers(0, 900, 4200).astype(np.float32), 2100)
     # Only a few of the interleaved maxima see the high values, so the first floor is too low.
@@ -90,7 +90,7 @@ def _merge_runs(runs: Ranked, parts: int, out: Ranked) -> None:
         pairs, kept = rows * parts, min(2 * length, out[0].shape[-1])
         merged = out if parts == 1 else topk.allocate(device, ranked_specs((pairs, kept), dtype))
         seconds = [each.reshape(-1)[length:] for each in runs]
-        kernel(*runs, length, *seconds, length, pairs, 2, 0, None, kept, *merged, threads=2 * pairs * length)
+        kernel(*runs, length, *seconds, length, pairs, 2, 0, None, 0, kept, *merged, threads=2 * pairs * length)
         runs, length = merged, kept
 
 

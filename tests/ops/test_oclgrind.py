@@ -4,15 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
-import numpy as np
 import pytest
 
-from gpucore import ops
+from support.wild import WITH_EXAMPLES
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
-LAST = {"attention": -2, "linear": -4, "sample": -1}  # their other examples take the same paths, and minutes here
+LAST = {"attention": -7, "linear": -4, "sample": -1}  # their other examples take the same paths, and minutes here
 
 # As a GPU by default, so that ops take the geometry they would on one.
 PRELUDE = """
@@ -27,11 +27,13 @@ device = OpenclDevice(info, native)
 """
 
 
-def complaints(code, tmp_path, kind="integrated"):
+def complaints(code, tmp_path, kind="integrated", races=True):
     """Oclgrind exits with 0 whatever it finds, so its log is the verdict."""
     log, code = tmp_path / "log", PRELUDE.replace("KIND", kind) + code
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, "-P", "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_NO_CACHE": "1"})
+    checks = ["--data-races", "--uniform-writes"] if races else []
+    command = ["oclgrind", *checks, "--log", log, sys.executable, "-P", "-Wignore::RuntimeWarning", "-c", code]
+    settings = {"PYOPENCL_NO_CACHE": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert done.returncode == 0, done.stderr
     return log.read_text() + done.stderr
 
@@ -45,15 +47,20 @@ def test_it_sees_a_race_and_an_overrun(tmp_path):
     assert "Invalid write" in found
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, op in ops.table.items() if list(op.examples(np.random.default_rng(0)))]
-)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_an_ops_kernels_are_clean(name, tmp_path):
     examples = f"list(op.examples(numpy.random.default_rng(0)))[{LAST.get(name, 0)}:]"
     code = (
         f"import numpy; op = gpucore.ops.table[{name!r}]; report = op.check(device, {examples}); assert report, report"
     )
     assert not complaints(code, tmp_path)
+
+
+def test_extreme_values_are_never_followed_out_of_a_tensor(tmp_path):
+    """Tokens that claim one slot of a cache do race, so only addresses are checked."""
+    names = ["attention", "embedding_sum", "encoder_attention", "lookup", "merge_topk", "pool", "rescore", "sample"]
+    code = f"from support.wild import run_on_extremes\nfor name in {names}: run_on_extremes(device, name, 2)"
+    assert not complaints(code, tmp_path, races=False)
 
 
 def test_the_product_for_processors_is_clean(tmp_path):

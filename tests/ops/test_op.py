@@ -259,3 +259,62 @@ def test_an_example_is_unsupported_only_if_nothing_serves_it(negate):
         raise gpucore.FeatureNotSupported("not this layout")
 
     assert [outcome.status for outcome in negate.check("cpu").outcomes] == ["passed", "untried"]
+    assert not negate.check("cpu")
+
+
+def negates(x, out):
+    out.write(-x.numpy())
+
+
+@pytest.mark.parametrize(
+    ("gate", "reason"),
+    [
+        ({"backend": "cuda"}, "is for the cuda backend"),
+        ({"features": ["tensor_cores"]}, "needs tensor_cores"),
+        ({"when": lambda call: call.x.size > 5}, "serves no example"),
+    ],
+)
+def test_check_is_never_true_for_an_implementation_that_did_not_run(negate, gate, reason):
+    negate.implement(**gate)(negates)
+    assert not (report := negate.check(cpu))
+    assert f"negates {reason}" in str(report)
+    negate.implement()(negates)  # one for another device is no longer in the way, unlike one for this
+    assert bool(negate.check(cpu)) == ("when" not in gate)
+
+
+def test_check_is_false_for_a_kernel_that_does_not_compile(negate, device):
+    kernel = gpucore.Kernel("KERNEL void negate(GLOBAL const float* x, GLOBAL float* out) { out[0] = -y[0]; }")
+    negate.implement(features=["kernels"])(lambda x, out: kernel(x, out, threads=1))
+    assert not negate.check(device)
+
+
+def test_nan_passes_where_the_definition_has_it_but_only_if_it_was_written(negate):
+    examples = [ops.Example(np.float32([np.nan, 1]))]
+    negate.implement()(negates)
+    assert negate.check(cpu, examples)
+    negate.implement()(lambda x, out: out[1:].write(-x.numpy()[1:]))
+    assert negate.check(cpu, examples).having("failed")
+
+
+def test_where_numpy_runs_it_gives_way_only_to_what_is_faster(negate):
+    negate.implement(beats_numpy=lambda call: call.x.size > 2)(writing(7))
+    x = cpu.asarray(np.ones(4, np.float32))
+    assert [negate(x).numpy()[0], negate(x[:2]).numpy()[0]] == [7, -1]
+    assert "NumPy is faster" in str(negate.explain(x[:2]))
+    assert negate.check(cpu, [ops.Example(np.ones(2, np.float32))]).having("failed")
+
+
+def test_a_processor_keeps_blas_and_compiles_nothing_for_tiny_arrays():
+    tiny, large = cpu.zeros((4, 4)), cpu.zeros((512, 512))
+    for choice in ops.add.explain(tiny, tiny), ops.sum.explain(tiny), ops.matmul.explain(large, large):
+        assert choice.chosen.name == "NumPy definition"
+
+
+def test_an_assignment_to_an_op_or_its_records_raises(negate):
+    example = ops.Example(typed := ops.Typed(np.ones(2), "float32"))
+    for target, name in [(negate, "definition"), (negate, "priority"), (ops.table, "add_op"), (typed, "dtype")]:
+        with pytest.raises(AttributeError, match=name):
+            setattr(target, name, None)
+    with pytest.raises(AttributeError, match="tolerance"):
+        example.tolerance = 1
+    assert isinstance(negate.implementations(cpu), tuple)

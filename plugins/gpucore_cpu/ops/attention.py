@@ -9,15 +9,15 @@ from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Program, Step, current_form, jit, simd, task, thread_count
 from gpucore_cpu.ops.common import ceil_div, rows_at_once
 from gpucore_cpu.ops.flash import FLOOR, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
-from gpucore_cpu.ops.paging import PAGE, Paged, sequence_of, slot_of
+from gpucore_cpu.ops.paging import PAGE, Paged, position_of, sequence_of, slot_of
 from gpucore_cpu.ops.rope import rope_step
 
 _ENDLESS = 1 << 30  # a window
 
 
 def _serves(call: ops.Call) -> bool:
-    pages, _, _, size = call.cache.keys.shape
-    return bool(pages and size % 16 == 0 and size <= LARGEST_HEAD)
+    size = call.cache.keys.shape[3]
+    return bool(size % 16 == 0 and size <= LARGEST_HEAD)
 
 
 # A key that rounds the other way into float16 moves a result by more than float32's own error.
@@ -84,23 +84,26 @@ def _prompt(
     offsets, places = simd.scratch(np.int64, width), simd.scratch(np.int32, width)
     for item in range(start, stop):
         kv_head, near = item // runs, (runs - 1 - item % runs) * width  # the longest first
-        for first in range(near, simd.minimum(near + width, paged.tokens * group)):
-            sequence = sequence_of(paged, first // group)
-            if sequence < 0 or (first - paged.starts[sequence] * group) % width:
+        after = simd.clamp(paged.starts[0], 0, paged.tokens)
+        for sequence in range(paged.sequences):
+            begins, after = after, simd.clamp(paged.starts[sequence + 1], after, paged.tokens)
+            first = near + begins * group % width
+            if not begins * group <= first < after * group:
                 continue
-            count = simd.minimum(simd.minimum(paged.starts[sequence + 1], paged.tokens) * group - first, width)
+            count, earliest, end = simd.minimum(after * group - first, width), paged.longest * PAGE, 0
             for lane in range(width):
                 query = first + simd.minimum(lane, count - 1)
                 offsets[lane] = ((query // group * paged.kv_heads + kv_head) * group + query % group) * size
-                places[lane] = paged.positions[query // group]
+                places[lane] = place = position_of(paged, query // group)
+                earliest, end = earliest if place < 0 else simd.minimum(earliest, place), simd.maximum(end, place + 1)
             begin(flash, state, out, offsets, np.float32(1))
-            key, end = simd.maximum(places[0] - window + 1, 0), places[width - 1] + 1
+            key = simd.maximum(earliest - window + 1, 0)
             while key < end:
                 run = simd.minimum(PAGE - key % PAGE, end - key)
                 stored = slot_of(paged, sequence, key, kv_head) * size
                 _widen(paged.keys + stored, widened, run * size)
                 score(flash, state, widened, size, run)
-                if key + run - 1 > places[0] or end - key > window:
+                if key + run - 1 > earliest or end - key > window:
                     for row in range(run):
                         age, at = simd.load(places, width) - (key + row), state.scores + row * width
                         simd.store(at, simd.where((age >= 0) & (age < window), simd.load(at, width), -math.inf))
@@ -108,6 +111,9 @@ def _prompt(
                 absorb(flash, state, widened, size, run)
                 key += run
             finish(flash, state, out, offsets, count)
+            for lane in range(count):
+                for at in range(size if places[lane] < 0 else 0):
+                    out[offsets[lane] + at] = 0
 
 
 @jit

@@ -1,11 +1,12 @@
 """The ops of an encoder, beside `linear` and `norm`."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from gpucore import DType, Tensor, dtypes, ops
-from gpucore_cpu.native import Pointer, Program, inline, simd, task
+from gpucore_cpu.native import Pointer, Program, inline, jit, simd, task
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 from gpucore_cpu.ops.flash import LARGEST_HEAD, RUN, Flash, absorb, begin, finish, new_state, score
 from gpucore_cpu.ops.layouts import widen
@@ -62,10 +63,11 @@ def _attend(
         head, near = item % heads, item // heads * width
         queries = qkv + head * flash.size
         for token in range(near, simd.minimum(near + width, tokens)):
-            first, end = simd.clamp(spans[2 * token], 0, token), simd.clamp(spans[2 * token + 1], token + 1, tokens)
-            if (token - first) % width:
+            if not _begins_tile(spans, token, tokens, width):
                 continue
-            count = simd.minimum(end - token, width)
+            (first, end), count = _span_of(spans, token, tokens), 1
+            while token + count < end and not _begins_tile(spans, token + count, tokens, width):
+                count += 1
             for lane in range(width):
                 targets[lane] = (token + simd.minimum(lane, count - 1)) * stride
                 sources[lane] = 3 * targets[lane]
@@ -79,6 +81,21 @@ def _attend(
                         state.scores[row * width + lane] += bias[head * (2 * reach + 1) + reach + distance]
                 absorb(flash, state, keys + stride, 3 * stride, run)
             finish(flash, state, out + head * flash.size, targets, count)
+
+
+@jit
+def _span_of(spans: Pointer, token: int, tokens: int) -> tuple[Any, Any]:
+    return simd.clamp(spans[2 * token], 0, token), simd.clamp(spans[2 * token + 1], token + 1, tokens)
+
+
+@jit
+def _begins_tile(spans: Pointer, token: int, tokens: int, width: int) -> Any:
+    """A tile is up to `width` neighbours with one span."""
+    first, end = _span_of(spans, token, tokens)
+    if (token - first) % width == 0:
+        return True
+    first_before, end_before = _span_of(spans, token - 1, tokens)
+    return first != first_before or end != end_before
 
 
 @ops.pool.implement(backend="cpu", when=lambda call: call.x.dtype == dtypes.float32)

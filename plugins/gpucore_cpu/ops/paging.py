@@ -33,17 +33,22 @@ class Paged(NamedTuple):
 
 
 @jit
+def position_of(paged: Paged, token: int) -> Any:
+    """-1 if the tables have no entry for it."""
+    return paged.positions[token] if 0 <= paged.positions[token] < paged.longest * PAGE else -1
+
+
+@jit
 def sequence_of(paged: Paged, token: int) -> int:
     """-1 for padding."""
-    if not 0 <= paged.positions[token] < paged.longest * PAGE:
+    if position_of(paged, token) < 0:
         return -1
     if not simd.present(paged.starts):
         return token
-    low, high = 0, paged.sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if paged.starts[middle] <= token else (low, middle)
-    return low if high and token < paged.starts[high] else -1
+    for following in range(paged.sequences + 1):
+        if paged.starts[following] > token:
+            return following - 1
+    return -1
 
 
 @jit

@@ -33,9 +33,8 @@ def _sample(
         row, chosen, marks = logits + sequence * count, ids + sequence * columns, seen + sequence * ((count + 31) // 32)
         scores, position = work + sequence * 2 * padded, positions[sequence]
         finite, peak = _survey(row, count, scores)
-        if position < 0 or not finite:
-            for column in range(columns):
-                chosen[column], logprobs[sequence * columns + column] = 0 if position < 0 else -1, 0
+        if position < 0 or not finite or not _hold(options + sequence * 5):
+            _decline(chosen, logprobs + sequence * columns, columns, position)
             continue
         masses = simd.full(0, np.float32, _LANES)
         for at in range(0, padded, _LANES):
@@ -46,10 +45,26 @@ def _sample(
         for column in range(1, columns):
             scores[chosen[column]] = row[chosen[column]]
         token = _choose(scores, padded, options + sequence * 5, marks, _key(seeds[sequence], position))
+        if token < 0:
+            _decline(chosen, logprobs + sequence * columns, columns, position)
+            continue
         chosen[0], tokens[sequence], positions[sequence] = token, token, position + 1
         marks[token // 32] |= 1 << token % 32
         for column in range(columns):
             logprobs[sequence * columns + column] = row[chosen[column]] - peak - simd.log(simd.total(masses))
+
+
+@jit
+def _hold(options: Pointer) -> Any:
+    """Whether a token can be chosen under them."""
+    finite = simd.bitmask(simd.absolute(simd.load(options, 8, count=5)) < math.inf) == 0xFF
+    return finite and options[0] >= 0 and options[3] <= 1 and options[4] > 0
+
+
+@jit
+def _decline(ids: Pointer, logprobs: Pointer, columns: int, position: int) -> None:
+    for column in range(columns):
+        ids[column], logprobs[column] = 0 if position < 0 else -1, 0
 
 
 @jit
@@ -78,7 +93,7 @@ def _best(scores: Pointer, count: int) -> Any:
 
 @jit
 def _choose(scores: Pointer, count: int, options: Pointer, seen: Pointer, key: Any) -> Any:
-    """Spoils `scores`, and as many floats after them."""
+    """Spoils `scores`, and as many floats after them. -1 if the penalty makes the best overflow."""
     temperature, top_k, top_p, min_p, penalty = options[0], options[1], options[2], options[3], options[4]
     if penalty != 1:
         for at in range(0, count, _LANES):
@@ -88,6 +103,8 @@ def _choose(scores: Pointer, count: int, options: Pointer, seen: Pointer, key: A
                 scores + at, simd.where(marked, simd.where(values > 0, values / penalty, values * penalty), values)
             )
     best = _best(scores, count)
+    if not -math.inf < scores[best] < math.inf:
+        return -1
     if temperature == 0:
         return best
 

@@ -54,22 +54,26 @@ def _rescore(
                 later = _label(heap[simd.minimum(seed + _AHEAD, k - 1)])
                 _fetch(vectors + (depths[later] * buckets + later) * width, width)
                 row = depths[_label(heap[seed])] * buckets + _label(heap[seed])
-                floor = simd.minimum(floor, scored(q, 1, vectors + row * width, 1, width, pairing))
+                score = _LOWEST
+                if row < rows and _is_allowed(allowed, row):
+                    score = simd.maximum(scored(q, 1, vectors + row * width, 1, width, pairing), _LOWEST)
+                floor = simd.minimum(floor, score)
 
-        doubtful = 0
+        doubtful, deepest, deep_buckets = 0, rows // buckets, rows % buckets
         for bucket in range(buckets):
-            doubtful += (best[bucket] >= floor) + (rest[bucket] >= floor) * ((rows - 1) // buckets)
+            members, whole = deepest + (bucket < deep_buckets), rest[bucket] >= floor
+            doubtful += members if whole else (best[bucket] >= floor) & (depths[bucket] < members)
         unsettled[query] = doubtful > limit
         for i in range(k):
             heap[i] = _EMPTY
         waiting, found = simd.scratch(np.int64, _AHEAD), 0  # rows on their way from memory
         for bucket in range(0 if doubtful > limit else buckets):
-            if best[bucket] < floor:
+            if not (best[bucket] >= floor or rest[bucket] >= floor):
                 continue
             row = bucket if rest[bucket] >= floor else depths[bucket] * buckets + bucket
-            end = rows if rest[bucket] >= floor else row + 1
+            end = rows if rest[bucket] >= floor else simd.minimum(row + 1, rows)
             while row < end:
-                if not simd.present(allowed) or allowed[row // 8] >> row % 8 & 1:
+                if _is_allowed(allowed, row):
                     _fetch(vectors + row * width, width)
                     if found >= _AHEAD:
                         _offer_row(heap, k, q, vectors, waiting[found % _AHEAD], width, pairing)
@@ -80,6 +84,11 @@ def _rescore(
         for i in range(simd.minimum(found, _AHEAD)):
             _offer_row(heap, k, q, vectors, waiting[i], width, pairing)
         _unload(heap, k, scores + query * k)
+
+
+@jit
+def _is_allowed(allowed: Pointer, row: int) -> Any:
+    return not simd.present(allowed) or allowed[row // 8] >> row % 8 & 1 != 0
 
 
 @jit

@@ -34,10 +34,12 @@ KERNEL void __launch_bounds__(128, HEAD > 64 ? 2 : 4)
     uint4 queries[2][PARTS];
     int2 span[2];
     UNROLL for (int h = 0; h < 2; h++) {
-        span[h] = spans[min(top + g + 8 * h, tokens - 1)];
+        int token = min(top + g + 8 * h, tokens - 1);
+        int2 given = spans[token];
+        span[h] = {min(max(given.x, 0), token), min(max(given.y, token + 1), tokens)};
         UNROLL for (int part = 0; part < PARTS; part++) queries[h][part] = fetch(top + g + 8 * h, 0, part);
     }
-    int first = max(__shfl_sync(ALL_LANES, span[0].x, 0), 0), end = min(__shfl_sync(ALL_LANES, span[1].y, 31), tokens);
+    int first = warp_least(min(span[0].x, span[1].x)), end = warp_greatest(max(span[0].y, span[1].y));
 
     float sums[PARTS][4][4] = {}, highest[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, scale = LOG2_E * rsqrtf(HEAD);
     for (int start = first; start < end; start += KEYS) {

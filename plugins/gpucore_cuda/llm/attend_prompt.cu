@@ -7,20 +7,25 @@
 constexpr int ROWS = 16 * WARPS, PAGE_BYTES = PAGE * SIZE * 2;
 
 // A block a token, and a warp a head at a time.
-KERNEL void place(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
-                  int table_width, const float* frequencies, float magnitude, float scale, OPTIONAL const float* q_norm,
-                  float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, const int* starts, int sequences,
-                  half* queries, float* out) {
+KERNEL void place(const float* qkv, half* keys, half* values, int cache_pages, int kv_heads, const int* positions,
+                  const int* tables, int table_width, const float* frequencies, float magnitude, float scale,
+                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
+                  const int* starts, int sequences, half* queries, float* out) {
     release_next_kernel();
     await_previous_kernel();
-    int token = blockIdx.x, position = positions[token], heads = kv_heads * GROUP, sequence = 0;
-    for (int next = 1 + lane_index(); next - lane_index() <= sequences; next += 32)
-        sequence += __popc(__ballot_sync(ALL_LANES, next <= sequences && starts[next] <= token));
-    if (position < 0 || sequence == sequences) {
+    int token = blockIdx.x, position = position_within(positions[token], table_width), heads = kv_heads * GROUP;
+    int sequence = -1; // the one before the first that starts after this token
+    for (int first = 0; first <= sequences; first += 32)
+        if (uint later = __ballot_sync(ALL_LANES, starts[min(first + lane_index(), sequences)] > token)) {
+            sequence = first + __ffs(later) - 2;
+            break;
+        }
+    if (position < 0 || sequence < 0) {
         for (int i = threadIdx.x; i < heads * SIZE; i += blockDim.x) out[(int64_t)token * heads * SIZE + i] = 0;
         return;
     }
-    int page = tables[(int64_t)sequence * table_width + position / PAGE], all = heads + 2 * kv_heads;
+    int page = nearest_page(tables[(int64_t)sequence * table_width + position / PAGE], cache_pages);
+    int all = heads + 2 * kv_heads;
     Head turns = Head::turns(frequencies, position, magnitude);
     constexpr int AT_ONCE = 3;
     for (int first = warp_index() * AT_ONCE; first < all; first += blockDim.x / 32 * AT_ONCE) {
@@ -51,27 +56,35 @@ DEVICE void await_pages() {
 // The grid is [KV heads, tiles]. A tile is ROWS queries of one sequence: each token's GROUP heads, which read the same
 // keys, and then the next token's. The latest tiles have the most to do, so they go first.
 KERNEL void __launch_bounds__(WARPS * 32, 1)
-    attend_prompt(const half* queries, const half* keys, const half* values, const int* positions, const int* tables,
-                  int table_width, const int* starts, int sequences, int window, float* out) {
+    attend_prompt(const half* queries, const half* keys, const half* values, int cache_pages, const int* positions,
+                  int tokens, const int* tables, int table_width, const int* starts, int sequences, int window,
+                  float* out) {
     extern __shared__ __align__(1024) uint8_t pages[]; // [STAGES][keys, values]
     await_previous_kernel();
     release_next_kernel();
     int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x, tile = gridDim.y - 1 - blockIdx.y,
-        sequence = 0, rows;
-    for (;; tile -= ceil_div(rows, ROWS), sequence++) {
+        sequence = 0, start = min(max(starts[0], 0), tokens), rows;
+    for (int end;; tile -= ceil_div(rows, ROWS), start = end, sequence++) {
         if (sequence == sequences) return;
-        rows = (starts[sequence + 1] - starts[sequence]) * GROUP;
+        end = min(max(starts[sequence + 1], start), tokens), rows = (end - start) * GROUP;
         if (tile * ROWS < rows) break;
     }
-    int start = starts[sequence], base = positions[start];
-    if (base < 0) return;
-    int earliest = base + tile * ROWS / GROUP, latest = base + (min(rows, (tile + 1) * ROWS) - 1) / GROUP;
+    auto position_of = [&](int row) {
+        return position_within(positions[start + min(row, rows - 1) / GROUP], table_width);
+    };
+    int earliest = INT_MAX, latest = -1; // of the tile's tokens that are not padding
+    UNROLL for (int row = 0; row < ROWS; row += 32) {
+        int position = position_of(tile * ROWS + row + lane);
+        earliest = min((uint)earliest, (uint)position), latest = max(latest, position);
+    }
+    earliest = warp_least(earliest), latest = warp_greatest(latest);
+    if (latest < 0) return;
     if (!window) window = INT_MAX;
     int first_page = max(earliest - window + 1, 0) / PAGE, last_page = latest / PAGE;
     const int* table = tables + (int64_t)sequence * table_width;
     int upcoming = table[first_page];
     auto fetch = [&](int page) {
-        int64_t offset = cache_offset(upcoming, kv_head, kv_heads, 0);
+        int64_t offset = cache_offset(nearest_page(upcoming, cache_pages), kv_head, kv_heads, 0);
         uint8_t* to = pages + page % STAGES * 2 * PAGE_BYTES;
         copy_rows<PAGE, WARPS * 32>(to, keys + offset, latest + 1 - page * PAGE);
         copy_rows<PAGE, WARPS * 32>(to + PAGE_BYTES, values + offset, latest + 1 - page * PAGE);
@@ -88,7 +101,7 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
     int position[2];
     UNROLL for (int h = 0; h < 2; h++) {
         int row = min(first_row + 8 * h, rows - 1);
-        position[h] = base + row / GROUP;
+        position[h] = position_of(row);
         UNROLL for (int j = 0; j < SIZE / 8; j++) q[2 * j + h] = *(const uint*)(queries + offset_of(row) + 8 * j);
     }
 
@@ -98,7 +111,7 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
         await_pages();
         const uint8_t* here = pages + page % STAGES * 2 * PAGE_BYTES;
 #if WGMMA // ptxas 13.0 may reuse the registers of an operand that no turn of a loop changes, so xor it with a zero
-        UNROLL for (int i = 0; i < SIZE / 4; i++) q[i] ^= upcoming >> 31;
+        UNROLL for (int i = 0; i < SIZE / 4; i++) q[i] ^= nearest_page(upcoming, cache_pages) >> 31;
 #endif
         float scores[PAGE / 2] = {};
         multiply<PAGE, SIZE>(scores, q, here, [&] {
@@ -132,7 +145,7 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
 
     UNROLL for (int h = 0; h < 2; h++) {
         float share = 1 / warp_sum<4>(mass[h]);
-        if (first_row + 8 * h >= rows) continue;
+        if (first_row + 8 * h >= rows || position[h] < 0) continue;
         float* row = out + offset_of(first_row + 8 * h);
         UNROLL for (int n = 0; n < SIZE / 8; n++) *
             (float2*)(row + 8 * n) = {sums[4 * n + 2 * h] * share, sums[4 * n + 2 * h + 1] * share};

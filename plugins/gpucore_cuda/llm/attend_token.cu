@@ -90,10 +90,10 @@ DEVICE void mix(float (&sums)[SLICE / 16][4], const uint8_t* values, const float
 // If no earlier launch can still be writing to the cache, it is `settled`, and is read before the wait as well.
 // A short sequence takes about as long as fetching the instructions, so with REHEARSE a dry run does that beforehand.
 KERNEL void __maxnreg__(112)
-    attend_token(const float* qkv, half* keys, half* values, int kv_heads, const int* positions, const int* tables,
-                 int table_width, const float* frequencies, float magnitude, float scale, OPTIONAL const float* q_norm,
-                 float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch,
-                 int settled) {
+    attend_token(const float* qkv, half* keys, half* values, int cache_pages, int kv_heads, const int* positions,
+                 const int* tables, int table_width, const float* frequencies, float magnitude, float scale,
+                 OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
+                 int window, float* out, float* scratch, int settled) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
@@ -103,7 +103,8 @@ KERNEL void __maxnreg__(112)
     int lane = lane_index(), warp = warp_index(), split = blockIdx.y, slice = blockIdx.x % SLICES * SLICE;
     int kv_head = blockIdx.x / SLICES / TEAMS, member = blockIdx.x / SLICES % TEAMS * TEAM;
     int first_head = kv_head * GROUP + member, team = min(TEAM, GROUP - member);
-    int position = __ldcg(positions + blockIdx.z), oldest = window ? max(position - window + 1, 0) : 0;
+    int position = position_within(__ldcg(positions + blockIdx.z), table_width);
+    int oldest = window ? max(position - window + 1, 0) : 0;
     int end = (position + CHUNK) / CHUNK, chunks = end - oldest / CHUNK;
     int splits = chunks <= ALONE ? 1 : min(gridDim.y, ceil_div(chunks, WARPS)), stride = splits * WARPS;
     if (split >= splits) return;
@@ -113,7 +114,10 @@ KERNEL void __maxnreg__(112)
     auto page_of = [&](int chunk) {
         return chunk < end ? __ldcg(tables + (int64_t)blockIdx.z * table_width + chunk / (PAGE / CHUNK)) : 0;
     };
-    auto offset_of = [&](int page, int chunk) { return cache_offset(page, kv_head, kv_heads, chunk * CHUNK); };
+    auto slot_of = [&](int page, int at) {
+        return cache_offset(nearest_page(page, cache_pages), kv_head, kv_heads, at);
+    };
+    auto offset_of = [&](int page, int chunk) { return slot_of(page, chunk * CHUNK); };
     const int first_page = page_of(first_chunk), second_page = page_of(first_chunk + stride);
     uint8_t *my_keys = memory + warp * WARP_BYTES, *my_values = my_keys + KEY_BYTES;
     values += slice;
@@ -133,7 +137,7 @@ KERNEL void __maxnreg__(112)
         if (chunk == end - 1 && lane < width / 8) {
             uint4 part = ((const uint4*)latest)[lane];
             *(uint4*)(to + swizzled(position % CHUNK, lane, CHUNK)) = part;
-            if (keeps) ((uint4*)(cache + cache_offset(page, kv_head, kv_heads, position)))[lane] = part;
+            if (keeps) ((uint4*)(cache + slot_of(page, position)))[lane] = part;
         }
         __syncwarp();
     };

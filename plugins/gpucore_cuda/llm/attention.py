@@ -35,10 +35,10 @@ def on_tensor_cores(
     k_norm: Norm | None,
     out: Tensor,
 ) -> None:
-    _, kv_heads, _, size = cache.keys.shape
+    pages, kv_heads, _, size = cache.keys.shape
     shape = {"SIZE": size, "GROUP": out.shape[1] // (kv_heads * size), "INTERLEAVED": rope.interleaved}
     heads = (
-        *(qkv, cache.keys, cache.values, kv_heads, batch.positions, batch.tables, batch.tables.shape[1]),
+        *(qkv, cache.keys, cache.values, pages, kv_heads, batch.positions, batch.tables, batch.tables.shape[1]),
         *(rope.frequencies, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)),
     )
     if out.size:
@@ -91,8 +91,8 @@ def _prompts(
     queries = device.empty(out.shape, dtypes.float16, "queries")
     variant(_place, device, **constants)(*heads, batch.starts, sequences, queries, out, grid=len(out), block=256)
     variant(_attend_prompt, device, **constants)(
-        *(queries, cache.keys, cache.values, batch.positions, batch.tables, batch.tables.shape[1]),
-        *(batch.starts, sequences, window, out),
+        *(queries, cache.keys, cache.values, len(cache.keys), batch.positions, len(out)),
+        *(batch.tables, batch.tables.shape[1], batch.starts, sequences, window, out),
         grid=(cache.keys.shape[1], len(out) * shape["GROUP"] // (16 * warps) + sequences),
         block=32 * warps,
         shared=stages * page_bytes,

@@ -59,6 +59,14 @@ struct Head {
     }
 };
 
+// -1, for padding, if a table of this width has no entry for the position.
+DEVICE int position_within(int position, int table_width) {
+    return (uint)position / PAGE < table_width ? position : -1;
+}
+
+// Apply it where an entry is used. At the load it would make the warp wait for entries that it fetches ahead.
+DEVICE int nearest_page(int entry, int cache_pages) { return min(max(entry, 0), cache_pages - 1); }
+
 // Where a position of one KV head lies in the cache, in elements.
 DEVICE int64_t cache_offset(int page, int kv_head, int kv_heads, int position) {
     return (((int64_t)page * kv_heads + kv_head) * PAGE + position % PAGE) * SIZE;

@@ -10,7 +10,8 @@ KERNEL void lookup(const int* ids, const uint8_t* tiles, int rows, int inputs, f
     int first = blockIdx.y * 1024, slab = first / SLAB + threadIdx.x / 4, across = ceil_div(inputs, SLAB * F::SLABS);
     release_next_kernel();
     await_previous_kernel();
-    int row = min(max(ids[blockIdx.x], 0), rows - 1);
+    int id = ids[blockIdx.x], row = min(max(id, 0), rows - 1);
+    if (row != id) scale = NAN;
     float row_scale = ((const float*)(tiles + (int64_t)ceil_div(rows, STRIP) * across * F::BYTES))[row];
     if (slab * SLAB < inputs) {
         const uint8_t* tile = tiles + ((int64_t)(row / STRIP) * across + slab / F::SLABS) * F::BYTES;

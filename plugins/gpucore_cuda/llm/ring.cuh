@@ -7,10 +7,18 @@
 #define BY_LANES 1
 #define BULK 2
 
+// RTX 50 cards turn a bulk copy to a cluster's memory into a call to the driver, which is slow and takes gigabytes.
+// So only Hopper's own machine code has that form. PTX may end up on any card. The block's form came with CUDA 12.8.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define BULK_TARGET "shared::cluster"
+#elif __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define BULK_TARGET "shared::cta"
+#endif
+
 #if __CUDA_ARCH__ < 800 // A build for an older card gets the best that it has.
 #undef COPY
 #define COPY DIRECT
-#elif __CUDA_ARCH__ < 900 && COPY == BULK
+#elif COPY == BULK && !defined(BULK_TARGET)
 #undef COPY
 #define COPY BY_LANES
 #endif
@@ -81,7 +89,7 @@ template <bool STREAMED> struct Ring {
         constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
         asm volatile("{.reg .pred one; elect.sync _|one, -1;"
                      "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-                     "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     "@one cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;}" ::"r"(to),
                      "l"(from), "r"(bytes), "r"(barrier), "l"(STREAMED ? EVICT_FIRST : EVICT_NORMAL)
                      : "memory");

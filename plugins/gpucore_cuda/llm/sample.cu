@@ -5,6 +5,7 @@
 // It never releases the next kernel early, because attention reads positions without waiting.
 // targets: sm_75+
 // variants: CLUSTER=8
+#include "sampling.cuh"
 #include "warp.cuh"
 
 constexpr int THREADS = 1024, DIGIT = 11, BINS = 1 << DIGIT;
@@ -162,11 +163,6 @@ struct Row {
     }
 };
 
-DEVICE uint mix(uint bits) {
-    bits = (bits ^ bits >> 16) * 0x85ebca6b, bits = (bits ^ bits >> 13) * 0xc2b2ae35;
-    return bits ^ bits >> 16;
-}
-
 DEVICE float log2_fast(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -174,7 +170,7 @@ DEVICE float log2_fast(float x) {
 
 // In base 2, as the scores are, and up to a constant.
 DEVICE float gumbel(uint key, int token) {
-    float rest = (2 - 0x1p-23f) - __uint_as_float(0x3f800000 | mix(key + token * 0x9e3779b9) >> 9) + 0x1p-24f;
+    float rest = (2 - 0x1p-23f) - __uint_as_float(0x3f800000 | mixed(key + token * 0x9e3779b9) >> 9) + 0x1p-24f;
     // The draws that win are close to 1, where the fast logarithm is too coarse.
     float series = rest * (LOG2_E + rest * (LOG2_E / 2 + rest * (LOG2_E / 3)));
     return -log2_fast(rest < 0.02f ? series : -log2_fast(1 - rest));
@@ -191,12 +187,14 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
     options += 5 * sequence, ids += sequence * columns, logprobs += sequence * columns;
     seen += sequence * ceil_div(vocabulary, 32);
     float temperature = options[0], top_k = options[1], top_p = options[2], min_p = options[3];
-    uint key = mix(mix(seeds[sequence]) + position);
+    uint key = mixed(mixed(seeds[sequence]) + position);
     Row row{logits + (int64_t)sequence * vocabulary, seen, vocabulary, options[4], board};
 
     float2 softmax = row.survey();
     Tally top = row.total(row.own);
-    if (position < 0 || top.other != 0) {
+    bool broken =
+        top.other != 0 || !is_finite(top.best) || !options_hold(temperature, top_k, top_p, min_p, row.penalty);
+    if (position < 0 || broken) {
         for (int i = 0; i < columns && writer; i++) ids[i] = position < 0 ? 0 : -1, logprobs[i] = 0;
         return;
     }
@@ -231,7 +229,7 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
     if (writer) {
         int token = min(drawn.id, vocabulary - 1);
         ids[0] = tokens[sequence] = token, logprobs[0] = row.logits[token] - largest - log_total;
-        positions[sequence] = position + 1;
+        positions[sequence] = (uint)position + 1;
         atomicOr(seen + token / 32, 1u << token % 32);
         __threadfence();
     }

@@ -28,6 +28,16 @@ template <int WIDTH = 32, int STEP = 1> DEVICE float warp_max(float value) {
     return value;
 }
 
+DEVICE int warp_greatest(int value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(ALL_LANES, value);
+#else
+    UNROLL for (int mask = 16; mask; mask /= 2) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
+DEVICE int warp_least(int value) { return ~warp_greatest(~value); }
+
 // For values that are not negative, whose bits order as they do.
 DEVICE float warp_max_magnitude(float value) {
 #if __CUDA_ARCH__ >= 800

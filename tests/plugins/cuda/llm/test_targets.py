@@ -1,0 +1,44 @@
+"""RTX 50 cards turn some instructions into calls to the driver, which are slow and take gigabytes."""
+
+from pathlib import Path
+
+import pytest
+
+import gpucore
+import gpucore_cuda
+from gpucore_cuda.toolchain import Nvrtc
+
+FOLDER = Path(gpucore_cuda.__file__).parent
+
+# The ring alone, which is the same code whatever weight types a model specialises its users for.
+RING = """
+#include "ring.cuh"
+KERNEL void stream(const uint8_t* from, uint8_t* to, int count) {
+    extern __shared__ uint8_t slots[];
+    Ring<ONCE> ring{from, count, 512, slots + 128, 2, shared_address(slots)};
+    ring.open(), ring.fill();
+    for (int i = 0; i < count; i++) to[i] = *ring.front(), ring.pop();
+}
+"""
+
+
+def build(target, streamed):
+    kernel = gpucore.Kernel(RING, include_dirs=[FOLDER / "llm"], constants={"COPY": "BULK", "ONCE": streamed})
+    return kernel.program.build(Nvrtc(target))
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_100", "sm_120", "sm_121"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_ring_makes_no_system_call(target, streamed):
+    assert b"__cuda_syscall" not in build(target, streamed)
+
+
+def test_nor_does_ptx_that_a_driver_may_finish_for_such_a_card():
+    assert b"cp.async.bulk.shared::cta" in build("compute_90", True)
+
+
+def test_any_other_bulk_copy_to_a_cluster_is_for_hopper_alone():
+    for path in FOLDER.rglob("*.cu*"):
+        text = path.read_text()
+        if path.name != "ring.cuh" and "shared::cluster" in text:
+            assert "// targets: sm_90\n" in text, path
