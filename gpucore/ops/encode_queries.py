@@ -22,6 +22,7 @@ def _definition(queries: Array, centre: Array, metric: str, ratio: int = 128) ->
 
     No row scores above terms @ (step * (its codes @ these codes), bias, radius, 1), where step, bias and radius are the
     row's, and step * its codes is no longer than `ratio` radii. docs/search.md has the proof.
+    It holds for queries that have passed `admit_rows`.
     """
 
     def length(x: Array) -> Array:

@@ -40,6 +40,7 @@ def _definition(
 
     No allowed row of a bucket scores above `best`, and none but the one at `depths` above `rest`. Both are minus
     infinity if there is no such row. These are the tightest bounds; an implementation gives what its sketch can prove.
+    They hold for queries and rows that have passed `admit_rows`.
     """
     scores = _by_depth(queries, sketch, buckets, allowed)
     ordered = np.sort(scores, 1)

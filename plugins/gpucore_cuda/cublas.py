@@ -1,7 +1,6 @@
 """Matrix products through cuBLAS, in a form that graphs can record."""
 
 import math
-import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,6 +10,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from gpucore import Device, Tensor, ops
+from gpucore.plugin import awaited_by_forks
 
 _TYPES = {
     "float16": CudaDataType.CUDA_R_16F,
@@ -21,20 +21,21 @@ _TYPES = {
 _ONE_AND_ZERO = np.array([[1], [0]], np.float32), np.array([[1], [0]], np.float64)
 _MIN_WORKSPACE, _MAX_WORKSPACE = 1 << 20, 32 << 20
 _FULL_PRECISION_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_setting_up = awaited_by_forks()  # a handle holds the stream and workspace of one call at a time
 
 
 @cache
-def _handle(device: Device) -> tuple[Any, threading.Lock]:
+def _handle(device: Device) -> Any:
     handle = device.call(cublas.create)
     cublas.set_math_mode(handle, _FULL_PRECISION_SUMS)
-    return handle, threading.Lock()
+    return handle
 
 
 def plan_gemm(a: Tensor, b: Tensor, transpose_b: bool = False) -> Callable[[Tensor, Tensor, Tensor], None]:
     """What queues out = a @ b for tensors like these, summed in float32 (float64 for float64)."""
     device, inner, columns = a.device, a.shape[-1], b.shape[not transpose_b]
     rows, pitch, kind, wide = math.prod(a.shape[:-1]), b.shape[1], _TYPES[a.dtype.name], a.dtype == "float64"
-    handle, lock = _handle(device)
+    handle = _handle(device)
     one, zero = (scalar.ctypes.data for scalar in _ONE_AND_ZERO[wide])
     method = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT
     size = min(_MAX_WORKSPACE, max(_MIN_WORKSPACE, 32 * rows * columns))
@@ -42,7 +43,7 @@ def plan_gemm(a: Tensor, b: Tensor, transpose_b: bool = False) -> Callable[[Tens
     def step(a: int, b: int, out: int, workspace: int) -> None:
         # cuBLAS is column-major, so it is asked for the transposed product.
         factors = b, kind, pitch, a, kind, inner
-        with lock:
+        with _setting_up:
             cublas.set_stream(handle, device.queue.ptr)
             cublas.set_workspace(handle, workspace, size)
             cublas.gemm_ex(
