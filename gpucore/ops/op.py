@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from gpucore.core import tracing
 from gpucore.core.device import Device, forget_dispatch, plans
 from gpucore.core.dtypes import DType
 from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer, suggest
 from gpucore.core.features import Feature
 from gpucore.core.info import Level
+from gpucore.core.locking import postponing_forks
 from gpucore.core.sealed import Sealed
-from gpucore.core.tensor import Tensor
+from gpucore.core.tensor import Tensor, new_tensor
 from gpucore.ops.implementation import Call, Choice, Implementation, Run, from_definition
 from gpucore.ops.operands import Spec, expect, leaves, signature
 from gpucore.ops.table import table
@@ -158,6 +160,8 @@ class Op(Sealed):
         except (KeyError, TypeError):
             run, device, result, in_order = self._plan(tuple(key), args, kwargs, out)
 
+        if tracing.watchers:  # a recording or a profile
+            run = partial(tracing.within_op, self.name, run)
         if result is None:
             return run(*args, **kwargs)
         if out is None:
@@ -173,7 +177,8 @@ class Op(Sealed):
 
     def check(self, device: Device | str | None = None, examples: Iterable["Example"] | None = None) -> "Report":
         """Run each implementation that fits `device` on each example, and compare with the definition."""
-        from gpucore.ops.checking import check
+        with postponing_forks():
+            from gpucore.ops.checking import check
 
         return check(self, device, examples)
 
@@ -200,7 +205,7 @@ class Op(Sealed):
     def allocate(self, device: Device, result: Spec | tuple[Spec, ...]) -> Any:
         if isinstance(result, tuple):
             return tuple(self.allocate(device, each) for each in result)
-        return Tensor(device.allocate(result.nbytes, self.name), result.shape, result.dtype)
+        return new_tensor(device.allocate(result.nbytes, self.name), result.shape, result.dtype)
 
     def _choose(self, call: Call) -> Choice:
         chosen, reasons = None, {}

@@ -1,7 +1,6 @@
 """An op's arguments: tensors and plain values, alone or within tuples and frozen attrs records."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -9,6 +8,7 @@ import numpy as np
 
 from gpucore.core.dtypes import DType, dtype_of
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
+from gpucore.core.locking import cached_property
 from gpucore.core.tensor import Shape, Tensor, shape_of
 
 _SEQUENCES, _FLOATS = (tuple, list), (float, np.floating)  # `tuple | list` would build a union at each test

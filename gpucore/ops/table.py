@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from gpucore import registry
 from gpucore.core.device import forget_dispatch
 from gpucore.core.errors import InvalidArgument, PluginError, suggest
+from gpucore.core.locking import postponing_forks
 from gpucore.core.sealed import Sealed
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ class OpTable(Mapping[str, "Op"], Sealed):
         registry.register_ops(self)
         for module in self._modules.get((name, backend), ()):
             try:
-                import_module(module)
+                with postponing_forks():
+                    import_module(module)
             except Exception as error:
                 raise PluginError(f"{module}, which provides {name} on {backend}, does not import: {error}") from error
 

@@ -40,7 +40,7 @@ def plan_gemm(a: Tensor, b: Tensor, transpose_b: bool = False) -> Callable[[Tens
     method = cublas.ComputeType.COMPUTE_64F if wide else cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT
     size = min(_MAX_WORKSPACE, max(_MIN_WORKSPACE, 32 * rows * columns))
 
-    def step(a: int, b: int, out: int, workspace: int) -> None:
+    def cublas_gemm(a: int, b: int, out: int, workspace: int) -> None:
         # cuBLAS is column-major, so it is asked for the transposed product.
         factors = b, kind, pitch, a, kind, inner
         with _setting_up:
@@ -53,7 +53,7 @@ def plan_gemm(a: Tensor, b: Tensor, transpose_b: bool = False) -> Callable[[Tens
     def run(a: Tensor, b: Tensor, out: Tensor) -> None:
         # Ours, so that it counts against the budget, belongs to a graph, and is never shared between streams.
         workspace = device.allocate(size, "cuBLAS workspace")
-        device.submit(partial(step, a.address, b.address, out.address, workspace.handle), a, b, out, workspace)
+        device.submit(partial(cublas_gemm, a.address, b.address, out.address, workspace.handle), a, b, out, workspace)
 
     return run
 
