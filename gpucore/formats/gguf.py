@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn, Self, TypeVar, overload
 
 import attrs
@@ -110,7 +111,7 @@ class GGUF:
         first = parts[0]
         if len(parts) > 1 and (expected := first.get("split.tensors.count", int, len(tensors))) != len(tensors):
             raise FileFormat(f"the parts of {first.path} hold {len(tensors)} tensors, not {expected}")
-        return cls(first.path, first.metadata, tensors)
+        return cls(first.path, MappingProxyType(first.metadata), MappingProxyType(tensors))
 
     @overload
     def get(self, key: str, kind: type[T], default: None) -> T | None: ...
