@@ -1,14 +1,16 @@
 """Turning ids into text one at a time, and ending that text at a stop string."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.sealed import Sealed
 from gpucore.formats.vocabulary import Kind, Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _WHOLE = frozenset({Kind.CONTROL.value, Kind.USER_DEFINED.value})  # written as they are, and never part of a run
 _UNUSED, _CONTROL = Kind.UNUSED.value, Kind.CONTROL.value
+_SHOWN, _HIDDEN_START, _HIDDEN_REST = "s", "H", "h"  # what a held character is
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -19,47 +21,71 @@ def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 class StopFilter:
-    """Passes text through up to the first stop string, holding back whatever may be the start of one."""
+    """Passes text through up to the first stop string, holding back whatever may be the start of one.
+
+    Hidden text, that of a special token, never comes out. A stop string is found with it or without it, but never
+    starts in the middle of it: "<|im_start|>user" stops there, and "start" does not.
+    """
 
     def __init__(self, stop: str | Iterable[str] | None) -> None:
         self._stops = stop_strings(stop)
         self._initials = {text[0] for text in self._stops}
-        self._held = ""
+        self._held = self._kinds = ""  # of equal length
         self.stopped = False
 
     def push(self, text: str) -> str:
         """As much text as is now certain to come before any stop string."""
-        if self.stopped:
-            return ""
-        text, self._held = self._held + text, ""
-        if self._initials.isdisjoint(text):
+        if not (self._held or self.stopped) and self._initials.isdisjoint(text):
             return text
-        # The first to be complete wins, so that the result is the same however the text was divided.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)[1]]
-        for start, character in enumerate(text):
-            if character in self._initials and any(stop.startswith(text[start:]) for stop in self._stops):
-                self._held = text[start:]
-                return text[:start]
-        return text
+        return self._add(text, _SHOWN * len(text))
+
+    def push_hidden(self, text: str) -> str:
+        return self._add(text, _HIDDEN_START.ljust(len(text), _HIDDEN_REST)) if text and self._stops else ""
 
     def flush(self) -> str:
         """What was held back, now that nothing more will come."""
-        held, self._held = self._held, ""
-        return held
+        return "" if self.stopped else self._release(len(self._held))
+
+    def _add(self, text: str, kinds: str) -> str:
+        if self.stopped:
+            return ""
+        self._held, self._kinds = self._held + text, self._kinds + kinds
+        readings: list[Sequence[int]] = [range(len(self._held))]  # each lists places in the held text
+        if _HIDDEN_START in self._kinds:
+            readings.append([place for place, kind in enumerate(self._kinds) if kind == _SHOWN])
+        complete, begun = [], [len(self._held)]
+        for places in readings:
+            read = "".join([self._held[place] for place in places])
+            for at, start in enumerate(places):
+                if read[at] in self._initials and self._kinds[start] != _HIDDEN_REST:
+                    rest = read[at:]
+                    complete += [(places[at + len(stop) - 1], start) for stop in self._stops if rest.startswith(stop)]
+                    begun += [start for stop in self._stops if stop.startswith(rest)]
+        self.stopped = bool(complete)
+        # The first to be complete wins, so that the result is the same however the text was divided.
+        return self._release(min(complete)[1] if complete else min(begun))
+
+    def _release(self, count: int) -> str:
+        shown = "".join([self._held[place] for place in range(count) if self._kinds[place] == _SHOWN])
+        self._held, self._kinds = self._held[count:], self._kinds[count:]
+        return shown
 
 
-class TextStream:
+class TextStream(Sealed):
     """The text of one sequence, as its ids arrive. Made by `Tokenizer.stream`."""
 
     def __init__(self, vocabulary: Vocabulary, previous: int | None, stop: StopFilter, skip_special: bool) -> None:
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
         self._stop = stop
-        self.decoded = 0  # characters so far, those held back included
+        self._decoded = 0
         self._skip_special = skip_special
         self._starts_run = previous is None or self._kind(previous) in _WHOLE
+
+    @property
+    def decoded(self) -> int:
+        """The characters so far, those held back included."""
+        return self._decoded
 
     @property
     def stopped(self) -> bool:
@@ -72,7 +98,9 @@ class TextStream:
         if self._starts_run and self._vocabulary.space_prefix and kind not in _WHOLE:
             data = data.removeprefix(b" ")
         self._starts_run = kind in _WHOLE
-        self.decoded += len(text := self._utf8.decode(data))
+        if kind == _CONTROL and self._skip_special:
+            return self._stop.push_hidden(self._vocabulary.tokens[token_id])
+        self._decoded += len(text := self._utf8.decode(data))
         return self._stop.push(text)
 
     def bytes_of(self, token_id: int) -> bytes:

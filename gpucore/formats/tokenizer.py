@@ -1,20 +1,33 @@
 """The tokenizer of a GGUF model: text and conversations to ids, and ids back to text."""
 
 import functools
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from gpucore.core.errors import InvalidArgument, UnsupportedModel
+from gpucore.core.sealed import Sealed
 from gpucore.formats.chat import ChatTemplate, Message
 from gpucore.formats.encoder import check_text
 from gpucore.formats.files import PathLike
 from gpucore.formats.gguf import GGUF
+from gpucore.formats.metadata import Section
 from gpucore.formats.streaming import StopFilter, TextStream
-from gpucore.formats.vocabulary import Vocabulary
+from gpucore.formats.vocabulary import Finder, Vocabulary
+
+# The keys under "tokenizer." that may go unread. Any other that does is refused.
+_HARMLESS = (
+    "ggml.*_token_id",  # roles such as the mask's, which generation has no use for
+    "ggml.add_*_token",  # and whether an encoder gets those
+    "ggml.token_type_count",  # an encoder's segments
+    "ggml.pre", "ggml.merges", "ggml.scores", "ggml.add_space_prefix",  # each is read by the kind that it applies to
+    "ggml.clean_spaces",  # an option to tidy decoded text, which generated text never gets
+    "ggml.added_tokens", "huggingface.json",  # the same vocabulary again
+    "chat_templates", "chat_template.*",  # templates that are used only when asked for by name
+)  # fmt: skip
+_NAMED_TOKENS = {"unk_token": "unknown", "pad_token": "padding"}  # for templates, besides BOS and EOS
 
 
-class Tokenizer:
+class Tokenizer(Sealed):
     """Byte-level BPE or SentencePiece, built from a GGUF file's own metadata. Safe across threads.
 
     Special tokens are those that give a prompt its structure, such as `<|im_end|>`. Words that were merely added
@@ -23,14 +36,22 @@ class Tokenizer:
 
     def __init__(self, file: GGUF) -> None:
         """Build from a file that is already open. This takes some tenths of a second for a large vocabulary."""
-        self._vocabulary = vocabulary = Vocabulary.of(file)
-        self._control, self._added = _Finder(vocabulary.control), _Finder(vocabulary.added)
+        keys = Section(file, "tokenizer.")
+        self._vocabulary = vocabulary = Vocabulary.of(keys)
+        self._control = control = Finder(vocabulary.control)
+        self._added = Finder(vocabulary.added)
         self._path = file.path
-        self.chat_template: str | None = file.get("tokenizer.chat_template", str, None)  # Jinja; may be replaced
+        self._template = self._own_template = keys.get("chat_template", str, None)
+        self._tools_template = keys.get("chat_template.tool_use", str, None)
         self.bos_id: int | None = vocabulary.bos
         self.eos_id: int | None = vocabulary.eos
         self.end_ids: frozenset[int] = vocabulary.ends  # EOS and the ends of a turn: generation stops at any
-        self._compiled = functools.lru_cache(1)(functools.partial(_compile, vocabulary))
+
+        named = {name: vocabulary.id_of(keys, role) for name, role in _NAMED_TOKENS.items()}
+        named |= {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        constants = {name: "" if index is None else vocabulary.tokens[index] for name, index in named.items()}
+        self._compiled = functools.lru_cache(2)(lambda source: ChatTemplate(source, control, constants))
+        keys.refuse_unread(_HARMLESS)
 
     @classmethod
     def from_gguf(cls, source: PathLike) -> Self:
@@ -41,33 +62,60 @@ class Tokenizer:
         """The number of ids."""
         return len(self._vocabulary.tokens)
 
-    def encode(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source that `encode_chat` renders: the file's own, until you assign another."""
+        return self._template
+
+    @chat_template.setter
+    def chat_template(self, source: str | None) -> None:
+        self._template = None if source is None else check_text(source, "chat_template")
+
+    def encode(
+        self, text: str, add_special: bool = False, parse_special: bool = False, *, limit: int | None = None
+    ) -> list[int]:
         """The ids of `text`.
 
         `add_special` adds the BOS and EOS that the model expects, unless they are there already. `parse_special`
-        reads the text of a special token as that token; leave it off for text that you did not write.
+        reads the text of a special token as that token; leave it off for text that you did not write. `limit` is
+        the context that the ids are for: a text far over it is refused from its start alone.
         """
-        check_text(text)
-        ids = self._encode(self._control.split(text) if parse_special else [text])
+
+        def ids_of(text: str) -> list[int]:
+            return self._encode(self._control.split(text) if parse_special else [text])
+
+        ids = _unless_far_over(limit, check_text(text), ids_of)
         return self._with_ends(ids, eos=self._vocabulary.add_eos) if add_special else ids
 
     def encode_chat(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        limit: int | None = None,
+        **variables: Any,
     ) -> list[int]:
         """The ids of a conversation, `[{"role": "user", "content": "Hi"}, ...]`, in the model's chat template.
 
         Special tokens that the template writes are one id each; their text within a message stays text. If the
-        model expects a BOS there is one, whether or not the template writes it. `variables`, such as `tools` or
-        `enable_thinking`, go to the template.
+        model expects a BOS there is one, whether or not the template writes it. `limit` is as for `encode`.
+        `variables`, such as `tools` or `enable_thinking`, go to the template.
         """
-        if not self.chat_template:
+
+        def ids_of(text: str) -> list[int]:
+            parts = self._control.split(text)
+            return self._encode(part if isinstance(part, int) else prompt.reveal(part) for part in parts)
+
+        source = self._template
+        if variables.get("tools") is not None and source == self._own_template:
+            source = self._tools_template or source
+        if not source:
             raise UnsupportedModel(
                 f"{self._path} has no chat template; generate from a plain prompt, or set the tokenizer's chat_template"
             )
         variables["add_generation_prompt"] = add_generation_prompt
-        prompt, reveal = self._compiled(self.chat_template).render(messages, variables)
-        parts = (part if isinstance(part, int) else part.translate(reveal) for part in self._control.split(prompt))
-        return self._with_ends(self._encode(parts), eos=False)
+        prompt = self._compiled(source).render(messages, variables)
+        return self._with_ends(_unless_far_over(limit, prompt.text, ids_of), eos=False)
 
     def decode(self, ids: Iterable[int], *, after: Sequence[int] = (), skip_special: bool = False) -> str:
         """The text of `ids`; bytes that are not UTF-8 become U+FFFD. The options are those of `stream`."""
@@ -83,7 +131,8 @@ class Tokenizer:
 
         The pieces join to what `decode` gives, cut before the first `stop` string; `stopped` then turns true. Pass
         the prompt's ids as `after`: SentencePiece drops the space that starts a text, but not one that continues
-        it. `skip_special` leaves special tokens out. Check for `end_ids` yourself, before pushing.
+        it. `skip_special` leaves special tokens out, though a `stop` string can still name them. Check for `end_ids`
+        yourself, before pushing.
         """
         return TextStream(self._vocabulary, after[-1] if len(after) else None, StopFilter(stop), skip_special)
 
@@ -91,7 +140,7 @@ class Tokenizer:
         ids: list[int] = []
         for part in parts:
             for piece in [part] if isinstance(part, int) else self._added.split(part):
-                ids += [piece] if isinstance(piece, int) else self._vocabulary.encode(piece)
+                ids += [piece] if isinstance(piece, int) else self._vocabulary.encode(piece, first=not ids)
         return ids
 
     def _with_ends(self, ids: list[int], *, eos: bool) -> list[int]:
@@ -102,35 +151,16 @@ class Tokenizer:
         return ids
 
 
-def _compile(vocabulary: Vocabulary, source: str) -> ChatTemplate:
-    roles = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
-    constants = {name: "" if index is None else vocabulary.tokens[index] for name, index in roles.items()}
-    return ChatTemplate(source, vocabulary.control, constants)
-
-
-class _Finder:
-    """Finds whole tokens in text, leftmost and then longest. One pattern for thousands would be slow to compile."""
-
-    def __init__(self, ids: Mapping[str, int]) -> None:
-        self._ids = ids
-        lengths: dict[str, set[int]] = {}
-        for token in ids:
-            lengths.setdefault(token[:2], set()).add(len(token))
-        self._lengths = {start: sorted(found | lengths.get(start[0], set()))[::-1] for start, found in lengths.items()}
-        self._starts = re.compile("|".join(map(re.escape, sorted(lengths, key=len, reverse=True))) or "(?!)")
-
-    def split(self, text: str) -> Iterator[str | int]:
-        """The ids of the tokens in `text`, and the runs of text between them, in order."""
-        done = at = 0
-        while match := self._starts.search(text, at):
-            start = match.start()
-            at = start + 1
-            for length in self._lengths[match[0]]:
-                if (token := text[start : start + length]) in self._ids:
-                    if done < start:
-                        yield text[done:start]
-                    yield self._ids[token]
-                    done = at = start + len(token)
-                    break
-        if done < len(text):
-            yield text[done:]
+def _unless_far_over(limit: int | None, text: str, ids_of: Callable[[str], list[int]]) -> list[int]:
+    """Tries ever longer starts of a long text, so that the cost follows `limit` however long the text is."""
+    if limit is not None:
+        plenty = 2 * max(limit, 128)  # a cut can add tokens, but never so many
+        length = 6 * plenty  # most text has 3 to 5 characters a token
+        while length < len(text):
+            if (count := len(ids_of(text[:length]))) > plenty:
+                raise InvalidArgument(
+                    f"the prompt has {count} tokens in the first {length:,} of its {len(text):,} characters, "
+                    f"but the context holds {limit}; shorten it, or load the model with a larger context"
+                )
+            length *= 2
+    return ids_of(text)

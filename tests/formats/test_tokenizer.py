@@ -9,6 +9,7 @@ pytest.importorskip("gguf")
 pytest.importorskip("tokenizers")
 
 from gpucore.core.errors import FileFormat, InvalidArgument, UnsupportedModel
+from gpucore.formats.gguf import GGUF
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from support.fuzzing import fuzz
@@ -56,6 +57,14 @@ def test_text_survives_the_round_trip(tokenizer, parts):
         ("smollm", ["I", "'", "LL", " ", "1", "2", "3", "4", " fooBar", ".", "\n"]),
         ("llama-bpe", ["I", "'LL", " ", "123", "4", " fooBar", ".\n"]),
         ("qwen2", ["I", "'LL", " ", "1", "2", "3", "4", " fooBar", ".\n"]),
+        ("falcon3", ["I", "'LL", " ", "123", "4", " fooBar", ".\n"]),
+        ("deepseek-coder", ["I", "'", "LL", " ", "1", "2", "3", "4", " fooBar", ".", "\n"]),
+        ("deepseek-llm", ["I", "'", "LL", " ", "1234", " fooBar", ".", "\n"]),
+        ("deepseek-v3", ["I", "'LL", " ", "123", "4", " fooBar", ".\n"]),
+        ("gpt-4o", ["I'LL", " ", "123", "4", " foo", "Bar", ".\n"]),
+        ("seed-coder", ["I", "'LL", " ", "1", "2", "3", "4", " fooBar", ".", "\n"]),
+        ("viking", ["I'LL", " ", "1", "2", "3", "4", " fooBar", ".\n"]),
+        ("tekken-num3", ["I", "'LL", " ", "1", "234", " foo", "Bar", ".\n"]),
         ("tekken", ["I", "'LL", " ", "1", "2", "3", "4", " foo", "Bar", ".\n"]),
     ],
 )
@@ -99,6 +108,62 @@ def test_the_end_of_a_turn_ends_generation(build):
     assert build("gemma3", extra, eot_token_id=513).end_ids == {EOS, IM_END, 512, 513}
 
 
+def test_the_end_of_a_file_ends_generation(build):
+    ends = dict.fromkeys(["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], Kind.USER_DEFINED)
+    others = dict.fromkeys(["<|fim_middle|>", "<a>", "<b>"], Kind.CONTROL)
+    assert build("qwen2", ends | others).end_ids == {EOS, IM_END, 512, 513, 514}
+    assert build("qwen2", others, fim_sep_token_id=513, eos_token_ids=[EOS, 514]).end_ids == {EOS, IM_END, 513, 514}
+
+
+def test_the_end_of_a_message_need_not_end_the_turn(build):
+    assert 512 in build("qwen2", {"<|end|>": Kind.CONTROL}).end_ids
+    harmony = dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], Kind.CONTROL)
+    assert build("qwen2", harmony).end_ids == {EOS, IM_END, 513, 514}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_keys_that_change_nothing_are_let_through(build, family):
+    keys = {"padding_token_id": 0, "add_sep_token": False, "clean_spaces": True, "normalizer.lowercase": False}
+    assert build(family, **keys).encode("A b") == build(family).encode("A b")
+
+
+@pytest.mark.parametrize(("scheme", "spaced"), [("always", " a| b| c"), ("first", " a|b| c"), ("never", "a|b| c")])
+def test_a_file_says_which_runs_get_a_space(build, scheme, spaced):
+    tokenizer = build("mistral", **{"metaspace.prepend_scheme": scheme})
+    spelled = map(tokenizer.stream().bytes_of, tokenizer.encode("a<s>b<s> c", parse_special=True))
+    assert b"".join(spelled).decode() == spaced.replace("|", "<s>")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+def test_text_is_composed_if_the_file_says_so(build, family):
+    assert build(family, **{"normalizer.nfc": True}).encode("e\u0301") == build(family).encode("é")
+
+
+@pytest.mark.parametrize("text", ["x", "語", " ", "<|"])
+def test_a_huge_text_is_refused_from_its_start(tokenizer, text):
+    with pytest.raises(InvalidArgument, match=r"in the first 6,144 of its .* characters, but the context holds 512"):
+        tokenizer.encode(text * 4_000_000, parse_special=True, limit=512)
+
+
+def test_a_long_text_of_few_tokens_is_within_the_limit(build):
+    tokenizer = build("qwen2", {"=" * 100: Kind.USER_DEFINED})
+    assert tokenizer.encode("=" * 50_000, limit=512) == [512] * 500
+    assert tokenizer.encode("ab\n" * 999) == tokenizer.encode("ab\n") * 999
+
+
+def test_an_assignment_works_or_raises(build, tmp_path):
+    tokenizer, file = build("llama"), GGUF.open(tmp_path / "v.gguf")
+    for target, name in [(tokenizer, "eos_id"), (tokenizer, "end_ids"), (tokenizer.stream(), "decoded")]:
+        for attribute in (name, "misspelt"):
+            with pytest.raises(AttributeError):
+                setattr(target, attribute, 1)
+    with pytest.raises(InvalidArgument, match="chat_template must be a str"):
+        tokenizer.chat_template = tmp_path
+    for mapping in (file.metadata, file.tensors):
+        with pytest.raises(TypeError):
+            mapping["key"] = 1
+
+
 def test_an_ordinary_token_named_as_bos_stays_ordinary(build):
     (comma,) = build("qwen2").encode(",")
     assert build("qwen2", bos_token_id=comma).decode([comma], skip_special=True) == ","
@@ -107,7 +172,12 @@ def test_an_ordinary_token_named_as_bos_stays_ordinary(build):
 @pytest.mark.parametrize(
     ("metadata", "error", "message"),
     [
-        ({"pre": "falcon"}, UnsupportedModel, "pre-tokenizer 'falcon'"),
+        ({"pre": "novel"}, UnsupportedModel, "pre-tokenizer 'novel'"),
+        ({"normalizer.lowercase": True}, UnsupportedModel, "tokenizer.ggml.normalizer.lowercase is True"),
+        ({"remove_extra_whitespaces": True}, UnsupportedModel, "remove_extra_whitespaces"),
+        ({"metaspace.prepend_scheme": "first"}, UnsupportedModel, "prepend_scheme"),
+        ({"suppress_tokens": [7, 8]}, UnsupportedModel, r"suppress_tokens is \[7, 8\]"),
+        ({"not_yet_invented": 0}, UnsupportedModel, "not_yet_invented"),
         ({"pre": None}, UnsupportedModel, "does not name its pre-tokenizer"),
         ({"model": "rwkv"}, UnsupportedModel, "tokenizer model 'rwkv'"),
         ({"merges": None}, FileFormat, "lacks the metadata tokenizer.ggml.merges"),
@@ -151,6 +221,27 @@ class TestStreams:
         joined = "".join(map(stream.push, tokenizer.encode(text))) + stream.finish()
         ends = [(end, end - len(stop)) for end in range(31) for stop in stops if text[:end].endswith(stop)]
         assert (joined, stream.stopped) == ((text[: min(ends)[1]], True) if ends else (text, False))
+
+    @pytest.mark.parametrize(
+        ("stop", "text"),
+        [
+            ("<|im_start|>", "AB"),
+            ("B<|im_start|>C", "A"),
+            ("<|im_start|>CD<s>", "AB"),
+            ("<|im_", "AB"),
+            ("BC", "A"),
+            ("<s>", "ABCD"),
+            ("start", None),
+            ("<|im_start|>X", None),
+        ],
+    )
+    def test_a_stop_string_can_name_a_special_token(self, tokenizer, stop, text):
+        stream, offsets, pieces = tokenizer.stream(stop=stop, skip_special=True), [], []
+        for token in tokenizer.encode("AB<|im_start|>CD<s>E", parse_special=True):
+            pieces.append(stream.push(token))
+            offsets.append(stream.decoded)
+        assert ("".join(pieces) + stream.finish(), stream.stopped) == (text or "ABCDE", text is not None)
+        assert offsets == sorted(offsets) and offsets[-1] == len("ABCDE")
 
     def test_text_is_held_no_longer_than_it_must_be(self, build):
         tokenizer = build("llama")
