@@ -61,7 +61,11 @@ def command(
 
     server = Server(**{name: value for name, value in settings.items() if value is not None})
     place = pick(device, strict=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (
+        signal.SIGTERM,
+        getattr(signal, "SIGBREAK", signal.SIGTERM),
+    ):  # Windows stops a service by the second
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         # The embedder is first, since the language model plans its cache from the memory that is left.
         vectors = Embedder.load(embedder, place, dtype=dtype) if embedder else None

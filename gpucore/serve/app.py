@@ -51,10 +51,12 @@ class App:
             self._add(vectors, {"/v1/embeddings": vectors.answer})
         self._routes += [Route(path, endpoint, methods=["POST"]) for path, endpoint in self._endpoints.items()]
         self._check, self._guard = HealthCheck(self.services), Guard(settings, public)
-        self._starlette = Starlette(False, self._routes, None, {HTTPException: self._no_route}, self._lifespan)
+        self._starlette = Starlette(
+            routes=self._routes, exception_handlers={HTTPException: self._no_route}, lifespan=self._lifespan
+        )
         self.asgi: ASGIApp = self._dispatch
         if origins := settings.allow_origins:  # outermost, as a browser's preflight carries no key
-            self.asgi = CORSMiddleware(self.asgi, origins, allow_methods=["*"], allow_headers=["*"])
+            self.asgi = CORSMiddleware(self.asgi, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
     def _add(self, service: CompletionService | EmbeddingService, handlers: dict[str, Handler]) -> None:
         service.warm()

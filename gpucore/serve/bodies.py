@@ -125,6 +125,7 @@ class CompletionBody(GenerationBody):
     )
     max_tokens: int | None = 16
     logprobs: int | None = None
+    parse_special: bool = True
 
     @pydantic.field_validator("prompt", mode="before")
     @classmethod
@@ -159,12 +160,14 @@ class Message(Fields):
     def _as_parts(cls, content: Any) -> Any:
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-    def plain(self) -> dict[str, str]:
+    def plain(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name, which templates lack
-        return {"role": role, "content": "".join(part.text for part in self.content)}
+        return {"role": role, "content": [{"text": part.text} for part in self.content]}
 
 
 class ChatBody(GenerationBody):
+    idle = GenerationBody.idle | {"parse_special": False}
+
     messages: Some[Message]
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.llm import LLM, Generation
@@ -16,7 +17,28 @@ from gpucore.serve.replies import ChatReply, Reply, TextReply
 from gpucore.serve.responses import Failure, Json, check_size, event
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 
-_SHORT_BODY = 1024  # bytes; tokenising so little costs less than handing it to a thread
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Less work than this costs less than handing it to a thread. More would hold up other clients.
+_SHORT_BODY = 1024  # bytes to tokenise
+_FEW_IDS = 1 << 16  # to check, over all of a request's generations
+_FEW_LOGPROBS = 1024  # to put into JSON
+_FEW_EVENTS = 256  # in one write
+
+
+class _Pieces(asyncio.Queue[Piece]):
+    """Calls `finished` once the model is done with every choice, however far behind the client is."""
+
+    def __init__(self, choices: int, finished: Callable[[], object]) -> None:
+        super().__init__()
+        self._running, self._on_finish = choices, finished
+
+    def put_nowait(self, piece: Piece) -> None:
+        super().put_nowait(piece)
+        self._running -= piece.finish_reason is not None
+        if not self._running:
+            self._on_finish()
 
 
 class CompletionService(Service[LLM, Choice]):
@@ -38,54 +60,60 @@ class CompletionService(Service[LLM, Choice]):
         relay(self.inbox)
 
     async def complete(self, data: bytes, exchange: Exchange) -> None:
-        def encode() -> list[list[int]]:
-            encoded: list[list[int]] = []
-            for prompt in prompts:
-                encoded.append(tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else prompt)
-                if len(encoded[-1]) > self.model.context:
-                    break  # `generate` will refuse it, so the rest would be wasted
-            return encoded
+        def encode(prompt: str | list[int]) -> list[int]:
+            if isinstance(prompt, str):
+                return tokenizer.encode(prompt, True, body.parse_special, limit=self.model.context)
+            return prompt
 
         body, tokenizer = CompletionBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
         prompts = body.prompts
         self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, exchange)
-        await self._answer("prompt", encode, len(data), TextReply(body, self.name, tokenizer), exchange)
+        encoders = [functools.partial(encode, prompt) for prompt in prompts]
+        await self._answer("prompt", encoders, len(data), TextReply(body, self.name, tokenizer), exchange)
 
     async def chat(self, data: bytes, exchange: Exchange) -> None:
         body, tokenizer = ChatBody.parse(data, self.settings.max_inputs), self.model.tokenizer
         self.check_name(body)
+        length = sum(len(part.text) for message in body.messages for part in message.content)
+        self._admit("messages", length, body.n, exchange)
         messages = [message.plain() for message in body.messages]
-        self._admit("messages", sum(len(message["content"]) for message in messages), body.n, exchange)
-        reply = ChatReply(body, self.name, tokenizer)
-        await self._answer("messages", lambda: [tokenizer.encode_chat(messages)], len(data), reply, exchange)
+        encoder = functools.partial(tokenizer.encode_chat, messages, limit=self.model.context)
+        await self._answer("messages", [encoder], len(data), ChatReply(body, self.name, tokenizer), exchange)
 
     def _admit(self, field: str, length: int, choices: int, exchange: Exchange) -> None:
         check_size(field, length, CHARACTERS_A_TOKEN * self.model.context, "characters or ids")
         check_size("n", choices, self.settings.max_queue, "choices in all")
-        self.take_places(choices - 1, exchange)  # the request has one already
+        self.take_places(choices - 1, exchange.places)  # the request has one already
 
     async def _answer(
-        self, field: str, encode: Callable[[], list[list[int]]], size: int, reply: Reply, exchange: Exchange
+        self, field: str, encoders: Sequence[Callable[[], list[int]]], size: int, reply: Reply, exchange: Exchange
     ) -> None:
-        """`encode` gives the prompts that are in `field` of a body of `size` bytes."""
-        body, pieces = reply.body, asyncio.Queue[Piece]()
+        """Each of `encoders` gives a prompt that is in `field` of a body of `size` bytes."""
+
+        def generate() -> list[Generation]:
+            samples = itertools.product(prompts, range(body.n))
+            return [self.model.generate(ids, **body.options(sample)) for ids, sample in samples]
+
+        body, prompts = reply.body, []
         try:
-            prompts = encode() if size < _SHORT_BODY else await asyncio.to_thread(encode)
-            generations = [
-                exchange.enter_context(self.model.generate(ids, **body.options(sample)))
-                for ids, sample in itertools.product(prompts, range(body.n))
-            ]
+            for encoder in encoders:  # one at a time, so that other requests get threads in between
+                prompts.append(await _aside_if(size >= _SHORT_BODY, encoder))
+                if len(prompts[-1]) > self.model.context:
+                    break  # `generate` will refuse it, so the rest would be wasted
+            generations = await _aside_if(sum(map(len, prompts)) * body.n > _FEW_IDS, generate)
         except InvalidArgument as error:
             raise Failure(400, error, error.option if isinstance(error, BadOption) else field) from None
         exchange.callback(self._count, generations, body.n)
+        pieces = _Pieces(len(generations), exchange.places.close)
         for index, generation in enumerate(generations):
+            exchange.enter_context(generation)
             self.inbox.put(Choice(index, generation, pieces, body.stream))
 
         if body.stream:
             await _stream(reply, pieces, generations, exchange)
         else:
-            choices = [reply.choice(await pieces.get()) for _ in generations]
+            choices = [await _choice(reply, await pieces.get()) for _ in generations]
             choices.sort(key=lambda choice: choice["index"])
             await exchange.respond(Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)}))
 
@@ -100,13 +128,26 @@ async def _stream(reply: Reply, pieces: asyncio.Queue[Piece], generations: list[
     while unfinished:
         if pieces.empty():
             await out.flush()
+        elif len(out.events) >= _FEW_EVENTS:  # the backlog of a client that fell behind
+            await out.flush()
+            await asyncio.sleep(0)
         piece = await pieces.get()
-        out.events.append(event({**reply.head, "choices": [reply.choice(piece)]}))
+        out.events.append(event({**reply.head, "choices": [await _choice(reply, piece)]}))
         unfinished -= piece.finish_reason is not None
     if reply.body.stream_options.include_usage:
         out.events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
     out.events.append(b"data: [DONE]\n\n")
     await out.flush(last=True)
+
+
+async def _choice(reply: Reply, piece: Piece) -> dict[str, Any]:
+    alternatives = reply.body.alternatives
+    logprobs = 0 if alternatives is None else len(piece.tokens) * (1 + alternatives)
+    return await _aside_if(logprobs > _FEW_LOGPROBS, reply.choice, piece)
+
+
+async def _aside_if(long: bool, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)
 
 
 def _usage(generations: list[Generation], samples: int) -> dict[str, Any]:

@@ -32,8 +32,10 @@ class Endpoint:
         exchange, stated = Exchange(receive, send), int(Headers(scope=scope).get("content-length", 0))
         try:
             with exchange:
-                service.take_places(1, exchange)
-                body = await exchange.read(stated, service.settings.max_body)
+                service.check_room(1)
+                with service.receiving() as hold:  # a client that is slow to send takes nobody's place
+                    body = await exchange.read(stated, service.settings.max_body, hold)
+                service.take_places(1, exchange.places)
                 exchange.cancel_when_gone()
                 await self._handler(body, exchange)
         except (Exception, asyncio.CancelledError) as error:

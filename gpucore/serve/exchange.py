@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -28,8 +29,10 @@ class Exchange(contextlib.ExitStack):
         self._receive, self._send = receive, send
         self._streaming = self.gone = False
         self.events: list[bytes] = []  # of a stream, until `flush`
+        self.places = self.enter_context(contextlib.ExitStack())  # in the queue, which can be given back sooner
 
-    async def read(self, stated: int, limit: int) -> bytes:
+    async def read(self, stated: int, limit: int, hold: Callable[[int], None]) -> bytes:
+        """`hold` is told of the bytes that have to wait for the rest of the body."""
         check_size("body", stated, limit, "bytes")
         body, more = bytearray(), True
         try:
@@ -37,9 +40,10 @@ class Exchange(contextlib.ExitStack):
                 while more:
                     if (message := await self._receive())["type"] == "http.disconnect":
                         raise ClientDisconnect
-                    body += message.get("body", b"")
+                    body += (chunk := message.get("body", b""))
                     check_size("body", len(body), limit, "bytes or more")
-                    more = message.get("more_body", False)
+                    if more := message.get("more_body", False):
+                        hold(len(chunk))
         except TimeoutError:
             raise Failure(408, Timeout(f"the body did not arrive within {BODY_SECONDS} s")) from None
         return bytes(body)

@@ -1,11 +1,11 @@
 """The shapes of a completion and of a chat completion, whole or in chunks."""
 
-import functools
 import secrets
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from gpucore.core.locking import cached_property
 from gpucore.llm import Token, Tokenizer
 from gpucore.serve.bodies import GenerationBody
 from gpucore.serve.relay import Piece
@@ -49,7 +49,7 @@ class Reply:
         pairs = (token.id, token.logprob), *token.alternatives
         return [(self._bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
 
-    @functools.cached_property
+    @cached_property
     def _bytes_of(self) -> Callable[[int], bytes]:
         return self._tokenizer.stream().bytes_of
 

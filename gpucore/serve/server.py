@@ -11,6 +11,7 @@ from typing import Any, Self
 import uvicorn
 
 from gpucore.core.errors import InvalidArgument, NotInitialized
+from gpucore.core.sealed import Sealed
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.llm.request import from_keywords
@@ -37,7 +38,7 @@ class _Uvicorn(uvicorn.Server):
             connection.transport.abort()
 
 
-class Server:
+class Server(Sealed):
     """Takes its port at once, so that a bad one fails before any model loads, and listens only when they are warm.
 
     The keywords are the fields of `Settings`. A server runs once.
@@ -46,8 +47,8 @@ class Server:
     def __init__(self, **settings: Any) -> None:
         self.settings = from_keywords(Settings, settings)
         with self._explaining():
-            found = socket.getaddrinfo(self.settings.host, self.settings.port, proto=socket.IPPROTO_TCP)
-            family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            found = socket.getaddrinfo(self.settings.host, self.settings.port, type=socket.SOCK_STREAM)
+            family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         host = str(address[0])
         self._public = not is_loopback(host)
         if self._public and self.settings.api_key is None:
@@ -55,14 +56,21 @@ class Server:
                 f"other machines could reach {self.settings.host}, so it needs an API key; set GPUCORE_API_KEY"
             )
         with self._explaining(), contextlib.ExitStack() as undo:
-            self._socket = undo.enter_context(socket.socket(family, kind, protocol))
+            self._socket = undo.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+            # Connections inherit this. On Windows asyncio leaves it off, and each small write would wait for an ACK.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if os.name == "posix":  # elsewhere this would let two servers share the port
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
             undo.pop_all()
         self.port: int = self._socket.getsockname()[1]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-        self.models: list[str] = []  # as clients name them, once it runs
+        self._models: tuple[str, ...] = ()
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """As clients name them, once it runs."""
+        return self._models
 
     def run(
         self, llm: LLM | None = None, embedder: Embedder | None = None, ready: Callable[[], object] = lambda: None
@@ -90,7 +98,7 @@ class Server:
         if self._socket.fileno() < 0:
             raise NotInitialized("this server has already run; make another")
         app = App(llm, embedder, self.settings, self._public)
-        self.models = [service.name for service in app.services]
+        self._models = tuple(service.name for service in app.services)
         config = uvicorn.Config(
             app.asgi,
             loop="asyncio",  # it lets go of the GIL at every write

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
@@ -32,6 +32,7 @@ class Service(Generic[Model, Job]):
         path = as_path(model.name)  # clients need not learn where its files are
         self.name = path.absolute().name.removesuffix(".gguf") if path.exists() else model.name
         self.queued = 0
+        self._partial_bytes = 0  # of bodies that are still arriving
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the thread
         metrics.queued.labels(self.name).set_function(lambda: self.queued)
 
@@ -48,11 +49,30 @@ class Service(Generic[Model, Job]):
             self.inbox.put(None)
             thread.join()
 
-    def take_places(self, count: int, held: contextlib.ExitStack) -> None:
-        """Hold places in the queue until the stack closes."""
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function to count a body's bytes. Unfinished bodies may hold as many as a full queue could."""
+
+        def hold(count: int) -> None:
+            nonlocal held
+            held, self._partial_bytes = held + count, self._partial_bytes + count
+            if self._partial_bytes > self.settings.max_queue * self.settings.max_body:
+                raise Failure(429, BudgetExceeded(f"too many bodies for {self.name} are arriving; try again shortly"))
+
+        held = 0
+        try:
+            yield hold
+        finally:
+            self._partial_bytes -= held
+
+    def check_room(self, count: int) -> None:
         if self.queued + count > self.settings.max_queue:
             full = f"{self.name} has {self.queued} of its {self.settings.max_queue} places in use; try again shortly"
             raise Failure(429, BudgetExceeded(full))
+
+    def take_places(self, count: int, held: contextlib.ExitStack) -> None:
+        """Hold places in the queue until the stack closes."""
+        self.check_room(count)
         self.queued += count
         held.callback(self._give_back, count)
 

@@ -72,10 +72,15 @@ def test_a_chat_can_go_on_from_its_own_reply(client, llm):
     first = client.chat.completions.create(messages=HELLO, **GREEDY).choices[0].message
     assert (first.role, first.content) == ("assistant", llm.chat(HELLO, max_tokens=12).wait().text)
 
-    parts = {"role": "developer", "content": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]}
+    parts = {"role": "developer", "content": [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]}
     asked = {"model": "tiny", "temperature": 0, "max_completion_tokens": 5}
     second = client.chat.completions.create(messages=[parts, *HELLO, first.model_dump(), *HELLO], **asked)
-    plain = [{"role": "system", "content": "Be brief"}, *HELLO, {"role": "assistant", "content": first.content}, *HELLO]
+    plain = [
+        {"role": "system", "content": "Be\nbrief"},
+        *HELLO,
+        {"role": "assistant", "content": first.content},
+        *HELLO,
+    ]
     assert second.choices[0].message.content == llm.chat(plain, max_tokens=5).wait().text
 
 

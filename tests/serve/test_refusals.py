@@ -230,6 +230,25 @@ def test_bad_settings_open_no_socket(settings, words, monkeypatch):
         Server(**settings)
 
 
+def test_an_address_as_windows_gives_it(llm, monkeypatch):
+    def getaddrinfo(host, port, family=0, type=0, proto=0, flags=0):
+        """Windows gives back the type that it was asked for, even none, and may leave the protocol out."""
+        return [(socket.AF_INET, type, 0, "", (host, port))]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", getaddrinfo)
+        server = Server(port=0)
+    with server.running(llm):
+        assert ask(server.port, TEXT, GOOD[TEXT])[0] == 200
+
+
+@pytest.mark.parametrize("name", ["port", "url", "settings", "models", "api_key"])
+def test_a_server_refuses_assignments(server, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(server, name, None)
+    assert server.models == ("tiny", "bert")
+
+
 def test_a_port_in_use_is_named(server):
     with pytest.raises(gpucore.InvalidArgument, match=f"cannot listen on port {server.port}"):
         Server(port=server.port)
