@@ -127,8 +127,10 @@ class Buffer(_BufferFields, Fixed):
         device.before_reading()
         if target.size >= STAGED and device.stager.useful:
             device.stager.download(lease, offset, target)
-        else:
+        elif tracing.watchers:
             tracing.copy_now(device, TO_HOST, target.size, device.raw_read, lease.block.handle, offset, target)
+        else:
+            device.call(device.raw_read, lease.block.handle, offset, target)
         return out
 
     def copy_from(self, source: "Buffer", offset: int = 0, source_offset: int = 0, nbytes: int | None = None) -> None:

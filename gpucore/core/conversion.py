@@ -19,7 +19,9 @@ def host_array(values: Any, dtype: DType | None, *, truncate: bool = False) -> t
         if type(values) is not np.ndarray:
             refuse_masked(values)
         array = np.asarray(values, dtype.storage if dtype and dtype.storage.names else None)
-        if dtype is None or array.dtype != dtype.storage:
+        if dtype is None and array.dtype.kind in "biufc":
+            dtype = dtype_of(array.dtype)
+        elif dtype is None or array.dtype != dtype.storage:
             if stranger := _other_than_numbers(array):
                 raise (InvalidArgument if dtype else DtypeMismatch)(
                     f"no element type holds {stranger}; a tensor is made from an array or a list of numbers"

@@ -13,6 +13,7 @@ import attrs
 
 from gpucore.core.files import replacing
 from gpucore.core.tracing import Kind, Scope
+from gpucore.core.units import format_time
 
 
 class Track(NamedTuple):
@@ -107,7 +108,7 @@ def table(records: Sequence[Record]) -> str:
         roots = [record for record in records if record.device == device and not record.depth]
         total = _seconds(roots)
         heading = device, "kind", "calls", "total", "mean", "share", "GB/s"
-        footing = "all", "", "", _format_time(total), "", "", ""
+        footing = "all", "", "", format_time(total), "", "", ""
         sections.append(_align([heading, *_rows(roots, total, ""), footing]))
     return "\n\n".join(sections) or "No work was queued on any device."
 
@@ -124,8 +125,8 @@ def _rows(records: Iterable[Record], total: float, indent: str) -> Iterator[tupl
             indent + name,
             kind,
             str(len(calls)),
-            _format_time(seconds),
-            _format_time(seconds / len(calls)),
+            format_time(seconds),
+            format_time(seconds / len(calls)),
             share,
             rate,
         )
@@ -140,12 +141,6 @@ def _without_replays(records: Iterable[Record]) -> Iterator[Record]:
 
 def _seconds(records: Iterable[Record]) -> float:
     return sum(record.seconds for record in records)
-
-
-def _format_time(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
 def _align(rows: Sequence[tuple[str, ...]]) -> str:

@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Byte counts and times as people write and read them."""
 
 import operator
 import re
@@ -27,3 +27,9 @@ def format_size(nbytes: int) -> str:
         if nbytes >= 1 << power:
             return f"{nbytes / (1 << power):.4g} {unit}"
     return f"{nbytes} bytes"
+
+
+def format_time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
