@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,12 @@ _TAG = r"[0-9a-f]{16}"
 
 def new_tag() -> str:
     return secrets.token_hex(8)
+
+
+def tags_on_disk(folder: Path) -> set[str]:
+    """Those of all shards' files in `folder`, whether a ledger names them or not."""
+    names = (re.fullmatch(rf"(?:shard|change)-\d+-({_TAG})\.\w+", path.name) for path in folder.glob("*-*-*"))
+    return {name[1] for name in names if name}
 
 
 def _tags(tags: Iterable[str]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from gpucore.cluster.connection import device_name, gpu_count, spread
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.files import as_path
+from gpucore.core.locking import postponing_forks
 from gpucore.embedding import Embedder
 from gpucore.formats.files import PathLike
 from gpucore.llm import LLM, Generation, Options
@@ -76,8 +77,14 @@ def _staged(
     batch_size: int,
     ray_options: Mapping[str, Any] | None,
 ) -> "Dataset":
-    from ray.data import ActorPoolStrategy  # slow to import, and every shard's actor imports this package
+    with postponing_forks():
+        from ray.data import ActorPoolStrategy, Dataset  # slow to import, and every shard's actor imports this package
 
+    if not isinstance(dataset, Dataset):
+        raise InvalidArgument(
+            f"a stage takes a Ray Dataset, not a {type(dataset).__name__}; "
+            "make one with ray.data.from_items or from_pandas"
+        )
     workers, options = spread("workers", workers, ray_options)
     batch_size = expect_count("batch_size", batch_size, 1)
     # A stage keeps its GPUs while it waits for the next to take its rows, so two that do not fit would wait forever.
@@ -104,7 +111,7 @@ def _checked(kind: type[Embedder | LLM], load: Mapping[str, Any] | None) -> Mapp
     known = [each.name for each in inspect.signature(kind.load).parameters.values() if each.kind is each.KEYWORD_ONLY]
     if unknown := set(load or ()).difference(known):
         raise InvalidArgument(f"load: {suggest('option', min(unknown), known)}")
-    return load or {}
+    return dict(load or {})  # a copy, since the stage runs later
 
 
 class _Stage:

@@ -4,10 +4,11 @@ import contextlib
 import posixpath
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from gpucore.core.device import Device
 from gpucore.core.errors import Error, FileFormat
+from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.core.units import format_size
 from gpucore.formats.files import Folder, PathLike, locate, read_json
@@ -17,11 +18,16 @@ from gpucore.registry import resolve
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class Weights(dict[str, Tensor]):
-    """Tensors by name, with what it took to load them."""
+class Weights(dict[str, Tensor], Sealed):
+    """Tensors by name, with the time that it took to load them."""
 
-    nbytes = 0
-    seconds = 0.0
+    def __init__(self, tensors: Mapping[str, Tensor], seconds: float = 0.0) -> None:
+        super().__init__(tensors)
+        self.seconds = seconds
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.values())
 
     def free(self) -> None:
         for tensor in self.values():
@@ -51,9 +57,8 @@ def load_weights(path: PathLike, device: Device | str | None = None, *, names: I
     device, nbytes = resolve(device), sum(entries[name].nbytes for name in wanted)
     device.require_memory(nbytes, str(path))
     with leaving_nothing(device):
-        weights = _upload([entries[name] for name in wanted], device)
-    weights.nbytes, weights.seconds = nbytes, time.perf_counter() - started
-    return weights
+        tensors = _upload([entries[name] for name in wanted], device)
+    return Weights(tensors, time.perf_counter() - started)
 
 
 def find_weights(folder: Folder, within: str = "") -> dict[str, Entry]:
@@ -83,8 +88,8 @@ def leaving_nothing(device: Device) -> Iterator[None]:
         raise
 
 
-def _upload(entries: list[Entry], device: Device) -> Weights:
-    weights = Weights()
+def _upload(entries: list[Entry], device: Device) -> dict[str, Tensor]:
+    weights = {}
     for entry in entries:
         weights[entry.name] = device.empty(entry.shape, entry.dtype, entry.name)
     device.upload([(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])

@@ -1,5 +1,6 @@
 """`Index`."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,18 +10,20 @@ import numpy as np
 from gpucore import ops
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument
+from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.locking import ForkSafeLock
+from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
 from gpucore.registry.picking import resolve
 from gpucore.search import segments, storage
-from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, fill, refuse_faults
+from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, fill, on_host, refuse_faults
+from gpucore.search.pieces import LaterPieces
 from gpucore.search.searching import Snapshot, search
 from gpucore.search.segments import Ids, Segment
 
 
-class Index:
+class Index(Sealed):
     """Exact nearest neighbours among `vectors` [rows, width], which are copied to the device as float32.
 
     `metric` is "cosine", "dot" or "l2". Rows get the ids 0, 1, 2, ... in the order they are added, and an id is never
@@ -33,13 +36,52 @@ class Index:
         self.device = resolve(device)
         matrix, _ = as_matrix(vectors, self.device, "vectors", None)
         self.width: int = matrix.shape[1]
-        self.model: str | None = None  # what made the vectors, if the caller says; it is saved with them
+        self._model: str | None = None
+        self._fingerprint: str | None = None
+        self._later: LaterPieces | None = None
         self._snapshot = Snapshot(metric)
         self._writing = ForkSafeLock()
         self.add(matrix)
 
+    @classmethod
+    def from_pieces(cls, vectors: Any, counts: Any, metric: str = "cosine", device: Device | str | None = None) -> Self:
+        """An index whose row i has the next `counts[i]` of `vectors`, and scores as the nearest of those does."""
+        matrix, counts = on_host(vectors, "vectors", None)[0], np.asarray(counts)
+        if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 1).any() or counts.sum() != len(matrix):
+            raise ShapeMismatch(f"counts must be a list of whole numbers from 1 that add up to {len(matrix):,}")
+        if len(counts) == len(matrix):
+            return cls(matrix, metric, device)
+        owners = np.repeat(np.arange(len(counts)), counts.astype(np.int64))
+        is_first = np.diff(owners, prepend=-1) > 0
+        index = cls(matrix[is_first], metric, device)
+        index._later = LaterPieces(cls(matrix[~is_first], metric, index.device)._snapshot, owners[~is_first])
+        return index
+
     def __len__(self) -> int:
         return self._snapshot.count
+
+    @property
+    def model(self) -> str | None:
+        """The name of what made the vectors, if the caller says. It is saved with them."""
+        return self._model
+
+    @model.setter
+    def model(self, name: PathLike | None) -> None:
+        if not isinstance(name, str | os.PathLike | None):
+            raise InvalidArgument(f"an index's model is a name or a path, not {type(name).__name__}")
+        if (name := None if name is None else os.fspath(name)) != self._model:
+            self._model, self._fingerprint = name, None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """That model's `Embedder.fingerprint`, which is saved too. Naming another model clears it."""
+        return self._fingerprint
+
+    @fingerprint.setter
+    def fingerprint(self, fingerprint: str | None) -> None:
+        if not isinstance(fingerprint, str | None):
+            raise InvalidArgument(f"a fingerprint is a str, not {type(fingerprint).__name__}")
+        self._fingerprint = fingerprint
 
     @property
     def next_id(self) -> int:
@@ -76,7 +118,12 @@ class Index:
         shape = len(matrix), min(k, chosen.count)
 
         found: tuple[Matrix, Matrix] | None = None
-        if all(shape) and isinstance(matrix, np.ndarray) and not (on_device or progress):
+        if self._later and all(shape):
+            scores, ids = np.empty(shape, np.float32), np.empty(shape, np.int64)
+            search(chosen.segments, self.metric, matrix, scores, ids, progress=progress)
+            self._later.improve(chosen, matrix, scores, ids)
+            found = (self.device.asarray(scores), self.device.asarray(ids)) if on_device else (scores, ids)
+        elif all(shape) and isinstance(matrix, np.ndarray) and not (on_device or progress):
             found = snapshot.replay(matrix, shape[1], chosen)
         if found is None:
             empty: Any = self.device.empty if on_device else np.empty
@@ -112,14 +159,22 @@ class Index:
 
     def save(self, path: PathLike) -> None:
         """Write one file that loads on any backend. If this fails, a file that was at `path` stays as it was."""
-        storage.save(path, self._snapshot, self.width, self.model)
+        storage.save(path, self._snapshot, self.width, self._model, self._fingerprint, self._later)
 
     @classmethod
     def load(cls, path: PathLike, device: Device | str | None = None) -> Self:
         saved = storage.load(path)
-        index = cls(saved.vectors[:0], saved.metric, device)
-        index._append(saved.vectors, np.array(saved.ids), saved.next_id, unit=False)
-        index.model = saved.model
+        index = cls._restored(saved.vectors, np.array(saved.ids), saved.next_id, saved.metric, device)
+        index._model, index._fingerprint = saved.model, saved.fingerprint
+        if count := len(saved.piece_ids):
+            pieces = cls._restored(saved.piece_vectors, range(count), count, saved.metric, index.device)
+            index._later = LaterPieces(pieces._snapshot, np.array(saved.piece_ids))
+        return index
+
+    @classmethod
+    def _restored(cls, vectors: Array, ids: Ids, next_id: int, metric: str, device: Device | str | None) -> Self:
+        index = cls(vectors[:0], metric, device)
+        index._append(vectors, ids, next_id, unit=False)
         return index
 
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:

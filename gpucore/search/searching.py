@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import TypeAlias
 
 import attrs
 import numpy as np
 
 from gpucore.core.dtypes import Array
+from gpucore.core.locking import cached_property
 from gpucore.core.tensor import Tensor
 from gpucore.search.inputs import Matrix, fill, refuse_faults
 from gpucore.search.passes import Pass, Plan

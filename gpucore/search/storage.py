@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import attrs
@@ -11,12 +11,15 @@ import numpy as np
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import DtypeMismatch, FileFormat
+from gpucore.core.tensor import Shape
 from gpucore.formats import safetensors
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import METRICS
+from gpucore.search.pieces import LaterPieces
 from gpucore.search.searching import Snapshot
 
 FORMAT, VERSION = "gpucore.search.Index", "1"
+_PIECES = "piece_"  # goes before the names of the tensors that a file may have besides
 
 
 @attrs.frozen
@@ -28,27 +31,25 @@ class Saved:
     ids: Array
     vectors: Array
     model: str | None
+    fingerprint: str | None
+    piece_ids: Array  # the row of each later piece
+    piece_vectors: Array
 
 
-def save(path: PathLike, snapshot: Snapshot, width: int, model: str | None) -> None:
-    metadata = {"format": FORMAT, "version": VERSION, "metric": snapshot.metric, "next_id": str(snapshot.next_id)}
-    if model is not None:
-        metadata["model"] = str(model)  # it may be a Path
-    shape = snapshot.count, width
-    checksum = np.array([_seed(metadata, shape)], np.uint32)
-
-    def summed(pieces: Iterable[Array]) -> Iterator[Array]:
-        for piece in pieces:
-            checksum[0] = zlib.crc32(piece.data, int(checksum[0]))
-            yield piece
-
-    ids = (segment.live_ids() for segment in snapshot.segments)
-    vectors = (piece for segment in snapshot.segments for piece in segment.live_vectors())
-    tensors = {
-        "ids": safetensors.Pieces(shape[:1], np.int64, summed(ids)),
-        "vectors": safetensors.Pieces(shape, np.float32, summed(vectors)),
-        "checksum": safetensors.Pieces(1, np.uint32, [checksum]),  # written last, by when it is complete
-    }
+def save(
+    path: PathLike, rows: Snapshot, width: int, model: str | None, fingerprint: str | None, later: LaterPieces | None
+) -> None:
+    metadata = {"format": FORMAT, "version": VERSION, "metric": rows.metric, "next_id": str(rows.next_id)}
+    metadata |= {key: value for key, value in (("model", model), ("fingerprint", fingerprint)) if value is not None}
+    shape = rows.count, width
+    ids = (segment.live_ids() for segment in rows.segments)
+    vectors = (some for segment in rows.segments for some in segment.live_vectors())
+    tensors = _checksummed("", ids, vectors, shape, _seed(metadata, shape))
+    if later or fingerprint is not None:
+        kept = later.within(rows) if later else np.zeros(0, bool)
+        owners, pieces = ([later.owners[kept]], later.vectors(kept)) if later else ([], iter(()))
+        shape = int(kept.sum()), width
+        tensors |= _checksummed(_PIECES, owners, pieces, shape, _piece_seed(metadata, shape))
     safetensors.write(path, tensors, metadata)
 
 
@@ -63,18 +64,19 @@ def load(path: PathLike) -> Saved:
     if metadata.get("version") != VERSION:
         raise FileFormat(f"{path} has format version {metadata.get('version')}; this gpucore reads version {VERSION}")
 
-    ids, vectors, checksum = map(file.array, ("ids", "vectors", "checksum"))
-    layout = [(array.dtype.name, array.ndim) for array in (ids, vectors, checksum)]
-    if layout != [("int64", 1), ("float32", 2), ("uint32", 1)] or len(ids) != len(vectors) or not vectors.shape[1]:
-        raise FileFormat(f"{path} is damaged: its tensors have the wrong types or shapes")
-    if checksum.tolist() != [zlib.crc32(vectors.data, zlib.crc32(ids.data, _seed(metadata, vectors.shape)))]:
-        raise FileFormat(f"{path} is damaged: its checksum does not match; restore it from a copy, or build it again")
+    ids, vectors = _checked(file, "", _seed)
     metric, next_id = metadata.get("metric", ""), metadata.get("next_id", "")
     if metric not in METRICS or not next_id.isdecimal() or len(next_id) > 18:
         raise FileFormat(f"{path} is damaged: it lacks a valid metric or next_id")
     if (np.diff(ids, prepend=-1, append=int(next_id)) <= 0).any():
         raise FileFormat(f"{path} is damaged: its ids must ascend from 0 and stay below next_id")
-    return Saved(metric, int(next_id), ids, vectors, metadata.get("model"))
+    piece_ids, pieces = ids[:0], vectors[:0]
+    if "fingerprint" in metadata or any(name.startswith(_PIECES) for name in file.entries):
+        piece_ids, pieces = _checked(file, _PIECES, _piece_seed)
+    if pieces.shape[1] != vectors.shape[1] or (np.diff(piece_ids) < 0).any() or not np.isin(piece_ids, ids).all():
+        raise FileFormat(f"{path} is damaged: its pieces do not match its rows")
+    model, fingerprint = metadata.get("model"), metadata.get("fingerprint")
+    return Saved(metric, int(next_id), ids, vectors, model, fingerprint, piece_ids, pieces)
 
 
 def looks_saved(path: Path) -> bool:
@@ -86,6 +88,42 @@ def looks_saved(path: Path) -> bool:
     return False
 
 
-def _seed(metadata: Mapping[str, str], shape: tuple[int, ...]) -> int:
+def _checksummed(
+    prefix: str, ids: Iterable[Array], vectors: Iterable[Array], shape: Shape, seed: int
+) -> dict[str, safetensors.Pieces]:
+    checksum = np.array([seed], np.uint32)
+
+    def summed(arrays: Iterable[Array]) -> Iterator[Array]:
+        for array in arrays:
+            checksum[0] = zlib.crc32(array.data, int(checksum[0]))
+            yield array
+
+    return {
+        f"{prefix}ids": safetensors.Pieces(shape[:1], np.int64, summed(ids)),
+        f"{prefix}vectors": safetensors.Pieces(shape, np.float32, summed(vectors)),
+        f"{prefix}checksum": safetensors.Pieces(1, np.uint32, [checksum]),  # written last, by when it is complete
+    }
+
+
+def _checked(
+    file: safetensors.Safetensors, prefix: str, seed: Callable[[Mapping[str, str], Shape], int]
+) -> tuple[Array, Array]:
+    """Undo `_checksummed`."""
+    ids, vectors, checksum = (file.array(prefix + name) for name in ("ids", "vectors", "checksum"))
+    layout = [(array.dtype.name, array.ndim) for array in (ids, vectors, checksum)]
+    if layout != [("int64", 1), ("float32", 2), ("uint32", 1)] or len(ids) != len(vectors) or not vectors.shape[1]:
+        raise FileFormat(f"{file.path} is damaged: its tensors have the wrong types or shapes")
+    if checksum.tolist() != [zlib.crc32(vectors.data, zlib.crc32(ids.data, seed(file.metadata, vectors.shape)))]:
+        raise FileFormat(
+            f"{file.path} is damaged: its checksum does not match; restore it from a copy, or build it again"
+        )
+    return ids, vectors
+
+
+def _piece_seed(metadata: Mapping[str, str], shape: Shape) -> int:
+    return zlib.crc32(json.dumps([metadata.get("fingerprint"), *shape]).encode())
+
+
+def _seed(metadata: Mapping[str, str], shape: Shape) -> int:
     model = [metadata["model"]] if "model" in metadata else []
     return zlib.crc32(json.dumps([metadata.get("metric"), metadata.get("next_id"), *shape, *model]).encode())

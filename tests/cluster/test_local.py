@@ -2,9 +2,12 @@
 
 import gc
 import json
+import os
 import re
 import select
+import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,6 +19,7 @@ from gpucore import cluster
 from gpucore.cluster import ShardedIndex
 from gpucore.cluster import index as sharding
 from gpucore.cluster.connection import spread
+from gpucore.core.files import DRAFT
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.search import Index
@@ -53,6 +57,45 @@ def test_it_listens_on_loopback_and_gathers_no_statistics(pair):
     assert process_of(pair[0], 0).environ()["RAY_USAGE_STATS_ENABLED"] == "0"
     with pytest.raises(gpucore.InvalidArgument, match="already connected"):
         cluster.connect("local")
+
+
+def test_a_stored_folder_opens_whole_and_a_change_clears_what_a_killed_writer_left(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released" / "shards", tmp_path / "shards")
+    left = [folder / "change-1-0123456789abcdef.npz", folder / DRAFT.format("0123456789abcdef")]
+    for path in (*left, notes := folder / "shard-0-notes.txt"):
+        path.touch()
+    with ShardedIndex.load(folder, "cpu") as index:
+        assert (index.shards, index.metric, index.next_id) == (2, "l2", 9)
+        scores, ids = index.search([0, 0, 0])
+        assert (ids.tolist(), scores.tolist()) == ([8, 0, 1, 3, 4, 5, 6, 7], [3, 5, 50, 302, 509, 770, 1085, 1454])
+        index.remove([0])
+        assert notes.exists() and not any(path.exists() for path in left)
+        with pytest.raises(AttributeError):
+            index.metric = "dot"
+
+
+def test_assignments_and_what_is_no_dataset_are_refused(pair):
+    for name in ("metric", "shards", "folder", "timeout"):
+        with pytest.raises(AttributeError):
+            setattr(pair[0], name, 1)
+    with pytest.raises(gpucore.InvalidArgument, match="Ray Dataset, not a list"):
+        cluster.embed(["a"], "model")
+
+
+def test_a_forked_child_gets_an_error_and_leaves_the_parents_index_alone(pair):
+    with pair[0]._lock:
+        if not (child := os.fork()):
+            try:
+                pair[0].close()
+                pair[0]._discard()
+                pair[0].search(QUERIES)
+            except gpucore.NotInitialized:
+                os._exit(0)
+            finally:
+                os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (pair[0].folder / "index.json").exists()
+    assert_same(*pair, QUERIES)
 
 
 def test_a_dataset_asks_nothing_of_prometheus(monkeypatch):

@@ -47,10 +47,16 @@ def test_the_safetensors_library_reads_it(saved):
     np.testing.assert_array_equal(load_file(saved)["vectors"], np.arange(12).reshape(4, 3))
 
 
-def test_a_change_to_any_byte_is_refused(saved):
+@pytest.mark.parametrize("pieces", [False, True])
+def test_a_change_to_any_byte_is_refused(saved, pieces):
+    if pieces:
+        index = Index.from_pieces(np.eye(3), [1, 2], device="cpu")
+        index.model, index.fingerprint = "owner/model", "0123"
+        index.save(saved)
     whole = saved.read_bytes()
     for at in range(len(whole)):
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+        flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        for damaged in [flipped] if pieces else [flipped, whole[:at]]:
             saved.write_bytes(damaged)
             with pytest.raises(gpucore.FileFormat, match=r"rows\.index"):
                 Index.load(saved, "cpu")
