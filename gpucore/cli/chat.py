@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gpucore.cli.generate import generation_options, load, stream
+from gpucore.cli.generate import generation_options, input_lines, load, stream
 from gpucore.core.errors import InvalidArgument
 
 
@@ -17,7 +17,9 @@ from gpucore.core.errors import InvalidArgument
 @click.argument("model")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @generation_options
-def command(model: str, system: str | None, context: int | None, device: str | None, **options: Any) -> None:
+def command(
+    model: str, system: str | None, context: int | None, device: str | None, encoding: str | None, **options: Any
+) -> None:
     """Talk with MODEL (a GGUF file, or "owner/repository:file"), one line a message.
 
     Ctrl-C cuts a reply short, /clear starts a new conversation, and Ctrl-D leaves.
@@ -25,7 +27,9 @@ def command(model: str, system: str | None, context: int | None, device: str | N
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages = opening
     with load(model, device, context, options) as llm:
-        for line in _lines():
+        for line in _typed_lines() if sys.stdin.isatty() else input_lines(encoding):
+            if not (line := line.rstrip("\r\n")).strip():
+                continue
             if line.strip() == "/clear":
                 messages = opening
                 continue
@@ -47,12 +51,11 @@ def command(model: str, system: str | None, context: int | None, device: str | N
             messages = [*asked, {"role": "assistant", "content": reply.text}]
 
 
-def _lines() -> Iterator[str]:
+def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import_module("readline")  # gives `input` editing and history
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then names what is wrong
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " if sys.stdin.isatty() else "")).strip():
-                yield line
+            yield input("> ")

@@ -2,16 +2,18 @@
 
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import click
-import numpy as np
 
-from gpucore.cli.common import device_option, dtype_option, json_option, print_json, progress
-from gpucore.core.errors import InvalidArgument
+from gpucore.cli.common import device_option, dtype_option, encoding_option, json_option, print_json, progress
+from gpucore.cli.data_files import reading_options, refuse_overwriting
 from gpucore.core.files import as_path, replacing
 from gpucore.embedding import Embedder
+from gpucore.formats.data.source import can_read_twice
+from gpucore.formats.data.writers import writer_for
 from gpucore.formats.texts import grouped, read_texts
 
 _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that are held in memory
@@ -19,12 +21,12 @@ _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that a
 
 @click.command("embed")
 @click.argument("model")
-@click.argument("file", type=as_path)
+@click.argument("file")
 @click.option(
-    "-o", "--output", required=True, type=as_path, metavar="OUT.npy", help="Gets a float32 row for each text."
+    "-o", "--output", required=True, type=as_path, metavar="OUT", help="A .npy or .parquet file, for a row a text."
 )
-@click.option("--field", metavar="NAME", help='The field of each JSON Lines record. Default: "text".')
-@click.option("--lines", is_flag=True, help="Take each line as it is, even if it is JSON.")
+@reading_options()
+@encoding_option
 @click.option("--prompt", metavar="TEXT", help='Goes before each text, such as "passage: ".')
 @click.option("--prompt-name", metavar="NAME", help="One of the model's own prompts.")
 @device_option
@@ -32,32 +34,32 @@ _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that a
 @json_option
 def command(
     model: str,
-    file: Path,
+    file: str,
     output: Path,
-    field: str | None,
-    lines: bool,
     prompt: str | None,
     prompt_name: str | None,
     device: str | None,
     dtype: str | None,
     as_json: bool,
+    **reading: Any,
 ) -> None:
-    """Embed each line of FILE, or a field of each of its JSON Lines records, with MODEL (a folder or a hub name)."""
-    # A first pass finds a bad line before any long work does. A pipe can be read only once.
-    total = None if file.exists() and not file.is_file() else sum(1 for _ in read_texts(file, field, lines=lines))
-    if output.exists() and output.samefile(file):
-        raise InvalidArgument(f"the vectors would overwrite the texts in {file}; give another --output")
+    """Embed the texts in FILE with MODEL (a folder or a hub name).
+
+    FILE is text with one on each line, JSON Lines, JSON, CSV, TSV or Parquet. It may be compressed, or "-" for
+    standard input.
+    """
+    refuse_overwriting(output, "--output", file)
+    writer, texts = writer_for(output), partial(read_texts, file, **reading)
+    total = sum(1 for _ in texts()) if can_read_twice(file) else None  # finds a bad line before any long work does
     counts = Counter(texts=0, tokens=0, truncated=0, empty=0)
     with replacing(output) as out, Embedder.load(model, device, dtype=dtype) as embedder:
-        started, texts = time.perf_counter(), read_texts(file, field, lines=lines)
-        _write_header(out, 0, embedder.dimensions)
-        with progress(f"Embedding {file.name}", total) as advance:
-            for some in grouped(texts, _AT_ONCE, _CHARACTERS):
+        started = time.perf_counter()
+        with writer(out, embedder.dimensions) as append, progress(f"Embedding {Path(file).name}", total) as advance:
+            for some in grouped(texts(), _AT_ONCE, _CHARACTERS):
                 result = embedder.embed(some, prompt=prompt, prompt_name=prompt_name, progress=advance)
-                out.write(result.vectors.data)
+                append(result.vectors)
                 tokens, truncated = int(result.tokens.sum()), int(result.truncated.sum())
                 counts.update(texts=len(some), tokens=tokens, truncated=truncated, empty=some.count(""))
-        _write_header(out, counts["texts"], embedder.dimensions)
 
     seconds, place = time.perf_counter() - started, embedder.device.id
     if as_json:
@@ -70,9 +72,3 @@ def command(
         click.echo(f"Texts cut to the model's limit of {embedder.max_tokens} tokens: {counts['truncated']:,}.")
     if counts["empty"]:
         click.echo(f"Empty texts, which keep their rows so that the rest stay aligned: {counts['empty']:,}.")
-
-
-def _write_header(out: BinaryIO, rows: int, width: int) -> None:
-    """NumPy pads the header so that its length does not depend on `rows`, which lets it be written again."""
-    out.seek(0)
-    np.lib.format.write_array_header_1_0(out, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})

@@ -2,12 +2,14 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import click
 
-from gpucore.cli.common import device_option, json_option, print_json, progress
+from gpucore.cli.common import device_option, encoding_option, json_option, print_json, progress
+from gpucore.core.errors import FileFormat, InvalidArgument
+from gpucore.formats.data.source import STANDARD_INPUT, buffered, checked_lines, decoded
 from gpucore.llm import LLM, Generation, Options
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +25,7 @@ _OPTIONS = [
     click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable."),
     click.option("--context", type=int, help="The most tokens in all. Default: the model's own, up to 8192."),
     device_option,
+    encoding_option,
 ]
 
 
@@ -36,18 +39,44 @@ def generation_options(command: F) -> F:
 @click.argument("model")
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, in the model's chat template.")
+@click.option(
+    "--parse-special/--no-parse-special",
+    default=True,
+    help="Whether special tokens in PROMPT, such as <|im_start|>, count. Default: they do, but never with --chat.",
+)
 @generation_options
 @json_option
 def command(
-    model: str, prompt: str, chat: bool, context: int | None, device: str | None, as_json: bool, **options: Any
+    model: str,
+    prompt: str,
+    chat: bool,
+    parse_special: bool,
+    context: int | None,
+    device: str | None,
+    encoding: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Continue PROMPT, or standard input if it is "-", with MODEL (a GGUF file, or "owner/repository:file")."""
-    prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    prompt = "".join(input_lines(encoding)) if prompt == STANDARD_INPUT else prompt
     with load(model, device, context, options) as llm:
-        reply = llm.chat([{"role": "user", "content": prompt}], **options) if chat else llm.generate(prompt, **options)
+        if chat:
+            reply = llm.chat([{"role": "user", "content": prompt}], **options)
+        else:
+            reply = llm.generate(prompt, parse_special=parse_special, **options)
         report = stream(reply, show=not as_json)
     if as_json:
         print_json(report | {"device": llm.device.id, "load_seconds": llm.load_seconds})
+
+
+def input_lines(encoding: str | None) -> Iterator[str]:
+    """Of standard input, with their endings, each as soon as it comes."""
+    name = "standard input"
+    try:
+        text = decoded(buffered(name, sys.stdin.buffer), encoding)
+        yield from checked_lines(text, name, text.encoding)
+    except FileFormat as error:
+        raise InvalidArgument(error.message) from None
 
 
 def load(model: str, device: str | None, context: int | None, options: dict[str, Any]) -> LLM:

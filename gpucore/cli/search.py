@@ -1,26 +1,41 @@
 """`gpucore search`"""
 
 from pathlib import Path
+from typing import Any
 
+import attrs
 import click
 import numpy as np
 
-from gpucore.cli.common import device_option, json_option, print_json, print_table, progress
+from gpucore.cli.common import device_option, encoding_option, json_option, print_json, print_table, progress
+from gpucore.cli.data_files import lasting_name, reading_options, refuse_other_suffix, refuse_overwriting
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
+from gpucore.formats.data import ReadOptions, Wanted, format_given, open_rows
+from gpucore.formats.data.source import STANDARD_INPUT
 from gpucore.ops.scoring import METRICS
 from gpucore.search import Index
 from gpucore.search.inputs import as_matrix
+from gpucore.search.pieces import best_of_each
 from gpucore.search.storage import looks_saved
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # which a terminal would act on
 
 
+@attrs.define
+class _Rows:
+    """FILE's rows, or the queries. Texts get their vectors later."""
+
+    texts: list[str] = attrs.Factory(list)
+    vectors: Array = attrs.Factory(lambda: np.empty(0))
+    counts: Array | None = None  # of vectors for each text
+
+
 @click.command("search")
-@click.argument("file", type=as_path)
-@click.argument("queries", type=as_path, required=False)
+@click.argument("file")
+@click.argument("queries", required=False)
 @click.option(
     "--query", "words", multiple=True, metavar="TEXT", help="Words to search for, in place of QUERIES. Repeatable."
 )
@@ -32,99 +47,164 @@ _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # which a termin
     "--save", type=as_path, metavar="INDEX", help="Also write the index, to search again without building it."
 )
 @click.option("--model", help=f"Embeds texts and --query. Default: a saved index's own, or for texts {_MODEL}.")
-@click.option("--field", metavar="NAME", help='The field of each JSON Lines record. Default: "text".')
-@click.option("--lines", is_flag=True, help="Take each line as it is, even if it is JSON.")
+@reading_options()
+@reading_options("QUERIES", "query-")
+@encoding_option
 @click.option("--prompt", metavar="TEXT", help='Goes before each text of FILE, such as "passage: ".')
 @device_option
 @json_option
 def command(
-    file: Path,
-    queries: Path | None,
+    file: str,
+    queries: str | None,
     words: tuple[str, ...],
     k: int,
     metric: str | None,
     save: Path | None,
     model: str | None,
-    field: str | None,
-    lines: bool,
     prompt: str | None,
     device: str | None,
     as_json: bool,
+    **reading: Any,
 ) -> None:
-    """Find the rows of FILE that are nearest to each row of QUERIES (.npy), or to --query.
+    """Find the rows of FILE that are nearest to each row of QUERIES, or to --query. Ids count from 0.
 
-    FILE is a saved index or .npy. Without QUERIES it may be text: one on each line, or JSON Lines. Ids count from 0.
+    FILE is a saved index, or like QUERIES holds texts or vectors: as lines, JSON Lines, JSON, CSV, TSV, Parquet, .npy
+    or .npz. Either may be compressed, or "-" for standard input.
     """
     if (queries and words) or not (queries or words or save):
         raise click.UsageError("give either QUERIES or --query")
-    if save and save.exists() and any(path and path.exists() and save.samefile(path) for path in (file, queries)):
-        raise InvalidArgument(f"the index would overwrite {save}, which is an input; give another --save")
-    if save and not save.parent.is_dir():
-        raise FileFormat(f"{save} cannot be written: there is no folder {save.parent}")
-    wanted = _read_vectors(queries) if queries else np.empty(0)
-    texts = None if queries or _is_npy(file) or looks_saved(file) else _read_texts(file, field, lines)
-    if texts is None:
-        with progress(f"Indexing {file.name}"):
-            index = _open(file, metric, device)
-    model = model or (_MODEL if texts else index.model)
-    if words and not model:
-        raise InvalidArgument(f"{file} does not say which model made its vectors, so name that one with --model")
-    if model and (words or texts):
-        from gpucore.embedding import Embedder
-
-        with Embedder.load(model, device) as embedder, progress("Embedding", len(texts or ())) as advance:
-            wanted, vectors = (
-                embedder.encode(words),
-                embedder.embed(texts or [], prompt=prompt, progress=advance).vectors,
-            )
-        if texts:
-            index = Index(vectors, metric or "cosine", device)
-            index.remove([row for row, text in enumerate(texts) if not text.strip()])
+    if file == queries == STANDARD_INPUT:
+        raise click.UsageError("only one of FILE and QUERIES can be standard input")
     if save:
-        as_matrix(wanted, None, "queries", index.width)  # so that queries that cannot run replace no file
-        index.model = model and (str(as_path(model).resolve()) if as_path(model).is_dir() else model)
-        with progress(f"Saving {save.name}"):
-            index.save(save)
+        _check_target(save, file, queries)
+    options, query_options = _options(reading, ""), _options(reading, "query_")
+    if not queries and query_options.describes_layout:
+        raise click.UsageError("the options that start with --query- are for QUERIES")
+    asked = _read_queries(queries, query_options) if queries else _Rows(list(words))
+
+    index, rows = None, _Rows()
+    if file != STANDARD_INPUT and looks_saved(as_path(file)):
+        index = _load(file, options, metric, device)
+    else:
+        rows = _read(file, options, Wanted.VECTORS if queries and not asked.texts else Wanted.EITHER)
+    if prompt is not None and not rows.texts:
+        raise InvalidArgument(f"--prompt goes before the texts of FILE, but {file} holds vectors")
+    if rows.texts and queries and not (asked.texts or model):
+        raise FileFormat(f"{file} holds texts, but {queries} vectors; give --query, or the --model that made those")
+
+    recorded = None if index is None else index.model
+    model, fingerprint = model or (_MODEL if rows.texts else recorded), None
+    if asked.texts and not model:
+        raise InvalidArgument(f"{file} does not say which model made its vectors, so name that one with --model")
+    if model and (rows.texts or asked.texts or recorded not in (None, model)):
+        fingerprint = _embed(model, device, rows, asked, prompt, index, file, saving=save is not None)
+    if index is None:
+        index = _build(rows, metric or "cosine", device)
+
+    if save:
+        as_matrix(asked.vectors, None, "queries", index.width)  # so that queries that cannot run replace no file
+        _save(index, save, model, fingerprint)
         if not (queries or words or as_json):
             return
-    with progress("Searching", len(np.atleast_2d(wanted))) as advance:
-        scores, ids = map(np.atleast_2d, index.search(wanted, k, progress=advance))
-    _report(list(words or range(len(ids))), scores, ids, texts, as_json)
+    scores, ids = _search(index, asked, k)
+    _report(list(asked.texts or range(len(ids))), scores, ids, rows.texts, as_json)
 
 
-def _open(file: Path, metric: str | None, device: str | None) -> Index:
-    if _is_npy(file):
-        return Index(_read_vectors(file), metric or "cosine", device)
-    if file.is_file() and not looks_saved(file):
-        raise FileFormat(f"{file} is neither .npy nor a saved index; to search a file of texts, give --query")
-    index = Index.load(file, device)
+def _check_target(save: Path, file: str, queries: str | None) -> None:
+    refuse_overwriting(save, "--save", file, queries)
+    refuse_other_suffix(save, "a saved index is a safetensors file", "safetensors")
+    if not save.parent.is_dir():
+        raise FileFormat(f"{save} cannot be written: there is no folder {save.parent}")
+
+
+def _options(reading: dict[str, Any], prefix: str) -> ReadOptions:
+    field, lines, format, header = (reading[prefix + name] for name in ("field", "lines", "format", "header"))
+    return ReadOptions(field=field, format=format_given(format, lines), header=header, encoding=reading["encoding"])
+
+
+def _read_queries(path: str, options: ReadOptions) -> _Rows:
+    try:
+        return _read(path, options, Wanted.EITHER)
+    except FileFormat as error:
+        if not any(f" --{option}" in error.message for option in ("field", "lines", "header")):
+            raise
+        raise FileFormat(f"{error.message}. For QUERIES, write --query-field, --query-lines and so on") from None
+
+
+def _read(path: str, options: ReadOptions, wanted: Wanted) -> _Rows:
+    with progress(f"Reading {Path(path).name}"), open_rows(path, options, wanted) as rows:
+        if isinstance(rows, np.ndarray):
+            return _Rows(vectors=rows)
+        if not (texts := list(rows)):
+            raise FileFormat(f"{path} holds no text and no vectors")
+        return _Rows(texts)
+
+
+def _load(file: str, options: ReadOptions, metric: str | None, device: str | None) -> Index:
+    if options.describes_layout:
+        raise InvalidArgument(f"{file} is a saved index, which has no fields or lines; for QUERIES, give --query-field")
+    with progress(f"Loading {Path(file).name}"):
+        index = Index.load(file, device)
     if metric not in (None, index.metric):
         raise InvalidArgument(f"{file} was saved with the metric {index.metric}, so it cannot be searched by {metric}")
     return index
 
 
-def _is_npy(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+def _embed(
+    model: str,
+    device: str | None,
+    rows: _Rows,
+    asked: _Rows,
+    prompt: str | None,
+    index: Index | None,
+    file: str,
+    saving: bool,
+) -> str | None:
+    """Give the texts their vectors. Returns the model's fingerprint, if that is to be saved."""
+    from gpucore.cli.search_models import check_model, embed_whole  # searching vectors needs no tokenizer
+    from gpucore.embedding import Embedder
+
+    with Embedder.load(model, device) as embedder, progress("Embedding", len(rows.texts)) as advance:
+        if index is not None:
+            check_model(index, file, embedder)
+        if asked.texts:
+            asked.vectors, asked.counts = embed_whole(embedder, asked.texts, None)
+        if rows.texts:
+            rows.vectors, rows.counts = embed_whole(embedder, rows.texts, prompt, advance)
+        return embedder.fingerprint if saving else None
 
 
-def _read_vectors(path: Path) -> Array:
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
-    except OSError as error:
-        raise FileFormat(f"{path} cannot be read: {error.strerror or error}") from error
-    except Exception as error:  # a header is Python source, so NumPy passes on whatever its parser raises
-        raise FileFormat(f"{path} is not a whole .npy file of numbers: {error}") from error
+def _build(rows: _Rows, metric: str, device: str | None) -> Index:
+    with progress("Indexing"):
+        if rows.counts is None:
+            return Index(rows.vectors, metric, device)
+        index = Index.from_pieces(rows.vectors, rows.counts, metric, device)
+        index.remove([row for row, text in enumerate(rows.texts) if not text.strip()])
+        return index
 
 
-def _read_texts(path: Path, field: str | None, lines: bool) -> list[str]:
-    from gpucore.formats.texts import read_texts
+def _save(index: Index, path: Path, model: str | None, fingerprint: str | None) -> None:
+    index.model = model and lasting_name(model)
+    index.fingerprint = fingerprint or index.fingerprint
+    with progress(f"Saving {path.name}"):
+        index.save(path)
 
-    if not (texts := list(read_texts(path, field, lines=lines))):
-        raise FileFormat(f"{path} holds no text to search")
-    return texts
+
+def _search(index: Index, asked: _Rows, k: int) -> tuple[Array, Array]:
+    """A query in several pieces finds the rows that are nearest to any of them."""
+    with progress("Searching", len(np.atleast_2d(asked.vectors))) as advance:
+        scores, ids = map(np.atleast_2d, index.search(asked.vectors, k, progress=advance))
+    if asked.counts is None or len(asked.counts) == len(ids):
+        return scores, ids
+    ends = np.cumsum(asked.counts)[:-1]
+    merged = [
+        best_of_each(own_scores.reshape(1, -1), own_ids.reshape(1, -1), ids.shape[1], index.metric)
+        for own_scores, own_ids in zip(np.split(scores, ends), np.split(ids, ends), strict=True)
+    ]
+    return np.vstack([scores for scores, _ in merged]), np.vstack([ids for _, ids in merged])
 
 
-def _report(queries: list[str | int], scores: Array, ids: Array, texts: list[str] | None, as_json: bool) -> None:
+def _report(queries: list[str | int], scores: Array, ids: Array, texts: list[str], as_json: bool) -> None:
     results = zip(queries, scores.tolist(), ids.tolist(), strict=True)
     if as_json:
         print_json(
@@ -137,7 +217,7 @@ def _report(queries: list[str | int], scores: Array, ids: Array, texts: list[str
     elif texts:
         for query, values, found in results:
             rows = [(i, f"{v:.4f}", texts[i].translate(_CONTROLS)) for i, v in zip(found, values, strict=True)]
-            print_table(("id", "score", str(query)), rows)
+            print_table(("id", "score", str(query).translate(_CONTROLS)), rows)
     else:
         click.echo("query\tid\tscore")
         for query, values, found in results:

@@ -6,6 +6,7 @@ import attrs
 import click
 
 from gpucore.cli.common import device_option, dtype_option, json_option, print_json
+from gpucore.cli.data_files import refuse_other_suffix
 from gpucore.core.files import as_path
 from gpucore.embedding import Golden, validate
 from gpucore.embedding.validation import MIN_COSINE
@@ -43,7 +44,9 @@ def command(
     if write is not None:
         if bool(write) == bool(golden):
             raise click.UsageError("name the file to write once: --write-golden FILE")
-        Golden.compute(model).write(golden := golden or as_path(write))
+        golden = golden or as_path(write)
+        refuse_other_suffix(golden, "a golden file is JSON", "json")
+        Golden.compute(model).write(golden)
         click.echo(f"Wrote {golden}.", err=True)
     budget = None if max_latency_ms is None else max_latency_ms / 1000
     report = validate(

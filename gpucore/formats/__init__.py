@@ -1,4 +1,4 @@
-"""Model files: safetensors, GGUF and tokenizers."""
+"""Model files (safetensors, GGUF and tokenizers), and files of texts or vectors."""
 
 from gpucore.formats.weights import Weights, load_weights
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import attrs
@@ -78,7 +79,7 @@ class Safetensors:
         check_size(path, end, len(data))
         if len(data) > end:
             raise FileFormat(f"{path} is damaged: expected {end:,} bytes, found {len(data):,}; download it again")
-        return cls(path, metadata, {entry.name: entry for entry in entries}, data)
+        return cls(path, MappingProxyType(metadata), MappingProxyType({entry.name: entry for entry in entries}), data)
 
     def array(self, name: str) -> Array:
         """A read-only view of a tensor as it is stored, so bfloat16 comes as its bits. It may be unaligned."""

@@ -40,6 +40,23 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model):
     assert run("generate", model, "hi", "--chat", "-n", "5").stdout_bytes.decode() == reply + "\n"
 
 
+def test_a_raw_prompts_special_tokens_count_unless_told_not_to(model):
+    def count(*flags):
+        return json.loads(run("generate", model, prompt, "-n", "1", "--json", *flags).stdout)["prompt_tokens"]
+
+    llm, prompt = LLM.load(model, "cpu"), "<|im_start|>hi"
+    parsed, plain = (llm.generate(prompt, max_tokens=1, parse_special=each).wait() for each in (True, False))
+    assert count() == parsed.prompt_tokens < plain.prompt_tokens == count("--no-parse-special")
+
+
+def test_standard_input_is_read_by_its_mark_or_its_encoding(model):
+    for verb in (["generate", model, "-"], ["chat", model]):
+        wanted = run(*verb, "-n", "5", input="café".encode()).stdout_bytes
+        assert run(*verb, "-n", "5", input="café".encode("utf-16")).stdout_bytes == wanted
+        assert run(*verb, "-n", "5", "--encoding", "cp1252", input=b"caf\xe9").stdout_bytes == wanted
+        assert "--encoding" in run(*verb, input=b"caf\xe9").stderr
+
+
 def test_errors_exit_with_their_codes(model):
     assert run("generate", "absent.gguf", "hi").exit_code == 101
     assert run("generate", model, "hi", "--top-p", "2").exit_code == 122

@@ -12,7 +12,7 @@ from support.encoder_models import edit_json
 @pytest.fixture
 def run(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda verb, *args: CliRunner().invoke(main, [verb, str(model), "--device", "cpu", *args])
+    return lambda verb, *args, **more: CliRunner().invoke(main, [verb, str(model), "--device", "cpu", *args], **more)
 
 
 def test_embed_keeps_a_row_for_each_line(run, model, tmp_path, monkeypatch):
@@ -31,6 +31,25 @@ def test_embed_takes_a_field_or_an_empty_file(run, tmp_path):
         (tmp_path / "in.jsonl").write_text(content)
         assert run("embed", "in.jsonl", "--field", "body", "-o", "out.npy").exit_code == 0
         assert np.load("out.npy").shape == (rows, 64)
+
+
+def test_embed_gives_a_row_for_each_record_in_the_format_asked_for(run, model, tmp_path):
+    table = pytest.importorskip("pyarrow.parquet")
+    (tmp_path / "in.csv").write_text(content := 'title,body\na,one\nb,"two\nlines"\nc,three\n')
+    assert "choose with --field" in run("embed", "in.csv", "-o", "out.npy").stderr
+    wanted = Embedder.load(model, "cpu").encode(["one", "two\nlines", "three"])
+    assert run("embed", "-", "--field", "body", "-o", "out.npy", input=content).exit_code == 0
+    np.testing.assert_allclose(np.load("out.npy"), wanted, atol=1e-6, strict=True)
+    assert run("embed", "in.csv", "--field", "body", "-o", "out.Parquet").exit_code == 0
+    np.testing.assert_allclose(table.read_table("out.Parquet")["embedding"].to_pylist(), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.npz", "out.npy.gz", "out.safetensors", "-"])
+def test_a_name_that_promises_another_format_is_refused(run, tmp_path, name):
+    (tmp_path / "in.txt").write_text("a")
+    assert run("embed", "in.txt", "-o", name).exit_code == 122
+    assert run("validate", "--write-golden", name).exit_code == 122
+    assert not (tmp_path / name).exists()
 
 
 def test_a_failed_embed_loses_nothing(run, tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ def test_a_field_or_whole_lines_can_be_chosen(read):
         ('{"text": null}', "'text' on line 1 .* must be a str"),
         ('{"text": "\\ud800"}', "line 1 .* lone surrogate"),
         ('{"Text": "a", "TEXT": "b"}', "no field 'text'"),
-        ('[{"text": "a"}]', "line 1 .* not a JSON object"),
+        ('{"text": "a"}\n["b"]', "line 2 .* not a JSON object"),
         ("[" * 100_000, "line 1 .* not JSON"),
         ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2 .* not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
