@@ -61,6 +61,8 @@ class Embedder(Sealed):
         self.check_residency()
         for words in (40, 4):  # a long pass and a short one may take different kernels
             self.embed(["warm " * words])
+        if not device.memory().plannable:  # a driver may take memory of its own when it first runs a full batch
+            self.embed(["warm " * self.max_tokens] * (self._runner.max_tokens // self.max_tokens))
 
     @classmethod
     def load(

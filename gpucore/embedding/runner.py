@@ -68,7 +68,7 @@ def plan_runner(model: Model, batch_tokens: int | None, longest: int) -> "Runner
     device, about = model.words.device, model.description
     tokens = _CPU_BATCH if device.info.kind == "cpu" else _UNIT_BATCH * max(device.info.units, 16)
     a_token = (2 * about.width + max(3 * about.width, about.inner_width)) * model.dtype.itemsize
-    room = device.memory().available
+    room = device.memory().plannable
     while tokens > longest:
         if 8 * tokens * a_token <= room:  # the ops need scratch too, and other models may follow
             with contextlib.suppress(*_SHORTAGE):
@@ -103,13 +103,10 @@ class Runner:
         self._alone = spans_of(np.ones(tokens, np.int32))  # each token that pads a batch is a text of its own
         self._on_cpu = device.info.kind == "cpu"
         self._sizes = _close_sizes(tokens) if self._on_cpu else _spread_sizes(tokens)
-        self._graphs: dict[int, Graph] = {}
-        self._graph(tokens)
+        self._graphs = {tokens: self._record(tokens)}
         # A processor has too many sizes to record them all now, and records one for little more than running it.
         with contextlib.suppress(*_SHORTAGE):
-            for size in self._sizes:
-                if size <= _QUERY or not self._on_cpu:
-                    self._graph(size)
+            self._record_if_room(size for size in self._sizes if size <= _QUERY or not self._on_cpu)
 
     def run(self, batches: Iterable[Tokens], skip: int) -> Iterator[tuple[Tokens, Array]]:
         """Each batch with its vectors. Pooling leaves out each text's first `skip` tokens."""
@@ -135,11 +132,7 @@ class Runner:
             try:
                 self._queue(current, slot, self._recorded_size(current.tokens))
             except _SHORTAGE:
-                self.device.synchronize()
-                size = min(size for size in self._graphs if size >= _least_size(current.tokens))
-                self._write(current, slot, size, _texts(size))
-                self._graphs[size].replay()
-                current.blocks = range(0)
+                self._queue_padded(current, slot)
             if not current.blocks:
                 current.pending = slot.vectors[: len(current.tokens.counts)]
                 self._vectors.buffer.read(out=current.pending, wait=False)
@@ -168,10 +161,12 @@ class Runner:
         if current.paused is not None:
             self._x[:size].buffer.write(current.paused)
         elif recorded and self.pace.blocks_a_piece(size, whole) == whole:
-            graph = self._graph(size)
-            with self.pace.timing(self.device, size):
-                graph.replay()
-            current.blocks = range(0)
+            if size not in self._graphs:
+                self._record_if_room([size])
+            if size in self._graphs:
+                with self.pace.timing(self.device, size):
+                    self._graphs[size].replay()
+                current.blocks = range(0)
         while current.blocks:
             piece = current.blocks[: self.pace.blocks_a_piece(size, whole)]
             with self.pace.timing(self.device, size, len(piece) / whole):
@@ -182,6 +177,14 @@ class Runner:
                 if self.turns.waiting:
                     current.paused = self._x[:size].numpy()
                     return
+
+    def _queue_padded(self, current: _Pass, slot: _Slot) -> None:
+        """Start a pass again on a graph that is recorded already, and so needs no more memory."""
+        self.device.synchronize()  # the first try may still be reading the slot
+        size = min(size for size in self._graphs if size >= _least_size(current.tokens))
+        self._write(current, slot, size, _texts(size))
+        self._graphs[size].replay()
+        current.blocks = range(0)
 
     def _write(self, current: _Pass, slot: _Slot, size: int, texts: int) -> None:
         inputs = slot.inputs[: 4 * size + 2 * texts]
@@ -219,12 +222,18 @@ class Runner:
         scratch = Scratch(self._x[:size], self._attended[:size], qkv, inner)
         self.model.forward(batch, scratch, self._vectors[:texts], blocks)
 
-    def _graph(self, size: int) -> Graph:
-        if size not in self._graphs:
-            with self.device.record() as graph:
-                self._forward(size, _texts(size), self.model.blocks)
-            self._graphs[size] = graph
-        return self._graphs[size]
+    def _record(self, size: int) -> Graph:
+        with self.device.record() as graph:
+            self._forward(size, _texts(size), self.model.blocks)
+        return graph
+
+    def _record_if_room(self, sizes: Iterable[int]) -> None:
+        """A graph keeps its scratch, which must not come out of what other models count on."""
+        room, most = self.device.memory().plannable, self._graphs[self.max_tokens].nbytes
+        for size in sizes:
+            if size not in self._graphs and most * size <= room * self.max_tokens:
+                self._graphs[size] = self._record(size)
+                room -= self._graphs[size].nbytes
 
 
 def _least_size(tokens: Tokens) -> int:

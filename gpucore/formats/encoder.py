@@ -29,6 +29,7 @@ class Encoder:
     """A tokenizer that never pads. Safe across threads."""
 
     def __init__(self, tokenizer: Any) -> None:
+        self.is_unigram = type(tokenizer.model).__name__ == "Unigram"
         self._tokenizer = tokenizer.compile() if _is_1x() else tokenizer
         self._encode_batch = self._tokenizer.encode_batch if _is_1x() else self._tokenizer.encode_batch_fast
 

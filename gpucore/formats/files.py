@@ -18,6 +18,7 @@ import numpy as np
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FeatureNotSupported, FileFormat
 from gpucore.core.files import as_path
+from gpucore.core.locking import postponing_forks
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -28,7 +29,8 @@ _LFS_POINTER = b"version https://git-lfs"
 def require(module: str, extra: str = "models") -> ModuleType:
     """Import a library of one of our extras, or say how to get it."""
     try:
-        return importlib.import_module(module)
+        with postponing_forks():
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise FeatureNotSupported(
             f"this needs the package {error.name}, which comes with gpucore's `{extra}` extra; "

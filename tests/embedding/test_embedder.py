@@ -1,3 +1,4 @@
+import gc
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,36 @@ def test_the_limit_is_the_models_and_not_the_tokenizer_files(embedder):
 
 def test_a_long_text_of_few_tokens_is_read_to_its_end(embedder):
     np.testing.assert_allclose(embedder.encode(f"a{' ' * 9000}b{' ' * 9000}c"), embedder.encode("a b c"), atol=1e-6)
+
+
+def test_max_tokens_can_be_set(device, model):
+    text, embedder = "a b c " * 40, Embedder.load(model, device, batch_tokens=48)
+    for limit in (32, 80, 3):
+        embedder.max_tokens = limit
+        edit_json(model / "sentence_bert_config.json", max_seq_length=limit)
+        result, wanted = embedder.embed(text), Embedder.load(model, "cpu")
+        assert result.tokens[0] == embedder.max_tokens == limit
+        assert cosines(result.vectors, wanted.encode([text])) >= 0.9999
+        assert embedder.fingerprint == wanted.fingerprint
+    for limit in (2, 81, "32", 32.0, None):
+        with pytest.raises(gpucore.InvalidArgument, match="from 3 to 80"):
+            embedder.max_tokens = limit
+
+
+def test_other_assignments_work_or_raise(tiny):
+    embedder = Embedder.load(tiny, "cpu")
+    for name in ("dimensions", "normalized", "device", "dtype", "fingerprint", "load_seconds", "max_seq_length"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(embedder, name, 1)
+    embedder.prompts = {"query": "find: "}
+    embedder.prompts["passage"] = "text: "
+    for name, whole in [("query", "find: x"), ("passage", "text: x")]:
+        np.testing.assert_array_equal(embedder.encode("x", prompt_name=name), embedder.encode(whole))
+
+
+def test_a_table_is_refused(embedder):
+    with pytest.raises(gpucore.InvalidArgument, match="one column"):
+        embedder.encode(pytest.importorskip("pandas").DataFrame({"body": ["a", "b"]}))
 
 
 def test_long_texts_reach_the_tokenizer_cut_or_a_few_at_a_time(embedder, monkeypatch):
@@ -172,6 +203,39 @@ def test_models_share_a_budget_and_give_their_memory_back(device, tiny, used):
 def test_a_tight_budget_shrinks_the_batch(device, tiny):
     device.set_budget(device.memory().used + (3 << 20))
     assert Embedder.load(tiny, device).encode(MANY).shape == (600, 64)
+
+
+def test_whatever_loads_runs_full_batches_in_the_memory_that_is_left(device, tmp_path):
+    write_model(tmp_path, head=(32, "Normalize"))
+    texts = ["a " * 99] * 12 + [""] * 70 + MANY[:20]
+    wanted, loaded = reference(tmp_path, texts), []
+    gc.collect()
+    base = device.memory().used
+    for room in [*range(300_000, 700_000, 40_000), 1 << 20, 4 << 20]:
+        try:
+            device.set_budget(base + room)
+            with Embedder.load(tmp_path, device) as embedder:
+                loaded.append(room)
+                device.set_budget(device.memory().used)  # as if another model took the rest
+                assert cosines(embedder.encode(texts), wanted).min() >= 0.9999
+        except gpucore.BudgetExceeded:
+            assert not loaded
+        finally:
+            device.set_budget(None)
+    assert 300_000 < loaded[0] <= 1 << 20
+
+
+def test_a_nearly_full_device_runs_a_full_batch(mock, tiny):
+    loaded = []
+    for mock.capacity in range(400_000, 720_000, 20_000):
+        try:
+            with Embedder.load(tiny, mock) as embedder:
+                loaded.append(mock.capacity)
+                assert embedder.embed(["a " * 99] * 5).tokens.tolist() == [48] * 5
+        except gpucore.OutOfMemory:
+            assert not loaded
+        mock.release_cached()
+    assert 400_000 < loaded[0] < 700_000
 
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=9), max_size=5), st.integers(9, 30), st.integers(1, 9))

@@ -34,12 +34,78 @@ LAST = "encoder.layer.1.output.dense.weight"
         ("1_Pooling/config.json", {"pooling_mode": None, "pooling_mode_new": True}, UnsupportedModel, "'new'"),
         ("sentence_bert_config.json", {"max_seq_length": 2}, FileFormat, "limit of 2 tokens"),
         ("tokenizer_config.json", {"truncation_side": "left"}, UnsupportedModel, "truncation_side"),
+        ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, UnsupportedModel, "BertJapanese"),
+        ("tokenizer_config.json", {"normalize_digits": True}, UnsupportedModel, "normalize_digits"),
+        ("tokenizer.json", {"truncation": {"direction": "Left"}}, UnsupportedModel, "truncation Left"),
+        ("config.json", {"is_causal": True}, UnsupportedModel, "is_causal"),
+        ("config.json", {"rope_theta": 1e4}, UnsupportedModel, "rope_theta"),
+        ("config.json", {"transformers_weights": "other.safetensors"}, UnsupportedModel, "transformers_weights"),
+        ("1_Pooling/config.json", {"novel": 1}, UnsupportedModel, "novel"),
+        ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, UnsupportedModel, "token_embeddings"),
+        ("adapter_config.json", {"peft_type": "LORA"}, UnsupportedModel, "adapter"),
+        ("config_sentence_transformers.json", {"query_prefix": "[Q] "}, UnsupportedModel, "query_prefix"),
+        *(
+            ("sentence_bert_config.json", changes, UnsupportedModel, message)
+            for changes, message in [
+                ({"novel": False}, "novel"),
+                ({"tokenizer_name_or_path": "other"}, "tokenizer_name_or_path"),
+                ({"modality_config": {"text": {"method": "forward", "method_output_name": "x"}}}, "modality_config"),
+                ({"tokenizer_args": {"truncation_side": "left"}}, "tokenizer_args in .* has truncation_side"),
+                ({"processor_kwargs": {"novel": 1}}, "processor_kwargs in .* has novel"),
+                ({"processor_kwargs": {"add_eos_token": False}}, "add_eos_token"),
+                ({"config_args": {"is_decoder": True}}, "config_args in .* has is_decoder"),
+                ({"config_kwargs": {"novel": 1}}, "novel"),
+                ({"model_args": {"variant": "fp16"}}, "model_args in .* has variant"),
+            ]
+        ),
     ],
 )
 def test_settings(model, file, changes, error, message):
     edit_json(model / file, **changes)
     with pytest.raises(error, match=message):
         Embedder.load(model, "cpu")
+
+
+def test_inert_settings_and_free_notes_change_nothing(tiny, model):
+    edit_json(model / "config.json", language="english", attention_probs_dropout_prob=0.1, torch_dtype="float32")
+    edit_json(model / "tokenizer_config.json", name_or_path="x", padding_side="right", add_bos_token=True)
+    edit_json(model / "sentence_bert_config.json", model_args={"torch_dtype": "auto"}, query_length=None)
+    assert Embedder.load(model, "cpu").fingerprint == Embedder.load(tiny, "cpu").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "use"),
+    [
+        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "CrossEncoder"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "token-classification"),
+        ("config.json", {"architectures": ["BertForQuestionAnswering"]}, "AutoModelForQuestionAnswering"),
+        ("config.json", {"architectures": ["BertLMHeadModel"]}, "LLM"),
+        ("config.json", {"architectures": ["HF_ColBERT"]}, "MultiVectorEncoder"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("model.safetensors", {"classifier.weight": np.ones((1, 64), np.float32)}, "CrossEncoder"),
+        ("model.safetensors", {"linear.weight": np.ones((8, 64), np.float32)}, "MultiVectorEncoder"),
+    ],
+)
+def test_a_checkpoint_for_another_job(model, file, changes, use):
+    (model / "modules.json").unlink()
+    edit_tensors(model, changes) if file == "model.safetensors" else edit_json(model / file, **changes)
+    with pytest.raises(UnsupportedModel, match=f"run it with .*{use}.* use an embedding model"):
+        Embedder.load(model, "cpu")
+
+
+def test_a_sparse_encoders_modules(model):
+    write_json(model / "modules.json", [{"type": "sentence_transformers.sparse_encoder.models.MLMTransformer"}])
+    with pytest.raises(UnsupportedModel, match="SparseEncoder"):
+        Embedder.load(model, "cpu")
+
+
+def test_encoders_with_other_heads_that_still_load(model):
+    edit_json(model / "config.json", architectures=["BertForSequenceClassification"])
+    assert not describe(Folder(model)).bare
+    (model / "modules.json").unlink()
+    for name in ("BertModel", "BertForMaskedLM", "BertForPreTraining", "Contriever"):
+        edit_json(model / "config.json", architectures=[name])
+        assert Embedder.load(model, "cpu").dimensions == 64
 
 
 @pytest.mark.parametrize("last", ["sentence_transformers.models.LSTM", "elsewhere.Normalize", "Normalize"])
@@ -99,7 +165,7 @@ def test_the_limit_never_passes_the_position_table(model):
     assert describe(Folder(model)).max_tokens == 78
 
 
-@pytest.mark.parametrize("file", ["config.json", "modules.json"])
+@pytest.mark.parametrize("file", ["config.json", "modules.json", "tokenizer_config.json"])
 def test_mutated_settings_are_read_or_refused(model, file):
     (sample := model / f"sample.{file.removesuffix('.json')}").write_bytes((model / file).read_bytes())
     assert 0 < fuzz("support.encoder_models:describe_with", sample, 400) < 400

@@ -1,5 +1,6 @@
 """The same vectors as sentence-transformers: on generated models for each option, and on real ones from the hub."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpucore.embedding.validation import sine_share
 from support.encoder_models import cosines, edit_json, write_json, write_model
 
 ODD = [" ", " two  spaces \n then more ", "a <pad> b [PAD] c </s> [SEP]", "ΟΔΟΣ\u00a0ﬁne", "🙂", "東京"]
-ALL = [*TEXTS, *ODD]
+ALL = [*TEXTS, *ODD, "ΟΔΟΣ ΑΘΗΝΑΣ", "İstanbul [MASK] xyzzy "]
 
 
 def peer(model):
@@ -40,6 +41,41 @@ def test_dense_modules(tmp_path):
     write_model(tmp_path, head=(48, "Normalize", 20))
     edit_json(tmp_path / "4_Dense/config.json", activation_function="torch.nn.modules.linear.Identity")
     assert_same(tmp_path)
+
+
+BERT_CLASS = {"tokenizer_class": "BertTokenizer"}
+ADDED = {"content": "xyzzy", "special": False}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sentence_bert_config": {"do_lower_case": True}},
+        {"sentence_bert_config": {"tokenizer_args": {"model_max_length": 12}}},
+        {"sentence_bert_config": {"processor_kwargs": {"do_lower_case": True}}, "tokenizer_config": BERT_CLASS},
+        {"sentence_bert_config": {"config_args": {"num_hidden_layers": 1, "hidden_act": "relu"}}},
+        {"sentence_bert_config": {"config_kwargs": {"layer_norm_eps": 0.1}, "model_args": {"dtype": "float32"}}},
+        {"sentence_bert_config": {"max_seq_length": None}, "tokenizer_config": {"max_len": 20}},
+        {"tokenizer_config": BERT_CLASS},
+        {"tokenizer_config": BERT_CLASS | {"cls_token": "[MASK]", "unk_token": "[PAD]"}},
+        {"tokenizer_config": {"additional_special_tokens": ["xyzzy"]}},
+        {"tokenizer_config": BERT_CLASS | {"added_tokens_decoder": {"599": ADDED}}},
+        {"special_tokens_map": {"mask_token": "xyzzy"}},
+        {"added_tokens": {"xyzzy": 599}},
+    ],
+    ids=str,
+)
+def test_settings_that_are_honoured(model, files):
+    file = json.loads((model / "tokenizer.json").read_text())
+    words = list(file["model"]["vocab"])
+    words[-5:] = ["\u03bf\u03b4\u03bf", "##\u03c3", "##\u03c2", "hello"]  # one fewer, which leaves an embedding spare
+    file["model"]["vocab"] = {word: index for index, word in enumerate(words)}
+    write_json(model / "tokenizer.json", file | {"normalizer": file["normalizer"] | {"lowercase": False}})
+    before = Embedder.load(model, "cpu").encode(ALL)
+    for name, changes in files.items():
+        edit_json(model / f"{name}.json", **changes)
+    assert_same(model)
+    assert abs(Embedder.load(model, "cpu").encode(ALL) - before).max() > 1e-3
 
 
 def test_no_modules_file(model):

@@ -32,7 +32,7 @@ def write_json(path, value):
 
 
 def edit_json(path, **changes):
-    write_json(path, json.loads(path.read_text()) | changes)
+    write_json(path, (json.loads(path.read_text()) if path.exists() else {}) | changes)
 
 
 def edit_tensors(folder, changes):
