@@ -1,5 +1,6 @@
 """The fields that each request may have. Any other is refused, unless its value asks for nothing."""
 
+import contextlib
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
 import orjson
@@ -13,6 +14,10 @@ from gpucore.serve.responses import Failure, check_size
 T = TypeVar("T")
 Some: TypeAlias = Annotated[list[T], Field(min_length=1, fail_fast=True)]  # or each wrong item costs an error
 Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
+
+# pydantic looks for its plugins once, and fails if any installed package's entry points are malformed.
+with contextlib.suppress(Exception):
+    pydantic.TypeAdapter(int)
 
 
 class Fields(pydantic.BaseModel, strict=True, extra="forbid"):
