@@ -95,7 +95,10 @@ def command(
     recorded = None if index is None else index.model
     model, fingerprint = model or (_MODEL if rows.texts else recorded), None
     if asked.texts and not model:
-        raise InvalidArgument(f"{file} does not say which model made its vectors, so name that one with --model")
+        raise InvalidArgument(
+            f"{file} does not say which model made its vectors, so name that one with --model; "
+            "or if its numbers are texts, give --lines or --field"
+        )
     if model and (rows.texts or asked.texts or recorded not in (None, model)):
         fingerprint = _embed(model, device, rows, asked, prompt, index, file, saving=save is not None)
     if index is None:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import ray
 
 from gpucore.core.errors import DeviceNotFound, InvalidArgument
+from gpucore.core.locking import postponing_forks
 from gpucore.ops.scoring import expect_count
 
 
@@ -35,7 +36,8 @@ def connect(address: str | None = None, **options: Any) -> None:
 @contextlib.contextmanager
 def private() -> Iterator[None]:
     """Ray nodes that start within the block listen on loopback, and contact no other address."""
-    from ray._private import node, ray_constants
+    with postponing_forks():
+        from ray._private import node, ray_constants
 
     # Left set, since Ray Data reads it again for each dataset, and would then poll a Prometheus port until exit.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

@@ -121,7 +121,7 @@ def every_way(save, monkeypatch):
         for suffix, pack in PACKERS.items():
             yield save(name + suffix, packed := pack(as_bytes(content)))
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(packed)))
-            if name not in ("headless.csv", "strings.jsonl"):  # which without their names are plain lines
+            if name != "strings.jsonl":  # which without its name is lines in quotes
                 yield "-"
 
     return every_way
@@ -150,6 +150,12 @@ def test_vectors(every_way, name):
         ("a.csv", 'text\n""\n\nlast, unquoted\nmore, too\n', {}, ["", "last, unquoted", "more, too"]),
         ("a.csv", "My notes\n\ntext\none\n", {}, ["one"]),
         ("a.csv", "id,text\n1,\n2,b\n", {}, ["", "b"]),
+        ("a.csv", "id,text\n1, indented\n2,b\n", {}, [" indented", "b"]),
+        ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
+        ("a.csv", "sep=,\ntext\none\n", {}, ["one"]),
+        ("a.csv", '# Made today\ntext\n"one, two"\n', {}, ["one, two"]),
+        ("a.dat", "1\tone\n2\ttwo\n", {}, ["one", "two"]),
+        ("a.dat", "1,000 came\n2,500 left\n", {}, ["1,000 came", "2,500 left"]),
         ("a.csv", "id,text\n", {}, []),
         ("a.csv", "id,text\n1," + "long " * 40_000, {}, ["long " * 40_000]),
         ("a.csv", "id,text\n1,é€\n".encode("cp1252"), {"encoding": "cp1252"}, ["é€"]),
@@ -182,6 +188,8 @@ def test_what_a_file_gives(save, name, content, options, texts):
         ("a.csv", "0,1,2\n5,3,8\n1,1,0\n", "line 1 .* --header or --no-header"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3 .* 3 cells, not 2"),
         ("a.csv", "id,text\n1,a\nTotal\n", "line 3 .* 1 cells, not 2"),
+        ("a.csv", "id,x,y\n1,.5,.1\n2,.2,.3\nTotal,.7,.4\n", "line 4 .* totals"),
+        ("a.csv", "x,y,note\n.5,.1,ok\n.2,.3,ok\n", "both texts and vectors"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2 .* quote"),
         ("a.csv", "id,text\n1,é\n".encode("cp1252"), "line 2 .* not UTF-8 .* --encoding"),
         ("a.txt", "abc".encode("utf-16")[:-1], "not UTF-16"),

@@ -10,7 +10,7 @@ from gpucore.formats.data.options import ReadOptions, Wanted
 from gpucore.formats.data.table import Table, matches
 
 _INDEX_NAME = re.compile(r"|#|id|idx|index|row|key|unnamed: \d+|__index_level_\d+__|.*[_ ]id", re.IGNORECASE)
-_MANY = 4  # columns of fractions, from which on they may be a vector beside a label
+_MANY_FRACTIONS, _MANY_NUMBERS = 2, 8  # columns, from which on they may be a vector beside a label
 _EVIDENCE = 3  # records, below which a pattern may be chance
 
 
@@ -50,7 +50,7 @@ class _Choice:
         texts, lists, numbers = (self._of_kind(kind) for kind in (Kind.TEXT, Kind.VECTOR, Kind.NUMBER))
         texts = [column for column in texts if not self._is_index(column)]
         numbers = [column for column in numbers if not self._is_index(column)]
-        many_numbers = sum(map(self._has_fractions, numbers)) >= _MANY
+        many_numbers = sum(map(self._has_fractions, numbers)) >= _MANY_FRACTIONS or len(numbers) >= _MANY_NUMBERS
         if lists and wanted is Wanted.VECTORS:
             return self._only(lists, "vectors")
         if wanted is Wanted.VECTORS and many_numbers:

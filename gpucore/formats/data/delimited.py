@@ -1,16 +1,18 @@
 """CSV, TSV and their kin."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from gpucore.core.errors import FileFormat
 from gpucore.formats.data import layout
-from gpucore.formats.data.cells import is_number
+from gpucore.formats.data.cells import Kind, is_blank, is_number, kind_of
 from gpucore.formats.data.options import ReadOptions
 from gpucore.formats.data.separators import split_rows
 from gpucore.formats.data.table import SAMPLE, Table
 
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average)\W*", re.IGNORECASE)
 _RAGGED = "put a cell that holds the separator in quotes, or give --lines to take each line as it is"
 
 
@@ -36,9 +38,14 @@ class Delimited(Table):
 
     def cells(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Any]]]:
         width = len(self.names)
+        has_ids = columns[0] > 0 and kind_of(row[0] for row in self.sample) is Kind.NUMBER
         for row in chain(self._first, self._rest):
             if width > 1 and row.cells == self._header and not is_number(row.cells[-1]):
                 continue  # joined files repeat their header
             if len(row.cells) <= columns[-1] or (len(row.cells) > width and row.width > width):
                 raise FileFormat(f"{self.place(row.line)} has {len(row.cells)} cells, not {width}; {_RAGGED}")
-            yield row.line, [row.cells[column] for column in columns]
+            first, cells = row.cells[0], [row.cells[column] for column in columns]
+            lacks_id = has_ids and not is_blank(first) and not is_number(first)
+            if lacks_id and (_SUMMARY.fullmatch(first) or all(map(is_blank, cells))):
+                raise FileFormat(f"{self.place(row.line)}, {first!r:.40}, is a row of totals or units; delete it")
+            yield row.line, cells

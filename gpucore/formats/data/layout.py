@@ -15,24 +15,27 @@ _MIN_COUNTED = 4  # cells, from which on 0, 1, 2, ... over fractions is no chanc
 _NAME = re.compile(r"(?!\d)[\w.-]{1,40}")
 _FAMILIAR = re.compile(
     r"\s*(\w+[_ ])?(id|index|text|body|content|title|sentence|passage|document|question|answer|query|description"
-    r"|review|comment|message|summary|abstract|name|label|prompt|word|embedding|vector)s?\s*",
+    r"|review|comment|message|summary|abstract|name|label|prompt|word|embedding|vector|tweet|post|note|headline"
+    r"|caption|input|chunk|paragraph)s?\s*",
     re.IGNORECASE,
 )
 
 
 def find_separator(lines: Sequence[str], usual: str, field: str | None) -> str:
     """The one that gives the most of these first lines one number of cells. `usual` is the one of the file's suffix."""
-    samples = {separator: sample_rows(lines, separator) for separator in _SEPARATORS}
+    separators = [each + " " if _is_padded(lines, each) else each for each in _SEPARATORS]
+    samples = {separator: sample_rows(lines, separator) for separator in separators}
     best = max(samples, key=lambda each: (_has_known_name(samples[each], field), _agreement(samples[each])))
     rows, spaced = samples[best], sample_rows(lines, SPACES)
-    if _is_numeric(spaced) and not (best != "," and _is_numeric(rows)):
+    if _is_numeric(spaced) and not (best[0] != "," and _is_numeric(rows)):
         return SPACES
     titles = count_titles(rows, field)
     has_columns = _agreement(rows) and len(rows[titles].cells) > 1
     if has_columns and (not titles or _is_numeric(rows) or has_header(rows[titles:], field)):
         return best
     # One column, whose writer quoted only the cells that held its own separator.
-    single = [each for each in usual + ",;" if samples[each] and not _agreement(samples[each])]
+    samples = {separator: sample_rows(lines, separator) for separator in usual + ",;"}
+    single = [separator for separator, rows in samples.items() if rows and not _agreement(rows[titles:])]
     return max(single, key=lambda separator: len(samples[separator]), default=usual)
 
 
@@ -41,17 +44,20 @@ def holds_numbers(lines: Sequence[str]) -> bool:
     return _is_numeric(sample_rows(lines, find_separator(lines, ",", None)))
 
 
-def holds_columns(lines: Sequence[str]) -> bool:
-    """Whether such a file starts with column names, and has a cell under each. Prose has a space after a comma."""
-    rows = sample_rows(lines, find_separator(lines, ",", None))
+def holds_columns(lines: Sequence[str], by_ids: bool) -> bool:
+    """Whether such a file has rows of equal length under column names, or with `by_ids`, each after a number."""
+    separator = find_separator(lines, ",", None)
+    rows = sample_rows(lines, separator)
     rows = rows[count_titles(rows, None) :]
-    if len(rows) < 2 or rows[0].width < 2 or any(len(row.cells) != len(rows[0].cells) for row in rows[:-1]):
+    if len(rows) < 2 or rows[0].width < 2 or any(len(row.cells) != len(rows[0].cells) for row in rows):
         return False
     names = [cell for cell in rows[0].cells if cell]
-    familiar = any(map(_FAMILIAR.fullmatch, names)) and all(len(name.split()) <= 3 for name in names)
-    if any(", " in line for line in lines[: rows[0].line][-1:]):
+    if separator.endswith(" "):  # as in prose
         return all(map(_FAMILIAR.fullmatch, names))
-    return len(rows[-1].cells) > 1 and (familiar or all(map(_NAME.fullmatch, names)))
+    if whole_numbers(row.cells[0] for row in rows):
+        return by_ids and not all(row.cells[1][:3].isdigit() for row in rows)  # as in "1,000 people"
+    familiar = any(map(_FAMILIAR.fullmatch, names)) and all(len(name.split()) <= 3 for name in names)
+    return familiar or all(map(_NAME.fullmatch, names))
 
 
 def count_titles(rows: Sequence[Row], field: str | None) -> int:
@@ -62,8 +68,10 @@ def count_titles(rows: Sequence[Row], field: str | None) -> int:
         return 0
     if named and all(row.width < rows[named].width for row in rows[:named]):
         return named
-    if named and width == 1 and rows[named].line > named + 1 and not _FAMILIAR.fullmatch(rows[0].cells[0]):
-        return named  # a single column, which a blank line sets off from its title
+    if named and width == 1 and not _FAMILIAR.fullmatch(rows[0].cells[0]):  # a single column, under marked titles
+        above = rows[named - 1]
+        if rows[named].line > above.line + 1 or not above.width or above.cells[0].startswith(("#", "sep=")):
+            return named
     return next((count for count, row in enumerate(first) if not _is_title(row, width)), 0)
 
 
@@ -83,7 +91,9 @@ def has_header(rows: Sequence[Row], field: str | None) -> bool | None:
     columns = [[row.cells[column] for row in rest if column < len(row.cells)] for column in range(len(first))]
     if any(kind_of(cells) in (Kind.NUMBER, Kind.VECTOR) for cells in columns) or any(map(_FAMILIAR.fullmatch, first)):
         return True
-    over_prose = any(cells and all(" " in cell or is_blank(cell) for cell in cells) for cells in columns)
+    over_prose = len(first) > 1 and any(
+        cells and all(" " in cell or is_blank(cell) for cell in cells) for cells in columns
+    )
     return True if over_prose and all(_NAME.fullmatch(cell) for cell in first if cell) else None
 
 
@@ -107,6 +117,12 @@ def _is_title(row: Row, width: int) -> bool:
         return row.line == 1 and width >= _MIN_LABELLED and (whole_numbers(row.cells) or [])[1:] == [width - 1]
     commented = row.cells[0].startswith("#") and row.width != width
     return commented or (width > 1 and (row.width <= 1 or 2 * row.width < width))
+
+
+def _is_padded(lines: Sequence[str], separator: str) -> bool:
+    """Whether a space follows its first use in a line, in the first such line and in most."""
+    padded = [line.partition(separator)[2].startswith(" ") for line in lines if separator in line]
+    return separator != "\t" and 2 * sum(padded) > len(padded) and padded[0]
 
 
 def _has_known_name(rows: Sequence[Row], field: str | None) -> bool:

@@ -106,7 +106,7 @@ def _format_of_text(source: Source, promised: str | None, lines: list[str], opti
         return promised
     if options.field is not None or options.header is not None or layout.holds_numbers(lines):
         return "csv"
-    if not layout.holds_columns(lines):
+    if not layout.holds_columns(lines, by_ids=promised != "text"):
         return "text"
     if promised == "text":
         raise FileFormat(

@@ -13,7 +13,16 @@ from gpucore.formats.data.table import SAMPLE, Table, matches
 
 Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
-_OPENING = re.compile(r'\s*(\{\s*$|\[\s*([{"]|$)|\[\s*\[\s*-?\d|\[\s*-?\d+\.\d+(e[-+]?\d+)?\s*,)')
+_OPENING = re.compile(
+    r"""\s*(
+        [\[{]\s*$                           # a bracket alone
+        | \[\s*\{\s*("|$)                   # an array of objects
+        | \[\s*"([^"\\]|\\.)*+"\s*[,\]]     # of strings
+        | \[\s*\[\s*-?\d                    # of vectors
+        | \[\s*-?\d+\.\d+(e[-+]?\d+)?\s*,   # one vector
+    )""",
+    re.VERBOSE,
+)
 _VALUE = re.compile(r"\S")
 _BARE = "value"  # the one column of records that are not objects
 

@@ -26,7 +26,10 @@ class Row(NamedTuple):
 
 
 def split_rows(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
-    """The rows that are not blank. A lone quoted cell with nothing in it is an empty text, and stays."""
+    """The rows that are not blank. A lone quoted cell with nothing in it is an empty text, and stays.
+
+    A separator that ends in a space, such as ", ", takes any spaces after it.
+    """
     if separator == SPACES:
         rows = (Row(number, line.split()) for number, line in enumerate(lines, 1) if line.strip())
         return dropwhile(lambda row: row.cells[0] == "#", rows)  # np.savetxt's header
@@ -44,7 +47,7 @@ def sample_rows(lines: Sequence[str], separator: str) -> list[Row]:
 def _parse(feed: "_Feed", separator: str, name: str) -> Iterator[tuple[Row, bool]]:
     """Each row, and whether it is just a pair of quotes."""
     csv.field_size_limit(_MAX_CELL)
-    reader, start = csv.reader(feed, delimiter=separator, skipinitialspace=True, strict=True), 1
+    reader, start = csv.reader(feed, delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True), 1
     while True:
         feed.taken.clear()
         try:

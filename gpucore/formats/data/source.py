@@ -123,7 +123,9 @@ def checked_lines(lines: Iterable[str], name: str, encoding: str) -> Iterator[st
     problem = f"is not {encoding.upper().removesuffix('-SIG')} text; give its --encoding, such as cp1252 or utf-16-le"
     try:
         for number, line in enumerate(lines, 1):
-            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+            if "\0" in line:
+                raise FileFormat(f"line {number} of {name} has a NUL, so it {problem}")
+            if not line.isascii() and _UNDECODED.search(line):
                 raise FileFormat(f"line {number} of {name} {problem}")
             yield line.removeprefix("\ufeff")  # joined files keep their marks
     except UnicodeError as error:
