@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import psutil
 
+if sys.platform == "linux":
+    import resource
+
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -53,8 +56,6 @@ def _ulimits() -> dict[str, int]:
     """`ulimit -v` and `-d`, by psutil's name for what each one caps. Only Linux enforces them."""
     if sys.platform != "linux":
         return {}
-    import resource
-
     limits = {"vms": resource.getrlimit(resource.RLIMIT_AS)[0], "data": resource.getrlimit(resource.RLIMIT_DATA)[0]}
     return {name: limit for name, limit in limits.items() if limit != resource.RLIM_INFINITY}
 

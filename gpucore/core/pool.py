@@ -18,6 +18,7 @@ import attrs
 from gpucore.core.driver import Handle, Mark
 from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
 from gpucore.core.features import Feature
+from gpucore.core.locking import postponing_forks
 from gpucore.core.units import format_size
 
 if TYPE_CHECKING:
@@ -336,7 +337,8 @@ class Pool:
         limits = [max(0, info.memory - self._taken), *([] if reported is None else [reported])]
         reserve = min(info.memory // 32, _FOR_OTHERS) + (_FOR_CODE if Feature.KERNELS in info.features else 0)
         if info.kind != "discrete" and not info.mock:  # its memory is the host's
-            from gpucore.core import host_memory
+            with postponing_forks():
+                from gpucore.core import host_memory
 
             limits.append(host_memory.free(self._taken if info.kind == "cpu" else 0))
         elif reported is None:

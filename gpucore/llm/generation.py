@@ -1,33 +1,39 @@
 """A reply as its caller sees it."""
 
 import math
+from collections.abc import Hashable
 from typing import Self
 
+from gpucore.core.sealed import Sealed
 from gpucore.llm.engine import Engine
 from gpucore.llm.request import FinishReason, Sequence, Token
 
+_READ_AHEAD = 8  # tokens; enough that readers on several threads stay in one batch
 
-class Generation:
+
+class Generation(Sealed):
     """An iterator of Tokens. Closing or dropping it ends the work and frees its place in the batch.
 
-    All unfinished generations of a model advance together whenever one of them is asked for a token.
+    A model's generations advance together whenever one is asked for a token. One that is no longer read pauses.
     """
 
     def __init__(self, engine: Engine, sequence: Sequence) -> None:
         self._engine: Engine | None = engine
-        self._sequence, self._given, self._closed = sequence, 0, False
+        self._sequence, self._closed = sequence, False
         engine.submit(sequence)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Token:
-        tokens = self._sequence.tokens
-        if self._given == len(tokens):
-            self._wait_for(self._given + 1)
-        if self._given < len(tokens) and not self._closed:
-            self._given += 1
-            return tokens[self._given - 1]
+        sequence = self._sequence
+        if engine := self._engine:
+            engine.want(sequence, sequence.given + _READ_AHEAD)
+        if sequence.given == len(sequence.tokens):
+            self._wait_for(sequence.given + 1)
+        if sequence.given < len(sequence.tokens) and not self._closed:
+            sequence.given += 1
+            return sequence.tokens[sequence.given - 1]
         self._raise_failure()
         raise StopIteration
 
@@ -37,10 +43,22 @@ class Generation:
         self._raise_failure()
         return self
 
+    def expect(self, caller: Hashable) -> None:
+        """Say that it will be read to its end, so that it never pauses. Callers take turns at the batch's places."""
+        if engine := self._engine:
+            engine.want(self._sequence, math.inf, caller)
+
+    def advance(self) -> None:
+        """Do one piece of the model's work, which may be another generation's. For a loop that reads many."""
+        if engine := self._engine:
+            engine.want(self._sequence, len(self._sequence.tokens) + 1)
+            engine.advance(self._sequence)
+
     def close(self) -> None:
         """Stop. Any thread may call this, even while another waits for a token."""
-        self._closed, self._engine = True, None
-        self._sequence.finish("cancelled")
+        engine, self._closed, self._engine = self._engine, True, None
+        if engine:
+            engine.cancel(self._sequence)
 
     @property
     def tokens(self) -> list[Token]:

@@ -11,10 +11,12 @@ import numpy as np
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
 from gpucore.formats.gguf import GGUF
+from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.weights import leaving_nothing
 from gpucore.llm import request
@@ -32,16 +34,16 @@ from gpucore.registry import resolve
 Prompt: TypeAlias = str | Iterable[int]
 
 
-class LLM:
+class LLM(Sealed):
     """A language model, warm on one device. Threads may share it, and their requests run as one batch."""
 
-    def __init__(self, name: str, runner: Runner, tokenizer: Future[Tokenizer]) -> None:
+    def __init__(self, name: str, runner: Runner, tokenizer: Future[Tokenizer], started: float) -> None:
         self.name, self.tokenizer, self.device = name, tokenizer.result(), runner.device
         self.architecture: Architecture = runner.workspace.model.architecture
         self.plan: MemoryPlan = runner.plan
         self.context = self.plan.context
-        self.load_seconds = 0.0
         self._engine = Engine(Scheduler(runner), name)
+        self.load_seconds = time.perf_counter() - started
 
     @classmethod
     def load(
@@ -70,9 +72,7 @@ class LLM:
             device = resolve(device)
             device.refuse_recording("load a model")
             with leaving_nothing(device):
-                llm = cls(str(model), _start(file, architecture, device, wishes, progress), tokenizer)
-        llm.load_seconds = time.perf_counter() - started
-        return llm
+                return cls(str(model), _start(file, architecture, device, wishes, progress), tokenizer, started)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text or a list of ids. The keywords are the fields of `Options`.
@@ -89,23 +89,26 @@ class LLM:
             raise InvalidArgument(
                 "template is a mapping of variables; to change the Jinja, set tokenizer.chat_template"
             )
-        if "messages" in (template or ()):
-            raise InvalidArgument("messages is chat's first argument, not a template variable")
-        return self.generate(self.tokenizer.encode_chat(messages, **template or {}), **options)
+        if taken := {"messages", "limit"}.intersection(template or ()):
+            raise InvalidArgument(f"{min(taken)} is an argument of the tokenizer's, not a template variable")
+        return self.generate(self.tokenizer.encode_chat(messages, limit=self.context, **template or {}), **options)
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """`generate` for many prompts at once. Returns their finished generations, in order."""
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
         checked = request.from_keywords(Options, options)
         sequences = []
-        for number, prompt in enumerate(prompts):
+        for number, prompt in enumerate(list_items(prompts, "prompt")):
             try:
                 sequences.append(self._sequence(prompt, checked))
             except InvalidArgument as error:
                 raise InvalidArgument(f"prompt {number}: {error.message}") from None
-        generations = [Generation(self._engine, sequence) for sequence in sequences]
+        generations, caller = [], object()
         try:
+            for sequence in sequences:
+                generations.append(Generation(self._engine, sequence))
+                generations[-1].expect(caller)
             return [generation.wait() for generation in generations]
         except BaseException:
             for generation in generations:
@@ -149,36 +152,24 @@ class LLM:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
 
     def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:
-        ids = self._encode(prompt, options.parse_special) if isinstance(prompt, str) else self._ids(prompt)
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, True, options.parse_special, limit=self.context)
+        else:
+            ids = self._ids(prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
         if len(ids) > self.context:
-            raise self._too_long(f"{len(ids)} tokens")
+            raise InvalidArgument(
+                f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
+                "shorten it, or load the model with a larger context"
+            )
         return request.Sequence(ids, options, self.tokenizer, self.context)
-
-    def _encode(self, text: str, parse_special: bool) -> list[int]:
-        """A text far over the context is refused from its start alone."""
-        sample = max(32 * self.context, 100_000)  # characters
-        if (
-            len(text) > sample
-            and (count := len(self.tokenizer.encode(text[:sample], False, parse_special))) > 2 * self.context
-        ):
-            raise self._too_long(f"{count} tokens in the first {sample:,} of its {len(text):,} characters")
-        return self.tokenizer.encode(text, add_special=True, parse_special=parse_special)
-
-    def _too_long(self, size: str) -> InvalidArgument:
-        return InvalidArgument(
-            f"the prompt has {size}, but the context holds {self.context}; "
-            "shorten it, or load the model with a larger context"
-        )
 
     def _ids(self, prompt: Iterable[int]) -> list[int]:
         try:
-            ids = None if isinstance(prompt, bytes | bytearray) else list(map(operator.index, prompt))
-        except TypeError:
-            ids = None
-        if ids is None:
-            raise InvalidArgument("a prompt is a string or a list of token ids; for messages, use chat")
+            ids = list(map(operator.index, list_items(prompt, "id")))
+        except (TypeError, InvalidArgument):
+            raise InvalidArgument("a prompt is a string or a list of token ids; for messages, use chat") from None
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.architecture.vocabulary:
                 raise InvalidArgument(f"{token} is no token id; those go from 0 to {self.architecture.vocabulary - 1}")
@@ -187,13 +178,11 @@ class LLM:
 
 def _start(file: GGUF, architecture: Architecture, device: Device, wishes: Wishes, progress: Progress | None) -> Runner:
     """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    room = device.memory().available
-    plan_memory(architecture, wishes, device, sum(map(device_bytes, file.tensors.values())), room)
+    plan_memory(architecture, wishes, device, to_load=[device_bytes(tensor) for tensor in file.tensors.values()])
     model = load_model(file, architecture, device, progress)
     device.release_cached()
-    weights = sum(tensor.nbytes for tensor in _tensors(model))
-    room = device.memory().available + weights
-    return Runner(model, plan_memory(architecture, wishes, device, weights, room), device)
+    loaded = sum(tensor.nbytes for tensor in _tensors(model))
+    return Runner(model, plan_memory(architecture, wishes, device, loaded=loaded), device)
 
 
 def _tensors(record: object) -> set[Tensor]:

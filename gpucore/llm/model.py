@@ -55,11 +55,16 @@ class Model:
     layers: tuple[Layer, ...]
     head: Projection  # with a cap on the logits, it divides by that and ends in tanh
 
-    def forward(self, ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
-        """The last layer's output, [tokens, width]."""
-        width, family, scale = self.architecture.width, self.architecture.family, self.architecture.attention_scale
-        x = _Residual(ops.lookup(ids, self.embeddings, width**0.5 if family.scaled_embeddings else 1.0))
-        for layer, cache in zip(self.layers, caches, strict=True):
+    def embed(self, ids: Tensor) -> Tensor:
+        """The first layer's input, [tokens, width]."""
+        scale = self.architecture.width**0.5 if self.architecture.family.scaled_embeddings else 1.0
+        x: Tensor = ops.lookup(ids, self.embeddings, scale)
+        return x
+
+    def forward(self, hidden: Tensor, batch: Batch, caches: Sequence[KVCache], layers: slice) -> Tensor:
+        """The output of some layers, which may overwrite their input."""
+        x, scale = _Residual(hidden), self.architecture.attention_scale
+        for layer, cache in zip(self.layers[layers], caches[layers], strict=True):
             options = {"scale": scale, "window": layer.window, "q_norm": layer.q_norm, "k_norm": layer.k_norm}
             x.add(layer.output, ops.attention(x.through(layer.qkv), cache, batch, layer.rope, **options))
             x.add(layer.down, x.through(layer.gate_up))

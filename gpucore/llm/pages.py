@@ -2,40 +2,73 @@
 
 import array
 import hashlib
+from collections import OrderedDict
+from typing import NamedTuple
 
+from gpucore.llm.history import History, Span
 from gpucore.llm.plan import pages_for
 from gpucore.llm.request import Sequence
 from gpucore.ops import PAGE
 
-_REMEMBERED_PROMPTS = 1024
+_REMEMBERED_PROMPTS = 32_768  # at about 400 bytes each, and 100 more for each earlier turn of a chat
+
+
+class Scripts:
+    """How the latest greedy prompts were first computed. Each is computed that way again, so that its text repeats."""
+
+    def __init__(self) -> None:
+        self._histories: OrderedDict[tuple[int, int], History] = OrderedDict()
+
+    def remember(self, sequence: Sequence) -> None:
+        """Its prompt has just run."""
+        if key := self._key(sequence):
+            self._histories.setdefault(key, History(sequence.history.within(0, sequence.prompt_tokens)))
+            self._histories.move_to_end(key)
+            if len(self._histories) > _REMEMBERED_PROMPTS:
+                self._histories.popitem(last=False)
+
+    def find(self, sequence: Sequence) -> History | None:
+        return self._histories.get(key) if (key := self._key(sequence)) else None
+
+    def _key(self, sequence: Sequence) -> tuple[int, int] | None:
+        options = sequence.options
+        if options.temperature or options.seed is not None or sequence.tokens or sequence.logits is not None:
+            return None
+        return len(sequence.ids), hash(tuple(sequence.ids))
+
+
+class _Entry(NamedTuple):
+    """What a page that is on offer holds. The same ids, computed in other passes, give other bits."""
+
+    digest: bytes  # of every id up to its end
+    spans: tuple[Span, ...]  # how it was computed
+    parent: int  # the lineage of the page before it, or 0
+
+    @property
+    def lineage(self) -> int:
+        """Names how it and every page before it were computed."""
+        return hash((self.parent, self.spans))
 
 
 class Pages:
-    """Kernels round differently for passes of different shapes, so reuse is limited where text should repeat.
+    """A seeded prompt runs in passes of `grain` tokens and shares only those, with other seeded ones."""
 
-    A seeded prompt runs in passes of `grain` tokens and shares only those, with other seeded ones. A greedy prompt
-    that comes again runs its last pass again.
-    """
-
-    def __init__(self, count: int, grain: int) -> None:
-        self.grain = grain
+    def __init__(self, count: int, grain: int, scripts: Scripts) -> None:
+        self._grain, self._scripts = grain, scripts
         self._users = [0] * count
         self._idle = dict.fromkeys(range(count))  # in the order in which they are given out
         self._blank = list(self._idle)[::-1]  # those of the idle ones with nothing to reuse, which go first
-        self._by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-        self._last_passes: dict[int, int] = {}  # where each began, by the hash of its prompt
+        self._offered: dict[bytes, dict[int, int]] = {}  # by digest, and then by lineage
+        self._entries: dict[int, _Entry] = {}
 
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
-
-    def admit(self, sequence: Sequence, spare: int) -> bool:
+    def admit(self, sequence: Sequence, spare: int, alone: bool = False) -> bool:
         """Give a sequence pages for all its ids, if that leaves `spare` idle."""
+        sequence.script = self._scripts.find(sequence) if alone else None
         shared = self._shared(sequence)
-        if pages_for(len(sequence.ids)) - sum(self._users[page] > 0 for page in shared) + spare > self.idle:
+        if pages_for(len(sequence.ids)) - sum(self._users[page] > 0 for page in shared) + spare > len(self._idle):
             return False
         sequence.pages = [self._hold(page) for page in shared]
+        sequence.history = History(span for page in shared for span in self._entries[page].spans)
         sequence.cached = sequence.sound = len(shared) * PAGE
         if not sequence.tokens:
             sequence.reused = sequence.cached
@@ -53,25 +86,23 @@ class Pages:
             if not self._idle:
                 return False
             page = self._blank.pop() if self._blank else next(iter(self._idle))
-            if page in self._digest_of:
-                del self._by_digest[self._digest_of.pop(page)]
+            if entry := self._entries.pop(page, None):
+                del self._offered[entry.digest][entry.lineage]
+                if not self._offered[entry.digest]:
+                    del self._offered[entry.digest]
             sequence.pages.append(self._hold(page))
         return True
 
-    def note_last_pass(self, sequence: Sequence) -> None:
-        """The pass that ends a prompt is about to run."""
-        self._last_passes.setdefault(hash(tuple(sequence.ids)), sequence.cached)
-        if len(self._last_passes) > _REMEMBERED_PROMPTS:
-            del self._last_passes[next(iter(self._last_passes))]
-
     def publish(self, sequence: Sequence) -> None:
         """Offer its whole pages to other sequences."""
-        tokens = sequence.sound
+        tokens, lineage = sequence.sound, 0
         if sequence.options.seed is not None:
-            tokens = min(tokens, sequence.prompt_tokens) // self.grain * self.grain
-        for page, digest in zip(sequence.pages, _digests(sequence, tokens), strict=False):
-            if digest not in self._by_digest and page not in self._digest_of:
-                self._by_digest[digest], self._digest_of[page] = page, digest
+            tokens = min(tokens, sequence.prompt_tokens) // self._grain * self._grain
+        for index, (page, digest) in enumerate(zip(sequence.pages, _digests(sequence, tokens), strict=False)):
+            entry = self._entries.get(page) or _Entry(digest, _spans(sequence.history, index), lineage)
+            lineage = entry.lineage
+            if self._offered.setdefault(digest, {}).setdefault(lineage, page) == page:
+                self._entries[page] = entry
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
@@ -79,27 +110,42 @@ class Pages:
             self._users[page] -= 1
             if not self._users[page]:
                 self._idle[page] = None
-                if page not in self._digest_of:
+                if page not in self._entries:
                     self._blank.append(page)
         sequence.pages, sequence.cached, sequence.sound = [], 0, 0
 
     def _shared(self, sequence: Sequence) -> list[int]:
-        """The pages that it can take as they are. Its last token always runs, since that gives the logits."""
+        """The longest run of pages, each computed from the one before, that it can take as they are.
+
+        Its last token always runs, since that gives the logits.
+        """
         tokens = 0 if sequence.logits is not None else len(sequence.ids) - 1
-        if sequence.options.seed is None and sequence.options.temperature == 0:
-            tokens = min(tokens, self._last_passes.get(hash(tuple(sequence.ids)), tokens))
-        shared = []
-        for digest in _digests(sequence, tokens):
-            if digest not in self._by_digest:
+        reached: list[dict[int, int]] = []  # for each place, the pages by lineage
+        for index, digest in enumerate(_digests(sequence, tokens)):
+            parents = reached[-1] if reached else (0,)
+            spans = sequence.script and _spans(sequence.script, index)
+            pages = {
+                lineage: page
+                for lineage, page in self._offered.get(digest, {}).items()
+                if self._entries[page].parent in parents and spans in (None, self._entries[page].spans)
+            }
+            if not pages:
                 break
-            shared.append(self._by_digest[digest])
-        whole = 1 if sequence.options.seed is None else self.grain // PAGE
-        return shared[: len(shared) // whole * whole]
+            reached.append(pages)
+        shared: list[int] = []
+        for pages in reversed(reached):
+            shared.append(pages[self._entries[shared[-1]].parent] if shared else next(iter(pages.values())))
+        whole = 1 if sequence.options.seed is None else self._grain // PAGE
+        return shared[::-1][: len(shared) // whole * whole]
 
     def _hold(self, page: int) -> int:
         self._users[page] += 1
         self._idle.pop(page, None)
         return page
+
+
+def _spans(history: History, page: int) -> tuple[Span, ...]:
+    return history.within(page * PAGE, (page + 1) * PAGE)
 
 
 def _digests(sequence: Sequence, tokens: int) -> list[bytes]:

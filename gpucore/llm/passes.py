@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import attrs
 import numpy as np
@@ -12,6 +12,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.graph import Graph
 from gpucore.core.tensor import Tensor
+from gpucore.llm.history import PassShape
 from gpucore.llm.model import Model
 from gpucore.llm.request import Sequence
 from gpucore.ops import Batch, KVCache, Sampler, Weight
@@ -31,24 +32,15 @@ class Workspace:
     seen: Tensor  # the sampler's, for as many
 
 
-class PassShape(NamedTuple):
-    tokens: int
-    sequences: int
-    pages: int  # in a row of the tables
-    alternatives: int
-    prompt: bool
-    samples: bool
-
-    @property
-    def results(self) -> tuple[int, int, int]:
-        return 2, self.sequences, 1 + self.alternatives
-
-
 class Pass:
     """A step feeds itself: the sampler's tokens and positions are the next one's inputs."""
 
     def __init__(self, workspace: Workspace, shape: PassShape) -> None:
         self.workspace, self.shape = workspace, shape
+        self.seconds = math.inf  # that its last run took, for a pass over prompts
+        self.nbytes = 0  # of scratch that its recordings keep
+        self._hidden: Tensor | None = None  # after the layers that have been queued so far
+        self._layers_done = 0
         self._graphs: dict[Tensor, Graph] = {}  # by where they put their results
         device, count = workspace.logits.device, shape.sequences
         fields: dict[str, tuple[tuple[int, ...], DType]] = {
@@ -69,17 +61,20 @@ class Pass:
             for (name, field), offset in zip(fields.items(), offsets, strict=True)
         }
 
+    @property
+    def recordings(self) -> int:
+        return len(self._graphs)
+
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
         packed = np.zeros(self._buffer.nbytes, np.uint8)
         host = {name: np.ndarray(t.shape, t.dtype.storage, packed, t.offset) for name, t in self._inputs.items()}
         host["tables"][:], host["positions"][:] = self._tables(sequences), -1
         for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
-            if count == sequence.pending:
-                host["tokens"][row], host["positions"][row] = sequence.ids[-1], len(sequence.ids) - 1
+            if count == sequence.pending or not self.shape.prompt:
+                last = sequence.cached + count - 1
+                host["tokens"][row], host["positions"][row] = sequence.ids[last], last
                 host["seeds"][row], host["options"][row] = sequence.seed, _sampling_options(sequence)
-                if sequence.options.repetition_penalty != 1:
-                    self.workspace.seen[row].write(_as_bits(sequence.ids, self.workspace.seen.shape[1]), wait=False)
         if self.shape.prompt:
             starts = np.cumsum([0, *counts])
             host["places"][:], host["starts"][:] = -1, starts[-1]
@@ -89,24 +84,35 @@ class Pass:
                 host["places"][start : start + count] = np.arange(sequence.cached, sequence.cached + count)
         self._buffer.write(packed, wait=False)
 
+    def feed_seen(self, sampled: Iterable[Sequence | None]) -> None:
+        """Queue the ids that each row penalises. All passes share this memory, so no other may run in between."""
+        seen = self.workspace.seen
+        for row, sequence in enumerate(sampled):
+            if sequence and sequence.options.repetition_penalty != 1:
+                seen[row].write(_as_bits(sequence.ids, seen.shape[1]), wait=False)
+
     def feed_tables(self, sequences: list[Sequence]) -> None:
         self._inputs["tables"].write(self._tables(sequences), wait=False)
 
-    def hidden(self) -> Tensor:
-        """Queue the layers alone."""
-        inputs, workspace = self._inputs, self.workspace
+    def queue_layers(self, count: int) -> Tensor:
+        """Queue so many more layers, or as many as there are, and give their output."""
+        inputs, model = self._inputs, self.workspace.model
         if self.shape.prompt:
             ids, batch = inputs["ids"], Batch(inputs["places"], inputs["tables"], inputs["starts"])
         else:
             ids, batch = inputs["tokens"], Batch(inputs["positions"], inputs["tables"])
-        return workspace.model.forward(ids, batch, workspace.caches)
+        layers = slice(self._layers_done, self._layers_done + count)
+        hidden = model.embed(ids) if self._hidden is None else self._hidden
+        self._hidden, self._layers_done = model.forward(hidden, batch, self.workspace.caches, layers), layers.stop
+        return self._hidden
 
     def run(self, results: Tensor, record: bool) -> None:
-        """Queue it all. `results` starts with the sampler's ids, and then has its log-probabilities."""
+        """Queue all that is left. `results` starts with the sampler's ids, and then has its log-probabilities."""
         if record and results not in self._graphs:
             with results.device.record() as graph:
                 self._queue(results)
             self._graphs[results] = graph
+            self.nbytes += graph.nbytes
         if results in self._graphs:
             self._graphs[results].replay()
         else:
@@ -114,7 +120,10 @@ class Pass:
 
     def _queue(self, results: Tensor) -> None:
         inputs, workspace, count = self._inputs, self.workspace, self.shape.sequences
-        x = self.hidden()
+        try:
+            x = self.queue_layers(len(workspace.caches))
+        finally:
+            self._hidden, self._layers_done = None, 0
         if not self.shape.samples:
             return
         if self.shape.prompt:

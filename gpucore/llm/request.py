@@ -1,10 +1,11 @@
 """What a caller asks for, the tokens that come back, and the sequence that turns one into the other."""
 
+import itertools
 import math
 import numbers
 import secrets
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
@@ -13,12 +14,14 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.formats.streaming import stop_strings
 from gpucore.formats.tokenizer import Tokenizer
+from gpucore.llm.history import History
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 Record = TypeVar("Record", bound=attrs.AttrsInstance)
 
 MAX_ALTERNATIVES = 20
+_numbers = itertools.count()
 
 
 class BadOption(InvalidArgument):
@@ -96,7 +99,7 @@ class Token:
 
 
 class Sequence:
-    """A request as the engine sees it. Only the thread whose turn it is changes it, except to cancel it."""
+    """A request as the engine sees it. Only the thread whose turn it is changes it, but for what is wanted of it."""
 
     def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, context: int) -> None:
         self.ids, self.prompt_tokens, self.options = prompt, len(prompt), options
@@ -108,12 +111,21 @@ class Sequence:
         self.error: BaseException | None = None
         self.logits: Array | None = None  # if set, it is filled for every position, and nothing is generated
 
+        self.number = next(_numbers)  # in order of arrival
+        self.caller: Hashable | None = None  # the same for all of one call; None until somebody asks for it
+        self.given = 0  # tokens that its reader has taken
+        self.wanted: float = 0  # once asked for, it pauses at so many tokens
+        self.overtaken = 0  # by later sequences, while it waited for pages
+
         self.pages: list[int] = []
         self.digests: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.cached = 0  # positions whose keys and values are in its pages, or on their way there
         self.sound = 0  # those known to have given finite logits
         self.reused = 0  # those of the prompt that an earlier sequence computed
+        self.history = History()  # of the cached positions
+        self.script: History | None = None  # how its prompt was computed before, if it is to be so again
 
+        self._tokenizer = tokenizer
         self._text = tokenizer.stream(after=prompt, stop=options.stop, skip_special=True)
         self._ends = frozenset() if options.ignore_eos else tokenizer.end_ids
 
@@ -121,6 +133,16 @@ class Sequence:
     def pending(self) -> int:
         """The tokens that the model has yet to see."""
         return len(self.ids) - self.cached
+
+    @property
+    def prefilling(self) -> bool:
+        """Whether it needs a pass of its own before it can take steps."""
+        return self.pending > 1 or self.logits is not None or self.script is not None
+
+    @property
+    def paused(self) -> bool:
+        """Whether it has run as far ahead of its reader as it may."""
+        return len(self.tokens) >= self.wanted and self.caller is not None
 
     def accept(self, ids: list[int], logprobs: list[float]) -> None:
         """Take a row of what `ops.sample` gave."""
@@ -136,6 +158,19 @@ class Sequence:
         alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()
         self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason, offset))
         if reason:
+            self.finish(reason)
+
+    def recover(self) -> None:
+        """Forget its pages, and undo or complete an `accept` that was interrupted."""
+        self.pages, self.cached, self.sound = [], 0, 0
+        given = self.prompt_tokens + len(self.tokens)
+        if len(self.ids) > given:
+            prompt = self.ids[: self.prompt_tokens]
+            self._text = self._tokenizer.stream(after=prompt, stop=self.options.stop, skip_special=True)
+            for token in self.tokens:
+                self._text.push(token.id)
+            del self.ids[given:]
+        if self.tokens and (reason := self.tokens[-1].finish_reason):
             self.finish(reason)
 
     def finish(self, reason: FinishReason, error: BaseException | None = None) -> None:

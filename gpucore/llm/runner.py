@@ -1,6 +1,8 @@
 """Queues passes on the device, in few enough shapes that recorded graphs serve nearly all of them."""
 
 import itertools
+import time
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +11,17 @@ from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
+from gpucore.llm.history import History, PassShape
 from gpucore.llm.model import Model
-from gpucore.llm.passes import Pass, PassShape, Workspace
-from gpucore.llm.plan import MemoryPlan, pages_for, recorded_tokens
+from gpucore.llm.passes import Pass, Workspace
+from gpucore.llm.plan import MemoryPlan, pages_for
 from gpucore.llm.request import MAX_ALTERNATIVES, Sequence
 from gpucore.ops import PAGE, KVCache
 
 _LARGEST_RECORDED = 1024  # tokens; the host queues a longer pass faster than the device runs it
 _MAX_KEPT = 32
+PIECE_SECONDS = 0.1  # the longest that other work should wait for a pass over prompts
+_LONGEST_WHOLE = 1.5  # pieces; a recording cannot pause, but saves a twentieth of so short a pass on a CPU
 
 
 class Flight(NamedTuple):
@@ -50,16 +55,34 @@ class Runner:
         staged = device.empty(size, np.int32, "sampled tokens")
         self._landings = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
+        self._promise = device.pool.promise(plan.scratch)
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
 
-    def prompt(self, sequences: list[Sequence], counts: list[int]) -> Flight:
-        """Queue the next `counts` tokens of each sequence. Those that reach their end sample."""
-        sampled = [s if count == s.pending else None for s, count in zip(sequences, counts, strict=True)]
-        self._stepping = None
-        each, known = self._pass(self._shape(sequences, counts, prompt=True, samples=any(sampled)))
-        each.feed(sequences, counts)
-        return self._queue(each, known, sequences, counts, sampled)
+    # These three do a piece of their work at a time, and yield None after each but the last.
+
+    def prompt(self, sequences: list[Sequence], counts: list[int]) -> Iterator[Flight | None]:
+        """Run the next `counts` tokens of each sequence. Those that reach their end sample."""
+        return self._in_pieces(self._shape(sequences, counts, prompt=True), sequences, counts)
+
+    def repeat(self, sequence: Sequence, script: History) -> Iterator[Flight | None]:
+        """Run its next tokens in a pass of the shape that they once had."""
+        (_, shape), *later = script.within(sequence.cached, len(sequence.ids))
+        alike = later[0].start - sequence.cached if later else sequence.pending
+        return self._in_pieces(shape, [sequence], [min(alike, shape.tokens if shape.prompt else 1)])
+
+    def score(self, sequence: Sequence, out: Array) -> Iterator[Flight | None]:
+        """Run as many more of its tokens as `out` has rows, and put their logits there."""
+        workspace, rows = self.workspace, len(self.workspace.logits)
+        each = Pass(workspace, self._shape([sequence], [len(out)], prompt=True))
+        each.feed([sequence], [len(out)])
+        yield from self._layers_in_pieces(each)
+        for start in range(0, len(out), rows):
+            yield None
+            some = each.queue_layers(0)[start : min(start + rows, len(out))]
+            workspace.model.logits(some, workspace.logits[: len(some)]).numpy(out[start : start + rows])
+        sequence.cached += len(out)
+        yield Flight([], out, self.device.event())
 
     def can_go_on(self, sequences: list[Sequence]) -> bool:
         """Whether a step for them needs nothing that the one before has yet to tell the host."""
@@ -76,32 +99,72 @@ class Runner:
                 each.feed_tables(sequences)
         else:
             self._stepping = None
-            each, known = self._pass(self._shape(sequences, counts, prompt=False, samples=True))
+            shape = self._with_head(self._shape(sequences, counts, prompt=False), sequences)
+            known = shape in self._kept  # only a shape that comes again is worth recording
+            each = self._keep(self._kept.get(shape) or Pass(self.workspace, shape))
             each.feed(sequences, counts)
+            each.feed_seen(sequences)
+            _note_shape(sequences, shape)
             self._stepping = list(sequences), each
         return self._queue(each, known, sequences, counts, list(sequences))
-
-    def score(self, sequence: Sequence, out: Array) -> None:
-        """Run as many more of its tokens as `out` has rows, and put their logits there."""
-        workspace, self._stepping = self.workspace, None
-        each = Pass(workspace, self._shape([sequence], [len(out)], prompt=True, samples=False))
-        each.feed([sequence], [len(out)])
-        x, rows = each.hidden()[: len(out)], len(workspace.logits)
-        for start in range(0, len(out), rows):
-            some = x[start : start + rows]
-            workspace.model.logits(some, workspace.logits[: len(some)]).numpy(out[start : start + rows])
-        sequence.cached += len(out)
 
     def forget(self) -> None:
         """The next step takes its inputs from the host."""
         self._stepping = None
+
+    def _in_pieces(self, shape: PassShape, sequences: list[Sequence], counts: list[int]) -> Iterator[Flight | None]:
+        """A pass that was quick last time is replayed whole. Any other pauses between layers, which changes no bit."""
+        sampled = [s if count == s.pending else None for s, count in zip(sequences, counts, strict=True)]
+        if any(sampled) or not shape.prompt:
+            shape = self._with_head(shape, sequences)
+        known = self._kept.get(shape)
+        whole = not shape.prompt or bool(known and known.seconds <= _LONGEST_WHOLE * PIECE_SECONDS)
+        each = known if known and whole else Pass(self.workspace, shape)
+        each.feed(sequences, counts)
+        seconds = 0.0 if whole else (yield from self._layers_in_pieces(each))
+        started, self._stepping = time.perf_counter(), None
+        each.feed_seen(sampled)
+        _note_shape(sequences, shape)
+        if not shape.prompt or shape.tokens <= _LARGEST_RECORDED:
+            self._keep(each)
+        recording = each is known and not each.recordings
+        flight = self._queue(each, each is known, sequences, counts, sampled)
+        flight.done.synchronize()
+        if not recording:
+            each.seconds = seconds + time.perf_counter() - started
+        yield flight
+
+    def _layers_in_pieces(self, each: Pass) -> Generator[None, None, float]:
+        """Queue a pass's layers, with a pause before any that would overrun the piece. Returns the time taken."""
+        seconds, left = 0.0, len(self.workspace.caches)
+        while True:
+            started, queued, ahead = time.perf_counter(), 0, None
+            while left:
+                each.queue_layers(1)
+                left, queued = left - 1, queued + 1
+                if self.asynchronous:  # the device has this layer to run while the host waits for the one ahead
+                    ahead, awaited = self.device.event(), ahead
+                    if awaited:
+                        awaited.synchronize()
+                done = queued - self.asynchronous
+                if done and (time.perf_counter() - started) / done * (queued + 1) > PIECE_SECONDS:
+                    break
+            if not left:
+                return seconds + time.perf_counter() - started
+            if ahead:
+                ahead.synchronize()
+            seconds += time.perf_counter() - started
+            yield None
 
     def _queue(
         self, each: Pass, record: bool, sequences: list[Sequence], counts: list[int], sampled: list[Sequence | None]
     ) -> Flight:
         self._turn = 0 if each.shape.prompt else 1 - self._turn
         host, tensor = self._landings[self._turn]
+        recordings = each.recordings
         each.run(tensor, record)
+        if each.recordings > recordings:
+            self._evict()
         results = np.ndarray(each.shape.results, np.int32, host)
         if self._copied:
             tensor.buffer.read(out=results, wait=False)
@@ -109,26 +172,35 @@ class Runner:
             sequence.cached += count
         return Flight(sampled, results, self.device.event())
 
-    def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool, samples: bool) -> PassShape:
+    def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
         tokens, rows = sum(counts), len(sequences)
         if self.asynchronous:
             rows = min(_round_up(rows, 8), self.plan.max_sequences)
             tokens = _round_up(tokens, PAGE) if prompt else rows
         longest = pages_for(max(sequence.cached + count for sequence, count in zip(sequences, counts, strict=True)))
         pages = next(8 << shift for shift in itertools.count(0, 2) if 8 << shift >= longest)
-        alternatives = min(max(s.options.logprobs for s in sequences), self.workspace.logits.shape[1])
-        return PassShape(tokens, rows, min(pages, pages_for(self.plan.context)), alternatives, prompt, samples)
+        return PassShape(tokens, rows, min(pages, pages_for(self.plan.context)), prompt)
 
-    def _pass(self, shape: PassShape) -> tuple[Pass, bool]:
-        """A pass of this shape, and whether it has run before. Only then is it worth recording."""
-        room = recorded_tokens(self.plan.pass_tokens, self.plan.max_sequences)
-        if shape.prompt and shape.tokens > min(room, _LARGEST_RECORDED):
-            return Pass(self.workspace, shape), False
-        known = self._kept.pop(shape, None)
-        while len(self._kept) >= _MAX_KEPT or sum(kept.tokens for kept in self._kept) + shape.tokens > room:
+    def _with_head(self, shape: PassShape, sequences: list[Sequence]) -> PassShape:
+        alternatives = min(max(s.options.logprobs for s in sequences), self.workspace.logits.shape[1])
+        return shape._replace(alternatives=alternatives, samples=True)
+
+    def _keep(self, each: Pass) -> Pass:
+        self._kept.pop(each.shape, None)
+        self._kept[each.shape] = each
+        self._evict()
+        return each
+
+    def _evict(self) -> None:
+        """Drop the least recently used passes until the rest keep no more scratch than was planned for them."""
+        while len(self._kept) > _MAX_KEPT or sum(kept.nbytes for kept in self._kept.values()) > self.plan.recorded:
             del self._kept[next(iter(self._kept))]
-        self._kept[shape] = known or Pass(self.workspace, shape)
-        return self._kept[shape], known is not None
+
+
+def _note_shape(sequences: list[Sequence], shape: PassShape) -> None:
+    layers = shape.layers
+    for sequence in sequences:
+        sequence.history.add(sequence.cached, layers)
 
 
 def _round_up(count: int, step: int) -> int:

@@ -1,120 +1,114 @@
-"""Continuous batching: which sequences run in the next pass. One thread at a time calls it."""
+"""Continuous batching: what the device does next. One thread at a time calls it."""
 
-import collections
+import time
 
 import numpy as np
 
+from gpucore.core.dtypes import Array
 from gpucore.core.errors import InferenceFailed
-from gpucore.llm.pages import Pages
+from gpucore.llm.admission import Admission
+from gpucore.llm.pages import Pages, Scripts
+from gpucore.llm.prefill import Prefills
+from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
 from gpucore.llm.runner import Flight, Runner
 from gpucore.ops import PAGE
 
 _SEEDED_PASS = 512  # tokens, on a GPU; a CPU is as fast on one page at a time
+_DECODE_SHARE = 0.1  # of a piece's time, for which other callers' steps go on after it
 
 
 class Scheduler:
-    """Sequences join and leave between passes, and passes over prompts take turns with steps of the rest.
+    """Sequences join and leave between steps, and pieces of prefill take turns with steps of the rest.
 
-    While the batch stays the same, each step is queued before the one ahead of it is awaited. When the cache runs
-    out, the youngest sequence gives up its pages, and waits to start again from the tokens it has.
+    While the batch stays the same, each step is queued before the one ahead of it is awaited.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.plan = runner, runner.plan
-        self.waiting: collections.deque[Sequence] = collections.deque()  # any thread may append
-        self.running: list[Sequence] = []
-        self.restart()
-
-    def restart(self) -> None:
-        """Trust nothing that a pass cut short may have left. Running sequences start again."""
-        grain = min(_SEEDED_PASS, self.plan.pass_tokens) if self.runner.asynchronous else PAGE
-        self._pages = Pages(self.plan.cache_tokens // PAGE, grain)
+        self.queue = Queue()
+        self._scripts = Scripts()
         self._flight: Flight | None = None
-        self._steps_turn = False
-        self.runner.forget()
-        for sequence in (*self.running, *self.waiting.copy()):
-            sequence.pages, sequence.cached, sequence.sound = [], 0, 0
-        self.waiting.extendleft([sequence for sequence in self.running[::-1] if sequence not in self.waiting.copy()])
-        self.running = []
+        self._cut_short: bool = False  # true while it works, and so afterwards if that was interrupted
+        self._start()
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._admission.running
 
     def advance(self) -> None:
-        """Queue a pass, or land one, or both."""
-        self._retire()
-        if self.waiting:
-            self._admit()
+        """Do a piece of prefill, or queue a step, or await one, or both of those."""
+        if self._cut_short:
+            self._restart()
+        self._cut_short = True
         flight, self._flight = self._flight, None
         if flight is None:
-            self._flight = self._launch()
-            return
-        if self.runner.asynchronous and self._can_step_early():
-            self._flight = self.runner.step(self.running)
-        self._land(flight)
-
-    def _retire(self) -> None:
-        if finished := [sequence for sequence in self.running if sequence.finish_reason]:
-            self.running = [sequence for sequence in self.running if sequence not in finished]
-            for sequence in finished:
-                self._pages.release(sequence)  # a pass in flight may still write there, but later ones come after it
-
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.plan.max_sequences:
-            sequence = self.waiting[0]
-            if not sequence.finish_reason:
-                if not self._pages.admit(sequence, spare=len(self.running)):
-                    return
-                self.running.append(sequence)
-            self.waiting.popleft()
-
-    def _launch(self) -> Flight | None:
-        prompts = [s for s in self.running if s.pending > 1 or s.logits is not None]
-        steps = [s for s in self.running if s not in prompts]
-        self._steps_turn = bool(prompts) and not (steps and self._steps_turn)
-        if not self._steps_turn:
-            return self._step(steps)
-        if prompts[0].logits is None:
-            return self._prompt(prompts)
-        self._score(prompts[0])
-        return None
-
-    def _prompt(self, prompts: list[Sequence]) -> Flight:
-        if prompts[0].options.seed is not None:
-            chosen = {prompts[0]: min(prompts[0].pending, self._pages.grain)}
+            self._launch()
         else:
-            chosen, room = {}, self.plan.pass_tokens
-            for sequence in prompts:
-                if room and sequence.options.seed is None and sequence.logits is None:
-                    chosen[sequence] = min(sequence.pending, room)
-                    room -= chosen[sequence]
-        for sequence, count in chosen.items():
-            if count >= sequence.pending - 1:  # a step takes a single token that is left
-                self._pages.note_last_pass(sequence)
-        return self.runner.prompt(list(chosen), list(chosen.values()))
+            if self._can_step_early():
+                self._flight = self.runner.step(self.running)
+            self._land(flight)
+        self._cut_short = False
 
-    def _step(self, steps: list[Sequence]) -> Flight | None:
-        while not self._grow(steps):
-            youngest = self.running[-1]
-            self.waiting.appendleft(youngest)
-            self._pages.release(self.running.pop())
-            self.runner.forget()
-            steps = [sequence for sequence in steps if sequence is not youngest]
-        return self.runner.step(steps) if steps else None
+    def fail(self, error: Exception) -> None:
+        """End the sequences of the batch."""
+        for sequence in self.running:
+            self._end(sequence, error)
+        self._restart()
+
+    def _start(self) -> None:
+        seeded_tokens = min(_SEEDED_PASS, self.plan.pass_tokens) if self.runner.asynchronous else PAGE
+        self._pages = Pages(self.plan.cache_tokens // PAGE, seeded_tokens, self._scripts)
+        self._prefills = Prefills(self.runner, self.queue, seeded_tokens)
+        self._admission = Admission(self.queue, self._pages, self.plan.max_sequences, self.runner.forget)
+        self._steps_turn, self._steps_until = False, 0.0
+
+    def _restart(self) -> None:
+        """Trust nothing that an error, an interrupt or a fork may have left half done."""
+        self.runner.forget()
+        for sequence in self._admission.resident:
+            sequence.recover()
+            self.queue.note(sequence)
+        self._start()
+        self._flight, self._cut_short = None, False
+
+    def _launch(self) -> None:
+        if self.queue.changed or not self.running:
+            self._admission.choose()
+        for sequence in self.running if len(self.running) > 1 else ():
+            sequence.script = None  # only one that runs alone repeats its text
+        prompts = [sequence for sequence in self.running if sequence.prefilling]
+        steps = [sequence for sequence in self.running if not sequence.prefilling]
+        self._prefills.keep_only(prompts)
+        if prompts and not (steps and (self._steps_turn or time.perf_counter() < self._steps_until)):
+            self._prefill(prompts)
+            return
+        self._steps_turn = False
+        if not (steps := self._admission.make_room(steps)):
+            return
+        if self.runner.asynchronous:
+            self._flight = self.runner.step(steps)
+        else:
+            self._land(self.runner.step(steps))
+
+    def _prefill(self, prompts: list[Sequence]) -> None:
+        started = time.perf_counter()
+        first, flight = self._prefills.run_piece(prompts, self.plan.pass_tokens)
+        # Pieces are cut by the clock. One caller's steps ignore them, so that its batches, and its texts, repeat.
+        callers = {sequence.caller for sequence in self.running}
+        self._steps_turn = len(callers) > 1 or flight is not None
+        if first.caller is not None and callers - {first.caller, None}:
+            self._steps_until = started + (1 + _DECODE_SHARE) * (time.perf_counter() - started)
+        if flight and first.logits is not None:
+            self._check_scores(first, first.logits)
+        elif flight:
+            self._land(flight)
 
     def _can_step_early(self) -> bool:
         running = self.running
-        return self.runner.can_go_on(running) and all(s.cached + 1 < s.end for s in running) and self._grow(running)
-
-    def _grow(self, sequences: list[Sequence]) -> bool:
-        return all(self._pages.grow(sequence, sequence.cached + 1) for sequence in sequences)
-
-    def _score(self, sequence: Sequence) -> None:
-        assert sequence.logits is not None
-        rows = sequence.logits[sequence.cached :][: self.plan.pass_tokens]
-        self.runner.score(sequence, rows)
-        if not np.isfinite(rows).all():
-            _fail(sequence)
-        elif not sequence.pending:
-            sequence.finish("length")
+        if self.queue.changed or not self.runner.can_go_on(running):
+            return False
+        return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow(running)
 
     def _land(self, flight: Flight) -> None:
         published = False
@@ -122,17 +116,33 @@ class Scheduler:
             if sequence is None or sequence.finish_reason:
                 continue
             if ids[0] < 0:
-                _fail(sequence)
+                self._end(sequence, _not_finite(sequence))
                 continue
+            if not sequence.tokens and self.running == [sequence]:
+                self._scripts.remember(sequence)
             sequence.accept(ids, logprobs)
             if len(sequence.tokens) == 1:
                 self._pages.publish(sequence)
-                published = True
+                sequence.script, published = None, True
+            if sequence.finish_reason or sequence.paused:
+                self.queue.note(sequence)
         for sequence in self.running if published else ():
             if sequence.pending > PAGE:
                 self._pages.catch_up(sequence)
 
+    def _check_scores(self, sequence: Sequence, logits: Array) -> None:
+        if not np.isfinite(logits[: sequence.cached][-self.plan.pass_tokens :]).all():
+            self._end(sequence, _not_finite(sequence))
+        elif not sequence.pending:
+            sequence.finish("length")
+            self.queue.note(sequence)
 
-def _fail(sequence: Sequence) -> None:
-    cause = f"the model's logits are not finite within {len(sequence.ids)} tokens; its weights may be damaged"
-    sequence.finish("error", InferenceFailed(cause))
+    def _end(self, sequence: Sequence, error: Exception) -> None:
+        sequence.finish("error", error)
+        self.queue.note(sequence)
+
+
+def _not_finite(sequence: Sequence) -> InferenceFailed:
+    return InferenceFailed(
+        f"the model's logits are not finite within {len(sequence.ids)} tokens; its weights may be damaged"
+    )

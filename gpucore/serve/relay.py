@@ -29,6 +29,7 @@ class Choice:
 
     def __init__(self, index: int, generation: Generation, pieces: asyncio.Queue[Piece], streamed: bool) -> None:
         self.index, self.generation, self.pieces, self.streamed = index, generation, pieces, streamed
+        generation.expect(pieces)  # the choices of a request share its queue
         self.loop = asyncio.get_running_loop()
         self._held: list[Token] = []
         self._sent = 0
@@ -42,10 +43,6 @@ class Choice:
         except Exception as error:
             self._error = error
             self.generation.close()
-
-    def advance(self) -> None:
-        """Wait for a token that does not exist yet."""
-        self.take(self.generation.completion_tokens - self._sent - len(self._held) + 1)
 
     def piece(self, due: bool) -> Piece | None:
         """What to send now. The first token and the last never wait until pieces are `due`."""
@@ -71,7 +68,7 @@ def relay(inbox: SimpleQueue[Choice | None]) -> None:
             if not active:
                 _gather(inbox, choice.loop)
             active.append(choice)
-        active[0].advance()  # the oldest is never the one that has to wait for room
+        active[0].generation.advance()
         if due := (now := time.monotonic()) >= next_due:
             next_due = now + len(active) / _PIECES_A_SECOND
         if ready := {choice: piece for choice in active if (piece := choice.piece(due))}:

@@ -7,7 +7,9 @@ import base64
 import json
 import multiprocessing
 import os
+import statistics
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,9 +22,10 @@ from gpucore.llm import LLM
 from gpucore.serve import Server
 from support.encoder_models import MINILM, cosines, paragraphs, write_model
 from support.gguf_models import write_random
-from support.serving import ask, connect, send, stream
+from support.serving import ask, connect, events, send, stream
 
 CLIENTS, PROCESSES = 32, 4
+WAIT = 200  # ms: the rest of a piece, and then a short request's own work
 PEER = "the library"
 
 
@@ -36,10 +39,13 @@ def rows(device, peers):
                 path = write_random(Path(folder, "model.gguf"), *model.split())
                 with LLM.load(path, device) as llm, Server(port=0).running(llm) as server:
                     yield generation(model, llm, partial(from_clients, pool, server.port), 32 if on_cpu else 128)
+                    yield from behind_a_long_prompt(model, llm, pool, server.port)
+                    yield behind_a_batch(model, llm, pool, server.port)
         with tempfile.TemporaryDirectory() as folder:
             embedder = Embedder.load(write_model(Path(folder), **MINILM), device)
             with Server(port=0, truncate=True).running(embedder=embedder) as server:
                 yield from embedding(embedder, pool, server.port, 256 if on_cpu else 16_384)
+                yield behind_many_texts(pool, server.port)
 
 
 def from_clients(pool, port, call, bodies):
@@ -69,6 +75,72 @@ def generation(model, llm, clients, steps):
     alike = [a[:2] == b[:2] for (a, _), (b, _) in zip(replies["served"], replies["library"], strict=True)]
     assert np.mean(alike) > 0.6, alike
     return Row(f"{model}: {CLIENTS} streaming clients", "tok/s", ours, None, PEER, theirs, 0.8)
+
+
+def fresh_ids(llm, count):
+    return np.random.default_rng().integers(5, llm.architecture.vocabulary, count).tolist()
+
+
+def token_times(port, prompt, steps):
+    """Seconds from sending a request to each chunk of its reply."""
+    with connect(port) as connection:
+        started = time.perf_counter()
+        send(connection, "/v1/completions", {"prompt": prompt, "max_tokens": steps, "ignore_eos": True, "stream": True})
+        return [time.perf_counter() - started for _ in events(connection.getresponse())]
+
+
+def while_busy(long_work, probe):
+    """What `probe` gives, each time that it is tried while the work is under way. It is tried a dozen times or more."""
+    found = []
+    with ThreadPoolExecutor(1) as thread:
+        while len(found) < 12:
+            busy = thread.submit(long_work)
+            time.sleep(0.02)
+            while not busy.done():
+                found.append(probe())
+                time.sleep(np.random.default_rng().uniform(0, 0.1))  # so that it meets every part of a piece
+            busy.result()
+    return found
+
+
+def waits(job, seconds):
+    return Row(f"{job}, 9 in 10", "ms", 1000 * statistics.quantiles(seconds, n=10)[-1], WAIT)
+
+
+def behind_a_long_prompt(model, llm, pool, port):
+    def long():
+        assert pool.submit(token_times, port, fresh_ids(llm, 6000), 1).result()
+
+    long()
+    replies = while_busy(long, lambda: pool.submit(token_times, port, fresh_ids(llm, 12), 8).result())
+    yield waits(f"{model}: first token behind a prompt of 6,000", [times[0] for times in replies])
+    yield waits(
+        f"{model}: a stream's longest stall meanwhile", [np.diff(times, prepend=times[0]).max() for times in replies]
+    )
+
+
+def behind_a_batch(model, llm, pool, port):
+    def batch():
+        assert len(llm.generate_batch(prompts, max_tokens=4)) == len(prompts)
+
+    prompts = [fresh_ids(llm, 20) for _ in range(2000)]
+    firsts = while_busy(batch, lambda: pool.submit(token_times, port, fresh_ids(llm, 12), 1).result()[0])
+    return waits(f"{model}: first token behind 2,000 prompts", firsts)
+
+
+def seconds_to_embed(port, texts):
+    started = time.perf_counter()
+    first_vector(port, texts)
+    return time.perf_counter() - started
+
+
+def behind_many_texts(pool, port):
+    texts = [f"{index} {paragraphs()[index % len(paragraphs())]}" for index in range(2000)]
+    times = while_busy(
+        lambda: pool.submit(first_vector, port, texts).result(),
+        lambda: pool.submit(seconds_to_embed, port, ["one short text"]).result(),
+    )
+    return waits("Embed one text behind 2,000, MiniLM-L6", times)
 
 
 def first_vector(port, texts):

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,16 +12,9 @@ from hypothesis import strategies as st
 import gpucore
 from gpucore.llm import LLM, Activity
 from gpucore.llm.passes import Pass
-from support.decoders import allowed_kl, ids_of, log_softmax, plain_device, random_ids
+from support.decoders import assert_its_own, plain_device, random_ids
 
 SAMPLED = {"temperature": 1.5, "ignore_eos": True}
-
-
-def assert_its_own(llm, prompt, tokens):
-    """Each token has the probability that the sequence gives it alone."""
-    ids = prompt + ids_of(tokens)
-    wanted = log_softmax(llm.logits(ids[:-1]))[np.arange(len(prompt), len(ids)) - 1, ids[len(prompt) :]]
-    assert np.mean((wanted - [token.logprob for token in tokens]) ** 2) / 2 < allowed_kl(llm.device, "F16")
 
 
 @pytest.fixture

@@ -79,6 +79,24 @@ def test_dropping_or_closing_a_generation_frees_its_place(tiny, device):
 
 def test_special_tokens_in_a_prompt_stay_text(host_llm):
     assert host_llm.generate("<|im_end|>", max_tokens=0).prompt_tokens > 2
+    assert host_llm.generate("<|im_end|>", max_tokens=0, parse_special=True).prompt_tokens == 2
+
+
+@pytest.mark.parametrize("name", ["context", "tokenizer", "max_tokens"])
+def test_an_assignment_that_would_do_nothing_raises(host_llm, name):
+    for target in (host_llm, host_llm.generate("hi")):
+        with pytest.raises(AttributeError, match=name):
+            setattr(target, name, 32)
+
+
+def test_objects_that_iterate_over_other_than_prompts_or_ids_are_refused(host_llm):
+    frame = pytest.importorskip("pandas").DataFrame({"body": ["one", "two"]})
+    assert len(host_llm.generate_batch(frame["body"], max_tokens=1)) == 2
+    with pytest.raises(gpucore.InvalidArgument, match="one column"):
+        host_llm.generate_batch(frame)
+    for ids in ({5, 6}, {5: "a"}, frame.set_axis([5], axis=1)):
+        with pytest.raises(gpucore.InvalidArgument, match="list of token ids"):
+            host_llm.generate(ids)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +109,7 @@ def test_special_tokens_in_a_prompt_stay_text(host_llm):
         (b"hi", {}, "list of token ids"),
         (None, {}, "list of token ids"),
         ([{"role": "user", "content": "hi"}], {}, "use chat"),
-        pytest.param("word " * 10**6, {}, "in the first 100,000 of its 5,000,000 characters", id="huge"),
+        pytest.param("word " * 10**6, {}, "in the first 6,144 of its 5,000,000 characters", id="huge"),
         ("hi", {"temprature": 1}, "did you mean 'temperature'"),
         ("hi", {"temperature": -1}, "temperature must be a number from 0"),
         ("hi", {"temperature": float("nan")}, "temperature"),

@@ -56,6 +56,13 @@ def ids_of(tokens):
     return [token.id for token in tokens]
 
 
+def assert_its_own(llm, prompt, tokens):
+    """Each token has the probability that the sequence gives it alone."""
+    ids = prompt + ids_of(tokens)
+    wanted = log_softmax(llm.logits(ids[:-1]))[np.arange(len(prompt), len(ids)) - 1, ids[len(prompt) :]]
+    assert np.mean((wanted - [token.logprob for token in tokens]) ** 2) / 2 < allowed_kl(llm.device, "F16")
+
+
 def write_smollm(path, types):
     """The real model, from the hub. Skips the test without it."""
     transformers = pytest.importorskip("transformers")

@@ -1,0 +1,82 @@
+"""Prefill: which prompts run next. A long pass runs a few layers at a time, so that other work can go in between."""
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpucore.llm.plan import PREFILLS_AT_ONCE
+from gpucore.llm.queue import Queue
+from gpucore.llm.request import Sequence
+from gpucore.llm.runner import Flight, Runner
+from gpucore.ops import PAGE
+
+
+class _Prefill(NamedTuple):
+    """A pass over prompts that is under way."""
+
+    pages: dict[Sequence, list[int]]  # the very lists that its sequences had when it began
+    pieces: Iterator[Flight | None]  # each does a piece of the work, and the last gives the result
+
+    @property
+    def pending(self) -> int:
+        return sum(sequence.pending for sequence in self.pages)
+
+
+class Prefills:
+    """Prompts run in order, but that a short one overtakes a long one. Passes under way take turns."""
+
+    def __init__(self, runner: Runner, queue: Queue, seeded_tokens: int) -> None:
+        self._runner, self._queue, self._seeded_tokens = runner, queue, seeded_tokens
+        self._under_way: collections.deque[_Prefill] = collections.deque()
+        self._overtook = False
+
+    def keep_only(self, prompts: list[Sequence]) -> None:
+        """Abandon each pass that has lost a sequence, or whose later layers would write to pages that it gave up."""
+        if self._under_way:
+            running = set(prompts)
+            self._under_way = collections.deque(
+                prefill
+                for prefill in self._under_way
+                if all(sequence in running and sequence.pages is pages for sequence, pages in prefill.pages.items())
+            )
+
+    def run_piece(self, prompts: list[Sequence], pass_tokens: int) -> tuple[Sequence, Flight | None]:
+        """Returns the first sequence of the pass that ran, and its result if it has ended."""
+        if group := self._due(prompts):
+            self._under_way.insert(0 if self._overtook else len(self._under_way), self._start(group, pass_tokens))
+        prefill = self._under_way.popleft()
+        if (flight := next(prefill.pieces)) is None:
+            self._under_way.append(prefill)
+        return next(iter(prefill.pages)), flight
+
+    def _due(self, prompts: list[Sequence]) -> list[Sequence]:
+        """The prompts that should start a pass now. None overtakes twice in a row, so a long one always advances."""
+        started = {sequence for prefill in self._under_way for sequence in prefill.pages}
+        waiting = [sequence for sequence in prompts if sequence not in started]
+        if len(self._under_way) >= PREFILLS_AT_ONCE:
+            return []
+        ahead = min((prefill.pending for prefill in self._under_way), default=prompts[0].pending)
+        short = [sequence for sequence in waiting if 2 * sequence.pending <= ahead and self._queue.leads(sequence)]
+        self._overtook = bool(short) and not self._overtook
+        if self._overtook:
+            longest = 2 * max(min(sequence.pending for sequence in short), PAGE)
+            return [sequence for sequence in short if sequence.pending <= longest]
+        return [] if prompts[0] in started else waiting
+
+    def _start(self, prompts: list[Sequence], room: int) -> _Prefill:
+        """A pass for the first of these, and for as many more as may share its `room` for tokens."""
+        first = prompts[0]
+        if first.script:
+            return _Prefill({first: first.pages}, self._runner.repeat(first, first.script))
+        if first.logits is not None:
+            return _Prefill({first: first.pages}, self._runner.score(first, first.logits[first.cached :][:room]))
+        if first.options.seed is not None:
+            counts = {first: min(first.pending, self._seeded_tokens)}
+        else:
+            counts = {}
+            for sequence in prompts:
+                if room and sequence.options.seed is None and sequence.logits is None:
+                    counts[sequence] = min(sequence.pending, room)
+                    room -= counts[sequence]
+        pieces = self._runner.prompt(list(counts), list(counts.values()))
+        return _Prefill({sequence: sequence.pages for sequence in counts}, pieces)
