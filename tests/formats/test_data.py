@@ -152,6 +152,8 @@ def test_vectors(every_way, name):
         ("a.csv", "id,text\n1,\n2,b\n", {}, ["", "b"]),
         ("a.csv", "id,text\n1, indented\n2,b\n", {}, [" indented", "b"]),
         ("a.csv", 'id, text\n1, "a, b"\n', {}, ["a, b"]),
+        ("a.csv", "Customer reviews\n\nbody\none\n", {}, ["one"]),
+        ("a.dat", json.dumps({"text": "long " * 200_000}), {}, ["long " * 200_000]),
         ("a.csv", "sep=,\ntext\none\n", {}, ["one"]),
         ("a.csv", '# Made today\ntext\n"one, two"\n', {}, ["one, two"]),
         ("a.dat", "1\tone\n2\ttwo\n", {}, ["one", "two"]),

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from gpucore.formats.data.cells import Kind, counts_up, is_blank, is_number, kind_of, whole_numbers
 from gpucore.formats.data.separators import SPACES, Row, sample_rows
@@ -68,10 +69,10 @@ def count_titles(rows: Sequence[Row], field: str | None) -> int:
         return 0
     if named and all(row.width < rows[named].width for row in rows[:named]):
         return named
-    if named and width == 1 and not _FAMILIAR.fullmatch(rows[0].cells[0]):  # a single column, under marked titles
-        above = rows[named - 1]
-        if rows[named].line > above.line + 1 or not above.width or above.cells[0].startswith(("#", "sep=")):
-            return named
+    for count, (above, row) in enumerate(pairwise(first if width == 1 else []), 1):  # a single column
+        set_off = row.line > above.line + 1 or not above.width or above.cells[0].startswith(("#", "sep="))
+        if set_off and (count == named or (_FAMILIAR.fullmatch(row.cells[0]) and _NAME.fullmatch(row.cells[0]))):
+            return count
     return next((count for count, row in enumerate(first) if not _is_title(row, width)), 0)
 
 

@@ -32,7 +32,7 @@ _BY_SUFFIX = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
-_FIRST_LINES = 200  # that tell the format and the separator
+_FIRST_LINES, _FIRST_CHARACTERS = 200, 1 << 19  # that tell the format and the separator
 
 
 def format_of_name(name: str) -> str | None:
@@ -84,8 +84,8 @@ def _read(source: Source, options: ReadOptions, wanted: Wanted) -> Iterator[str]
     lines = source.lines(options.encoding)
     if options.format == "text":
         return _plain(lines)
-    first = list(islice(lines, _FIRST_LINES))
-    lines, format = chain(first, lines), options.format or _format_of_text(source, promised, first, options)
+    first, lines = _first_lines(lines)
+    format = options.format or _format_of_text(source, promised, first, options)
     if format == "text":
         return _plain(lines)
     if format in ("json", "jsonl"):
@@ -94,6 +94,16 @@ def _read(source: Source, options: ReadOptions, wanted: Wanted) -> Iterator[str]
         return read_table(records.Records(source.name, lines, options), options, wanted)
     separator = layout.find_separator(first, "\t" if format == "tsv" else ",", options.field)
     return read_table(Delimited(source.name, lines, separator, options), options, wanted)
+
+
+def _first_lines(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """A bounded sample, and all the lines again."""
+    taken, size = [], 0
+    for line in islice(lines, _FIRST_LINES):
+        taken.append(line)
+        if (size := size + len(line)) > _FIRST_CHARACTERS:
+            break
+    return [line[:_FIRST_CHARACTERS] for line in taken], chain(taken, lines)
 
 
 def _format_of_text(source: Source, promised: str | None, lines: list[str], options: ReadOptions) -> str:

@@ -16,6 +16,7 @@ Numbered: TypeAlias = Iterator[tuple[int, Any]]
 _OPENING = re.compile(
     r"""\s*(
         [\[{]\s*$                           # a bracket alone
+        | \{\s*"([^"\\]|\\.)*+"\s*:          # an object, perhaps too long for the sample
         | \[\s*\{\s*("|$)                   # an array of objects
         | \[\s*"([^"\\]|\\.)*+"\s*[,\]]     # of strings
         | \[\s*\[\s*-?\d                    # of vectors
