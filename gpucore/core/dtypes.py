@@ -1,4 +1,4 @@
-"""Element types: NumPy's, bfloat16, and the block-quantised types of GGUF files."""
+"""Element types: NumPy's, bfloat16, and the quantised types of GGUF and safetensors files."""
 
 import math
 from typing import Any, TypeAlias, Union
@@ -72,6 +72,33 @@ class DType:
         return self.name
 
 
+class _Float8(DType):
+    """Like bfloat16, it is stored as bits and widens to float32. Ops treat it as a quantised type."""
+
+    __slots__ = ()
+
+    @property
+    def quantized(self) -> bool:
+        return True
+
+    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def element_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return stored
+
+    def encode(self, values: Array) -> Array:
+        return np.asarray(values, self._numpy_type(), order="C").view(np.uint8)
+
+    def decode(self, stored: Array) -> Array:
+        return stored.view(self._numpy_type()).astype(np.float32)
+
+    def _numpy_type(self) -> Any:
+        import ml_dtypes
+
+        return getattr(ml_dtypes, self.name)
+
+
 _BY_NAME: dict[str, DType] = {}
 
 
@@ -98,6 +125,12 @@ q5_k = _define("q5_k", "uint8", 256, 176)
 q6_k = _define("q6_k", "uint8", 256, 210)
 iq4_nl = _define("iq4_nl", "uint8", 32, 18)
 iq4_xs = _define("iq4_xs", "uint8", 256, 136)
+
+float4_e2m1fn = _define("float4_e2m1fn", "uint8", 2, 1)
+float6_e2m3fn = _define("float6_e2m3fn", "uint8", 4, 3)
+float6_e3m2fn = _define("float6_e3m2fn", "uint8", 4, 3)
+for _kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
+    _BY_NAME[f"float8_{_kind}"] = _Float8(f"float8_{_kind}", np.dtype(np.uint8), 1)
 
 ALL = tuple(_BY_NAME.values())
 _BY_NUMPY = {key: each for each in ALL if each.storage.name == each.name for key in (each.storage, each.storage.type)}
