@@ -50,7 +50,7 @@ class Source:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], include_dirs: Folders = ()) -> Self:
         path = as_path(path)
-        return cls.from_string(_read(path), [path.parent, *_paths(include_dirs)], path.name)
+        return cls.from_string(read_text(path), [path.parent, *_paths(include_dirs)], path.name)
 
     @property
     def language(self) -> str | None:
@@ -133,10 +133,10 @@ def _paths(folders: Folders) -> list[Path]:
     return [as_path(folders)] if isinstance(folders, str | os.PathLike) else [*map(as_path, folders)]
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return path.read_text("utf-8-sig", errors="replace")  # outside comments, source is ASCII in any encoding
+    except OSError as error:
         raise FileFormat(f"cannot read kernel source {path}: {error}") from error
 
 
@@ -156,7 +156,7 @@ def _inline(text: str, label: str, folders: list[Path], files: dict[str, str], w
                 "pass its folder in include_dirs, or use <...> for one of the compiler's own headers"
             )
         if path not in within:
-            lines.append(_inline(_read(path), path.name, [path.parent, *folders], files, (*within, path)))
+            lines.append(_inline(read_text(path), path.name, [path.parent, *folders], files, (*within, path)))
         lines.append(f'#line {number + 1} "{name}"')
     if _ONCE.search(code):
         guard = f"GPUCORE_ONCE_{hashlib.sha256(text.encode()).hexdigest()[:16]}"

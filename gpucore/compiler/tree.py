@@ -374,29 +374,10 @@ class Module:
 
 Node: TypeAlias = Expression | Statement | Case
 _N = TypeVar("_N", bound=Node)
-_CHILDREN = frozenset(
-    [
-        "variable",
-        "result",
-        "pointer",
-        "base",
-        "index",
-        "place",
-        "operand",
-        "left",
-        "right",
-        "condition",
-        "then",
-        "otherwise",
-        "items",
-        "outputs",
-        "arguments",
-        "value",
-        "body",
-        "step",
-        "cases",
-    ]
-)
+_CHILDREN = {
+    *("variable", "result", "pointer", "base", "index", "place", "operand", "left", "right", "condition", "then"),
+    *("otherwise", "items", "outputs", "arguments", "value", "body", "step", "cases"),
+}
 
 
 @cache
