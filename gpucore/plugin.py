@@ -14,7 +14,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.features import Feature
 from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
-from gpucore.core.locking import awaited_by_forks
+from gpucore.core.locking import awaited_by_forks, cached_property, postponing_forks
 from gpucore.core.pool import Lease
 from gpucore.core.streams import on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
@@ -24,13 +24,16 @@ from gpucore.registry.isolation import ask_driver
 
 if TYPE_CHECKING:
     from gpucore.compiler import intrinsics, tree
+    from gpucore.core import host_memory
 else:
+    _LAZY = {"intrinsics": "gpucore.compiler", "tree": "gpucore.compiler", "host_memory": "gpucore.core"}
 
     def __getattr__(name: str) -> Any:
-        """Only a process that compiles pays for these."""
-        if name not in ("intrinsics", "tree"):
+        """Only a process that uses them pays for these."""
+        if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"gpucore.compiler.{name}")
+        with postponing_forks():
+            return importlib.import_module(f"{_LAZY[name]}.{name}")
 
 
 __all__ = [
@@ -53,9 +56,12 @@ __all__ = [
     "awaited_by_forks",
     "cache",
     "cache_dir",
+    "cached_property",
     "hookimpl",
+    "host_memory",
     "intrinsics",
     "on_queue",
+    "postponing_forks",
     "quants",
     "tree",
     "writable_cache",

@@ -2,9 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import attrs
 
@@ -12,13 +11,17 @@ from gpucore.compiler.geometry import Extent, plan
 from gpucore.compiler.program import Program
 from gpucore.compiler.signature import kernel_names, packer, parameters_of
 from gpucore.compiler.source import Folders, Source, c_constants
-from gpucore.core import dtypes
+from gpucore.core import dtypes, tracing
 from gpucore.core.device import Device
 from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer
+from gpucore.core.locking import cached_property, postponing_forks
 from gpucore.core.pool import Lease
 from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
 from gpucore.registry import resolve
+
+if TYPE_CHECKING:
+    from gpucore.compiler.tuning import Blocks, Tuned, Varying
 
 _Loaded: TypeAlias = tuple[Launcher, dict[Any, Geometry | tuple[()]]]
 _MAX_GEOMETRIES = 256
@@ -139,7 +142,7 @@ class Kernel:
             device = resolve(device)
             launcher, geometry = self._plan(device, threads, grid, block, shared)
         assert device
-        _queue(device, launcher, geometry, arguments, leases)
+        _queue(device, self.name, launcher, geometry, arguments, leases)
 
     def planned(
         self, device: Device, *last: Any, threads: Extent = None, grid: Extent = None, block: Extent = None
@@ -153,11 +156,35 @@ class Kernel:
                 if type(value) is Tensor:
                     leases.append(lease := value.buffer.lease or value.buffer.hold())
                     value = lease.block.address + value.offset
+                elif value is None:
+                    leases.append(None)
+                    value = 0
                 values.append(value)
             values += last
-            _queue(device, launcher, geometry, pack(*values), leases)
+            _queue(device, self.name, launcher, geometry, pack(*values), leases)
 
         return launch
+
+    def tune(
+        self,
+        *args: Any,
+        threads: "Varying[Extent]" = None,
+        grid: "Varying[Extent]" = None,
+        shared: "Varying[int]" = 0,
+        blocks: "Blocks" = None,
+        constants: Mapping[str, Iterable[Any]] | None = None,
+        tolerance: float | None = None,
+        again: bool = False,
+    ) -> "Tuned":
+        """The fastest of `blocks` and of the values of `constants` on these arguments, remembered for their device.
+
+        Variants run on copies of the tensors, and must agree with the first to within `tolerance`.
+        `threads`, `grid` and `shared` may be functions of the variant, and `blocks` one of its constants.
+        """
+        with postponing_forks():
+            from gpucore.compiler.tuning import Launch, tune
+
+        return tune(self, args, Launch(threads, grid, shared), blocks, constants or {}, tolerance, again)
 
     def _plan(self, device: Device, *request: Any) -> tuple[Launcher, Geometry | tuple[()]]:
         self.load(device)
@@ -200,14 +227,19 @@ class Kernel:
 
 
 def _queue(
-    device: Device, launcher: Launcher, geometry: Geometry | tuple[()], arguments: bytes, leases: Sequence[Lease | None]
+    device: Device,
+    name: str,
+    launcher: Launcher,
+    geometry: Geometry | tuple[()],
+    arguments: bytes,
+    leases: Sequence[Lease | None],
 ) -> None:
     if device.problem:
         device.check()
     if not geometry:
         return
-    if recording := device.local.recording:
-        recording.add(partial(launcher.launch, geometry, arguments, leases), leases)
+    if tracing.watchers:  # a recording or a profile
+        tracing.queue(device, launcher.step(geometry, arguments, leases), leases, "kernel", name)
         return
     try:
         launcher.launch(geometry, arguments, leases)

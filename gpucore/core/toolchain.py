@@ -1,7 +1,8 @@
 """What a backend supplies so that kernel source compiles for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
@@ -67,3 +68,7 @@ class Launcher(ABC):
     @abstractmethod
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> None:
         """Queue one run. A packed pointer is `raw_address` plus an offset; `leases` has each pointer's memory."""
+
+    def step(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> Callable[[], object]:
+        """The same launch for later, as a graph records it."""
+        return partial(self.launch, geometry, arguments, leases)

@@ -26,9 +26,9 @@ from gpucore.compiler.tree import VOID, Array, Constant, Expression, Line, Point
 
 MAX_BYTES = 2**31  # of a type
 _C_NAMES = {
-    **{"void": VOID, "bool": tree.BOOL, "float": tree.FLOAT32, "double": tree.FLOAT64},
-    **{"char": tree.INT8, "short": tree.INT16, "int": tree.INT32, "long": tree.INT64},
-    **{"uchar": tree.UINT8, "ushort": tree.UINT16, "uint": tree.UINT32, "ulong": tree.UINT64},
+    "void": VOID, "bool": tree.BOOL, "float": tree.FLOAT32, "double": tree.FLOAT64,
+    "char": tree.INT8, "short": tree.INT16, "int": tree.INT32, "long": tree.INT64,
+    "uchar": tree.UINT8, "ushort": tree.UINT16, "uint": tree.UINT32, "ulong": tree.UINT64,
 }
 _SPELLINGS = {scalar: name for name, scalar in _C_NAMES.items()}
 
@@ -100,7 +100,9 @@ class Declarations(ABC):
             element, count = vector_parts(name) or ("", 0)
             scalar = _C_NAMES[element]
             alignment = 1 if count == 3 else min(16, scalar.size * count)
-            made[name] = tree.lay_out(Struct(name, vector=True), [(axis, scalar, 1) for axis in "xyzw"[:count]], alignment)
+            made[name] = tree.lay_out(
+                Struct(name, vector=True), [(axis, scalar, 1) for axis in "xyzw"[:count]], alignment
+            )
             self.unit.records[made[name]] = Record(self.unit.library.child())
         return made[name]
 
@@ -240,7 +242,9 @@ class Declarations(ABC):
                 if any(member.name == earlier for earlier, _, _ in members):
                     raise Refusal(member.line, f"`{member.name}` is defined twice")
                 inside.size_of(kind.type, member.line)
-                members.append((member.name, inside.inferred(kind.type, member), inside.alignment_of(member.type.alignment)))
+                members.append(
+                    (member.name, inside.inferred(kind.type, member), inside.alignment_of(member.type.alignment))
+                )
                 if member.value is not None:
                     record.defaults[member.name] = member.value
         if tree.lay_out(struct, members, inside.alignment_of(declaration.alignment)).size >= MAX_BYTES:

@@ -209,7 +209,9 @@ class Expressions(Initializers):
     def _pointer_arithmetic(self, symbol: str, left: Expression, right: Expression, line: Line) -> Expression | None:
         if symbol == "+" and isinstance(right.type, Pointer):
             left, right = right, left
-        if symbol in folding.COMPARISONS and all(isinstance(each.type, Pointer) or is_null(each) for each in (left, right)):
+        if symbol in folding.COMPARISONS and all(
+            isinstance(each.type, Pointer) or is_null(each) for each in (left, right)
+        ):
             return folding.binary(symbol, folding.convert(left, UINT64), folding.convert(right, UINT64))
         if not isinstance(left.type, Pointer) or symbol not in ("+", "-"):
             return None
@@ -220,7 +222,9 @@ class Expressions(Initializers):
         if not is_number(right.type):
             return None
         index = self._index(right, line)
-        return tree.Offset(left.type, left, index if symbol == "+" else folding.unary("-", folding.convert(index, INT64)))
+        return tree.Offset(
+            left.type, left, index if symbol == "+" else folding.unary("-", folding.convert(index, INT64))
+        )
 
     def _index(self, index: Expression, line: Line) -> Expression:
         kind = (index := self.number(index, line)).type
@@ -232,7 +236,9 @@ class Expressions(Initializers):
         if isinstance(base.type, Struct) and (result := self._overloaded("[]", [base, index], line)):
             return result
         if isinstance(base.type, Array):
-            return tree.Element(base.type.element, base if is_place(base) else self.hold(base, line), self._index(index, line))
+            return tree.Element(
+                base.type.element, base if is_place(base) else self.hold(base, line), self._index(index, line)
+            )
         if not isinstance(base.type, Pointer):
             raise Refusal(line, f"{describe(base.type)} cannot be indexed")
         self.size_of(base.type.target, line)
@@ -269,7 +275,9 @@ class Expressions(Initializers):
             return folding.common(one, other)
         if isinstance(one, Pointer) and isinstance(other, Pointer) and not (is_null(first) or is_null(second)):
             target = VOID if VOID in (one.target, other.target) else one.target
-            return attrs.evolve(one, target=target, const=one.const | other.const, volatile=one.volatile | other.volatile)
+            return attrs.evolve(
+                one, target=target, const=one.const | other.const, volatile=one.volatile | other.volatile
+            )
         if isinstance(one, Pointer) and is_null(second):
             return one
         if isinstance(other, Pointer) and is_null(first):
@@ -320,7 +328,9 @@ class Expressions(Initializers):
                 value = self.pinned(value, line, before)
         if result := self._overloaded(symbol, [place, value], line):
             return result
-        return self._assign(place, value if symbol == "=" else self.binary(symbol[:-1], place, value, line), line, wanted)
+        return self._assign(
+            place, value if symbol == "=" else self.binary(symbol[:-1], place, value, line), line, wanted
+        )
 
     def _assign(self, place: Expression, value: Expression, line: Line, wanted: bool) -> Expression:
         self.check_writable(place, line)

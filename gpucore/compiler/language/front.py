@@ -74,7 +74,9 @@ class Translation:
 
     def signatures(self) -> dict[str, list[Declared]]:
         """Each kernel's parameters, for which no body is read."""
-        return self._attempt(lambda checker: {each.declaration.name: _declared(checker, each) for each in _kernels(checker)})
+        return self._attempt(
+            lambda checker: {each.declaration.name: _declared(checker, each) for each in _kernels(checker)}
+        )
 
     def module(self) -> tree.Module:
         def check(checker: Checker) -> tree.Module:

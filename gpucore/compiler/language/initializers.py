@@ -100,7 +100,9 @@ class Initializers(Overloads):
         values = []
         for field in fields:
             node = given.get(field.name)
-            value = self.initial(field.type, node, braces.line) if node else self.field_default(kind, field, braces.line)
+            value = (
+                self.initial(field.type, node, braces.line) if node else self.field_default(kind, field, braces.line)
+            )
             values.append(value or folding.zero(field.type))
         return tree.Compose(kind, tuple(values))
 

@@ -21,7 +21,9 @@ def is_small(function: tree.Function) -> bool:
     nodes = list(itertools.islice(tree.walk(*function.body), _MAX_NODES + 1))
     if len(nodes) > _MAX_NODES or any(isinstance(node, tree.Return) for node in function.body[:-1]):
         return False
-    if not all(isinstance(node, tree.Declare | tree.Assign | tree.Effect | tree.Call | tree.Return) for node in function.body):
+    if not all(
+        isinstance(node, tree.Declare | tree.Assign | tree.Effect | tree.Call | tree.Return) for node in function.body
+    ):
         return False
     changed = (root_of(node.place) for node in nodes if isinstance(node, tree.Assign | tree.AddressOf))
     return not any(root in function.parameters for root in changed)

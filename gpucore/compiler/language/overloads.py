@@ -159,7 +159,12 @@ class Overloads(Conversions):
         return ", ".join(describe(argument.type) for argument in arguments)
 
     def _candidate(
-        self, overload: Overload, arguments: list[Expression], given: list[TemplateArgument], line: Line, constructing: bool
+        self,
+        overload: Overload,
+        arguments: list[Expression],
+        given: list[TemplateArgument],
+        line: Line,
+        constructing: bool,
     ) -> Candidate | None:
         declaration, scope, template = overload.declaration, overload.scope, tuple[TemplateArgument, ...]()
         written = arguments[1:] if takes_object(overload) else arguments
@@ -204,7 +209,12 @@ class Overloads(Conversions):
         return parameters
 
     def _deduce(
-        self, pattern: syntax.TypeName, value: Expression, unknown: set[str], deduced: dict[str, TemplateArgument], line: Line
+        self,
+        pattern: syntax.TypeName,
+        value: Expression,
+        unknown: set[str],
+        deduced: dict[str, TemplateArgument],
+        line: Line,
     ) -> bool:
         """Add what `value` says of a template's `unknown` parameters. False if that contradicts an earlier argument."""
         layers, found = list(pattern.layers), list[tuple[object, TemplateArgument]]()

@@ -203,7 +203,11 @@ class Checker(Expressions):
         if isinstance(first, syntax.Braces) and len(first.items) == 1:
             if written is None or written.reference or isinstance(written.type, Pointer):
                 first = first.items[0]
-        if first is None or isinstance(first, syntax.Braces) or (written and isinstance(written.type, Array) and not written.reference):
+        if (
+            first is None
+            or isinstance(first, syntax.Braces)
+            or (written and isinstance(written.type, Array) and not written.reference)
+        ):
             return written or self.resolve(node.type), None
         value = self.value(first)
         if written is None:
@@ -243,7 +247,9 @@ class Checker(Expressions):
             condition, step = folding.TRUE, test
         elif before:
             condition, body = folding.TRUE, (*test, *body)
-        self.out.append(tree.Loop(line, condition, body, step, unroll if unroll is None or 0 <= unroll < 2**31 else None))
+        self.out.append(
+            tree.Loop(line, condition, body, step, unroll if unroll is None or 0 <= unroll < 2**31 else None)
+        )
 
     def _switch(self, node: syntax.Switch) -> None:
         line, value = node.line, self.number(self.value(node.value), node.line)
@@ -256,7 +262,11 @@ class Checker(Expressions):
                 if not isinstance(each, syntax.Label):
                     self._statements([each])
                     continue
-                label = None if each.value is None else int(folding.constant(kind, self.integer(each.value, "a case")).value)
+                label = (
+                    None
+                    if each.value is None
+                    else int(folding.constant(kind, self.integer(each.value, "a case")).value)
+                )
                 if label in seen:
                     raise Refusal(each.line, "this case comes twice")
                 seen.add(label)
@@ -315,7 +325,9 @@ class Checker(Expressions):
         for place in outputs:
             self.check_writable(place, node.line)
         constraints = tuple(constraint for constraint, _ in node.outputs + node.inputs)
-        self.out.append(tree.Assembly(node.line, node.template, outputs, inputs, constraints, node.clobbers, node.volatile))
+        self.out.append(
+            tree.Assembly(node.line, node.template, outputs, inputs, constraints, node.clobbers, node.volatile)
+        )
 
 
 def _stores(place: Expression, value: Expression, line: Line) -> list[tree.Statement]:
