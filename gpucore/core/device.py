@@ -40,6 +40,7 @@ class Device(Driver):
     """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
 
     _in_use = False  # its backend has handed it over
+    _after_waiting: Callable[[], None] | None = None  # raises what kernels have reported, such as a failed assert
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -185,6 +186,8 @@ class Device(Driver):
         """Wait for the work on every stream."""
         self.refuse_recording("synchronize")
         self._wait_for_all()
+        if self._after_waiting:
+            self._after_waiting()
 
     def drain(self) -> None:
         """`synchronize` for clean-up code: it never raises."""
@@ -211,6 +214,8 @@ class Device(Driver):
         self.refuse_recording("read to the host")
         if self.streams and self.local.queue is None:
             self._wait_for_all()
+        if self._after_waiting:
+            self._after_waiting()
 
     def refuse_recording(self, action: str) -> None:
         if self.local.recording:

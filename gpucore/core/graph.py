@@ -26,10 +26,6 @@ class Recording:
         self.leases: set[Lease | None] = set()
         self._scratch: dict[Lease, weakref.ref[Buffer]] = {}  # made while recording, with its latest buffer
 
-    def add(self, step: Step, leases: Iterable[Lease | None]) -> None:
-        self.work.append(Work(step, "kernel", "kernel"))
-        self.leases.update(leases)
-
     def allocate(self, nbytes: int, name: str) -> Buffer:
         """Steps run in order, so memory that an earlier one has dropped can serve a later one."""
         size = block_size(nbytes)

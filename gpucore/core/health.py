@@ -95,7 +95,7 @@ def _pass_pattern(device: "Device") -> None:
         if not device.call(device.raw_resident, handle):
             raise NotResident(f"new memory on {device.id} is not in the device's own memory")
         device.call(device.raw_write, handle, 0, pattern.view(np.uint8))
-        if Feature.KERNELS in device.features:
+        if Feature.KERNELS in device.features and device.toolchain.language in _INVERT:
             lease = Lease()
             lease.block = Block(handle, device.raw_address(handle), pattern.nbytes)
             pointer = np.uint64(lease.block.address).tobytes()

@@ -78,7 +78,10 @@ class Stream(Sealed):
             self.device.wait(event)
 
     def synchronize(self) -> None:
-        self.event().synchronize()
+        with self:
+            self.device.event().synchronize()
+            if self.device._after_waiting:
+                self.device._after_waiting()
 
     def close(self) -> None:
         """Wait for its work and end it. Dropping it does the same."""
