@@ -2,12 +2,15 @@
 
 from gpucore.ops.admit_rows import admit_rows
 from gpucore.ops.attention import PAGE, Batch, KVCache, Rope, attention
+from gpucore.ops.axes import Axis
 from gpucore.ops.cast import cast
 from gpucore.ops.checking import Example, Report, Typed
+from gpucore.ops.cumsum import cumsum
 from gpucore.ops.elementwise import add, multiply
 from gpucore.ops.embedding_sum import embedding_sum
 from gpucore.ops.encode_queries import encode_queries
 from gpucore.ops.encoder_attention import encoder_attention
+from gpucore.ops.extremes import argmax, argmin, max, min
 from gpucore.ops.implementation import Call, Choice
 from gpucore.ops.linear import linear
 from gpucore.ops.linear_pair import Projection, linear_pair
@@ -25,6 +28,7 @@ from gpucore.ops.scan_sketch import scan_sketch
 from gpucore.ops.similarity import cosine_similarity, similarity
 from gpucore.ops.sketch_rows import Sketch, sketch_rows
 from gpucore.ops.softmax import softmax
+from gpucore.ops.sort import argsort, sort
 from gpucore.ops.sum import sum
 from gpucore.ops.table import OpTable, table
 from gpucore.ops.topk import topk
@@ -32,6 +36,7 @@ from gpucore.ops.topk import topk
 __all__ = [
     "PAGE",
     "PLAIN",
+    "Axis",
     "Batch",
     "Call",
     "Choice",
@@ -50,9 +55,13 @@ __all__ = [
     "Weight",
     "add",
     "admit_rows",
+    "argmax",
+    "argmin",
+    "argsort",
     "attention",
     "cast",
     "cosine_similarity",
+    "cumsum",
     "embedding_sum",
     "encode_queries",
     "encoder_attention",
@@ -61,7 +70,9 @@ __all__ = [
     "linear_pair",
     "lookup",
     "matmul",
+    "max",
     "merge_topk",
+    "min",
     "multiply",
     "norm",
     "pool",
@@ -72,6 +83,7 @@ __all__ = [
     "similarity",
     "sketch_rows",
     "softmax",
+    "sort",
     "sum",
     "table",
     "topk",

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from gpucore.core import dtypes
-from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument
+from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
+from gpucore.ops.axes import Axis, expect_axis, shape_without
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call, Run
-from gpucore.ops.launching import NUMBERS, arithmetic_type, group_size, portable_kernel, sample, types_fit
+from gpucore.ops.launching import arithmetic_type, group_size, portable_kernel, sample, types_fit
 from gpucore.ops.op import Op
-from gpucore.ops.operands import Spec, expect
+from gpucore.ops.operands import Spec
 
 _kernel = portable_kernel("sum.cu")
 _FAN_IN = 64  # elements a thread adds in one pass
@@ -26,14 +26,13 @@ def _definition(x: Array, axis: int | None = None) -> Any:
     return x.sum(axis, wide)
 
 
+def sum_type(dtype: DType) -> DType:
+    return dtype if dtype.floating else dtypes.uint64 if dtype.storage.kind == "u" else dtypes.int64
+
+
 def _result(x: Tensor, axis: int | None) -> Spec:
-    expect("x", x, None, *NUMBERS, dtypes.bool_)
-    dtype = x.dtype if x.dtype.floating else dtypes.uint64 if x.dtype.storage.kind == "u" else dtypes.int64
-    if axis is None:
-        return Spec((), dtype)
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or not -x.ndim <= axis < x.ndim:
-        raise InvalidArgument(f"x has {x.ndim} axes, so axis cannot be {axis!r}")
-    return Spec(np.delete(x.shape, axis).tolist(), dtype)
+    expect_axis(x, axis)
+    return Spec(shape_without(x, axis), sum_type(x.dtype))
 
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
@@ -51,8 +50,7 @@ sum = Op("sum", _definition, _result, examples=_examples)
 @sum.portable(when=types_fit, planned=True)
 def in_passes(call: Call) -> Run:
     x, axis, device, result = call.x, call.axis, call.device, _result(call.x, call.axis)
-    length = x.size if axis is None else x.shape[axis]
-    inner = 1 if axis is None else math.prod(x.shape[axis % x.ndim + 1 :])
+    _, length, inner = Axis.of(x, axis)
     source, wide, passes = x.dtype, arithmetic_type(result.dtype), []
     while True:
         group = group_size(device, length, _FAN_IN // 2) if inner == 1 and wide is dtypes.float32 else 1

@@ -15,6 +15,7 @@ def gpucore_backend() -> Backend:
 def gpucore_register_ops(ops: Any) -> None:
     """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""
     ops.provide("gpucore_cuda.cublas", "cuda", "matmul")
+    ops.provide("gpucore_cuda.cumsum", "cuda", "cumsum")
     ops.provide("gpucore_cuda.search", "cuda", "scan_sketch")
     ops.provide("gpucore_cuda.encoder.linear", "cuda", "prepare", "linear")
     ops.provide("gpucore_cuda.encoder.attention", "cuda", "encoder_attention")

@@ -1,6 +1,5 @@
 """`add`, `multiply`, `cast`, `softmax` and `sum` of large float tensors. Small ones are not worth a wait to compile."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -114,8 +113,7 @@ def _logits(source: Pointer, dtype: DType, count: int) -> Tile:
 @ops.sum.implement(backend="cpu", when=lambda call: _is_large(call.x))
 def in_parts(x: Tensor, axis: int | None, out: Tensor) -> None:
     """The parts depend on the shape alone, so that the sum is the same on any number of threads."""
-    length = x.size if axis is None else x.shape[axis]
-    inner = 1 if axis is None else math.prod(x.shape[axis % x.ndim + 1 :])
+    _, length, inner = ops.Axis.of(x, axis)
     each = max(64, _PART // min(inner, _PIECE))
     if length > each:
         partial_sums = x.device.empty(out.size * ceil_div(length, each), dtypes.float64, "partial sums")
