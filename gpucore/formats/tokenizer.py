@@ -154,8 +154,8 @@ class Tokenizer(Sealed):
 def _unless_far_over(limit: int | None, text: str, ids_of: Callable[[str], list[int]]) -> list[int]:
     """Tries ever longer starts of a long text, so that the cost follows `limit` however long the text is."""
     if limit is not None:
-        plenty = 2 * max(limit, 128)  # a cut can add tokens, but never so many
-        length = 6 * plenty  # most text has 3 to 5 characters a token
+        plenty = limit + 256  # a cut can add tokens, but never so many
+        length = 8 * plenty  # most text has 3 to 5 characters a token
         while length < len(text):
             if (count := len(ids_of(text[:length]))) > plenty:
                 raise InvalidArgument(
