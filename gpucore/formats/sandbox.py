@@ -23,7 +23,7 @@ from gpucore.core.errors import FileFormat
 from gpucore.formats.growth import ITEM, most_made
 
 SECONDS, CHARACTERS = 2.0, 1 << 22  # allowed besides what the input's size earns
-MAX_SOURCE = 1 << 18  # characters; over any real template, and still quick to compile
+_MAX_SOURCE, _MAX_NODES = 1 << 18, 30_000  # characters and syntax nodes: over any real template, but quick to compile
 _SECONDS_A_CHARACTER, _GROWTH = 2e-6, 16
 _BYTES_A_CHARACTER = 16  # of the size limit, for all values together: four of the largest, in the widest encoding
 _MAX_BITS = 4096
@@ -116,8 +116,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return joined(pieces)
 
     def limited(self, source: str) -> Template:
-        _refuse_if(len(source) > MAX_SOURCE, f"it has over {MAX_SOURCE:,} characters")
-        return self.from_string(_AddChecks().visit(self.parse(source)).set_environment(self))
+        _refuse_if(len(source) > _MAX_SOURCE, f"it has over {_MAX_SOURCE:,} characters")
+        tree = self.parse(source)
+        _refuse_if(sum(1 for _ in tree.find_all(nodes.Node)) > _MAX_NODES, "it has too many expressions")
+        return self.from_string(_AddChecks().visit(tree).set_environment(self))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget, method = _budget.get(), getattr(function, "__wrapped__", function)  # the sandbox wraps str.format

@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from gpucore.core.errors import InvalidArgument
-from gpucore.core.sealed import Sealed
 from gpucore.formats.vocabulary import Kind, Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -71,8 +70,11 @@ class StopFilter:
         return shown
 
 
-class TextStream(Sealed):
+class TextStream:
     """The text of one sequence, as its ids arrive. Made by `Tokenizer.stream`."""
+
+    # These refuse other assignments, as Sealed would, but at no cost to each token.
+    __slots__ = "_decoded", "_skip_special", "_starts_run", "_stop", "_utf8", "_vocabulary"
 
     def __init__(self, vocabulary: Vocabulary, previous: int | None, stop: StopFilter, skip_special: bool) -> None:
         self._vocabulary = vocabulary

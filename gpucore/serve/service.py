@@ -52,6 +52,7 @@ class Service(Generic[Model, Job]):
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
         """Gives a function to count a body's bytes. Unfinished bodies may hold as many as a full queue could."""
+        held = 0
 
         def hold(count: int) -> None:
             nonlocal held
@@ -59,7 +60,6 @@ class Service(Generic[Model, Job]):
             if self._partial_bytes > self.settings.max_queue * self.settings.max_body:
                 raise Failure(429, BudgetExceeded(f"too many bodies for {self.name} are arriving; try again shortly"))
 
-        held = 0
         try:
             yield hold
         finally:

@@ -258,6 +258,7 @@ GROWTHS = [
     "{% set n.v = w %}{% for i in l %}{% set n.v = {1: n.v, 2: n.v} %}{% endfor %}{{ n.v | tojson }}",
     "".join(f"{{% set a{i} = 'x' | center(4000000) %}}" for i in range(500)),
     "{{ 1 }}" * 99999,
+    "{{ [" + "s," * 30000 + "] }}",
 ]
 
 
