@@ -171,6 +171,7 @@ def test_vectors(every_way, name):
         ("a.txt", "PAR1 is a gene\nBZh9 is not\n", {}, ["PAR1 is a gene", "BZh9 is not"]),
         ("a.dat", "1,one\n2,two\n", {"format": "csv"}, ["one", "two"]),
         ("a.json", '{"id": [1, 2], "text": ["a", "b"]}', {}, ["a", "b"]),
+        ("a.json", '[{"text": "[1, 2]"}]', {}, ["[1, 2]"]),
         ("a.json", '{"body": "a", "tags": ["b"]}', {}, ["a"]),
         ("a.npz", written(np.savez, a=VECTORS, b=TEXTS), {"field": "b"}, TEXTS),
     ],

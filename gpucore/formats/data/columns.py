@@ -20,14 +20,15 @@ def read_table(table: Table, options: ReadOptions, wanted: Wanted) -> Iterator[s
         return iter(())
     choice = _Choice(table)
     columns = choice.default(wanted) if options.field is None else choice.named(options.field)
-    holds_texts = len(columns) == 1 and choice.kinds[columns[0]] is not Kind.VECTOR
-    if wanted is Wanted.TEXTS and len(columns) > 1:
-        raise FileFormat(f"{table.name} holds numbers, not texts; to embed them as texts, give --lines or --field NAME")
-    if wanted is Wanted.TEXTS and not holds_texts and options.field is None:
-        raise FileFormat(f"{table.name} holds vectors, not texts")
-    if wanted is Wanted.VECTORS and choice.kinds[columns[0]] is Kind.NUMBER:
-        holds_texts = False
-    return table.texts(columns[0]) if holds_texts or wanted is Wanted.TEXTS else table.vectors(columns)
+    kind, named_text = choice.kinds[columns[0]], columns == matches("text", table.names)
+    is_numeric = len(columns) > 1 or kind is Kind.VECTOR or (kind is Kind.NUMBER and wanted is Wanted.VECTORS)
+    if named_text or not is_numeric:
+        return table.texts(columns[0])
+    if wanted is not Wanted.TEXTS:
+        return table.vectors(columns)
+    if len(columns) == 1 and options.field is not None:
+        return table.texts(columns[0])
+    raise FileFormat(f"{table.name} holds numbers, not texts; to embed them as texts, give --lines or --field NAME")
 
 
 class _Choice:

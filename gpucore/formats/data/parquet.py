@@ -10,7 +10,8 @@ from gpucore.formats.data.source import Source, reading
 from gpucore.formats.data.table import SAMPLE, Table
 from gpucore.formats.files import require
 
-_BATCH = 4096
+_BATCH = 4096  # rows
+_BUFFER = 1 << 20  # bytes of a column that are read at a time, in place of a whole row group's
 
 
 class Parquet(Table):
@@ -19,7 +20,8 @@ class Parquet(Table):
     def __init__(self, source: Source) -> None:
         self.name, self._types = source.name, require("pyarrow", "parquet").types
         with reading(self.name, "is not a whole Parquet file"):
-            self._file = require("pyarrow.parquet", "parquet").ParquetFile(source.seekable(), buffer_size=1 << 20)
+            library = require("pyarrow.parquet", "parquet")
+            self._file = library.ParquetFile(source.seekable(), buffer_size=_BUFFER, pre_buffer=False)
             schema = self._file.schema_arrow
             index = (schema.pandas_metadata or {}).get("index_columns", [])
             self.names = [name for name in schema.names if not (name in index and name.startswith("__"))]
