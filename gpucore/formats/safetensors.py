@@ -23,11 +23,20 @@ _METADATA = "__metadata__"
 _TYPES = {
     "BOOL": dtypes.bool_,
     "BF16": dtypes.bfloat16,
+    "F4": dtypes.float4_e2m1fn,
+    "F6_E2M3": dtypes.float6_e2m3fn,
+    "F6_E3M2": dtypes.float6_e3m2fn,
+    "F8_E4M3": dtype_of("float8_e4m3fn"),
+    "F8_E4M3FNUZ": dtype_of("float8_e4m3fnuz"),
+    "F8_E5M2": dtype_of("float8_e5m2"),
+    "F8_E5M2FNUZ": dtype_of("float8_e5m2fnuz"),
+    "F8_E8M0": dtype_of("float8_e8m0fnu"),
     **{f"F{bits}": dtype_of(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": dtype_of(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": dtype_of(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
+_COMPLEX = "C64"  # which is read as float32, with a last axis for the real and the imaginary part
 
 
 @attrs.frozen
@@ -82,11 +91,11 @@ class Safetensors:
         return cls(path, MappingProxyType(metadata), MappingProxyType({entry.name: entry for entry in entries}), data)
 
     def array(self, name: str) -> Array:
-        """A read-only view of a tensor as it is stored, so bfloat16 comes as its bits. It may be unaligned."""
+        """A read-only view of a tensor as it is stored, so bfloat16 and FP8 come as their bits. It may be unaligned."""
         if name not in self.entries:
             raise FileFormat(f"{self.path} has no tensor {name}")
         entry = self.entries[name]
-        return np.ndarray(entry.shape, entry.dtype.storage, self._data, entry.offset)
+        return np.ndarray(entry.dtype.storage_shape(entry.shape), entry.dtype.storage, self._data, entry.offset)
 
 
 @attrs.frozen
@@ -149,9 +158,14 @@ def _entry(data: MappedFile, name: str, fields: Any, base: int) -> Entry:
     path = data.path
     match fields:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if _is_shape(shape):
-            if code not in _TYPES:
-                raise DtypeMismatch(f"{name} in {path} is {code}, but must be one of {', '.join(_TYPES)}")
-            entry = Entry(name, _TYPES[code], tuple(shape), base + start, data)
+            if code not in _TYPES and code != _COMPLEX:
+                raise DtypeMismatch(f"{name} in {path} is {code}, but must be one of {', '.join(_TYPES)}, {_COMPLEX}")
+            dtype, sizes = (dtypes.float32, (*shape, 2)) if code == _COMPLEX else (_TYPES[code], tuple(shape))
+            if math.prod(sizes) % dtype.block:
+                raise FileFormat(f"{path} is damaged: {name} is {code}{shape}, which is no whole number of bytes")
+            if sizes and sizes[-1] % dtype.block:
+                sizes = (math.prod(sizes),)  # its rows would start within a byte
+            entry = Entry(name, dtype, sizes, base + start, data)
             if entry.nbytes != end - start:
                 raise FileFormat(f"{path} is damaged: {name} is {code}{shape}, but is given {end - start:,} bytes")
             return entry

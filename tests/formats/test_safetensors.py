@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gpucore
-from gpucore.formats import safetensors
+from gpucore import ops
+from gpucore.formats import load_weights, safetensors
 from gpucore.formats.safetensors import Pieces, Safetensors
 from support.fuzzing import fuzz
 
@@ -103,9 +104,47 @@ def test_damage_is_named(tmp_path, header, data, message):
         Safetensors.open(raw(tmp_path / "t", header, data))
 
 
+@pytest.mark.parametrize(
+    ("code", "values"),
+    [
+        ("F8_E4M3", [2**-9, 1, 448, -1]),
+        ("F8_E4M3FNUZ", [2**-10, 0.5, 224, -0.5]),
+        ("F8_E5M2", [2**-16, 0.5, np.nan, -0.5]),
+        ("F8_E5M2FNUZ", [2**-17, 0.25, 49152, -0.25]),
+        ("F8_E8M0", [2**-126, 2**-71, 0.5, 2**57]),
+    ],
+)
+def test_fp8_loads_and_widens(device, tmp_path, code, values):
+    header = {"w": entry(0, 4, [2, 2], code), "scale": entry(4, 5, [], code), "b": entry(5, 6, [1])}
+    weights = load_weights(raw(tmp_path / "t", header, bytes([0x01, 0x38, 0x7E, 0xB8, 0x38, 7])), device)
+    for tensor in (weights["w"], weights["w"].to(gpucore.pick("cpu"))):
+        np.testing.assert_array_equal(np.asarray(tensor), np.float32(values).reshape(2, 2), strict=True)
+    assert (weights["scale"].numpy().tolist(), weights["b"].numpy().tolist(), weights.nbytes) == (values[1], [7], 6)
+    with pytest.raises(gpucore.DtypeMismatch, match="float8"):
+        ops.add(weights["w"], 1)
+
+
+def test_complex_and_packed_floats_load(tmp_path):
+    header = {"c": entry(0, 8, [1], "C64"), "f4": entry(8, 10, [2, 2], "F4"), "odd": entry(10, 13, [2, 3], "F4")}
+    header |= {"e2": entry(13, 16, [4], "F6_E2M3"), "e3": entry(16, 19, [1, 4], "F6_E3M2")}
+    path = raw(tmp_path / "t", header, np.complex64(1 - 2j).tobytes() + bytes(range(11)))
+    wanted = {"c": [[1, -2]], "f4": [[0], [1]], "odd": [2, 3, 4], "e2": [5, 6, 7], "e3": [[8, 9, 10]]}
+    assert {name: tensor.numpy().tolist() for name, tensor in load_weights(path, "cpu").items()} == wanted
+    assert {name: array.tolist() for name, array in read_all(path).items()} == wanted
+
+
+def test_what_was_loaded_takes_no_assignment(tmp_path):
+    safetensors.write(tmp_path / "t", TENSORS, {"a": "b"})
+    for name in ("nbytes", "seconds", "device"):
+        with pytest.raises(AttributeError):
+            setattr(load_weights(tmp_path / "t", "cpu"), name, 0)
+    with pytest.raises(TypeError):
+        Safetensors.open(tmp_path / "t").metadata["a"] = "c"
+
+
 def test_an_unknown_type_is_named(tmp_path):
-    with pytest.raises(gpucore.DtypeMismatch, match=r"w in .* is F8_E4M3"):
-        Safetensors.open(raw(tmp_path / "t", {"w": entry(0, 1, [1], "F8_E4M3")}, b"1"))
+    with pytest.raises(gpucore.DtypeMismatch, match=r"w in .* is F3"):
+        Safetensors.open(raw(tmp_path / "t", {"w": entry(0, 1, [1], "F3")}, b"1"))
 
 
 def test_mutants_are_read_or_refused(tmp_path):
