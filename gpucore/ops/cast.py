@@ -48,7 +48,9 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(sample(rng, (1030,), dtypes.float16), dtypes.float32)
     yield Example(Typed(rng.uniform(-99, 99, 33), dtypes.float32), dtypes.int32)
     for dtype in dtypes.int32, dtypes.uint8:
-        yield Example(np.float32([np.nan, np.inf, -np.inf, 2**31, -(2**31), 255.5, 256, -0.5, -1, 1e30]), dtype)
+        yield Example(
+            np.array([np.nan, np.inf, -np.inf, 2**31, -(2**31), 255.5, 256, -0.5, -1, 1e30], np.float32), dtype
+        )
 
 
 cast = Op("cast", _definition, _result, examples=_examples)

@@ -78,7 +78,8 @@ class Report:
 def check(op: Op, device: Device | str | None, examples: Iterable[Example] | None) -> Report:
     device = resolve(device)
     fitting = [each for each in op.implementations(device) if not each.unfit_device(device)]
-    outcomes, ran = [], set()
+    outcomes = []
+    ran: set[Implementation] = set()
     for example in op.examples(np.random.default_rng(0)) if examples is None else examples:
         tried = {each: outcome for each in fitting if (outcome := _try(op, each, example, device))}
         served = {each: outcome for each, outcome in tried.items() if outcome.status != "unsupported"}

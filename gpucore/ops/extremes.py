@@ -48,7 +48,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     yield Example(awkward(rng, (35, 21), dtypes.float16), axis=-1)
     yield Example(sample(rng, (2, 70, 17)), axis=1)
     yield Example(awkward(rng, (3, 130), dtypes.int64, rare=0.01), axis=1)
-    yield Example(np.float32([[-0.0, 0], [0, -0.0], [-np.inf, -np.inf]]), axis=1)
+    yield Example(np.array([[-0.0, 0], [0, -0.0], [-np.inf, -np.inf]], np.float32), axis=1)
     yield Example(sample(rng, (0, 3)), axis=1)
 
 

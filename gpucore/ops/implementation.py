@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import attrs
@@ -75,7 +75,7 @@ class Choice:
     op: str
     device: str
     chosen: Implementation | None
-    reasons: Mapping[str, str] = attrs.field(converter=MappingProxyType)
+    reasons: Mapping[str, str]
 
     def __str__(self) -> str:
         head = f"{self.op} on {self.device} " + (f"runs {self.chosen.name}" if self.chosen else "has no implementation")

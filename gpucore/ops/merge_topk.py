@@ -54,7 +54,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
     yield Example(ranked(7), ranked(30), 11, 1 << 40)
     yield Example(ranked(0), ranked(5), 9, ids=np.arange(9) ** 2)
-    wild = np.float32([[9, 7, 7, np.nan, 1, 8]]), np.array([[2**63 - 1, 1, 10**12, 0, -(2**63), -5]])
+    wild = np.array([[9, 7, 7, np.nan, 1, 8]], np.float32), np.array([[2**63 - 1, 1, 10**12, 0, -(2**63), -5]])
     yield Example(wild, wild, 12, ids=np.arange(3) * 5)
 
 

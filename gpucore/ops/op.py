@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -215,7 +216,7 @@ class Op(Sealed):
                 reasons[implementation.name] = reason or "fits, at a lower priority"
             else:
                 chosen = implementation
-        return Choice(self.name, call.device.id, chosen, reasons)
+        return Choice(self.name, call.device.id, chosen, MappingProxyType(reasons))
 
     def _plan(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> _Plan:
         call, defaults, result = self.bind(args, kwargs, out)

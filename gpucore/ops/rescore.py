@@ -84,8 +84,8 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
     for rows, share in [(100, 1), (100, 0.02), (9, 1)]:  # the last has buckets with no row
         queries, vectors = (rng.integers(-3, 4, (count, 37)).astype(np.float32) for count in (5, rows))
         queries[4, 0], allowed = np.nan, as_bits(rng.permutation(rows) < rows * share)
-        bounds = np.float32([[1e9], [np.inf], [np.nan], [-np.inf], [1e9]]).repeat(16, 1)
-        depths = rng.choice(np.uint8([0, 6, 7, 255]), bounds.shape)
+        bounds = np.array([[1e9], [np.inf], [np.nan], [-np.inf], [1e9]], np.float32).repeat(16, 1)
+        depths = rng.choice(np.array([0, 6, 7, 255], np.uint8), bounds.shape)
         yield Example(queries, vectors, "dot", (bounds, bounds, depths), 4, 100, allowed)
 
 

@@ -105,7 +105,7 @@ def _result(logits: Tensor, sampler: Sampler, alternatives: int) -> tuple[Spec, 
 
 
 def _examples(rng: np.random.Generator) -> Iterator[Example]:
-    options = [
+    options: list[tuple[float, ...]] = [
         (0, 0, 1, 0, 1),
         (0, 0, 1, 0, 1.8),
         (1, 0, 1, 0, 1),

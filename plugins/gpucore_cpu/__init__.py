@@ -14,7 +14,10 @@ def gpucore_backend() -> Backend:
 @hookimpl
 def gpucore_register_ops(ops: Any) -> None:
     """Add this backend's tuned implementations. Runs on every machine, so it imports nothing heavy."""
-    ops.provide("gpucore_cpu.ops.everyday", "cpu", "add", "multiply", "cast", "softmax", "sum")
+    ops.provide("gpucore_cpu.ops.everyday", "cpu", "add", "multiply", "cast", "softmax")
+    ops.provide("gpucore_cpu.ops.sums", "cpu", "sum", "cumsum")
+    ops.provide("gpucore_cpu.ops.extremes", "cpu", "min", "max", "argmin", "argmax")
+    ops.provide("gpucore_cpu.ops.sort", "cpu", "sort", "argsort")
     ops.provide("gpucore_cpu.ops.encoder", "cpu", "embedding_sum", "encoder_attention", "pool")
     ops.provide("gpucore_cpu.ops.search_scores", "cpu", "admit_rows", "similarity")
     ops.provide("gpucore_cpu.ops.search_sketch", "cpu", "sketch_rows", "scan_sketch")

@@ -112,8 +112,8 @@ def _prompt(
                 key += run
             finish(flash, state, out, offsets, count)
             for lane in range(count):
-                for at in range(size if places[lane] < 0 else 0):
-                    out[offsets[lane] + at] = 0
+                for column in range(size if places[lane] < 0 else 0):
+                    out[offsets[lane] + column] = 0
 
 
 @jit

@@ -1,13 +1,15 @@
 """What the implementations share."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gpucore import Buffer, Device, Tensor, dtypes
 from gpucore.plugin import Array
+from gpucore_cpu.native import thread_count
 
 _WORTH_SHARING = 4096  # elements of light work that take about as long as handing them to another thread
 _workspaces: dict[Hashable, weakref.WeakValueDictionary[int, Array]] = {}  # every live one, by purpose and size
@@ -27,6 +29,12 @@ def workspace(device: Device, purpose: Hashable, count: int) -> Array:
         buffer = Buffer(device, device.pool.lease(nbytes, name), nbytes, name)  # not a recording's, which it reuses
         room = rooms[nbytes] = Tensor(buffer, (nbytes // 4,), dtypes.float32).view()
     return room
+
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """`map`, for NumPy calls that let go of the interpreter. The threads end with it, so a fork inherits none."""
+    with ThreadPoolExecutor(thread_count()) as threads:
+        return list(threads.map(function, items))
 
 
 def rows_at_once(width: int) -> int:

@@ -1,12 +1,9 @@
 """`prepare`: weights into panels."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from gpucore import DType, Tensor, ops
-from gpucore_cpu.native import thread_count
-from gpucore_cpu.ops.common import ceil_div
+from gpucore_cpu.ops.common import ceil_div, in_threads
 from gpucore_cpu.ops.layouts import PANELS, layout_for
 
 _SLAB = 1 << 19  # weights packed at a time, so that the temporaries stay in cache
@@ -27,8 +24,7 @@ def into_panels(weight: Tensor, activations: DType) -> ops.Weight:
         target[first : first + count] = layout.pack(rows.reshape(-1, layout.width, rows.shape[1]))
 
     def pack_all() -> None:
-        with ThreadPoolExecutor(thread_count()) as threads:
-            list(threads.map(pack, range(0, len(target), count)))
+        in_threads(pack, range(0, len(target), count))
 
     if weight.size:
         weight.device.submit(pack_all)

@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 def assert_compiled_and_right(op, *examples):
     report = op.check("cpu", examples)
     assert report, report
-    assert sum("everyday" in outcome.implementation for outcome in report.having("passed")) == len(examples)
+    assert sum("gpucore_cpu" in outcome.implementation for outcome in report.having("passed")) == len(examples)
 
 
 @pytest.mark.parametrize(("op", "dtype"), [(ops.add, "float32"), (ops.add, "bfloat16"), (ops.multiply, "float16")])
