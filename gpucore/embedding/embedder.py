@@ -189,6 +189,7 @@ class Embedder(Sealed):
         """Free its memory, once the calls under way have ended. Dropping it does the same."""
         with self._changing:
             self._runner = None
+            self._fingerprint.close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpucore.core.errors import FileFormat
+from gpucore.core.errors import FileFormat, NotInitialized
 from gpucore.embedding.description import Dense, Description
 from gpucore.formats.encoder import Encoder
 from gpucore.formats.safetensors import Entry
@@ -31,14 +31,20 @@ class Fingerprint:
         settings = [max_tokens, default_prompt, sorted(item for item in prompts.items() if item[1])]
         return hashlib.sha256(self._digest + json.dumps(settings).encode()).hexdigest()[:32]
 
+    def close(self) -> None:
+        """Let go of the files."""
+        self._tensors = {}
+
     def _compute(self) -> bytes:
-        about, encoder = self._description, self._encoder
+        about, tensors, encoder = self._description, self._tensors, self._encoder
+        if not tensors:
+            raise NotInitialized(f"{about.folder} was closed before its fingerprint was taken; load it again")
         head = [step.activation if isinstance(step, Dense) else "normalize" for step in about.head]
         encoding = [about.heads, about.activation, about.epsilon, about.padding_id]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
         tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
         digest = hashlib.sha256(json.dumps([encoding, pooling, tokens]).encode())
-        for entry in (self._tensors[name] for name in sorted(self._tensors)):
+        for entry in (tensors[name] for name in sorted(tensors)):
             for sums in _sums(entry):
                 digest.update(sums)
         for path, (inode, changed) in self._stamps.items():

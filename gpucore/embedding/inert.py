@@ -14,7 +14,7 @@ LOADING = """
 # config.json: training, heads that are never run, what else a pass returns, and sizes that the tensors give.
 CONFIG = """
     .*dropout.* | layerdrop | initializer_range | gradient_checkpointing | chunk_size_feed_forward
-    | pooler_.* | summary_.* | classifier_.* | tie_.* | output_.* | return_dict | use_cache
+    | pooler_.* | summary_.* | classifier_.* | tie_.* | output_.* | return_dict | use_cache | sbert_ce_.*
     | .*_token_ids? | type_vocab_size | embedding_size | sinusoidal_pos_embds | intermediate_size | hidden_act
 """
 

@@ -22,6 +22,9 @@ _FIRST_RUN, _LONGEST_RUN = 256, 2048  # texts tokenised at a time: few at first,
 _RUNS_AHEAD = 3
 _AMPLE = 16  # characters a token; text beyond that many is nearly always past the limit
 _CHARACTERS = 1 << 21  # tokenised at a time; the library keeps over 100 bytes for each, even those it cuts off
+_FEW_CHARACTERS = 1 << 16  # that one thread tokenises in some tens of milliseconds
+
+_unfinished: set[Future["Tokens"]] = set()  # the runs that the library's threads, which all models share, are busy with
 
 
 class Tokens(NamedTuple):
@@ -90,14 +93,19 @@ class Tokenizer:
         """`encode` in runs. Threads work a few runs ahead of the caller, until it ends or is closed."""
         start, size = 0, _FIRST_RUN
         if len(texts) <= size:
-            if texts:
+            if _unfinished and len(texts) > 1 and sum(map(len, texts)) <= _FEW_CHARACTERS:
+                # The library's threads would finish those runs first. It tokenises a single text on the caller's.
+                yield from (self.encode([text], prompt) for text in texts)
+            elif texts:
                 yield self.encode(texts, prompt)
             return
         ahead: deque[Future[Tokens]] = deque()
         with ThreadPoolExecutor(2, "gpucore-tokenize") as threads:  # one can hold the GIL while the other does not
             while ahead or start < len(texts):
                 while len(ahead) < _RUNS_AHEAD and start < len(texts):
-                    ahead.append(threads.submit(self.encode, texts[start : start + size], prompt))
+                    ahead.append(run := threads.submit(self.encode, texts[start : start + size], prompt))
+                    _unfinished.add(run)
+                    run.add_done_callback(_unfinished.discard)
                     start, size = start + size, min(2 * size, _LONGEST_RUN)
                 yield ahead.popleft().result()
 

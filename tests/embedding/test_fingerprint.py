@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import psutil
 import pytest
 
 import gpucore
@@ -47,4 +48,12 @@ def test_it_never_describes_weights_other_than_those_loaded(model):
     embedder = Embedder.load(model, "cpu")
     os.utime(model / "model.safetensors", (1, 1))
     with pytest.raises(gpucore.FileFormat, match="written over"):
+        _ = embedder.fingerprint
+
+
+def test_closing_lets_go_of_the_files(model):
+    with Embedder.load(model, "cpu") as embedder:
+        pass
+    assert not [file for file in psutil.Process().open_files() if str(model) in file.path]
+    with pytest.raises(gpucore.NotInitialized, match="closed"):
         _ = embedder.fingerprint

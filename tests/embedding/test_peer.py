@@ -106,6 +106,20 @@ def test_the_tokenizers_config_comes_before_its_file(tmp_path, name, change):
     assert_same(tmp_path)
 
 
+def test_a_real_reranker_is_refused():
+    with pytest.raises(gpucore.UnsupportedModel, match="reranker.*CrossEncoder"):
+        load_real("cross-encoder/ms-marco-MiniLM-L6-v2", "cpu")
+
+
+def load_real(name, device):
+    try:
+        return Embedder.load(name, device)
+    except gpucore.FileFormat as error:
+        if "from the hub failed" not in error.message:
+            raise
+        pytest.skip(f"needs to download {name}")
+
+
 @cache
 def real_vectors(name):
     return peer(name).encode(ALL, batch_size=1)
@@ -130,12 +144,7 @@ def real_vectors(name):
     ],
 )
 def test_real_models(device, name):
-    try:
-        embedder = Embedder.load(name, device)
-    except gpucore.FileFormat as error:
-        if "from the hub failed" not in error.message:
-            raise
-        pytest.skip(f"needs to download {name}")
+    embedder = load_real(name, device)
     result = embedder.embed(ALL)
     assert cosines(result.vectors, real_vectors(name)).min() >= 0.9999
     assert result.tokens.max() == embedder.max_tokens

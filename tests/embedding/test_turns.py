@@ -13,6 +13,7 @@ from gpucore.embedding import Embedder, pace
 from gpucore.embedding.model import Model
 from gpucore.embedding.runner import Runner
 from gpucore.embedding.turns import Turns
+from gpucore.formats.encoder import Encoder
 from support.encoder_models import cosines
 
 LONG = [f"{index} " + "a b " * 30 for index in range(20)]  # a batch each
@@ -95,6 +96,25 @@ def test_a_slow_progress_callback_holds_nobody_up(tiny):
     with ThreadPoolExecutor(1) as threads:
         embedder.embed(LONG, progress=lambda _: others.append(threads.submit(embedder.encode, "c").result(30)))
     assert len(others) == len(LONG)
+
+
+def test_a_few_texts_do_not_queue_for_the_tokenizers_threads(tiny, monkeypatch):
+    def encode_packed(encoder, texts):
+        sizes.append(len(texts))
+        if threading.current_thread() is not threading.main_thread():
+            answered.wait()
+        return real(encoder, texts)
+
+    embedder, sizes, answered, real = Embedder.load(tiny, "cpu"), [], threading.Event(), Encoder.encode_packed
+    wanted = embedder.encode(LONG[:3])
+    monkeypatch.setattr(Encoder, "encode_packed", encode_packed)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(embedder.encode, ["a"] * 300)
+        until(lambda: len(sizes) == 2)
+        vectors = embedder.encode(LONG[:3])
+        answered.set()
+    assert sizes[2:] == [1, 1, 1]
+    np.testing.assert_array_equal(vectors, wanted)
 
 
 def test_threads_on_streams_of_their_own(mock, tiny):
