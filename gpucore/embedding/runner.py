@@ -201,11 +201,14 @@ class Runner:
 
     def _describe(self, tokens: Tokens, skip: int, ids: Array, positions: Array, spans: Array, pooled: Array) -> None:
         """Fill in a `Batch` on the host."""
-        count, texts, bounds = len(tokens.ids), len(tokens.counts), spans_of(tokens.counts)
+        count, texts = len(tokens.ids), len(tokens.counts)
         ids[:count], ids[count:], positions[count:] = tokens.ids, 0, 0
-        spans[:count], spans[count:] = bounds.repeat(tokens.counts, 0), self._alone[count : len(ids)]
-        pooled[:texts], pooled[texts:] = bounds, 0
-        if skip:
+        spans[count:], pooled[texts:] = self._alone[count : len(ids)], 0
+        if texts == 1:  # a query's latency is mostly such calls to NumPy
+            spans[:count, 0], spans[:count, 1], pooled[0, 0], pooled[0, 1] = 0, count, skip, count
+        else:
+            pooled[:texts] = bounds = spans_of(tokens.counts)
+            spans[:count] = bounds.repeat(tokens.counts, 0)
             pooled[:texts, 0] += skip
         firsts = spans[:count, 0]
         if (padding := self.model.description.padding_id) is None:

@@ -95,7 +95,9 @@ class TokenizerSettings:
             if tokens[role] not in ids:
                 raise FileFormat(f"the {role}_token of {self.origin}, {tokens[role]}, is not in the vocabulary")
         first, last = ([tokens[role], ids[tokens[role]]] for role in self.kind.ends)
-        steps: Section = {"post_processor": {"type": "BertProcessing", "cls": first, "sep": last}}
+        steps: Section = {}
+        if _ends(file) != [first, last]:  # a file that needs no change loads sooner
+            steps["post_processor"] = {"type": "BertProcessing", "cls": first, "sep": last}
         if self.kind.model == "WordPiece":
             model = {"unk_token": tokens["unk"], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
             steps["model"] = file["model"] | model
@@ -210,3 +212,16 @@ def _template(file: Section) -> list[Section]:
     """The parts that a single text is put among."""
     processor = file.get("post_processor") or {}
     return [part for step in processor.get("processors", [processor]) for part in step.get("single", ())]
+
+
+def _ends(file: Section) -> list[Any]:
+    """The text and id of the two tokens that a text is put between, if that is all that is done to it."""
+    processor = file.get("post_processor") or {}
+    match _template(file):
+        case [
+            {"SpecialToken": {"id": first, "type_id": 0}},
+            {"Sequence": {"type_id": 0}},
+            {"SpecialToken": {"id": last, "type_id": 0}},
+        ] if "special_tokens" in processor:
+            return [[text, *processor["special_tokens"][text]["ids"]] for text in (first, last)]
+    return [processor.get("cls"), processor.get("sep")]

@@ -107,7 +107,7 @@ def test_the_tokenizers_config_comes_before_its_file(tmp_path, name, change):
 
 
 def test_a_real_reranker_is_refused():
-    with pytest.raises(gpucore.UnsupportedModel, match="reranker.*CrossEncoder"):
+    with pytest.raises(gpucore.UnsupportedModel, match=r"reranker.*CrossEncoder"):
         load_real("cross-encoder/ms-marco-MiniLM-L6-v2", "cpu")
 
 
