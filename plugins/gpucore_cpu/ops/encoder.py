@@ -62,12 +62,13 @@ def _attend(
     for item in range(start, stop):
         head, near = item % heads, item // heads * width
         queries = qkv + head * flash.size
+        following = near
         for token in range(near, simd.minimum(near + width, tokens)):
-            if not _begins_tile(spans, token, tokens, width):
+            if token < following or not _begins_tile(flash, spans, token, tokens):
                 continue
-            (first, end), count = _span_of(spans, token, tokens), 1
-            while token + count < end and not _begins_tile(spans, token + count, tokens, width):
-                count += 1
+            first, end = _span_of(spans, token, tokens)
+            count = _tile_size(flash, spans, token, first, end, tokens)
+            following = token + count
             for lane in range(width):
                 targets[lane] = (token + simd.minimum(lane, count - 1)) * stride
                 sources[lane] = 3 * targets[lane]
@@ -89,13 +90,24 @@ def _span_of(spans: Pointer, token: int, tokens: int) -> tuple[Any, Any]:
 
 
 @jit
-def _begins_tile(spans: Pointer, token: int, tokens: int, width: int) -> Any:
+def _begins_tile(flash: Flash, spans: Pointer, token: int, tokens: int) -> Any:
     """A tile is up to `width` neighbours with one span."""
     first, end = _span_of(spans, token, tokens)
-    if (token - first) % width == 0:
+    if (token - first) % flash.width == 0:
         return True
     first_before, end_before = _span_of(spans, token - 1, tokens)
     return first != first_before or end != end_before
+
+
+@jit
+def _tile_size(flash: Flash, spans: Pointer, token: int, first: int, end: int, tokens: int) -> Any:
+    most = simd.minimum(end - token, flash.width - (token - first) % flash.width)
+    for count in range(1, most):
+        if spans[2 * (token + count)] != first or spans[2 * (token + count) + 1] != end:  # seldom
+            own_first, own_end = _span_of(spans, token + count, tokens)
+            if own_first != first or own_end != end:
+                return count
+    return most
 
 
 @ops.pool.implement(backend="cpu", when=lambda call: call.x.dtype == dtypes.float32)
