@@ -1,6 +1,8 @@
 """Objects that take no assignment, and yet are as quick to make and to read as any."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
+
+from gpucore.core.sealed import refuse_assignment
 
 
 class Fixed:
@@ -14,11 +16,10 @@ class Fixed:
 
     if not TYPE_CHECKING:  # or they would accept any attribute
 
-        def __setattr__(self, name: str, value: object) -> NoReturn:
-            kind = type(self).__name__
-            if hasattr(type(self), name):
-                raise AttributeError(f"{kind}.{name} cannot be changed once it is made", name=name, obj=self)
-            raise AttributeError(f"{kind} has no attribute {name!r}, so setting it would do nothing", name=name)
+        def __setattr__(self, name: str, value: object) -> None:
+            refuse_assignment(self, name)
+            object.__setattr__(self, name, value)  # a method, which cannot be replaced where there is no __dict__
 
-        def __delattr__(self, name: str) -> NoReturn:
-            self.__setattr__(name, None)
+        def __delattr__(self, name: str) -> None:
+            refuse_assignment(self, name)
+            object.__delattr__(self, name)
