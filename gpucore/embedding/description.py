@@ -7,9 +7,9 @@ import attrs
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.embedding import inert, jobs
 from gpucore.embedding.families import FAMILIES, Family
-from gpucore.embedding.settings import Settings
 from gpucore.embedding.tokenizer_settings import TokenizerSettings, read_tokenizer_settings
 from gpucore.formats.files import Folder, read_json
+from gpucore.formats.settings import Settings
 
 _ACTIVATIONS = {
     "gelu": "gelu",

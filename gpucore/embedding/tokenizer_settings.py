@@ -11,8 +11,8 @@ import attrs
 
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.embedding import inert
-from gpucore.embedding.settings import Settings
 from gpucore.formats.files import Folder
+from gpucore.formats.settings import Settings
 
 Section: TypeAlias = dict[str, Any]  # of tokenizer.json
 
