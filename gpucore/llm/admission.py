@@ -33,18 +33,16 @@ class Admission:
                 blocked.overtaken += 1
         self.running = [sequence for sequence in chosen if sequence in self.resident]
 
-    def grow(self, sequences: list[Sequence]) -> bool:
-        """Give each a page for its next token, if there are enough idle."""
-        return all(self._pages.grow(sequence, sequence.cached + 1) for sequence in sequences)
+    def grow(self) -> bool:
+        """Give each of the batch the pages for its next pass, if there are enough idle."""
+        return all(self._pages.grow(each, max(each.cached + 1, len(each.ids))) for each in self.running)
 
-    def make_room(self, sequences: list[Sequence]) -> list[Sequence]:
-        """`grow`, preempting as needed. Returns those that are left."""
-        while not self.grow(sequences):
+    def make_room(self) -> None:
+        """`grow`, preempting as needed."""
+        while not self.grow():
             victim = (self._outside(self.running) or self.running[-1:])[0]
             self._release(victim)
             self.running = [sequence for sequence in self.running if sequence is not victim]
-            sequences = [sequence for sequence in sequences if sequence is not victim]
-        return sequences
 
     def _admit(self, sequence: Sequence, chosen: list[Sequence]) -> bool:
         while not self._pages.admit(

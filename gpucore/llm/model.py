@@ -61,10 +61,10 @@ class Model:
         x: Tensor = ops.lookup(ids, self.embeddings, scale)
         return x
 
-    def forward(self, hidden: Tensor, batch: Batch, caches: Sequence[KVCache], layers: slice) -> Tensor:
+    def forward(self, hidden: Tensor, batches: Sequence[Batch], caches: Sequence[KVCache], layers: slice) -> Tensor:
         """The output of some layers, which may overwrite their input."""
         x, scale = _Residual(hidden), self.architecture.attention_scale
-        for layer, cache in zip(self.layers[layers], caches[layers], strict=True):
+        for layer, cache, batch in zip(self.layers[layers], caches[layers], batches[layers], strict=True):
             options = {"scale": scale, "window": layer.window, "q_norm": layer.q_norm, "k_norm": layer.k_norm}
             x.add(layer.output, ops.attention(x.through(layer.qkv), cache, batch, layer.rope, **options))
             x.add(layer.down, x.through(layer.gate_up))

@@ -6,8 +6,9 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from gpucore.llm.history import History, Span
-from gpucore.llm.plan import pages_for
+from gpucore.llm.plan import MemoryPlan, pages_for
 from gpucore.llm.request import Sequence
+from gpucore.llm.windows import WindowPages
 from gpucore.ops import PAGE
 
 _REMEMBERED_PROMPTS = 32_768  # at about 400 bytes each, and 100 more for each earlier turn of a chat
@@ -53,7 +54,9 @@ class _Entry(NamedTuple):
 class Pages:
     """A seeded prompt runs in passes of `grain` tokens and shares only those, with other seeded ones."""
 
-    def __init__(self, count: int, grain: int, scripts: Scripts) -> None:
+    def __init__(self, plan: MemoryPlan, grain: int, scripts: Scripts) -> None:
+        count = plan.cache_tokens // PAGE
+        self._windows = WindowPages(plan.window_tokens // PAGE, plan.window, plan.pass_tokens) if plan.window else None
         self._grain, self._scripts = grain, scripts
         self._users = [0] * count
         self._idle = dict.fromkeys(range(count))  # in the order in which they are given out
@@ -67,6 +70,8 @@ class Pages:
         shared = self._shared(sequence)
         if pages_for(len(sequence.ids)) - sum(self._users[page] > 0 for page in shared) + spare > len(self._idle):
             return False
+        if self._windows and not self._windows.admit(sequence, shared, spare):
+            return False
         sequence.pages = [self._hold(page) for page in shared]
         sequence.history = History(span for page in shared for span in self._entries[page].spans)
         sequence.cached = sequence.sound = len(shared) * PAGE
@@ -78,7 +83,7 @@ class Pages:
         """Skip ahead in its prompt, if pages published since it was admitted reach further than it has."""
         if len(self._shared(sequence)) * PAGE > sequence.cached:
             self.release(sequence)
-            self.admit(sequence, spare=0)  # it needs no more than it gave back
+            self.admit(sequence, spare=0)  # if that fails, `grow` starts it afresh
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """See that it has pages for so many tokens, if there are any."""
@@ -90,8 +95,10 @@ class Pages:
                 del self._offered[entry.digest][entry.lineage]
                 if not self._offered[entry.digest]:
                     del self._offered[entry.digest]
+            if self._windows:
+                self._windows.forget(page)
             sequence.pages.append(self._hold(page))
-        return True
+        return not self._windows or self._windows.slide(sequence, tokens)
 
     def publish(self, sequence: Sequence) -> None:
         """Offer its whole pages to other sequences."""
@@ -101,18 +108,25 @@ class Pages:
         for index, (page, digest) in enumerate(zip(sequence.pages, _digests(sequence, tokens), strict=False)):
             entry = self._entries.get(page) or _Entry(digest, _spans(sequence.history, index), lineage)
             lineage = entry.lineage
-            if self._offered.setdefault(digest, {}).setdefault(lineage, page) == page:
+            offered = self._offered.setdefault(digest, {}).setdefault(lineage, page)
+            if offered == page:
                 self._entries[page] = entry
+            elif self._windows:
+                self._windows.hand_over(page, offered)
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
+        if self._windows:
+            self._windows.release(sequence)
         for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
             self._users[page] -= 1
             if not self._users[page]:
                 self._idle[page] = None
                 if page not in self._entries:
                     self._blank.append(page)
-        sequence.pages, sequence.cached, sequence.sound = [], 0, 0
+                    if self._windows:
+                        self._windows.forget(page)
+        sequence.pages, sequence.cached, sequence.sound, sequence.history = [], 0, 0, History()
 
     def _shared(self, sequence: Sequence) -> list[int]:
         """The longest run of pages, each computed from the one before, that it can take as they are.
@@ -136,7 +150,11 @@ class Pages:
         for pages in reversed(reached):
             shared.append(pages[self._entries[shared[-1]].parent] if shared else next(iter(pages.values())))
         whole = 1 if sequence.options.seed is None else self._grain // PAGE
-        return shared[::-1][: len(shared) // whole * whole]
+        shared.reverse()
+        count = len(shared) // whole * whole
+        while self._windows and not self._windows.can_resume(shared, count):
+            count -= whole
+        return shared[:count]
 
     def _hold(self, page: int) -> int:
         self._users[page] += 1

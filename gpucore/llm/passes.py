@@ -28,6 +28,7 @@ class Workspace:
 
     model: Model
     caches: tuple[KVCache, ...]
+    windowed: tuple[bool, ...]  # for each layer, whether its cache is the one for sliding windows
     logits: Tensor  # [most sequences, vocabulary]
     seen: Tensor  # the sampler's, for as many
 
@@ -44,7 +45,7 @@ class Pass:
         self._graphs: dict[Tensor, Graph] = {}  # by where they put their results
         device, count = workspace.logits.device, shape.sequences
         fields: dict[str, tuple[tuple[int, ...], DType]] = {
-            "tables": ((count, shape.pages), dtypes.int32),
+            "tables": ((1 + any(workspace.windowed), count, shape.pages), dtypes.int32),
             "tokens": ((count,), dtypes.int32),
             "positions": ((count,), dtypes.int32),
             "seeds": ((count,), dtypes.uint32),
@@ -98,12 +99,14 @@ class Pass:
         """Queue so many more layers, or as many as there are, and give their output."""
         inputs, model = self._inputs, self.workspace.model
         if self.shape.prompt:
-            ids, batch = inputs["ids"], Batch(inputs["places"], inputs["tables"], inputs["starts"])
+            ids, positions, starts = inputs["ids"], inputs["places"], inputs["starts"]
         else:
-            ids, batch = inputs["tokens"], Batch(inputs["positions"], inputs["tables"])
+            ids, positions, starts = inputs["tokens"], inputs["positions"], None
+        kinds = [Batch(positions, inputs["tables"][kind], starts) for kind in range(len(inputs["tables"]))]
+        batches = [kinds[windowed] for windowed in self.workspace.windowed]
         layers = slice(self._layers_done, self._layers_done + count)
         hidden = model.embed(ids) if self._hidden is None else self._hidden
-        self._hidden, self._layers_done = model.forward(hidden, batch, self.workspace.caches, layers), layers.stop
+        self._hidden, self._layers_done = model.forward(hidden, batches, self.workspace.caches, layers), layers.stop
         return self._hidden
 
     def run(self, results: Tensor, record: bool) -> None:
@@ -135,10 +138,13 @@ class Pass:
         ops.sample(logits, sampler, self.shape.alternatives, out=(results[0], logprobs))
 
     def _tables(self, sequences: list[Sequence]) -> Array:
-        tables = np.zeros((self.shape.sequences, self.shape.pages), np.int32)
-        for table, sequence in zip(tables, sequences, strict=False):
-            pages = sequence.pages[: len(table)]
-            table[: len(pages)] = pages
+        """Each sequence's pages and then, where windows have a cache of their own, its pages there."""
+        tables = np.zeros(self._inputs["tables"].shape, np.int32)
+        for row, sequence in enumerate(sequences):
+            pages = sequence.pages[: self.shape.pages]
+            tables[0, row, : len(pages)] = pages
+            if pages := sequence.window_pages[: self.shape.pages - sequence.window_start]:
+                tables[1, row, sequence.window_start :][: len(pages)] = pages
         return tables
 
 

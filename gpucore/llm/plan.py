@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -17,6 +17,7 @@ from gpucore.ops import PAGE
 _USUAL_CONTEXT = 8192
 _USUAL_SEQUENCES = 64
 _CONTEXTS_CACHED = 4  # by default, where that takes no more than a quarter of the spare memory
+_SEQUENCES_A_WINDOW = 4  # by default; few of a full batch are as long as a window
 PREFILLS_AT_ONCE = 3  # a long prompt, a shorter one that overtook it, and one shorter still
 
 
@@ -30,6 +31,8 @@ class MemoryPlan:
     recorded: int  # the part of the scratch that recorded passes may keep
     context: int  # the most tokens in one sequence
     cache_tokens: int  # shared by all sequences
+    window: int  # of the sliding-window layers if they have a smaller cache, or else 0
+    window_tokens: int  # in that cache
     max_sequences: int  # that run at once
     pass_tokens: int  # of prompts that run at once
 
@@ -55,6 +58,16 @@ class Wishes:
             raise InvalidArgument(f"a cache of {self.cache_tokens} tokens cannot hold a context of {self.context}")
 
 
+class _Layout(NamedTuple):
+    """One size of passes and batches, and the memory that goes with it."""
+
+    pass_tokens: int
+    sequences: int
+    scratch: int
+    recorded: int
+    window_pages: int
+
+
 @attrs.frozen
 class _Room:
     """What is left to plan with. A budget counts the bytes asked for, and the device those that it gives."""
@@ -73,16 +86,21 @@ class _Room:
     def nbytes(self) -> int:
         return int(min(self.in_budget, self.on_device))
 
-    def less(self, nbytes: int, count: int = 1) -> "_Room":
-        """What so many buffers of this size would leave."""
-        taken = count * self.device.pool.footprint(nbytes)
-        return _Room(self.device, self.in_budget - count * nbytes, self.on_device - taken)
+    def less(self, buffers: Iterable[int]) -> "_Room":
+        """What buffers of these sizes would leave."""
+        sizes = list(buffers)
+        return _Room(
+            self.device, self.in_budget - sum(sizes), self.on_device - sum(map(self.device.pool.footprint, sizes))
+        )
 
-    def pages(self, architecture: Architecture) -> int:
+    def pages(self, architecture: Architecture, window_pages: int) -> int:
         """How many pages of cache fit."""
-        part_bytes, parts = _part_bytes(architecture), 2 * architecture.layers
-        most = (self.device.info.max_allocation or self.device.info.memory) // part_bytes
-        return bisect.bisect(range(1, most + 1), False, key=lambda n: self.less(n * part_bytes, parts).nbytes < 0)
+
+        def too_many(pages: int) -> bool:
+            return self.less(_cache_buffers(architecture, pages, window_pages)).nbytes < 0
+
+        most = (self.device.info.max_allocation or self.device.info.memory) // _page_bytes(architecture)
+        return bisect.bisect(range(1, most + 1), False, key=too_many)
 
 
 def plan_memory(
@@ -93,42 +111,43 @@ def plan_memory(
         raise InvalidArgument(
             f"a context of {wishes.context:,} is more than the {architecture.trained_context:,} that the model has"
         )
-    room = whole = _Room.of(device)
-    for nbytes, count in Counter(to_load).items():
-        room = room.less(nbytes, count)
+    whole = _Room.of(device)
+    room = whole.less(to_load)
     usual = min(architecture.trained_context, wishes.cache_tokens or _USUAL_CONTEXT)
     context = wishes.context or usual
     wanted = pages_for(wishes.cache_tokens or context)
 
-    # Smaller passes and batches only cost speed, so they give way before the context does.
-    tokens = min(256 if device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * wanted * PAGE)
-    sequences = wishes.max_sequences or _USUAL_SEQUENCES
-    while True:
-        scratch, recorded = _scratch(architecture, tokens, sequences)
-        fitting = room.less(scratch).pages(architecture)
-        smaller = PAGE * pages_for(tokens // 2), wishes.max_sequences or max(sequences // 2, 4)
-        if fitting >= wanted or smaller == (tokens, sequences):
-            break
-        tokens, sequences = smaller
+    def pages_beside(layout: _Layout, margin: int = 0) -> int:
+        return room.less([layout.scratch + margin]).pages(architecture, layout.window_pages)
+
+    # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
+    # so, the last few pages are not worth that speed.
+    layouts = list(_layouts(architecture, wishes, device, wanted))
+    most = pages_beside(layouts[-1])
+    enough = wanted if most >= wanted or wishes.context or wishes.cache_tokens else max(most - most // 4, 1)
+    layout = next((each for each in layouts if pages_beside(each) >= enough), layouts[-1])
+    fitting = pages_beside(layout)
 
     pages = wanted if wishes.cache_tokens or wishes.context else max(min(wanted, fitting), 1)
     if not wishes.cache_tokens:
         pages = max(pages, min(_CONTEXTS_CACHED * pages, fitting // 4))
     plan = MemoryPlan(
         weights=loaded + sum(to_load),
-        cache=2 * architecture.layers * pages * _part_bytes(architecture),
-        scratch=scratch,
-        recorded=recorded,
+        cache=sum(_cache_buffers(architecture, pages, layout.window_pages)),
+        scratch=layout.scratch,
+        recorded=layout.recorded,
         context=min(context, pages * PAGE),
         cache_tokens=pages * PAGE,
-        max_sequences=sequences,
-        pass_tokens=tokens,
+        window=_window(architecture) if layout.window_pages < pages else 0,
+        window_tokens=min(layout.window_pages, pages) * PAGE,
+        max_sequences=layout.sequences,
+        pass_tokens=layout.pass_tokens,
     )
     if pages > fitting:
         budgeted = room.in_budget < room.on_device
         # Advice must still hold once the backend has laid out the weights and loaded its kernels.
         margin = sum(to_load) // 64 + (0 if budgeted else device.memory().reserve // 2)
-        safe = room.less(scratch + margin).pages(architecture)
+        safe = pages_beside(layouts[-1], margin)
         advice = f"a context of {safe * PAGE:,} would fit" if safe else "no context would fit"
         raise (BudgetExceeded if budgeted else OutOfMemory)(
             f"the model needs {plan}; {device.id} has {format_size(max(0, whole.nbytes) + loaded)} for it"
@@ -141,16 +160,39 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _part_bytes(architecture: Architecture) -> int:
+def _layouts(architecture: Architecture, wishes: Wishes, device: Device, pages: int) -> Iterator[_Layout]:
+    """From the fastest to the smallest."""
+    qkv = (architecture.heads + 2 * architecture.kv_heads) * architecture.head_size
+    row = 6 * (2 * architecture.width + qkv + architecture.feed_forward)  # float32, and half again for the ops' own use
+    tokens = min(256 if device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * pages * PAGE)
+    sequences = wishes.max_sequences or _USUAL_SEQUENCES
+    while True:
+        recorded = (tokens // 2 + 4 * sequences) * row
+        paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * architecture.width
+        logits = 8 * sequences * architecture.vocabulary  # twice over, for the sampler
+        scratch = max(tokens, sequences) * row + recorded + paused + logits
+        # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
+        windows = wishes.max_sequences or sequences // _SEQUENCES_A_WINDOW
+        window_pages = windows * (pages_for(_window(architecture)) + 1) + 2 * pages_for(tokens)
+        yield _Layout(tokens, sequences, scratch, recorded, window_pages)
+        smaller = PAGE * pages_for(tokens // 2), wishes.max_sequences or max(sequences // 2, _SEQUENCES_A_WINDOW)
+        if smaller == (tokens, sequences):
+            return
+        tokens, sequences = smaller
+
+
+def _window(architecture: Architecture) -> int:
+    return max(map(architecture.window_of, range(architecture.layers)))
+
+
+def _page_bytes(architecture: Architecture) -> int:
     """A page of one layer's keys, or of its values."""
     return architecture.kv_heads * PAGE * architecture.head_size * 2
 
 
-def _scratch(architecture: Architecture, tokens: int, sequences: int) -> tuple[int, int]:
-    """All of it, and the part for recorded passes."""
-    qkv = (architecture.heads + 2 * architecture.kv_heads) * architecture.head_size
-    row = 6 * (2 * architecture.width + qkv + architecture.feed_forward)  # float32, and half again for the ops' own use
-    recorded = (tokens // 2 + 4 * sequences) * row
-    paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * architecture.width
-    logits = 8 * sequences * architecture.vocabulary  # twice over, for the sampler
-    return max(tokens, sequences) * row + recorded + paused + logits, recorded
+def _cache_buffers(architecture: Architecture, pages: int, window_pages: int) -> list[int]:
+    """The bytes of each layer's keys, and of its values."""
+    counts = [
+        min(pages, window_pages) if architecture.window_of(layer) else pages for layer in range(architecture.layers)
+    ]
+    return [count * _page_bytes(architecture) for count in counts] * 2

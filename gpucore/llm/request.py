@@ -118,6 +118,8 @@ class Sequence:
         self.overtaken = 0  # by later sequences, while it waited for pages
 
         self.pages: list[int] = []
+        self.window_pages: list[int] = []  # in sliding-window layers, where those have a cache of their own
+        self.window_start = 0  # the index of the first of them among its pages
         self.digests: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.cached = 0  # positions whose keys and values are in its pages, or on their way there
         self.sound = 0  # those known to have given finite logits
@@ -163,6 +165,7 @@ class Sequence:
     def recover(self) -> None:
         """Forget its pages, and undo or complete an `accept` that was interrupted."""
         self.pages, self.cached, self.sound = [], 0, 0
+        self.window_pages, self.window_start = [], 0
         given = self.prompt_tokens + len(self.tokens)
         if len(self.ids) > given:
             prompt = self.ids[: self.prompt_tokens]

@@ -42,10 +42,13 @@ class Runner:
         self.plan, self.device = plan, device
         self.asynchronous = device.info.kind != "cpu"  # so padding is cheap, and a step can be queued early
         architecture, most = model.architecture, plan.max_sequences
-        shape = plan.cache_tokens // PAGE, architecture.kv_heads, PAGE, architecture.head_size
+        windowed = tuple(bool(plan.window and architecture.window_of(layer)) for layer in range(architecture.layers))
+        sizes = [plan.window_tokens if each else plan.cache_tokens for each in windowed]
+        shapes = [(tokens // PAGE, architecture.kv_heads, PAGE, architecture.head_size) for tokens in sizes]
         self.workspace = Workspace(
             model,
-            tuple(KVCache(*(device.empty(shape, dtypes.float16, "KV cache") for _ in "kv")) for _ in model.layers),
+            tuple(KVCache(*(device.empty(shape, dtypes.float16, "KV cache") for _ in "kv")) for shape in shapes),
+            windowed,
             device.empty((most, architecture.vocabulary), name="logits"),
             device.zeros((most, -(-architecture.vocabulary // 32)), dtypes.uint32, "seen tokens"),
         )

@@ -58,7 +58,7 @@ class Scheduler:
 
     def _start(self) -> None:
         seeded_tokens = min(_SEEDED_PASS, self.plan.pass_tokens) if self.runner.asynchronous else PAGE
-        self._pages = Pages(self.plan.cache_tokens // PAGE, seeded_tokens, self._scripts)
+        self._pages = Pages(self.plan, seeded_tokens, self._scripts)
         self._prefills = Prefills(self.runner, self.queue, seeded_tokens)
         self._admission = Admission(self.queue, self._pages, self.plan.max_sequences, self.runner.forget)
         self._steps_turn, self._steps_until = False, 0.0
@@ -77,6 +77,7 @@ class Scheduler:
             self._admission.choose()
         for sequence in self.running if len(self.running) > 1 else ():
             sequence.script = None  # only one that runs alone repeats its text
+        self._admission.make_room()
         prompts = [sequence for sequence in self.running if sequence.prefilling]
         steps = [sequence for sequence in self.running if not sequence.prefilling]
         self._prefills.keep_only(prompts)
@@ -84,7 +85,7 @@ class Scheduler:
             self._prefill(prompts)
             return
         self._steps_turn = False
-        if not (steps := self._admission.make_room(steps)):
+        if not steps:
             return
         if self.runner.asynchronous:
             self._flight = self.runner.step(steps)
@@ -108,7 +109,7 @@ class Scheduler:
         running = self.running
         if self.queue.changed or not self.runner.can_go_on(running):
             return False
-        return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow(running)
+        return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow()
 
     def _land(self, flight: Flight) -> None:
         published = False

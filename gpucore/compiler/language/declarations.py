@@ -26,9 +26,18 @@ from gpucore.compiler.tree import VOID, Array, Constant, Expression, Line, Point
 
 MAX_BYTES = 2**31  # of a type
 _C_NAMES = {
-    "void": VOID, "bool": tree.BOOL, "float": tree.FLOAT32, "double": tree.FLOAT64,
-    "char": tree.INT8, "short": tree.INT16, "int": tree.INT32, "long": tree.INT64,
-    "uchar": tree.UINT8, "ushort": tree.UINT16, "uint": tree.UINT32, "ulong": tree.UINT64,
+    "void": VOID,
+    "bool": tree.BOOL,
+    "float": tree.FLOAT32,
+    "double": tree.FLOAT64,
+    "char": tree.INT8,
+    "short": tree.INT16,
+    "int": tree.INT32,
+    "long": tree.INT64,
+    "uchar": tree.UINT8,
+    "ushort": tree.UINT16,
+    "uint": tree.UINT32,
+    "ulong": tree.UINT64,
 }
 _SPELLINGS = {scalar: name for name, scalar in _C_NAMES.items()}
 
