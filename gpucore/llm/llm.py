@@ -24,7 +24,7 @@ from gpucore.llm.architecture import Architecture
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
 from gpucore.llm.loading import Progress, device_bytes, load_model
-from gpucore.llm.plan import MemoryPlan, Wishes, plan_memory
+from gpucore.llm.plan import Limits, MemoryPlan, plan_memory
 from gpucore.llm.request import Options
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
@@ -64,7 +64,7 @@ class LLM(Sealed):
         """
         if not (progress is None or callable(progress)):
             raise InvalidArgument(f"progress is a function of the bytes done and the bytes in all, not {progress!r}")
-        started, wishes = time.perf_counter(), Wishes(context, cache_tokens, max_sequences)
+        started, limits = time.perf_counter(), Limits(context, cache_tokens, max_sequences)
         file = GGUF.open(model)
         architecture = Architecture.of(file)
         with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
@@ -72,7 +72,7 @@ class LLM(Sealed):
             device = resolve(device)
             device.refuse_recording("load a model")
             with leaving_nothing(device):
-                return cls(str(model), _start(file, architecture, device, wishes, progress), tokenizer, started)
+                return cls(str(model), _start(file, architecture, device, limits, progress), tokenizer, started)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text or a list of ids. The keywords are the fields of `Options`.
@@ -176,13 +176,13 @@ class LLM(Sealed):
         return ids
 
 
-def _start(file: GGUF, architecture: Architecture, device: Device, wishes: Wishes, progress: Progress | None) -> Runner:
+def _start(file: GGUF, architecture: Architecture, device: Device, limits: Limits, progress: Progress | None) -> Runner:
     """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    plan_memory(architecture, wishes, device, to_load=[device_bytes(tensor) for tensor in file.tensors.values()])
+    plan_memory(architecture, limits, device, to_load=[device_bytes(tensor) for tensor in file.tensors.values()])
     model = load_model(file, architecture, device, progress)
     device.release_cached()
     loaded = sum(tensor.nbytes for tensor in _tensors(model))
-    return Runner(model, plan_memory(architecture, wishes, device, loaded=loaded), device)
+    return Runner(model, plan_memory(architecture, limits, device, loaded=loaded), device)
 
 
 def _tensors(record: object) -> set[Tensor]:

@@ -74,7 +74,8 @@ class Pages:
             return False
         sequence.pages = [self._hold(page) for page in shared]
         sequence.history = History(span for page in shared for span in self._entries[page].spans)
-        sequence.cached = sequence.sound = len(shared) * PAGE
+        sequence.cached = sequence.verified = len(shared) * PAGE
+        sequence.prefill_end = len(sequence.ids) - (sequence.logits is None)  # a step can run the last, and sample
         if not sequence.tokens:
             sequence.reused = sequence.cached
         return self.grow(sequence, len(sequence.ids))
@@ -102,7 +103,7 @@ class Pages:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer its whole pages to other sequences."""
-        tokens, lineage = sequence.sound, 0
+        tokens, lineage = sequence.verified, 0
         if sequence.options.seed is not None:
             tokens = min(tokens, sequence.prompt_tokens) // self._grain * self._grain
         for index, (page, digest) in enumerate(zip(sequence.pages, _digests(sequence, tokens), strict=False)):
@@ -126,7 +127,7 @@ class Pages:
                     self._blank.append(page)
                     if self._windows:
                         self._windows.forget(page)
-        sequence.pages, sequence.cached, sequence.sound, sequence.history = [], 0, 0, History()
+        sequence.pages, sequence.cached, sequence.verified, sequence.history = [], 0, 0, History()
 
     def _shared(self, sequence: Sequence) -> list[int]:
         """The longest run of pages, each computed from the one before, that it can take as they are.

@@ -121,17 +121,22 @@ class Pass:
         else:
             self._queue(results)
 
+    def queue_logits(self, rows: Tensor | slice) -> Tensor:
+        """Queue the layers that are left, and the head for some rows of their output."""
+        workspace = self.workspace
+        x = self.queue_layers(len(workspace.caches))
+        chosen = x[rows] if isinstance(rows, slice) else ops.lookup(rows, Weight(PLAIN, x.dtype, x.shape, (x,)))
+        return workspace.model.logits(chosen, workspace.logits[: len(chosen)])
+
     def _queue(self, results: Tensor) -> None:
         inputs, workspace, count = self._inputs, self.workspace, self.shape.sequences
         try:
-            x = self.queue_layers(len(workspace.caches))
+            if not self.shape.samples:
+                self.queue_layers(len(workspace.caches))
+                return
+            logits = self.queue_logits(inputs["last_rows"] if self.shape.prompt else slice(count))
         finally:
             self._hidden, self._layers_done = None, 0
-        if not self.shape.samples:
-            return
-        if self.shape.prompt:
-            x = ops.lookup(inputs["last_rows"], Weight(PLAIN, x.dtype, x.shape, (x,)))
-        logits = workspace.model.logits(x, workspace.logits[:count])
         seen, results = workspace.seen[:count], results.reinterpret(dtypes.int32, self.shape.results)
         sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
         logprobs = results[1].reinterpret(dtypes.float32, results.shape[1:])

@@ -46,7 +46,7 @@ class MemoryPlan:
 
 
 @attrs.frozen
-class Wishes:
+class Limits:
     """What the caller asked for. Whatever is None may shrink to fit."""
 
     context: int | None = attrs.field(validator=whole_number(1, optional=True))
@@ -104,32 +104,32 @@ class _Room:
 
 
 def plan_memory(
-    architecture: Architecture, wishes: Wishes, device: Device, *, loaded: int = 0, to_load: Sequence[int] = ()
+    architecture: Architecture, limits: Limits, device: Device, *, loaded: int = 0, to_load: Sequence[int] = ()
 ) -> MemoryPlan:
     """A plan that fits, or an error that says what would. The weights are `loaded` bytes, and buffers `to_load`."""
-    if (wishes.context or 0) > architecture.trained_context:
+    if (limits.context or 0) > architecture.trained_context:
         raise InvalidArgument(
-            f"a context of {wishes.context:,} is more than the {architecture.trained_context:,} that the model has"
+            f"a context of {limits.context:,} is more than the {architecture.trained_context:,} that the model has"
         )
     whole = _Room.of(device)
     room = whole.less(to_load)
-    usual = min(architecture.trained_context, wishes.cache_tokens or _USUAL_CONTEXT)
-    context = wishes.context or usual
-    wanted = pages_for(wishes.cache_tokens or context)
+    usual = min(architecture.trained_context, limits.cache_tokens or _USUAL_CONTEXT)
+    context = limits.context or usual
+    wanted = pages_for(limits.cache_tokens or context)
 
     def pages_beside(layout: _Layout, margin: int = 0) -> int:
         return room.less([layout.scratch + margin]).pages(architecture, layout.window_pages)
 
     # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
     # so, the last few pages are not worth that speed.
-    layouts = list(_layouts(architecture, wishes, device, wanted))
+    layouts = list(_layouts(architecture, limits, device, wanted))
     most = pages_beside(layouts[-1])
-    enough = wanted if most >= wanted or wishes.context or wishes.cache_tokens else max(most - most // 4, 1)
+    enough = wanted if most >= wanted or limits.context or limits.cache_tokens else max(most - most // 4, 1)
     layout = next((each for each in layouts if pages_beside(each) >= enough), layouts[-1])
     fitting = pages_beside(layout)
 
-    pages = wanted if wishes.cache_tokens or wishes.context else max(min(wanted, fitting), 1)
-    if not wishes.cache_tokens:
+    pages = wanted if limits.cache_tokens or limits.context else max(min(wanted, fitting), 1)
+    if not limits.cache_tokens:
         pages = max(pages, min(_CONTEXTS_CACHED * pages, fitting // 4))
     plan = MemoryPlan(
         weights=loaded + sum(to_load),
@@ -160,22 +160,22 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _layouts(architecture: Architecture, wishes: Wishes, device: Device, pages: int) -> Iterator[_Layout]:
+def _layouts(architecture: Architecture, limits: Limits, device: Device, pages: int) -> Iterator[_Layout]:
     """From the fastest to the smallest."""
     qkv = (architecture.heads + 2 * architecture.kv_heads) * architecture.head_size
     row = 6 * (2 * architecture.width + qkv + architecture.feed_forward)  # float32, and half again for the ops' own use
     tokens = min(256 if device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * pages * PAGE)
-    sequences = wishes.max_sequences or _USUAL_SEQUENCES
+    sequences = limits.max_sequences or _USUAL_SEQUENCES
     while True:
         recorded = (tokens // 2 + 4 * sequences) * row
         paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * architecture.width
         logits = 8 * sequences * architecture.vocabulary  # twice over, for the sampler
         scratch = max(tokens, sequences) * row + recorded + paused + logits
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
-        windows = wishes.max_sequences or sequences // _SEQUENCES_A_WINDOW
+        windows = limits.max_sequences or sequences // _SEQUENCES_A_WINDOW
         window_pages = windows * (pages_for(_window(architecture)) + 1) + 2 * pages_for(tokens)
         yield _Layout(tokens, sequences, scratch, recorded, window_pages)
-        smaller = PAGE * pages_for(tokens // 2), wishes.max_sequences or max(sequences // 2, _SEQUENCES_A_WINDOW)
+        smaller = PAGE * pages_for(tokens // 2), limits.max_sequences or max(sequences // 2, _SEQUENCES_A_WINDOW)
         if smaller == (tokens, sequences):
             return
         tokens, sequences = smaller

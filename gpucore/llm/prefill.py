@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpucore.llm.plan import PREFILLS_AT_ONCE
 from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
-from gpucore.llm.runner import Flight, Runner
+from gpucore.llm.runner import QueuedPass, Runner
 from gpucore.ops import PAGE
 
 
@@ -15,7 +15,7 @@ class _Prefill(NamedTuple):
     """A pass over prompts that is under way."""
 
     pages: dict[Sequence, list[int]]  # the very lists that its sequences had when it began
-    pieces: Iterator[Flight | None]  # each does a piece of the work, and the last gives the result
+    pieces: Iterator[QueuedPass | None]  # each does a piece of the work, and the last gives the result
 
     @property
     def pending(self) -> int:
@@ -40,14 +40,14 @@ class Prefills:
                 if all(sequence in running and sequence.pages is pages for sequence, pages in prefill.pages.items())
             )
 
-    def run_piece(self, prompts: list[Sequence], pass_tokens: int) -> tuple[Sequence, Flight | None]:
+    def run_piece(self, prompts: list[Sequence], pass_tokens: int) -> tuple[Sequence, QueuedPass | None]:
         """Returns the first sequence of the pass that ran, and its result if it has ended."""
         if group := self._due(prompts):
             self._under_way.insert(0 if self._overtook else len(self._under_way), self._start(group, pass_tokens))
         prefill = self._under_way.popleft()
-        if (flight := next(prefill.pieces)) is None:
+        if (queued := next(prefill.pieces)) is None:
             self._under_way.append(prefill)
-        return next(iter(prefill.pages)), flight
+        return next(iter(prefill.pages)), queued
 
     def _due(self, prompts: list[Sequence]) -> list[Sequence]:
         """The prompts that should start a pass now. None overtakes twice in a row, so a long one always advances."""

@@ -122,7 +122,8 @@ class Sequence:
         self.window_start = 0  # the index of the first of them among its pages
         self.digests: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.cached = 0  # positions whose keys and values are in its pages, or on their way there
-        self.sound = 0  # those known to have given finite logits
+        self.verified = 0  # those known to have given finite logits
+        self.prefill_end = 0  # it takes steps once so many are cached
         self.reused = 0  # those of the prompt that an earlier sequence computed
         self.history = History()  # of the cached positions
         self.script: History | None = None  # how its prompt was computed before, if it is to be so again
@@ -139,7 +140,7 @@ class Sequence:
     @property
     def prefilling(self) -> bool:
         """Whether it needs a pass of its own before it can take steps."""
-        return self.pending > 1 or self.logits is not None or self.script is not None
+        return self.cached < self.prefill_end or self.script is not None
 
     @property
     def paused(self) -> bool:
@@ -149,7 +150,7 @@ class Sequence:
     def accept(self, ids: list[int], logprobs: list[float]) -> None:
         """Take a row of what `ops.sample` gave."""
         token, count = ids[0], self.options.logprobs
-        self.sound = len(self.ids)
+        self.verified = len(self.ids)
         self.ids.append(token)
         ended, offset = token in self._ends, self._text.decoded
         text = "" if ended else self._text.push(token)
@@ -164,7 +165,7 @@ class Sequence:
 
     def recover(self) -> None:
         """Forget its pages, and undo or complete an `accept` that was interrupted."""
-        self.pages, self.cached, self.sound = [], 0, 0
+        self.pages, self.cached, self.verified = [], 0, 0
         self.window_pages, self.window_start = [], 0
         given = self.prompt_tokens + len(self.tokens)
         if len(self.ids) > given:

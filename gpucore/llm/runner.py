@@ -24,14 +24,14 @@ PIECE_SECONDS = 0.1  # the longest that other work should wait for a pass over p
 _LONGEST_WHOLE = 1.5  # pieces; a recording cannot pause, but saves a twentieth of so short a pass on a CPU
 
 
-class Flight(NamedTuple):
+class QueuedPass(NamedTuple):
     """A pass that has been queued."""
 
     sampled: list[Sequence | None]  # by row; None where a prompt goes on
     results: Array
     done: Event
 
-    def land(self) -> tuple[list[list[int]], list[list[float]]]:
+    def wait(self) -> tuple[list[list[int]], list[list[float]]]:
         """Wait for its ids and log-probabilities."""
         self.done.synchronize()
         return self.results[0].tolist(), self.results[1].view(np.float32).tolist()
@@ -52,11 +52,11 @@ class Runner:
             device.empty((most, architecture.vocabulary), name="logits"),
             device.zeros((most, -(-architecture.vocabulary // 32)), dtypes.uint32, "seen tokens"),
         )
-        # Steps land in two places by turns, so that the host can read one while the device fills the other.
+        # Results go to two places by turns, so that the host can read one while the device fills the other.
         size = 2 * most * (1 + MAX_ALTERNATIVES)
-        mapped = [landing for _ in range(2) if (landing := device.mapped(size, np.int32))]
+        mapped = [buffer for _ in range(2) if (buffer := device.mapped(size, np.int32))]
         staged = device.empty(size, np.int32, "sampled tokens")
-        self._landings = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
+        self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
         self._promise = device.pool.promise(plan.scratch)
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
@@ -64,17 +64,17 @@ class Runner:
 
     # These three do a piece of their work at a time, and yield None after each but the last.
 
-    def prompt(self, sequences: list[Sequence], counts: list[int]) -> Iterator[Flight | None]:
+    def prompt(self, sequences: list[Sequence], counts: list[int]) -> Iterator[QueuedPass | None]:
         """Run the next `counts` tokens of each sequence. Those that reach their end sample."""
         return self._in_pieces(self._shape(sequences, counts, prompt=True), sequences, counts)
 
-    def repeat(self, sequence: Sequence, script: History) -> Iterator[Flight | None]:
+    def repeat(self, sequence: Sequence, script: History) -> Iterator[QueuedPass | None]:
         """Run its next tokens in a pass of the shape that they once had."""
         (_, shape), *later = script.within(sequence.cached, len(sequence.ids))
         alike = later[0].start - sequence.cached if later else sequence.pending
         return self._in_pieces(shape, [sequence], [min(alike, shape.tokens if shape.prompt else 1)])
 
-    def score(self, sequence: Sequence, out: Array) -> Iterator[Flight | None]:
+    def score(self, sequence: Sequence, out: Array) -> Iterator[QueuedPass | None]:
         """Run as many more of its tokens as `out` has rows, and put their logits there."""
         workspace, rows = self.workspace, len(self.workspace.logits)
         each = Pass(workspace, self._shape([sequence], [len(out)], prompt=True))
@@ -82,10 +82,9 @@ class Runner:
         yield from self._layers_in_pieces(each)
         for start in range(0, len(out), rows):
             yield None
-            some = each.queue_layers(0)[start : min(start + rows, len(out))]
-            workspace.model.logits(some, workspace.logits[: len(some)]).numpy(out[start : start + rows])
+            each.queue_logits(slice(start, min(start + rows, len(out)))).numpy(out[start : start + rows])
         sequence.cached += len(out)
-        yield Flight([], out, self.device.event())
+        yield QueuedPass([], out, self.device.event())
 
     def can_go_on(self, sequences: list[Sequence]) -> bool:
         """Whether a step for them needs nothing that the one before has yet to tell the host."""
@@ -93,7 +92,7 @@ class Runner:
             return False
         return max(sequence.cached for sequence in sequences) < self._stepping[1].shape.pages * PAGE
 
-    def step(self, sequences: list[Sequence]) -> Flight:
+    def step(self, sequences: list[Sequence]) -> QueuedPass:
         """Queue one token of each sequence."""
         counts = [1] * len(sequences)
         if self._stepping and self.can_go_on(sequences):
@@ -115,7 +114,7 @@ class Runner:
         """The next step takes its inputs from the host."""
         self._stepping = None
 
-    def _in_pieces(self, shape: PassShape, sequences: list[Sequence], counts: list[int]) -> Iterator[Flight | None]:
+    def _in_pieces(self, shape: PassShape, sequences: list[Sequence], counts: list[int]) -> Iterator[QueuedPass | None]:
         """A pass that was quick last time is replayed whole. Any other pauses between layers, which changes no bit."""
         sampled = [s if count == s.pending else None for s, count in zip(sequences, counts, strict=True)]
         if any(sampled) or not shape.prompt:
@@ -131,11 +130,11 @@ class Runner:
         if not shape.prompt or shape.tokens <= _LARGEST_RECORDED:
             self._keep(each)
         recording = each is known and not each.recordings
-        flight = self._queue(each, each is known, sequences, counts, sampled)
-        flight.done.synchronize()
+        result = self._queue(each, each is known, sequences, counts, sampled)
+        result.done.synchronize()
         if not recording:
             each.seconds = seconds + time.perf_counter() - started
-        yield flight
+        yield result
 
     def _layers_in_pieces(self, each: Pass) -> Generator[None, None, float]:
         """Queue a pass's layers, with a pause before any that would overrun the piece. Returns the time taken."""
@@ -161,9 +160,9 @@ class Runner:
 
     def _queue(
         self, each: Pass, record: bool, sequences: list[Sequence], counts: list[int], sampled: list[Sequence | None]
-    ) -> Flight:
+    ) -> QueuedPass:
         self._turn = 0 if each.shape.prompt else 1 - self._turn
-        host, tensor = self._landings[self._turn]
+        host, tensor = self._result_buffers[self._turn]
         recordings = each.recordings
         each.run(tensor, record)
         if each.recordings > recordings:
@@ -173,7 +172,7 @@ class Runner:
             tensor.buffer.read(out=results, wait=False)
         for sequence, count in zip(sequences, counts, strict=True):
             sequence.cached += count
-        return Flight(sampled, results, self.device.event())
+        return QueuedPass(sampled, results, self.device.event())
 
     def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
         tokens, rows = sum(counts), len(sequences)

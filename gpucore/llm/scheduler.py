@@ -11,7 +11,7 @@ from gpucore.llm.pages import Pages, Scripts
 from gpucore.llm.prefill import Prefills
 from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
-from gpucore.llm.runner import Flight, Runner
+from gpucore.llm.runner import QueuedPass, Runner
 from gpucore.ops import PAGE
 
 _SEEDED_PASS = 512  # tokens, on a GPU; a CPU is as fast on one page at a time
@@ -28,7 +28,7 @@ class Scheduler:
         self.runner, self.plan = runner, runner.plan
         self.queue = Queue()
         self._scripts = Scripts()
-        self._flight: Flight | None = None
+        self._in_flight: QueuedPass | None = None
         self._cut_short: bool = False  # true while it works, and so afterwards if that was interrupted
         self._start()
 
@@ -41,13 +41,13 @@ class Scheduler:
         if self._cut_short:
             self._restart()
         self._cut_short = True
-        flight, self._flight = self._flight, None
-        if flight is None:
+        queued, self._in_flight = self._in_flight, None
+        if queued is None:
             self._launch()
         else:
             if self._can_step_early():
-                self._flight = self.runner.step(self.running)
-            self._land(flight)
+                self._in_flight = self.runner.step(self.running)
+            self._take_tokens(queued)
         self._cut_short = False
 
     def fail(self, error: Exception) -> None:
@@ -70,7 +70,7 @@ class Scheduler:
             sequence.recover()
             self.queue.note(sequence)
         self._start()
-        self._flight, self._cut_short = None, False
+        self._in_flight, self._cut_short = None, False
 
     def _launch(self) -> None:
         if self.queue.changed or not self.running:
@@ -88,22 +88,22 @@ class Scheduler:
         if not steps:
             return
         if self.runner.asynchronous:
-            self._flight = self.runner.step(steps)
+            self._in_flight = self.runner.step(steps)
         else:
-            self._land(self.runner.step(steps))
+            self._take_tokens(self.runner.step(steps))
 
     def _prefill(self, prompts: list[Sequence]) -> None:
         started = time.perf_counter()
-        first, flight = self._prefills.run_piece(prompts, self.plan.pass_tokens)
+        first, queued = self._prefills.run_piece(prompts, self.plan.pass_tokens)
         # Pieces are cut by the clock. One caller's steps ignore them, so that its batches, and its texts, repeat.
         callers = {sequence.caller for sequence in self.running}
-        self._steps_turn = len(callers) > 1 or flight is not None
+        self._steps_turn = len(callers) > 1 or queued is not None
         if first.caller is not None and callers - {first.caller, None}:
             self._steps_until = started + (1 + _DECODE_SHARE) * (time.perf_counter() - started)
-        if flight and first.logits is not None:
+        if queued and first.logits is not None:
             self._check_scores(first, first.logits)
-        elif flight:
-            self._land(flight)
+        elif queued:
+            self._take_tokens(queued)
 
     def _can_step_early(self) -> bool:
         running = self.running
@@ -111,9 +111,9 @@ class Scheduler:
             return False
         return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow()
 
-    def _land(self, flight: Flight) -> None:
+    def _take_tokens(self, queued: QueuedPass) -> None:
         published = False
-        for sequence, ids, logprobs in zip(flight.sampled, *flight.land(), strict=False):
+        for sequence, ids, logprobs in zip(queued.sampled, *queued.wait(), strict=False):
             if sequence is None or sequence.finish_reason:
                 continue
             if ids[0] < 0:
