@@ -1,6 +1,6 @@
 """More than one device or machine, on Ray. It needs the `ray` extra."""
 
-from gpucore.formats.files import require
+from gpucore.formats.extras import require
 
 for _module in ("ray", "pyarrow"):
     require(_module, "ray")

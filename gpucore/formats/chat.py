@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
 from gpucore.core.locking import postponing_forks
 from gpucore.formats.encoder import check_text
-from gpucore.formats.files import require
+from gpucore.formats.extras import require
 from gpucore.formats.vocabulary import Finder
 
 Message: TypeAlias = Mapping[str, Any]

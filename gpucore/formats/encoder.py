@@ -11,7 +11,8 @@ import numpy as np
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
-from gpucore.formats.files import map_file, require
+from gpucore.formats.extras import require
+from gpucore.formats.files import map_file
 
 
 def check_text(text: object, what: str = "the text") -> str:

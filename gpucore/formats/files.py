@@ -1,7 +1,5 @@
 """Finding and opening model files, on disk or on the Hugging Face hub, and naming what is wrong with them."""
 
-import contextlib
-import importlib
 import json
 import mmap
 import os
@@ -9,33 +7,21 @@ import re
 import sys
 import weakref
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import FeatureNotSupported, FileFormat
+from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
-from gpucore.core.locking import postponing_forks
+from gpucore.formats.hub import Snapshot
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
+_FILE_SUFFIXES = ".gguf", ".safetensors", ".json"  # "models/x.gguf" is a mistyped path, not a repository
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def require(module: str, extra: str = "models") -> ModuleType:
-    """Import a library of one of our extras, or say how to get it."""
-    try:
-        with postponing_forks():
-            return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise FeatureNotSupported(
-            f"this needs the package {error.name}, which comes with gpucore's `{extra}` extra; "
-            f"in gpucore's source folder, run: pip install '.[{extra}]'"
-        ) from error
 
 
 @attrs.frozen
@@ -46,20 +32,25 @@ class Folder:
     """
 
     location: Path | str  # a str is a repository, "owner/name"
-    _snapshot: "_Snapshot | None" = attrs.field(init=False, eq=False, repr=False)
+    revision: str | None = None  # a repository's branch, tag or commit
+    snapshot: Snapshot | None = attrs.field(init=False, eq=False, repr=False)
 
-    @_snapshot.default
-    def _unopened(self) -> "_Snapshot | None":
-        return _Snapshot(self.location) if isinstance(self.location, str) else None
+    @snapshot.default
+    def _unopened(self) -> Snapshot | None:
+        if isinstance(self.location, str):
+            return Snapshot(self.location, self.revision)
+        if self.revision is not None:
+            raise InvalidArgument(f"revision is for hub names, but this model is on disk, in {self.location}")
+        return None
 
     @classmethod
-    def of(cls, name: PathLike) -> Self:
+    def of(cls, name: PathLike, revision: str | None = None) -> Self:
         """The directory `name`; failing that, if it is a string like "owner/name", that repository."""
         path = as_path(name)
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some bad names)
-            return cls(path)
+            return cls(path, revision)
         if isinstance(name, str) and re.fullmatch(_REPO, name) and not os.path.lexists(path):
-            return cls(name)
+            return cls(name, revision)
         raise FileFormat(f'{name} is neither a folder nor a hub name such as "owner/model"')
 
     def find(self, name: str, *, rare: bool = False) -> Path | None:
@@ -69,8 +60,8 @@ class Folder:
         """
         if Path(name).anchor or ".." in Path(name).parts:
             raise FileFormat(f"{self} names the file {name!r}, which lies outside it")
-        if self._snapshot:
-            return self._snapshot.find(name, rare)
+        if self.snapshot:
+            return self.snapshot.find(name, rare)
         path = Path(self.location, name)
         return path if os.path.lexists(path) else None
 
@@ -81,16 +72,25 @@ class Folder:
         raise FileFormat(f"{name} is missing from {self}")
 
     def __str__(self) -> str:
-        return f"the hub repository {self.location}" if isinstance(self.location, str) else str(self.location)
+        if not self.snapshot:
+            return str(self.location)
+        return f"the hub repository {self.location}" + (f" at {self.revision}" if self.revision else "")
 
 
-def locate(name: PathLike) -> tuple[Folder, str]:
+def names_folder(name: PathLike) -> bool:
+    """Whether `name` is a directory or a whole repository, rather than one file."""
+    if os.path.lexists(path := as_path(name)):
+        return path.is_dir()
+    return isinstance(name, str) and bool(re.fullmatch(_REPO, name)) and not name.endswith(_FILE_SUFFIXES)
+
+
+def locate(name: PathLike, revision: str | None = None) -> tuple[Folder, str]:
     """The folder and file name in a path, or in a hub name, "owner/repository:file". A file on disk wins."""
     path = as_path(name)
     if os.path.lexists(path):
-        return Folder(path.parent), path.name
+        return Folder(path.parent, revision), path.name
     if isinstance(name, str) and (hub := re.fullmatch(f"({_REPO}):(.+)", name)):
-        return Folder(hub[1]), hub[2]
+        return Folder(hub[1], revision), hub[2]
     raise FileFormat(f'{name} does not exist; give the path of a file, or a hub name such as "owner/repository:file"')
 
 
@@ -148,99 +148,3 @@ def read_json(path: Path) -> Any:
         raise
     except (ValueError, RecursionError) as error:
         raise FileFormat(f"{path} is not valid JSON: {error}") from error
-
-
-class _Snapshot:
-    """One commit of a hub repository: the cached one if that has the first file asked for, else the newest."""
-
-    def __init__(self, repo: str) -> None:
-        self._repo, self._commit = repo, ""
-        self._witness = ""  # a file that the commit has, until the hub has shown that it still serves that commit
-        self._unreachable = False
-
-    @property
-    def _cache(self) -> Path:
-        # The cache's layout is documented. Looking there ourselves saves importing an HTTP client at every start.
-        return Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{self._repo.replace('/', '--')}")
-
-    def find(self, name: str, rare: bool) -> Path | None:
-        if commit := self._commit or self._cached_main():
-            if (path := self._cache / "snapshots" / commit / name).is_file():
-                if not self._commit:
-                    self._commit, self._witness = commit, name
-                return path
-            if (self._cache / ".no_exist" / commit / name).is_file():
-                self._commit = commit
-                return None
-        if rare and self._unreachable:
-            return None
-        try:
-            return self._fetch(name, rare)
-        except FileFormat:
-            if not (rare and self._witness):
-                raise
-            self._unreachable = True
-            return None
-
-    def _cached_main(self) -> str:
-        main = self._cache / "refs" / "main"
-        return main.read_text().strip() if main.is_file() else ""
-
-    def _fetch(self, name: str, rare: bool) -> Path | None:
-        hub = require("huggingface_hub")
-        try:
-            if rare:
-                self._ask(name)
-            path = Path(hub.hf_hub_download(self._repo, name, revision=self._commit or None))
-        except Exception as error:  # the HTTP client, and so its errors, differ between versions of the library
-            self._check_absent(name, error)
-            return None
-        commit = path.parents[len(Path(name).parts) - 1].name
-        if self._commit not in ("", commit):
-            raise self._outdated()
-        self._commit, self._witness = commit, ""
-        return path
-
-    def _ask(self, name: str) -> None:
-        """Raise unless the hub has the file. Unlike a download, this fails at once without a network."""
-        hub = require("huggingface_hub")
-        hub.get_hf_file_metadata(hub.hf_hub_url(self._repo, name, revision=self._commit or None))
-
-    def _check_absent(self, name: str, error: Exception) -> None:
-        """Raise, unless the failure to fetch a file means that there is none."""
-        errors = require("huggingface_hub.errors")
-        # A mirror's plain 404 comes wrapped as a failure to connect.
-        reply = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = getattr(getattr(reply, "response", None), "status_code", None)
-        if isinstance(reply, errors.RevisionNotFoundError) and self._commit:
-            raise self._outdated() from error
-        if status == 404 and not isinstance(reply, errors.RepositoryNotFoundError):
-            self._note_absent(name)
-            return
-        commit = self._commit or self._cached_main()
-        # Nothing but a download of the whole repository fetches .gitattributes.
-        whole = commit and (self._cache / "snapshots" / commit / ".gitattributes").is_file()
-        if whole and isinstance(error, errors.LocalEntryNotFoundError):
-            self._commit, self._unreachable = commit, True
-            return
-        failed = f"{self._repo} is not on disk, and fetching its {name} from the hub failed"
-        raise FileFormat(f"{failed}: {error}") from error
-
-    def _note_absent(self, name: str) -> None:
-        """The library does this for the hub itself, but not for a mirror."""
-        if self._witness:  # a mirror answers 404 too for a commit that it no longer has
-            try:
-                self._ask(self._witness)
-            except Exception as error:
-                raise self._outdated() from error
-            self._witness = ""
-        if commit := self._commit or self._cached_main():
-            with contextlib.suppress(OSError):
-                (note := self._cache / ".no_exist" / commit / name).parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
-
-    def _outdated(self) -> FileFormat:
-        return FileFormat(
-            f"only part of {self._repo} is in the cache, from commit {self._commit}, which the hub no longer serves; "
-            f"delete {self._cache} to fetch the newest"
-        )

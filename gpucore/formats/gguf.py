@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,13 +15,14 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.core.quants import dequantize
-from gpucore.formats.files import MappedFile, PathLike, check_size, locate, map_file, require
+from gpucore.formats import gguf_names
+from gpucore.formats.extras import require
+from gpucore.formats.files import MappedFile, PathLike, check_size, locate, map_file
 
 T = TypeVar("T")
 
 MAX_HEADER_BYTES = 128 << 20  # a vocabulary of 262,144 tokens with its merges takes 16 MiB
 
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _REQUIRED: Any = object()
@@ -86,15 +86,15 @@ class GGUF:
     tensors: Mapping[str, GGUFTensor] = attrs.field(repr=False)  # in the files' order
 
     @classmethod
-    def open(cls, source: PathLike) -> Self:
-        """Read the header of a path or an "owner/repository:file" hub name. Any part names a whole split model."""
-        folder, name = locate(source)
-        if split := _SPLIT_NAME.fullmatch(name):
-            stem, count, suffix = split.groups()
-            names = [f"{stem}-{index:05}-of-{count}{suffix}" for index in range(1, int(count) + 1)] or [name]
-        else:
-            names = [name]
-        parts = [cls(path, *_Header(path).read()) for path in map(folder.file, names)]
+    def open(cls, source: PathLike, revision: str | None = None) -> Self:
+        """Read the header of a path, or of a hub name: "owner/repository:file" or "owner/repository:Q4_K_M".
+
+        Any part names a whole split model.
+        """
+        folder, name = locate(source, revision)
+        if folder.snapshot and name.replace("-", "_").isidentifier():
+            name = gguf_names.choose(folder.snapshot, name, str(folder))
+        parts = [cls(path, *_Header(path).read()) for path in map(folder.file, gguf_names.parts(name))]
 
         tensors: dict[str, GGUFTensor] = {}
         for index, part in enumerate(parts):

@@ -11,7 +11,7 @@ from gpucore.core.errors import Error, FileFormat
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.core.units import format_size
-from gpucore.formats.files import Folder, PathLike, locate, read_json
+from gpucore.formats.files import Folder, PathLike, locate, names_folder, read_json
 from gpucore.formats.safetensors import Entry, Safetensors
 from gpucore.registry import resolve
 
@@ -37,20 +37,20 @@ class Weights(dict[str, Tensor], Sealed):
         return f"<Weights: {len(self)} tensors, {format_size(self.nbytes)}, loaded in {self.seconds:.3g} s>"
 
 
-def load_weights(path: PathLike, device: Device | str | None = None, *, names: Iterable[str] | None = None) -> Weights:
+def load_weights(
+    path: PathLike,
+    device: Device | str | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    revision: str | None = None,
+) -> Weights:
     """Put a model's tensors, or those in `names`, on a device: all of them, or after any failure none.
 
     `path` is a safetensors file, the index of a sharded one, a model's folder, or a hub name ("owner/model" or
-    "owner/model:file").
+    "owner/model:file"). `revision` is a branch, tag or commit on the hub.
     """
     started = time.perf_counter()
-    try:
-        folder = Folder.of(path)
-    except FileFormat:
-        entries = _entries_of(*locate(path))
-    else:
-        is_file = isinstance(folder.location, str) and folder.location.endswith((".safetensors", ".json"))
-        entries = _entries_of(*locate(path)) if is_file else find_weights(folder)
+    entries = find_weights(Folder.of(path, revision)) if names_folder(path) else _entries_of(*locate(path, revision))
     wanted = list(entries if names is None else [names] if isinstance(names, str) else dict.fromkeys(names))
     if missing := [name for name in wanted if name not in entries]:
         raise FileFormat(f"{path} has no tensor {', '.join(missing)}")

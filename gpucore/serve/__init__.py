@@ -1,6 +1,6 @@
 """An HTTP worker with OpenAI's API, for programs in any language. It needs the `serve` extra."""
 
-from gpucore.formats.files import require
+from gpucore.formats.extras import require
 
 for _module in ("starlette", "uvicorn", "orjson", "prometheus_client", "pydantic"):
     require(_module, "serve")

@@ -7,7 +7,8 @@ import threading
 import pytest
 
 from gpucore.core.errors import FeatureNotSupported, FileFormat, InvalidArgument
-from gpucore.formats.files import Folder, check_size, locate, map_file, read_json, require
+from gpucore.formats.extras import require
+from gpucore.formats.files import Folder, check_size, locate, map_file, read_json
 
 COMMIT = "1" * 40
 
@@ -48,7 +49,7 @@ def hub(tmp_path):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | settings
 
         def run(code):
-            command = [sys.executable, "-c", f"import sys; from gpucore.formats.files import *; {code}"]
+            command = [sys.executable, "-c", f"import os, sys; from gpucore.formats.files import *; {code}"]
             result = subprocess.run(command, env=environment, capture_output=True, text=True)
             return result.stdout.strip() or result.stderr.splitlines()[-1]
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpucore.core.dtypes import Array
 from gpucore.formats.data.source import Source, reading
 from gpucore.formats.data.table import SAMPLE, Table
-from gpucore.formats.files import require
+from gpucore.formats.extras import require
 
 _BATCH = 4096  # rows
 _BUFFER = 1 << 20  # bytes of a column that are read at a time, in place of a whole row group's

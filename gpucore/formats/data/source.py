@@ -21,7 +21,8 @@ import attrs
 
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
 from gpucore.core.files import as_path
-from gpucore.formats.files import PathLike, require
+from gpucore.formats.extras import require
+from gpucore.formats.files import PathLike
 
 STANDARD_INPUT = "-"
 PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zip")

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
-from gpucore.formats.files import require
+from gpucore.formats.extras import require
 
 Append: TypeAlias = Callable[[Array], object]  # takes contiguous float32 rows
 Writer: TypeAlias = Callable[[BinaryIO, int], contextlib.AbstractContextManager[Append]]  # takes the rows' width
