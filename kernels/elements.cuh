@@ -19,9 +19,7 @@ ELEMENT(uint64_t)
 ELEMENT(float)
 NARROW_ELEMENT(half)
 NARROW_ELEMENT(bf16)
-#if !defined(__OPENCL_VERSION__) || defined(cl_khr_fp64)
 ELEMENT(double)
-#endif
 
 // A block of 256 threads takes 1,024 of the n elements, so that each thread has four loads in flight.
 #define FOR_FOUR(k, i, n)                                                                                              \

@@ -8,33 +8,7 @@ enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q
 
 typedef GLOBAL const uint8_t* Bytes;
 
-// A Run is 16 floats, and a Sum gathers products of them. Where threads are scalar, these are loops.
-#if defined(__OPENCL_VERSION__) && !defined(HAS_PTX)
-
-typedef float16 Run;
-typedef float8 Sum;
-
-DEVICE uint4 sixteen_bytes(Bytes p) { return as_uint4(vload16(0, p)); }
-DEVICE Run run_from(const float* values) { return vload16(0, values); }
-DEVICE void spill(Run run, float* values) { vstore16(run, 0, values); }
-DEVICE Run run_of_floats(Bytes p) { return vload16(0, (GLOBAL const float*)p); }
-DEVICE Run run_of_halves(Bytes p) { return vload_half16(0, (GLOBAL const half*)p); }
-DEVICE Run run_of_bfloats(Bytes p) { return as_float16(convert_uint16(vload16(0, (GLOBAL const ushort*)p)) << 16); }
-DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
-    return convert_float16(as_uchar16(codes)) * scale - offset;
-}
-DEVICE Run no_run() { return 0; }
-DEVICE Run times(Run a, Run b) { return a * b; }
-DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) { return a * a_weight + b * b_weight; }
-DEVICE Sum no_sum() { return 0; }
-DEVICE Sum add_products(Sum sum, Run a, Run b) { return a.hi * b.hi + (a.lo * b.lo + sum); }
-DEVICE float total_of(Sum sum) {
-    float4 four = sum.lo + sum.hi;
-    return (four.x + four.y) + (four.z + four.w);
-}
-
-#else
-
+// A Run is 16 floats, and a Sum gathers products of them.
 typedef struct {
     float at[RUN];
 } Run;
@@ -45,12 +19,15 @@ typedef float Sum;
     _Pragma("unroll") for (int i = 0; i < RUN; i++) run.at[i] = value;                                                 \
     return run
 
+DEVICE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+#ifdef HAS_PTX
+
 DEVICE uint permute(uint low, uint high, uint nibbles) {
     uint bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
     return bytes;
 }
-DEVICE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
 // From an even address, by aligned loads that each hold some of the bytes.
 DEVICE uint4 sixteen_bytes(Bytes p) {
@@ -60,11 +37,6 @@ DEVICE uint4 sixteen_bytes(Bytes p) {
     uint a = shift & 4 ? low.y : low.x, b = shift & 4 ? middle.x : low.y, c = shift & 4 ? middle.y : middle.x;
     uint d = shift & 4 ? high.x : middle.y, e = shift & 4 ? high.y : high.x;
     return make_uint4(permute(a, b, pick), permute(b, c, pick), permute(c, d, pick), permute(d, e, pick));
-}
-DEVICE Run run_from(const float* values) { RUN_WHERE_EACH_IS(values[i]); }
-DEVICE void spill(Run run, float* values) {
-#pragma unroll
-    for (int i = 0; i < RUN; i++) values[i] = run.at[i];
 }
 // Left to itself, the compiler splits some of these loads into words.
 DEVICE void load_words(Bytes p, uint* words, int count) {
@@ -103,6 +75,25 @@ DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
         return fmaf(__uint_as_float(permute(codes, 0x43000000, 0x7044 | i << 8)), scale, -128 * scale - offset);
     return fmaf(__uint_as_float(permute(codes, 0x47000000, 0x7404 | i << 4)) - 32768, scale, -offset);
 }
+
+#else
+
+DEVICE uint word_at(Bytes p) { return *(GLOBAL const ushort*)p | (uint) * (GLOBAL const ushort*)(p + 2) << 16; }
+DEVICE uint4 sixteen_bytes(Bytes p) { return make_uint4(word_at(p), word_at(p + 4), word_at(p + 8), word_at(p + 12)); }
+DEVICE Run run_of_floats(Bytes p) { RUN_WHERE_EACH_IS(((GLOBAL const float*)p)[i]); }
+DEVICE Run run_of_halves(Bytes p) { RUN_WHERE_EACH_IS(load((GLOBAL const half*)p, i)); }
+DEVICE Run run_of_bfloats(Bytes p) { RUN_WHERE_EACH_IS(load((GLOBAL const bf16*)p, i)); }
+DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
+    return (codes >> 8 * i & 255) * scale - offset;
+}
+
+#endif
+
+DEVICE Run run_from(const float* values) { RUN_WHERE_EACH_IS(values[i]); }
+DEVICE void spill(Run run, float* values) {
+#pragma unroll
+    for (int i = 0; i < RUN; i++) values[i] = run.at[i];
+}
 DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
     RUN_WHERE_EACH_IS(level(word_of(codes, i / 4), i % 4, bits, scale, offset));
 }
@@ -118,8 +109,6 @@ DEVICE Sum add_products(Sum sum, Run a, Run b) {
     return sum;
 }
 DEVICE float total_of(Sum sum) { return sum; }
-
-#endif
 
 DEVICE int block_bytes(int format) {
     switch (format) {

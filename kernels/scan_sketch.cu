@@ -7,14 +7,7 @@
 #define ROWS 4
 
 DEVICE int dot16(int4 a, int4 b, int sum) {
-#if defined(__OPENCL_VERSION__) && !defined(HAS_PTX) // no instruction does it, but vectors come close
-    short16 products = convert_short16(as_char16(a)) * convert_short16(as_char16(b));
-    int8 pairs = convert_int8(products.lo + products.hi); // codes stop at 127, so two products fit
-    int4 fours = pairs.lo + pairs.hi;
-    return sum + fours.x + fours.y + fours.z + fours.w;
-#else
     return dot4(a.x, b.x, dot4(a.y, b.y, dot4(a.z, b.z, dot4(a.w, b.w, sum))));
-#endif
 }
 
 KERNEL void scan_sketch(GLOBAL const int4* RESTRICT codes, GLOBAL const uint2* RESTRICT terms,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpucore.compiler.bundle import INTERFACE
 from gpucore.compiler.program import Program
 from gpucore.compiler.source import Source, c_constants
 from gpucore.core.errors import FileFormat
@@ -26,7 +27,9 @@ def programs_in(
         return
     try:
         for record in map(json.loads, filter(bytes.strip, path.read_bytes().splitlines())):
-            yield Program(Source(**record["source"]), record["constants"], tuple(record["options"]))
+            yield Program(
+                Source(**record["source"]), record["constants"], tuple(record["options"]), record.get("instance", "")
+            )
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise FileFormat(f"cannot read {path} as a GPUCORE_KERNEL_LOG: {error}") from error
 
@@ -66,4 +69,6 @@ def build(
         for name, binary in zip(jobs, threads.map(lambda job: Program.build(*job), jobs.values()), strict=True):
             binaries[name] = binary
             advance(1)
+    for program, _ in jobs.values():  # so that a program served from the bundle is not parsed either
+        binaries[program.interface_key, INTERFACE] = program.interface().encode()
     return binaries

@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
+import gpucore_kernels
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import DRAFT, as_path, replacing
+from gpucore.core.locking import postponing_forks
 from gpucore.core.units import parse_size
 
 DEFAULT_SIZE = "512MiB"
@@ -19,7 +22,8 @@ def cache_dir() -> Path:
     """Where gpucore keeps what it can rebuild."""
     if chosen := os.environ.get("GPUCORE_CACHE_DIR"):
         return as_path(chosen)
-    import platformdirs
+    with postponing_forks():
+        import platformdirs
 
     return platformdirs.user_cache_path("gpucore")
 
@@ -28,9 +32,18 @@ def fingerprint(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
+@cache
+def own_version() -> str:
+    """Changes with the front end, the printers and the library, which shape binaries as much as a compiler does."""
+    kernels = Path(gpucore_kernels.__file__).parent
+    files = [*Path(__file__).parent.rglob("*.py"), *(kernels / "library").rglob("*.cuh"), kernels / "common.cuh"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+
+
 def note_miss(what: str, target: str) -> None:
     """Log that `what` is about to be compiled, and on a terminal explain the wait, once."""
-    import logging
+    with postponing_forks():
+        import logging
 
     global _explained
     logger = logging.getLogger("gpucore")
@@ -41,6 +54,7 @@ def note_miss(what: str, target: str) -> None:
 
 
 def fetch(key: str) -> bytes | None:
+    _limit()  # a bad one is refused now, and not at some later miss
     path = cache_dir() / "kernels" / key
     try:
         entry = path.read_bytes()
@@ -57,15 +71,19 @@ def fetch(key: str) -> bytes | None:
 def store(key: str, binary: bytes) -> None:
     """Keep `binary` if the disk allows: a cache that cannot be written only costs time."""
     folder = cache_dir() / "kernels"
-    try:
-        limit = parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"GPUCORE_CACHE_SIZE: {error.message}") from None
+    limit = _limit()
     with contextlib.suppress(OSError, FileFormat):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(folder / key) as file:
             file.write(_checksum(key, binary) + binary)
         _prune(folder, limit)
+
+
+def _limit() -> int:
+    try:
+        return parse_size(os.environ.get("GPUCORE_CACHE_SIZE") or DEFAULT_SIZE)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"GPUCORE_CACHE_SIZE: {error.message}") from None
 
 
 def _checksum(key: str, binary: bytes) -> bytes:

@@ -1,21 +1,25 @@
 """A kernel, and its checked launch."""
 
 import os
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import attrs
+import numpy as np
 
+from gpucore.compiler import checking, faults
+from gpucore.compiler.arguments import UNFIT, Accepted, packer
 from gpucore.compiler.geometry import Extent, plan
+from gpucore.compiler.native import kernel_names
 from gpucore.compiler.program import Program
-from gpucore.compiler.signature import kernel_names, packer, parameters_of
 from gpucore.compiler.source import Folders, Source, c_constants
-from gpucore.core import dtypes, tracing
+from gpucore.core import tracing
 from gpucore.core.device import Device
-from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer
+from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer, LaunchFailed
 from gpucore.core.locking import cached_property, postponing_forks
 from gpucore.core.pool import Lease
+from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
 from gpucore.registry import resolve
@@ -23,15 +27,31 @@ from gpucore.registry import resolve
 if TYPE_CHECKING:
     from gpucore.compiler.tuning import Blocks, Tuned, Varying
 
-_Loaded: TypeAlias = tuple[Launcher, dict[Any, Geometry | tuple[()]]]
+_FLOATS = (float, np.floating)
 _MAX_GEOMETRIES = 256
+_MAX_VARIANTS = 64  # that `specialize` keeps alive
 
 
-class Kernel:
+class _Loaded(NamedTuple):
+    launcher: Launcher
+    geometries: dict[Any, Geometry | tuple[()]]
+
+
+class _Layout(NamedTuple):
+    """What each launch needs of the signature."""
+
+    length: int
+    pointers: list[tuple[int, Accepted, int]]  # each one's position, its element types, and the bits that misalign it
+    pack: Callable[..., bytes]
+    reports: bool  # it has an assert, or is checked
+
+
+class Kernel(Sealed):
     """A function that runs on a device, compiled for each one at its first launch there.
 
     `name` picks one of several in the source. `constants` become macros; `options` go to the compiler.
     With `overlap`, it may start before the kernel ahead ends, and must call `await_previous_kernel()`.
+    With `checked`, a launch waits for the kernel, and raises LaunchFailed if it indexed out of bounds.
     """
 
     def __init__(
@@ -43,26 +63,22 @@ class Kernel:
         include_dirs: Folders = (),
         options: str | Sequence[str] = (),
         overlap: bool = False,
+        checked: bool | None = None,
     ) -> None:
         if not isinstance(source, str | Source):
             raise InvalidArgument(f"a kernel is made from source text, not {type(source).__name__}; try from_file")
         if isinstance(source, str):
             source = Source.from_string(source, include_dirs)
-        if name is None:
-            names = kernel_names(source.text)
-            if not names:
-                raise CompileFailed(
-                    f"{source.label} has no kernel written out as `KERNEL void name(...) {{...}}`; "
-                    "one that a macro makes is not seen, and a path goes to Kernel.from_file"
-                )
-            if len(names) > 1:
-                raise InvalidArgument(f"{source.label} has the kernels {', '.join(names)}; choose one with name=")
-            name = names[0]
-        self.name, self.overlap = name, overlap
         options = options.split() if isinstance(options, str) else options
-        self.program = Program(source, c_constants(constants or {}), tuple(options))
+        instance = name if isinstance(name, str) and "<" in name else ""
+        self.program = Program(source, c_constants(constants or {}), tuple(options), instance)
+        self.name = _only_kernel(self.program) if name is None else name
+        self.overlap, self._asked_checked = overlap, checked
+        self._checks_if_it_can = checked is None and checking.wanted_everywhere()
         self._loaded: dict[Device, _Loaded] = {}
+        self._guarded: dict[tuple[Device, bool], tuple[_Loaded, Callable[..., bytes], faults.Reporting]] = {}
         self._specialized: dict[tuple[Any, ...], Kernel] = {}
+        self._layout: _Layout | None = None
 
     @classmethod
     def from_file(
@@ -71,33 +87,64 @@ class Kernel:
         return cls(Source.from_file(path, include_dirs), name, **settings)
 
     def specialize(self, **constants: Any) -> "Kernel":
-        """This kernel with more constants, or other values for them. Each variant is made once."""
-        key = (*constants.items(), *map(type, constants.values()))
-        if (kernel := self._specialized.get(key)) is None:
-            source, inherited, options = attrs.astuple(self.program, recurse=False)
-            kernel = Kernel(source, self.name, constants=inherited | constants, options=options, overlap=self.overlap)
-            self._specialized[key] = kernel
+        """This kernel with more constants, or other values for them. The latest variants are kept, and made once."""
+        values = constants.values()
+        # 1 equals 1.0 and True, and 0.0 equals -0.0.
+        key = (*constants.items(), *[repr(each) if isinstance(each, _FLOATS) else type(each) for each in values])
+        try:
+            return self._specialized[key]
+        except (KeyError, TypeError):
+            source, inherited, options, _ = attrs.astuple(self.program, recurse=False)
+        settings: dict[str, Any] = {"options": options, "overlap": self.overlap, "checked": self._asked_checked}
+        kernel = self._specialized[key] = Kernel(source, self.name, constants=inherited | constants, **settings)
+        for old in [*self._specialized][:-_MAX_VARIANTS]:
+            self._specialized.pop(old, None)
         return kernel
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        return parameters_of(self.program.source.text, self.name, self.program.constants)
+        return self.program.parameters(self.name)
+
+    @property
+    def checked(self) -> bool:
+        return bool(self._asked_checked) or (self._checks_if_it_can and self._portable)
+
+    @cached_property
+    def _portable(self) -> bool:
+        return self.program.is_portable()
 
     def load(self, device: Device | str | None = None) -> Launcher:
         """Compile and load it now instead of at its first launch."""
         device = resolve(device)
         if device not in self._loaded:
-            device.check()
-            binary = self.program.binary(device.toolchain)
-            entry = Entry(self.name, self.parameters, self.overlap)
-            self._loaded[device] = device.call(device.raw_load, binary, entry), {}
-        return self._loaded[device][0]
+            if self.checked or self.program.asserts():
+                self._loaded[device] = self._load_guarded(device, self.checked)[0]
+            else:
+                self._loaded[device] = self._load(device, False, False)
+        return self._loaded[device].launcher
 
-    @cached_property
-    def _layout(self) -> tuple[int, list[tuple[int, frozenset[dtypes.DType], int]], Any]:
-        """What each launch needs of the signature: its length, each pointer's demands, and the packing."""
-        pointers = [(i, _accepted(p), p.alignment - 1) for i, p in enumerate(self.parameters) if p.pointer]
-        return len(self.parameters), pointers, packer(self.parameters).pack
+    def _load(self, device: Device, checked: bool, reports: bool) -> _Loaded:
+        device.check()
+        binary = self.program.binary(device.toolchain, checked)
+        parameters = faults.with_report(self.parameters, checked) if reports else self.parameters
+        entry = Entry(self.program.symbol(self.name, binary, device.toolchain), parameters, self.overlap)
+        return _Loaded(device.call(device.raw_load, binary, entry), {})
+
+    def _load_guarded(self, device: Device, checked: bool) -> tuple[_Loaded, Callable[..., bytes], faults.Reporting]:
+        if (device, checked) not in self._guarded:
+            loaded = self._load(device, checked, True)
+            reporting = faults.Reporting.of(partial(self.program.explain, device.toolchain, checked, self.name))
+            self._guarded[device, checked] = loaded, packer(faults.with_report(self.parameters, checked)), reporting
+        return self._guarded[device, checked]
+
+    def _prepare(self, device: Device | None, args: Sequence[Any] = ()) -> _Layout:
+        """Loading comes first where it can, since a first compilation reads the signature while it waits."""
+        if isinstance(device := next((each.device for each in args if type(each) is Tensor), device), Device):
+            self.load(device)
+        pointers = [(i, Accepted(p), p.alignment - 1) for i, p in enumerate(self.parameters) if p.pointer]
+        reports = self.checked or self.program.asserts()
+        self._layout = _Layout(len(self.parameters), pointers, packer(self.parameters), reports)
+        return self._layout
 
     def __call__(
         self,
@@ -109,7 +156,7 @@ class Kernel:
         device: Device | None = None,
     ) -> None:
         """Queue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
-        count, pointers, pack = self._layout
+        count, pointers, pack, reports = self._layout or self._prepare(device, args)
         if len(args) != count:
             declared = ", ".join(parameter.declared for parameter in self.parameters)
             raise InvalidArgument(f"{self.name}({declared}) takes {count} arguments, not {len(args)}")
@@ -120,7 +167,7 @@ class Kernel:
             if (
                 type(tensor) is Tensor
                 and (lease := tensor.buffer.lease)
-                and tensor.dtype in accepted
+                and accepted[tensor.dtype]
                 and tensor.device is (device := device or tensor.device)
                 and not (misaligned and tensor.signature[2] & misaligned)
             ):
@@ -132,15 +179,19 @@ class Kernel:
             leases.append(lease)
         try:
             arguments = pack(*values)
-        except (struct.error, OverflowError, TypeError):
+        except UNFIT:
             raise self._bad_scalar(values) from None
+        if reports or (checking.threads and self._must_check()):
+            self._launch_guarded(resolve(device), args, values, leases, (threads, grid, block, shared))
+            return
 
         try:
             launcher, geometries = self._loaded[device]  # type: ignore[index]
             geometry = geometries[threads, grid, block, shared]
         except (KeyError, TypeError):
             device = resolve(device)
-            launcher, geometry = self._plan(device, threads, grid, block, shared)
+            launcher = self.load(device)
+            geometry = self._plan(self._loaded[device], threads, grid, block, shared)
         assert device
         _queue(device, self.name, launcher, geometry, arguments, leases)
 
@@ -148,10 +199,12 @@ class Kernel:
         self, device: Device, *last: Any, threads: Extent = None, grid: Extent = None, block: Extent = None
     ) -> Callable[..., None]:
         """A launch that lacks only its first arguments. It leaves their types and devices for an op to check."""
-        pack, (launcher, geometry) = self._layout[2], self._plan(device, threads, grid, block, 0)
+        launcher, request = self.load(device), (threads, grid, block, 0)
+        _, _, pack, reports = self._layout or self._prepare(device)
+        geometry = self._plan(self._loaded[device], *request)
 
         def launch(*first: Any) -> None:
-            values, leases = [], []
+            values, leases = [], list[Lease | None]()
             for value in first:
                 if type(value) is Tensor:
                     leases.append(lease := value.buffer.lease or value.buffer.hold())
@@ -161,7 +214,10 @@ class Kernel:
                     value = 0
                 values.append(value)
             values += last
-            _queue(device, self.name, launcher, geometry, pack(*values), leases)
+            if reports or (checking.threads and self._must_check()):
+                self._launch_guarded(device, first, values, leases, request)
+            else:
+                _queue(device, self.name, launcher, geometry, pack(*values), leases)
 
         return launch
 
@@ -186,9 +242,38 @@ class Kernel:
 
         return tune(self, args, Launch(threads, grid, shared), blocks, constants or {}, tolerance, again)
 
-    def _plan(self, device: Device, *request: Any) -> tuple[Launcher, Geometry | tuple[()]]:
-        self.load(device)
-        launcher, geometries = self._loaded[device]
+    def _must_check(self) -> bool:
+        return checking.wanted_here() and self._portable
+
+    def _launch_guarded(
+        self,
+        device: Device,
+        args: Sequence[Any],
+        values: list[Any],
+        leases: list[Lease | None],
+        request: tuple[Any, ...],
+    ) -> None:
+        """A checked launch waits for its report. An assert's, or one in a graph, is read at the next wait."""
+        checked = self.checked or self._must_check()
+        loaded, pack, reporting = self._load_guarded(device, checked)
+        geometry, waits = self._plan(loaded, *request), checked and not device.local.recording
+        report = faults.Report(device) if waits else faults.Report.shared(device)
+        values += [report.lease.block.address, reporting.number]
+        if checked:
+            tensors = (each for each, parameter in zip(args, self.parameters, strict=False) if parameter.pointer)
+            values += [request[-1], *(0 if each is None else each.nbytes for each in tensors)]
+        report.expect(loaded.launcher, reporting)
+        try:
+            _queue(device, self.name, loaded.launcher, geometry, pack(*values), [*leases, report.lease])
+        except LaunchFailed:
+            if waits:
+                report()  # a bad index explains more than the race that came of it
+            raise
+        if waits:
+            report()
+
+    def _plan(self, loaded: _Loaded, *request: Any) -> Geometry | tuple[()]:
+        launcher, geometries = loaded
         try:
             geometry = plan(launcher, *request)
         except InvalidArgument as error:
@@ -196,7 +281,7 @@ class Kernel:
         if len(geometries) >= _MAX_GEOMETRIES:
             geometries.clear()
         geometries[request] = geometry
-        return launcher, geometry
+        return geometry
 
     def _bad_pointer(self, parameter: Parameter, given: Any, device: Device | None) -> Error:
         where = f"{self.name}: `{parameter.declared}`"
@@ -204,8 +289,9 @@ class Kernel:
             return InvalidArgument(f"{where} takes a Tensor, as from device.asarray, not {type(given).__name__}")
         if not given.buffer.lease:
             return InvalidBuffer(f"{where} was given a freed tensor ({given.buffer.name})")
-        if given.dtype not in _accepted(parameter):
-            return DtypeMismatch(f"{where} takes {parameter.dtype}, not {given.dtype}")
+        if not Accepted(parameter)[given.dtype]:
+            advice = "; np.dtype(..., align=True) lays fields out as C does" * bool(given.dtype.storage.names)
+            return DtypeMismatch(f"{where} takes {parameter.dtype}, not {given.dtype}{advice}")
         if not isinstance(device, Device | None):
             return InvalidArgument(f"{self.name} runs on its tensors' device, so leave out device={device!r}")
         if device and given.device is not device:
@@ -215,8 +301,8 @@ class Kernel:
     def _bad_scalar(self, values: list[Any]) -> Error:
         for parameter, value in zip(self.parameters, values, strict=True):
             try:
-                packer((attrs.evolve(parameter, offset=0),)).pack(value)
-            except (struct.error, OverflowError, TypeError):
+                packer((attrs.evolve(parameter, offset=0),))(value)
+            except UNFIT:
                 return InvalidArgument(
                     f"{self.name}: `{parameter.declared}` cannot hold {value!r} as {parameter.dtype}"
                 )
@@ -247,9 +333,14 @@ def _queue(
         raise device.failure(error) from error
 
 
-def _accepted(pointer: Parameter) -> frozenset[dtypes.DType]:
-    if pointer.dtype is None:
-        return frozenset(dtypes.ALL)
-    if pointer.dtype is dtypes.uint8:
-        return frozenset(dtype for dtype in dtypes.ALL if dtype.quantized) | {dtypes.uint8, dtypes.bool_}
-    return frozenset([pointer.dtype])
+def _only_kernel(program: Program) -> str:
+    label, names = program.source.label, kernel_names(program.source.text)
+    if len(names) != 1:  # a macro may write one, or an #if hide one
+        names = list(program.interface().kernels) or names
+    if not names:
+        raise CompileFailed(
+            f"{label} has no kernel, such as `__global__ void name(...) {{...}}`; a path goes to Kernel.from_file"
+        )
+    if len(names) > 1:
+        raise InvalidArgument(f"{label} has the kernels {', '.join(names)}; choose one with name=")
+    return names[0]

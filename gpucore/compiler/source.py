@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -14,7 +14,7 @@ import numpy as np
 
 import gpucore_kernels
 from gpucore.core.dtypes import DType, dtype_of
-from gpucore.core.errors import CompileFailed, FileFormat, InvalidArgument
+from gpucore.core.errors import CompileFailed, FeatureNotSupported, FileFormat, InvalidArgument
 from gpucore.core.files import as_path
 
 Folders: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -23,14 +23,28 @@ PORTABLE_KERNELS = Path(gpucore_kernels.__file__).parent
 
 _INCLUDE = re.compile(r'[ \t]*#[ \t]*include[ \t]*"([^"]+)"')
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*+"?', re.DOTALL)
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _C_TYPES = {"float16": "half", "bfloat16": "bf16", "float32": "float", "float64": "double", "bool": "uint8_t"}
+_C_TYPES |= {"complex64": "complex<float>", "complex128": "complex<double>"}
+# The toolkit's and the C library's, which people include in quotes too.
+_SYSTEM_HEADER = re.compile(r"(cuda\w*|device_\w+|cuComplex|cooperative_groups|math\w*|std\w+|float|limits|assert)\.h")
 
 
+class NotPortable(CompileFailed, FeatureNotSupported):
+    """CUDA C++ that is outside the portable language, and so runs on CUDA alone."""
+
+
+@lru_cache(4)
 def without_comments(text: str) -> str:
     """`text` with blanks for its comments, so that every position stays."""
     return _COMMENT_OR_STRING.sub(lambda m: m[0] if m[0][0] == '"' else re.sub(r"[^\n]", " ", m[0]), text)
+
+
+@lru_cache(4)
+def says_kernel(code: str) -> bool:
+    """Whether it marks kernels with gpucore's KERNEL, and has no other use for that word."""
+    return bool(re.search(r"\bKERNEL\s+[A-Za-z_]", code)) and not re.search(r"define\s+KERNEL\b", code)
 
 
 @attrs.frozen
@@ -53,12 +67,15 @@ class Source:
         return cls.from_string(read_text(path), [path.parent, *_paths(include_dirs)], path.name)
 
     @property
+    def code(self) -> str:
+        return without_comments(self.text)
+
+    @property
     def language(self) -> str | None:
-        """The one dialect it is written in, or None for the portable subset."""
-        code = without_comments(self.text)
-        if re.search(r"\bKERNEL\b", code):
+        """The dialect whose compiler takes it even if it is not portable: none, if it says KERNEL."""
+        if says_kernel(self.code):
             return None
-        return "cuda" if "__global__" in code else "opencl"
+        return "cuda" if "__global__" in self.code else "opencl"
 
     def declared(self, key: str) -> list[list[str]]:
         """The words of each `// key: ...` line in the main file."""
@@ -73,7 +90,7 @@ class Source:
 
     def refuse_overriding(self, constants: Iterable[str]) -> None:
         """The source's own #define would silently win over a constant, whose type the launch had checked."""
-        code = without_comments(self.text)
+        code = self.code
         for name in constants:
             first = re.search(rf"^[ \t]*#[ \t]*(?:(define)[ \t]+|(?:if|elif|undef).*\b){name}\b", code, re.MULTILINE)
             if first and first[1]:
@@ -116,7 +133,8 @@ def _c_value(name: str, value: Any) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise InvalidArgument(f"{name!r} cannot name a constant")
     if isinstance(value, DType | np.dtype | type):
-        dtype = dtype_of(value)
+        if (dtype := dtype_of(value)).storage.names is not None:
+            raise InvalidArgument(f"constant {name} cannot be a structured type; give the name of a struct")
         return _C_TYPES.get(dtype.name, f"{dtype.storage.name}_t")
     if isinstance(value, int | np.integer | np.bool_):
         return str(int(value)) if value >= 0 else f"({int(value)})"
@@ -150,6 +168,9 @@ def _inline(text: str, label: str, folders: list[Path], files: dict[str, str], w
             lines.append("" if _ONCE.match(bare) else line)
             continue
         path = next((path.resolve() for folder in folders if (path := folder / include[1]).is_file()), None)
+        if path is None and _SYSTEM_HEADER.fullmatch(include[1]):
+            lines.append(f"#include <{include[1]}>")
+            continue
         if path is None:
             raise CompileFailed(
                 f"{label}, line {number}: {include[1]} is not in {', '.join(map(str, folders))}; "

@@ -88,6 +88,7 @@ class Struct:
     alignment: int = 1
     union: bool = False  # its fields all start at 0
     vector: bool = False  # float4 and the like: fields x, y, z and w of one scalar type
+    library: bool = False  # gpucore's, such as half, and not the user's
 
     def __repr__(self) -> str:
         return self.name
@@ -381,12 +382,12 @@ _CHILDREN = {
 
 
 @cache
-def _slots(kind: type) -> tuple[str, ...]:
+def _slots(kind: Any) -> tuple[str, ...]:
     return () if kind in (Variable, Constant) else tuple(f.name for f in attrs.fields(kind) if f.name in _CHILDREN)
 
 
 def children(node: Node) -> Iterator[Node]:
-    for name in _slots(type(node)):
+    for name in _slots(node.__class__):
         child = getattr(node, name)
         if type(child) is tuple:
             yield from child
@@ -405,7 +406,7 @@ def walk(*nodes: Node) -> Iterator[Node]:
 def rebuild(node: _N, change: Callable[[Any], Any]) -> _N:
     """`node` with `change(child)` for each child. Within a tuple, a child may become a list of any number."""
     changed: dict[str, Any] = {}
-    for name in _slots(type(node)):
+    for name in _slots(node.__class__):
         child = getattr(node, name)
         if type(child) is tuple:
             changed[name] = tuple(each for new in map(change, child) for each in (new if type(new) is list else [new]))
@@ -436,9 +437,15 @@ def variables(space: Space, *roots: Function) -> list[Variable]:
     return list(dict.fromkeys(node for node in nodes if isinstance(node, Variable) and node.space == space))
 
 
-def space_of(place: Expression) -> Space:
+def root_of(place: Expression) -> Expression:
+    """The Variable or Deref that it is a part of."""
     while isinstance(place, Member | Element):
         place = place.base
+    return place
+
+
+def space_of(place: Expression) -> Space:
+    place = root_of(place)
     if isinstance(place, Variable):
         return place.space
     assert isinstance(place, Deref) and isinstance(place.pointer.type, Pointer)
@@ -446,8 +453,7 @@ def space_of(place: Expression) -> Space:
 
 
 def is_volatile(place: Expression) -> bool:
-    while isinstance(place, Member | Element):
-        place = place.base
+    place = root_of(place)
     if isinstance(place, Deref):
         return isinstance(place.pointer.type, Pointer) and place.pointer.type.volatile
     return isinstance(place, Variable) and place.volatile

@@ -1,4 +1,4 @@
-"""Element types: NumPy's, bfloat16, and the quantised types of GGUF and safetensors files."""
+"""Element types: NumPy's, structured ones too, bfloat16, and the quantised types of GGUF and safetensors files."""
 
 import math
 from typing import Any, TypeAlias, Union
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
+from gpucore.core.locking import postponing_forks
 
 Array: TypeAlias = NDArray[Any]
 TypeLike: TypeAlias = Union["DType", DTypeLike]
@@ -66,7 +67,7 @@ class DType:
     __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dtype_of, (self.name,)
+        return dtype_of, (self.name if self.storage.names is None else self.storage,)
 
     def __repr__(self) -> str:
         return self.name
@@ -91,10 +92,11 @@ class _Float8(DType):
         return np.asarray(values, self._numpy_type(), order="C").view(np.uint8)
 
     def decode(self, stored: Array) -> Array:
-        return stored.view(self._numpy_type()).astype(np.float32)
+        return np.asarray(stored.view(self._numpy_type()), np.float32)
 
     def _numpy_type(self) -> Any:
-        import ml_dtypes
+        with postponing_forks():
+            import ml_dtypes
 
         return getattr(ml_dtypes, self.name)
 
@@ -133,7 +135,10 @@ for _kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
     _BY_NAME[f"float8_{_kind}"] = _Float8(f"float8_{_kind}", np.dtype(np.uint8), 1)
 
 ALL = tuple(_BY_NAME.values())
-_BY_NUMPY = {key: each for each in ALL if each.storage.name == each.name for key in (each.storage, each.storage.type)}
+complex64, complex128 = _define("complex64"), _define("complex128")  # like structured types, for kernels and not ops
+_PLAIN = [each for each in _BY_NAME.values() if each.storage.name == each.name]
+_BY_NUMPY = {key: each for each in _PLAIN for key in (each.storage, each.storage.type)}
+_STRUCTURED: dict[str, DType] = {}
 
 
 def dtype_of(like: TypeLike) -> DType:
@@ -141,15 +146,31 @@ def dtype_of(like: TypeLike) -> DType:
     if isinstance(like, DType):
         return like
     found = (isinstance(like, np.dtype | type) and _BY_NUMPY.get(like)) or _BY_NAME.get(_name_of(like))
+    if found is None and (name := _name_of(like)).startswith(("[", "{")):
+        storage = np.dtype(layout_of(np.dtype(like)))
+        found = _STRUCTURED.setdefault(name, DType(name, storage, storage.itemsize))
     if found is None:
         raise DtypeMismatch(f"{like!r} is not an element type that tensors hold; use one of {', '.join(_BY_NAME)}")
     return found
+
+
+def layout_of(kind: np.dtype[Any]) -> Any:
+    """A structured type in plain values that `np.dtype` takes. TypeError if a kernel could not read it."""
+    if kind.fields and kind.names:
+        formats, offsets = [layout_of(kind[name]) for name in kind.names], [kind.fields[name][1] for name in kind.names]
+        return {"names": list(kind.names), "formats": formats, "offsets": offsets, "itemsize": kind.itemsize}
+    if kind.subdtype:
+        return layout_of(kind.subdtype[0]), kind.subdtype[1]
+    if kind not in _BY_NUMPY and not (kind.kind in "SV" and kind.itemsize):
+        raise TypeError(f"{kind} is not a number in this machine's byte order")
+    return kind.str
 
 
 def _name_of(like: Any) -> str:
     if isinstance(like, str) and like.lower() in _BY_NAME:
         return like.lower()
     try:
-        return str(np.dtype(like).name)
+        kind = np.dtype(like)
+        return str(np.dtype(layout_of(kind)) if kind.names else kind.name)
     except (TypeError, ValueError):
         return ""

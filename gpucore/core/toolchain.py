@@ -21,7 +21,8 @@ class Toolchain(ABC):
     language: str  # "cuda" or "opencl", or for an Emitter any name of its own
     target: str  # such as "sm_90"
     version: str  # of the compiler, with any option that changes its output
-    prelude: str = ""  # source put before the common header; it may define WARP, the threads that run in step
+    prelude: str = ""  # it may define WARP, the threads that run in step, and HAS_PTX, where inline PTX works
+    max_threads: int = 1024  # in a block, on any device of this target
     compatible: tuple[str, ...] = ()  # other targets whose binaries also run here, best first
     forward: str | None = None  # a target whose binaries also run on hardware newer than this
 
@@ -46,6 +47,7 @@ class Parameter:
     size: int
     alignment: int = 1  # that a pointer's target needs
     optional: bool = False  # a pointer that may be None
+    lanes: int = 1  # elements in the vector that a pointer points at
 
 
 @attrs.frozen

@@ -1,14 +1,14 @@
 """An NVIDIA card. Handles are device pointers, and queues are CuPy streams."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 from gpucore import Error
-from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, on_queue
+from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, cached_property, on_queue
 from gpucore_cuda import pinned
-from gpucore_cuda.launcher import CudaLauncher
+from gpucore_cuda.launcher import CudaLauncher, Module
 from gpucore_cuda.runtime import Event, Owner, Stream, checked, cu, cupy, translate
 from gpucore_cuda.toolchain import Nvrtc
 
@@ -21,13 +21,15 @@ _DEVICE_MEMORY = 2
 
 
 class CudaDevice(Device):
+    sealed = True
     # The legacy stream is also torch's and CuPy's default, so shared memory is in order without the user's help.
     default_queue = cupy.cuda.Stream.null
 
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)
         self.dlpack_device = (_DLPACK_CUDA, info.index)
-        self._modules: dict[bytes, Owner] = {}
+        self._modules = weakref.WeakValueDictionary[bytes, Module]()
+        self._dropped: list[Owner] = []  # modules that no launcher uses, which the next load unloads
         try:
             checked(cu.cuInit(0))
             card = checked(cu.cuDeviceGet(info.index))
@@ -112,11 +114,16 @@ class CudaDevice(Device):
         return Nvrtc("sm_{}{}".format(*self.level))
 
     def raw_load(self, binary: bytes, entry: Entry) -> CudaLauncher:
-        if binary not in self._modules:
-            module = cupy.cuda.function.Module()
-            module.load(binary)
-            self._modules.setdefault(binary, Owner(self, module))
-        return CudaLauncher(self, self._modules[binary].native.get_function(entry.name), entry)
+        if self._dropped and not self.local.recording:
+            count = len(self._dropped)
+            self.drain()  # their last launches may still be queued
+            del self._dropped[:count]
+        if (module := self._modules.get(binary)) is None:
+            native = cupy.cuda.function.Module()
+            native.load(binary)
+            module = self._modules[binary] = Module(Owner(self, native))
+            weakref.finalize(module, self._dropped.append, module.owner).atexit = False
+        return CudaLauncher(self, module, entry)
 
     def raw_capture(self, steps: Sequence[Step]) -> Step:
         stream = self.raw_queue()

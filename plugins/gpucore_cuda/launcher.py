@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpucore import LaunchFailed
 from gpucore.plugin import Entry, Geometry, Launcher, Lease
-from gpucore_cuda.runtime import CudaFailure, checked, cu
+from gpucore_cuda.runtime import CudaFailure, Owner, checked, cu
 
 if TYPE_CHECKING:
     from gpucore_cuda.device import CudaDevice
@@ -33,10 +33,17 @@ class _Call(threading.local):
         self.state: list[Any] = [self.memory, ctypes.addressof(self.pointers), config, None, None]
 
 
+class Module:
+    """A loaded binary, which lives as long as its launchers."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+
+
 class CudaLauncher(Launcher):
-    def __init__(self, device: "CudaDevice", function: Any, entry: Entry) -> None:
-        self.device = device
-        self.function = cu.CUfunction(function.ptr)
+    def __init__(self, device: "CudaDevice", module: Module, entry: Entry) -> None:
+        self.device, self.module = device, module
+        self.function = cu.CUfunction(module.owner.native.get_function(entry.name).ptr)
         self.max_threads = self._attribute(_Function.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
         self.max_shared = device.max_shared - self._attribute(_Function.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
         dynamic = _Function.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -1,5 +1,6 @@
 """The software between gpucore and the driver, and whether its parts fit each other and each card."""
 
+import contextlib
 import ctypes
 import re
 from importlib import metadata
@@ -103,10 +104,12 @@ class Stack:
 
 
 def _installed(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return ""
+    """Its version. A leftover folder of the same name may be empty or unreadable."""
+    for found in metadata.distributions(name=distribution):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if version := found.version:
+                return version
+    return ""
 
 
 def _major(version: str) -> int:

@@ -1,11 +1,10 @@
 """NVRTC, which needs neither a card nor a driver."""
 
 import re
-from functools import cached_property
 from typing import Any
 
 from gpucore import CompileFailed, InvalidArgument
-from gpucore.plugin import Toolchain
+from gpucore.plugin import Toolchain, cached_property, postponing_forks
 
 _TARGET = re.compile(r"(sm|compute)_(\d{2,3})")
 
@@ -57,7 +56,8 @@ class Nvrtc(Toolchain):
 
 def _call(name: str, *args: Any) -> list[Any]:
     try:
-        from cuda.bindings import nvrtc
+        with postponing_forks():
+            from cuda.bindings import nvrtc
 
         status, *results = getattr(nvrtc, name)(*args)
     except (ImportError, RuntimeError) as error:
@@ -76,6 +76,7 @@ def _fetch(program: Any, part: str) -> bytes:
 def _header_folders(source: str) -> list[str]:
     if not re.search(r"#\s*include\s*<", source):
         return []
-    from cuda.pathfinder import find_nvidia_header_directory
+    with postponing_forks():
+        from cuda.pathfinder import find_nvidia_header_directory
 
     return [f"-I{folder}" for library in ("cudart", "cccl") if (folder := find_nvidia_header_directory(library))]

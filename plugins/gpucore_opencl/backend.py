@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import shutil
 import sys
@@ -50,6 +51,8 @@ class OpenclBackend(Backend):
     def open(self, info: DeviceInfo) -> Device:
         from gpucore_opencl.device import OpenclDevice
 
+        # PoCL 7 would load a value from shared memory again after a barrier, when another thread may have changed it.
+        os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
         platform, device = info.address
         with _with_a_cache():
             import pyopencl.invoker  # noqa: F401  (it settles on its cache as it loads)

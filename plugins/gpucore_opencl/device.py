@@ -2,15 +2,15 @@
 
 import collections
 import threading
+import weakref
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from gpucore import DeviceLost, DriverError, Error, LaunchFailed, OutOfMemory
-from gpucore.plugin import Array, Device, DeviceInfo, Entry, Geometry, Launcher, Lease
+from gpucore.plugin import Array, Device, DeviceInfo, Entry, Geometry, Launcher, Lease, cached_property
 from gpucore_opencl.toolchain import OpenclCompiler
 
 _status = cl.status_code
@@ -20,13 +20,15 @@ _COMPLETE = cl.command_execution_status.COMPLETE
 
 
 class OpenclDevice(Device):
+    sealed = True
+
     def __init__(self, info: DeviceInfo, native: Any) -> None:
         super().__init__(info)
         self.native = native
         self.context = self.call(cl.Context, [native])
         self.default_queue = self.call(self.raw_queue)
         self._allocating = self.call(self.raw_queue)
-        self._programs: dict[bytes, Any] = {}
+        self._programs = weakref.WeakValueDictionary[bytes, _Program]()  # each lives as long as its launchers
         self._copies: collections.deque[Any] = collections.deque()  # each event keeps its host array alive
         self._copies_lock = threading.Lock()
 
@@ -102,9 +104,9 @@ class OpenclDevice(Device):
         return OpenclCompiler(self.context, self.native)
 
     def raw_load(self, binary: bytes, entry: Entry) -> Launcher:
-        if binary not in self._programs:
-            self._programs[binary] = self.toolchain.load(binary)
-        return _Launcher(self, cl.Kernel(self._programs[binary], entry.name), entry)
+        if (program := self._programs.get(binary)) is None:
+            program = self._programs[binary] = _Program(self.toolchain.load(binary))
+        return _Launcher(self, program, entry)
 
     # Streams.
 
@@ -135,11 +137,19 @@ class OpenclDevice(Device):
             cl.enqueue_barrier(self.queue, [mark])
 
 
+class _Program:
+    """The driver keeps it for any launch that is still queued."""
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+
+
 class _Launcher(Launcher):
     max_grid = (2**31 - 1,) * 3
 
-    def __init__(self, device: OpenclDevice, kernel: Any, entry: Entry) -> None:
-        self.device, self.kernel = device, kernel
+    def __init__(self, device: OpenclDevice, program: _Program, entry: Entry) -> None:
+        self.device, self.program = device, program
+        self.kernel = kernel = cl.Kernel(program.native, entry.name)
         self.max_threads = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.native)
         self.max_block = tuple(device.native.max_work_item_sizes)
         self._lock = threading.Lock()  # a kernel's arguments are state
@@ -151,13 +161,20 @@ class _Launcher(Launcher):
                 self._memories.append(index + len(self._memories))
             span = slice(parameter.offset, parameter.offset + parameter.size)
             self._values.append((index + len(self._memories), span))
+        # Extern shared memory is one more.
+        count = len(self._values) + len(self._memories)
+        self._shared = count if kernel.num_args > count else None
+        static = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.native)
+        self.max_shared = max(0, device.native.local_mem_size - static)
 
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
-        x, y, z, block_x, block_y, block_z, _ = geometry
+        x, y, z, block_x, block_y, block_z, shared = geometry
         kernel, block = self.kernel, (block_x, block_y, block_z)
         with self._lock:
             for index, lease in zip(self._memories, leases, strict=True):
                 kernel.set_arg(index, lease and lease.block.handle)
             for index, span in self._values:
                 kernel._set_arg_buf(index, arguments[span])  # set_arg would first try every other kind
+            if self._shared is not None:
+                kernel.set_arg(self._shared, cl.LocalMemory(shared or 1))
             cl.enqueue_nd_range_kernel(self.device.queue, kernel, (x * block_x, y * block_y, z * block_z), block)

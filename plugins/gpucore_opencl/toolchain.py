@@ -15,6 +15,7 @@ class OpenclCompiler(Toolchain):
         self.context, self.device = context, device
         self.target = device.name.strip()
         self.version = f"{device.platform.version} {device.version} {device.driver_version}"
+        self.max_threads = device.max_work_group_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
             level = device.compute_capability_major_nv * 100 + device.compute_capability_minor_nv * 10

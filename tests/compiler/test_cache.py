@@ -36,7 +36,7 @@ def compiles(kernel, **settings):
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCORE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(bundle, "_binaries", {})
-    (tmp_path / "part.cuh").write_text("#define STEP 1\n")
+    (tmp_path / "part.cuh").write_text("#ifndef N\n#define N 8\n#endif\n")
     (tmp_path / "a.cu").write_text('// variants: N=1,2\n#include "part.cuh"\nKERNEL void a(GLOBAL int* x) { *x = N; }')
     (tmp_path / "b.cu").write_text("// targets: sm_80+\nKERNEL void b() {}")
     return tmp_path
@@ -52,7 +52,7 @@ def test_whatever_shapes_a_binary_is_in_its_key(folder):
 def test_editing_an_include_rebuilds_only_its_users(folder):
     other = Kernel("KERNEL void other() {}")
     assert compiles(Kernel.from_file(folder / "a.cu")) == compiles(other) == 1
-    (folder / "part.cuh").write_text("#define STEP 2\n")
+    (folder / "part.cuh").write_text("#define N 9\n")
     assert [compiles(Kernel.from_file(folder / "a.cu")), compiles(other)] == [1, 0]
 
 
@@ -62,8 +62,8 @@ def test_editing_an_include_rebuilds_only_its_users(folder):
 def test_a_damaged_entry_is_a_miss_and_is_mended(folder, damage):
     a = Kernel.from_file(folder / "a.cu")
     compiles(a)
-    (entry,) = (folder / "cache" / "kernels").iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
+    for entry in (folder / "cache" / "kernels").iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
     assert [compiles(a), compiles(a)] == [1, 0]
 
 

@@ -97,7 +97,7 @@ def test_a_compile_error_points_at_the_users_line(kernel_device, tmp_path):
     with pytest.raises(gpucore.CompileFailed, match=r"source, line 4: x\[0\] = oops;"):
         Kernel(f'#include "good.cuh"\n{body}', include_dirs=[tmp_path]).load(kernel_device)
     with pytest.raises(gpucore.CompileFailed, match=r"bad.cuh, line 2: DEVICE int f"):
-        Kernel(f'#include "bad.cuh"\n{body}', include_dirs=[tmp_path]).load(kernel_device)
+        Kernel(f'#include "bad.cuh"\nKERNEL void k() {{}}', include_dirs=[tmp_path]).load(kernel_device)
 
 
 def test_native_source_runs_on_its_own_backend_alone(kernel_device):
@@ -107,15 +107,18 @@ def test_native_source_runs_on_its_own_backend_alone(kernel_device):
             #include <cuda_fp16.h>
             __global__ void __launch_bounds__(32) one(int* __restrict__ x, const int v) {
                 extern __shared__ __half staged[];
-                staged[threadIdx.x] = v;
+                staged[threadIdx.x] = [=] { return v; }();
                 x[threadIdx.x] = staged[threadIdx.x];
             }""",
     }
     x, shared = kernel_device.zeros(3, np.int32), 4 if kernel_device.backend == "cuda" else 0
-    Kernel(sources.pop(kernel_device.backend))(x[1:], 4, grid=1, block=2, shared=shared)
-    assert x.numpy().tolist() == [0, 4, 4]
-    with pytest.raises(gpucore.FeatureNotSupported, match="portable subset"):
-        Kernel(*sources.values())(x, 4, threads=1)
+    for backend, source in sources.items():
+        if backend == kernel_device.backend:
+            Kernel(source)(x[1:], 4, grid=1, block=2, shared=shared)
+            assert x.numpy().tolist() == [0, 4, 4]
+        else:
+            with pytest.raises(gpucore.FeatureNotSupported, match=r"OpenCL C|line 5: .*\na lambda is outside"):
+                Kernel(source)(x, 4, grid=1, block=2, shared=4)
 
 
 @pytest.mark.parametrize(
@@ -126,12 +129,12 @@ def test_native_source_runs_on_its_own_backend_alone(kernel_device):
         (lambda: Kernel(SCALE, "scales").parameters, "did you mean 'scale'"),
         (lambda: Kernel('#include "absent.cuh"'), "line 1: absent.cuh is not in"),
         (lambda: Kernel.from_file("absent.cu"), "absent.cu"),
-        (lambda: Kernel("KERNEL void k(GLOBAL T* x) {}").parameters, "If T is a constant"),
+        (lambda: Kernel("KERNEL void k(GLOBAL T* x) {}").parameters, "`T` is not defined"),
         (lambda: Kernel("KERNEL void k(struct Pair p) {}").parameters, "struct Pair p"),
         (lambda: Kernel("KERNEL void k(GLOBAL float** p) {}").parameters, "cannot be given"),
         (lambda: Kernel(SCALE, constants={"A": "1\n#error"}), "one line of C"),
         (lambda: Kernel(SCALE, constants={"A": 1e300}), "finite float32"),
-        (lambda: Kernel("#define T T T\nKERNEL void k(T x) {}").parameters, "cannot be given"),
+        (lambda: Kernel("#define T T T\nKERNEL void k(T x) {}").parameters, "expected"),
         (lambda: Kernel(SCALE, constants={"A B": 1}), "cannot name a constant"),
     ],
 )

@@ -26,12 +26,6 @@ def is_null(node: Expression) -> bool:
     return isinstance(node, Constant) and node.value == 0 and (isinstance(node.type, Pointer) or node.type.integer)
 
 
-def root_of(place: Expression) -> Expression:
-    while isinstance(place, tree.Member | tree.Element):
-        place = place.base
-    return place
-
-
 def alike(first: tree.Type, second: tree.Type) -> bool:
     """The same type, but for where its pointers point."""
     if isinstance(first, Pointer) and isinstance(second, Pointer):
@@ -80,13 +74,13 @@ class Conversions(Declarations):
         return variable
 
     def is_const(self, place: Expression) -> bool:
-        root = root_of(place)
+        root = tree.root_of(place)
         if isinstance(root, tree.Deref):
             return isinstance(root.pointer.type, Pointer) and root.pointer.type.const
         return root in self.unit.read_only
 
     def is_temporary(self, node: Expression) -> bool:
-        return not is_place(node) or root_of(node) in self.unit.temporaries
+        return not is_place(node) or tree.root_of(node) in self.unit.temporaries
 
     def address(self, place: Expression, line: Line) -> Expression:
         if place.type is VOID:
@@ -95,7 +89,7 @@ class Conversions(Declarations):
             return place.pointer
         if not is_place(place):
             place = self.hold(place, line)
-        root = root_of(place)
+        root = tree.root_of(place)
         origin = getattr(root.pointer.type, "origin", None) if isinstance(root, tree.Deref) else None
         kind = Pointer(place.type, tree.space_of(place), self.is_const(place), tree.is_volatile(place), origin)
         return tree.AddressOf(kind, place)

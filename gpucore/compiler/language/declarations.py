@@ -11,6 +11,7 @@ from gpucore.compiler import tree
 from gpucore.compiler.language import folding, syntax
 from gpucore.compiler.language.expression_parser import vector_parts
 from gpucore.compiler.language.scope import (
+    USER,
     Deferred,
     Meaning,
     Overload,
@@ -236,6 +237,7 @@ class Declarations(ABC):
         spelled = [describe(each.type) if isinstance(each, Qualified) else str(each[1]) for each in arguments]
         name = (declaration.name or "struct") + (f"<{', '.join(spelled)}>" if arguments else "")
         struct = self.scope.made[declaration, arguments] = Struct(name[:200], union=declaration.union)
+        struct.library = self.scope.author != USER
         scope = Scope(bound or self.scope, self.scope.author, {declaration.name: Qualified(struct)}, struct)
         record = self.unit.records[struct] = Record(scope, declaration, arguments)
         inside, members = type(self)(self.unit, scope, name), list[tuple[str, tree.Type, int]]()

@@ -118,7 +118,7 @@ class ExpressionParser:
 
     def listed(self, item: Callable[[], _T], closing: str) -> tuple[_T, ...]:
         """Items between commas, up to and past `closing`."""
-        items, outer, self._in_angles = [], self._in_angles, closing == ">"
+        items, outer, self._in_angles = list[_T](), self._in_angles, closing == ">"
         while not self._closes(closing):
             if items:
                 if not self.accept(","):
@@ -207,7 +207,7 @@ class ExpressionParser:
 
     def specifiers(self, constructs: str = "") -> TypeName:
         """All before a declarator. In the struct named `constructs`, a constructor or conversion has no type."""
-        made, scalar, typed = TypeName(self.token.line, None), [], False
+        made, scalar, typed = TypeName(self.token.line, None), list[str](), False
         words: set[str] = set()
         while True:
             text = self.token.text

@@ -247,7 +247,8 @@ class Expressions(Initializers):
     def _conditional(self, node: syntax.Conditional) -> Expression:
         line, condition = node.line, self.truth(node.condition)
         arms = [self.unevaluated(node.then), self.unevaluated(node.otherwise)]
-        kind = self._common(*(self.decayed(value, line) if is_place(value) else value for value, _ in arms), line)
+        first, second = (self.decayed(value, line) if is_place(value) else value for value, _ in arms)
+        kind = self._common(first, second, line)
         outer, values = self.out, []
         for value, self.out in arms:
             values.append(value if kind is VOID else self.coerce(value, kind, line))
@@ -364,9 +365,9 @@ class Expressions(Initializers):
             return self._choose_and_invoke(name, overloads, target, arguments)
         if not isinstance(callee, syntax.Name):
             return self._apply(self.value(callee), arguments, line)
-        if callee.text.startswith("__builtin_") and self.scope.author != USER:
-            if result := self.intrinsic(callee.text.removeprefix("__builtin_"), arguments, line):
-                return result
+        built_in = callee.text.startswith("__builtin_") and self.scope.author != USER
+        if built_in and (result := self.intrinsic(callee.text.removeprefix("__builtin_"), arguments, line)):
+            return result
         meaning = self.find(callee)
         if isinstance(meaning, list):
             this = self.scope.find("this")

@@ -139,3 +139,17 @@ def is_harmless(node: Expression) -> bool:
                 if not (isinstance(divisor, Constant) and divisor.value > 0):
                     return False
     return True
+
+
+def stores(place: Expression, value: Expression, line: tree.Line) -> list[tree.Statement]:
+    """Assign a first value, of an array too."""
+    if not isinstance(place.type, tree.Array):
+        return [tree.Assign(line, place, value)]
+    if isinstance(value, tree.Compose):
+        whole = tree.Variable("", place.type)
+        return [tree.Declare(line, whole, value), *stores(place, whole, line)]
+    kind, index = place.type, tree.Variable("", tree.INT32)
+    copy = stores(tree.Element(kind.element, place, index), tree.Element(kind.element, value, index), line)
+    more = binary("<", index, Constant(tree.INT32, kind.length))
+    step = tree.Assign(line, index, binary("+", index, Constant(tree.INT32, 1)))
+    return [tree.Declare(line, index, Constant(tree.INT32, 0)), tree.Loop(line, more, tuple(copy), (step,))]

@@ -3,12 +3,12 @@
 import re
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from gpucore.compiler import tree
 from gpucore.compiler.language import syntax
+from gpucore.compiler.language.expression_parser import ExpressionParser
 from gpucore.compiler.language.library import library_for
 from gpucore.compiler.language.overloads import Candidate
 from gpucore.compiler.language.parser import File, parse
@@ -16,7 +16,8 @@ from gpucore.compiler.language.preprocessor import Preprocessor
 from gpucore.compiler.language.scope import Overload, Qualified, Scope, SpaceLearned, Unit
 from gpucore.compiler.language.statements import Checker
 from gpucore.compiler.language.tokens import Refusal, Token, lines_of, outside
-from gpucore.compiler.source import read_text
+from gpucore.compiler.source import read_text, says_kernel, without_comments
+from gpucore.core.locking import cached_property
 
 _T = TypeVar("_T")
 MAX_CHARACTERS = 4_000_000
@@ -37,17 +38,21 @@ def translate(text: str, prelude: str = "", options: Sequence[str] = ()) -> tree
 
 
 class Translation:
-    """One source, read for one prelude. Of the compiler's `options`, `-D`, `-U` and `-I` count here."""
+    """One source, read for one prelude. Of the compiler's `options`, `-D`, `-U` and `-I` count here.
 
-    def __init__(self, text: str, prelude: str = "", options: Sequence[str] = ()) -> None:
-        self._text, self._library = text, library_for(prelude)
+    Kernels that are templates are left out, but for the `instance` that is named, as in "scale<float>".
+    """
+
+    def __init__(self, text: str, prelude: str = "", options: Sequence[str] = (), instance: str = "") -> None:
+        self._text, self._library, self._instance = text, library_for(prelude), instance
         self._defines, self._folders = _read_options(options)
-        self._asserts = True
+        self._debugging = True
+        self._names = self._library.names()
 
     @cached_property
     def _pasted(self) -> bool:
         """Written for CUDA alone, so perhaps with host code, and with its own uses for our macros' names."""
-        return not re.search(r"\bKERNEL\s", self._text)
+        return not says_kernel(without_comments(self._text))
 
     @cached_property
     def tokens(self) -> list[Token]:
@@ -61,7 +66,7 @@ class Translation:
                     del macros[token.text]
         reader = Preprocessor(macros, self._header)
         tokens = _bounded(lambda: reader.run(lines))
-        self._asserts = "NDEBUG" not in reader.macros
+        self._debugging, self._macros = "NDEBUG" not in reader.macros, reader.macros
         return tokens
 
     def _header(self, name: str) -> str | None:
@@ -70,37 +75,76 @@ class Translation:
 
     @cached_property
     def syntax(self) -> File:
-        return _bounded(lambda: parse(self.tokens, self._library.names(), self._pasted))
+        return _bounded(lambda: parse(self.tokens, self._names, self._pasted))
+
+    @property
+    def may_assert(self) -> bool:
+        return any(token.text == "assert" for token in self.tokens) and self._debugging
 
     def signatures(self) -> dict[str, list[Declared]]:
         """Each kernel's parameters, for which no body is read."""
         return self._attempt(
-            lambda checker: {each.declaration.name: _declared(checker, each) for each in _kernels(checker)}
+            lambda checker: {name: _declared(checker, each) for name, each in self._kernels(checker).items()}
         )
 
-    def module(self) -> tree.Module:
+    def module(self, asserts: bool = True) -> tree.Module:
         def check(checker: Checker) -> tree.Module:
+            checker.unit.asserts = asserts and self._debugging
             for each in self.syntax.declarations:
                 if isinstance(each, syntax.Assert):
                     checker.perform(each)
             kernels = []
-            for overload in _kernels(checker):
-                _declared(checker, overload)
-                kernels.append(_instantiate(checker, overload))
+            for name, candidate in self._kernels(checker).items():
+                _declared(checker, candidate)
+                kernels.append(_instantiate(checker, candidate))
+                kernels[-1].name = name
             used = {key[0] for key in checker.unit.functions}  # type: ignore[index]
             for overload in _overloads(checker):  # CUDA would refuse an error in a helper that nothing calls
                 declaration = overload.declaration
                 if "__device__" in declaration.result.words and not (overload in used or declaration.template):
-                    _instantiate(checker, overload, unused=True)
+                    _instantiate(checker, _plain(checker, overload), unused=True)
             return tree.Module(tuple(kernels))
 
         return self._attempt(check)
+
+    def helpers(self) -> dict[str, tree.Function]:
+        """Every function, for a pass to call. Their pointers are global."""
+        return self._attempt(
+            lambda checker: {
+                each.declaration.name: _instantiate(checker, _plain(checker, each)) for each in _overloads(checker)
+            }
+        )
+
+    def _kernels(self, checker: Checker) -> dict[str, Candidate]:
+        kernels: dict[str, Candidate] = {}
+        for overload in _overloads(checker):
+            declaration = overload.declaration
+            if "__global__" not in declaration.result.words:
+                continue
+            if declaration.name in kernels:
+                raise Refusal(declaration.line, f"the kernel `{declaration.name}` is defined twice")
+            if checker.resolve(declaration.result).type is not tree.VOID:
+                raise Refusal(declaration.line, "a kernel returns void")
+            if not declaration.template:
+                kernels[declaration.name] = _plain(checker, overload)
+            elif self._instance.partition("<")[0].strip() == declaration.name:
+                kernels[self._instance] = self._instantiated(checker, overload)
+        return kernels
+
+    def _instantiated(self, checker: Checker, kernel: Overload) -> Candidate:
+        line, template = kernel.declaration.line, kernel.declaration.template or ()
+        tokens = Preprocessor(self._macros).run(lines_of(self._instance.partition("<")[2], "the kernel's name"))
+        parser = ExpressionParser([*tokens, Token("end", "the end of the name", line)], self._names)
+        given = [*map(checker.template_argument, parser.listed(parser.type_or_expression, ">"))]
+        if not (bound := checker.bind(template, given, {}, kernel.scope, line)):
+            raise Refusal(line, f"{self._instance} does not give the arguments that this template takes")
+        return Candidate(kernel, *bound, checker.parameters_of(kernel, bound[0]))
 
     def _attempt(self, work: Callable[[Checker], _T]) -> _T:
         spaces: dict[Hashable, tree.Space] = {}
         file, spent = self.syntax, 0
         while True:
-            unit = Unit(spaces, file.unread, self._asserts, spent + len(file.declarations))
+            unit = Unit(spaces, file.unread, spent + len(file.declarations))
             checker = Checker(unit, Scope(self._library.install(unit)))
             try:
                 checker.declare(file.declarations)
@@ -135,28 +179,19 @@ def _overloads(checker: Checker) -> list[Overload]:
     return [overload for group in groups for overload in group if overload.declaration.body]
 
 
-def _kernels(checker: Checker) -> list[Overload]:
-    kernels: dict[str, Overload] = {}
-    for overload in _overloads(checker):
-        declaration = overload.declaration
-        if "__global__" in declaration.result.words and not declaration.template:
-            if kernels.setdefault(declaration.name, overload) is not overload:
-                raise Refusal(declaration.line, f"the kernel `{declaration.name}` is defined twice")
-            if checker.resolve(declaration.result).type is not tree.VOID:
-                raise Refusal(declaration.line, "a kernel returns void")
-    return list(kernels.values())
+def _plain(checker: Checker, overload: Overload) -> Candidate:
+    return Candidate(overload, overload.scope, (), checker.parameters_of(overload, overload.scope))
 
 
-def _declared(checker: Checker, kernel: Overload) -> list[Declared]:
-    found = []
-    for written, kind in zip(kernel.declaration.parameters, checker.parameters_of(kernel, kernel.scope), strict=True):
+def _declared(checker: Checker, kernel: Candidate) -> list[Declared]:
+    declaration, found = kernel.overload.declaration, []
+    for written, kind in zip(declaration.parameters, kernel.parameters, strict=True):
         held = kind.type.target if isinstance(kind.type, tree.Pointer) else kind.type
         if kind.reference or _holds_pointer(held):
-            raise outside(
-                written.line,
-                f"{kernel.declaration.name} cannot be given `{written.written}`: a reference, or a pointer kept in memory,",
-                "pass each tensor as a parameter of its own",
-            )
+            what = f"{declaration.name} cannot be given `{written.written}`: a reference, or a pointer kept in memory,"
+            raise outside(written.line, what, "pass each tensor as a parameter of its own")
+        if held is not tree.VOID:
+            checker.size_of(held, written.line)
         found.append(Declared(written.name, written.written, kind.type, "__optional__" in written.type.words))
     return found
 
@@ -174,11 +209,12 @@ def _holds_pointer(kind: tree.Type) -> bool:
     return False
 
 
-def _instantiate(checker: Checker, overload: Overload, unused: bool = False) -> tree.Function:
+def _instantiate(checker: Checker, function: Candidate, unused: bool = False) -> tree.Function:
+    declaration = function.overload.declaration
+
     def passed(index: int, parameter: Qualified) -> tree.Type:
         kind = tree.Pointer(parameter.type, "global", parameter.const) if parameter.reference else parameter.type
-        return checker.inferred(kind, (overload.declaration, index)) if unused else kind
+        return checker.inferred(kind, (declaration, index)) if unused else kind
 
-    parameters = checker.parameters_of(overload, overload.scope)
-    types = tuple(passed(index, parameter) for index, parameter in enumerate(parameters))
-    return checker.function(Candidate(overload, overload.scope, (), parameters), types, overload.declaration.line)
+    types = tuple(passed(index, parameter) for index, parameter in enumerate(function.parameters))
+    return checker.function(function, types, declaration.line)

@@ -119,9 +119,9 @@ class Initializers(Overloads):
         if not isinstance(kind, Struct) or kind.vector:
             return None
         constructor = self.choose(self.unit.records[kind].methods(syntax.CONSTRUCTOR), [], line)
-        if constructor and (declaration := constructor.overload.declaration).body:
-            if declaration.initializers or declaration.body().statements:
-                return self.invoke(constructor, [], line)
+        written = constructor and constructor.overload.declaration
+        if constructor and written and written.body and (written.initializers or written.body().statements):
+            return self.invoke(constructor, [], line)
         fields = kind.fields[:1] if kind.union else kind.fields
         values = [self.field_default(kind, field, line) for field in fields]
         if not any(values):

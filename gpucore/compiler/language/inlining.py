@@ -11,7 +11,7 @@ import attrs
 
 from gpucore.compiler import tree
 from gpucore.compiler.language import folding
-from gpucore.compiler.language.conversions import NOTHING, Conversions, root_of
+from gpucore.compiler.language.conversions import NOTHING, Conversions
 from gpucore.compiler.tree import Expression
 
 _MAX_NODES = 60
@@ -25,7 +25,7 @@ def is_small(function: tree.Function) -> bool:
         isinstance(node, tree.Declare | tree.Assign | tree.Effect | tree.Call | tree.Return) for node in function.body
     ):
         return False
-    changed = (root_of(node.place) for node in nodes if isinstance(node, tree.Assign | tree.AddressOf))
+    changed = (tree.root_of(node.place) for node in nodes if isinstance(node, tree.Assign | tree.AddressOf))
     return not any(root in function.parameters for root in changed)
 
 

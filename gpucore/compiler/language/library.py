@@ -16,7 +16,7 @@ from gpucore.compiler.source import PORTABLE_KERNELS
 
 _FOLDER = PORTABLE_KERNELS / "library"
 _POSITIONS = {"threadIdx": "thread", "blockIdx": "block", "blockDim": "block_size", "gridDim": "grid_size"}
-TARGET_MACROS = ("WARP", "HAS_PTX")  # what users' source sees of a prelude
+TARGET_MACROS = ("WARP", "HAS_PTX", "__CUDA_ARCH__")  # what users' source sees of a prelude
 
 
 @cache

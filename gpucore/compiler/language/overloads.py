@@ -81,7 +81,7 @@ class Overloads(Conversions):
                 return found
         if not isinstance(value.type, Struct):
             return None
-        ranked = []
+        ranked: list[tuple[int, int, Candidate]] = []
         for overload in allowed(value.type, syntax.CONVERSION):
             result = self.within(overload.scope).resolve(overload.declaration.result).type
             fit = standard_fit(tree.Variable("", result), kind)
@@ -225,7 +225,7 @@ class Overloads(Conversions):
             kind = self.decayed(value, line).type
         for layer in reversed(layers):
             if isinstance(kind, Pointer):
-                kind, const = kind.target, kind.const
+                const, kind = kind.const, kind.target
             elif isinstance(kind, Array) and layer.symbol == "[":
                 found.append((layer.length, (tree.INT64, kind.length)))
                 kind = kind.element

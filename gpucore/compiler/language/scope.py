@@ -111,8 +111,8 @@ class Unit:
 
     spaces: dict[Hashable, tree.Space]  # of the pointers that earlier attempts found not to be global
     unread: dict[str, Refusal]
-    asserts: bool
     work: int = 0
+    asserts: bool = True
     library: Scope = attrs.Factory(lambda: Scope(None, LIBRARY))
     prelude: Scope = attrs.Factory(lambda: Scope(None, PRELUDE))  # users cannot reach its names
     records: dict[tree.Struct, Record] = attrs.Factory(dict)

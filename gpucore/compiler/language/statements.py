@@ -3,11 +3,9 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-import attrs
-
 from gpucore.compiler import tree
 from gpucore.compiler.language import folding, syntax
-from gpucore.compiler.language.conversions import adopted, is_null, root_of
+from gpucore.compiler.language.conversions import adopted, is_null
 from gpucore.compiler.language.declarations import describe
 from gpucore.compiler.language.expressions import Expressions
 from gpucore.compiler.language.overloads import Candidate, takes_object
@@ -101,7 +99,7 @@ class Checker(Expressions):
         for field in made.type.fields:
             braces = given.pop(field.name, None)
             if value := self.construct(field.type, braces) if braces else self.field_default(made.type, field, line):
-                self.out += _stores(tree.Member(field.type, made, field), value, line)
+                self.out += folding.stores(tree.Member(field.type, made, field), value, line)
         for name in given:
             raise Refusal(line, f"{made.type.name} has no field `{name}`")
 
@@ -200,14 +198,10 @@ class Checker(Expressions):
         """Its type, and its first value where that is a plain expression, which `auto` and pointers depend on."""
         first, auto = node.value, None
         written = None if node.type.base is None else self.resolve(node.type)
-        if isinstance(first, syntax.Braces) and len(first.items) == 1:
-            if written is None or written.reference or isinstance(written.type, Pointer):
-                first = first.items[0]
-        if (
-            first is None
-            or isinstance(first, syntax.Braces)
-            or (written and isinstance(written.type, Array) and not written.reference)
-        ):
+        plain = written.type if written and not written.reference else None
+        if isinstance(first, syntax.Braces) and len(first.items) == 1 and isinstance(plain, Pointer | None):
+            first = first.items[0]
+        if first is None or isinstance(first, syntax.Braces) or isinstance(plain, Array):
             return written or self.resolve(node.type), None
         value = self.value(first)
         if written is None:
@@ -291,7 +285,7 @@ class Checker(Expressions):
             for each in part:
                 if isinstance(each, tree.Declare) and each.variable in later:
                     self.out.append(tree.Declare(each.line, each.variable))
-                    body += _stores(each.variable, each.value, each.line) if each.value else []
+                    body += folding.stores(each.variable, each.value, each.line) if each.value else []
                 else:
                     body.append(each)
             later.update(tree.walk(*part))
@@ -330,27 +324,14 @@ class Checker(Expressions):
         )
 
 
-def _stores(place: Expression, value: Expression, line: Line) -> list[tree.Statement]:
-    """Assign a first value, of an array too."""
-    if not isinstance(place.type, Array):
-        return [tree.Assign(line, place, value)]
-    if isinstance(value, tree.Compose):
-        return [tree.Declare(line, whole := tree.Variable("", place.type), value), *_stores(place, whole, line)]
-    kind, index = place.type, tree.Variable("", tree.INT32)
-    copy = _stores(tree.Element(kind.element, place, index), tree.Element(kind.element, value, index), line)
-    more = folding.binary("<", index, Constant(tree.INT32, kind.length))
-    step = tree.Assign(line, index, folding.binary("+", index, Constant(tree.INT32, 1)))
-    return [tree.Declare(line, index, Constant(tree.INT32, 0)), tree.Loop(line, more, tuple(copy), (step,))]
-
-
 def _as_one_value(body: Body, made: tree.Variable) -> Body:
     """A constructor that only sets each field in turn is one expression."""
     assert isinstance(made.type, tree.Struct)
-    stores = [each for each in body[1:-1] if isinstance(each, tree.Assign) and root_of(each.place) is made]
+    stores = [each for each in body[1:-1] if isinstance(each, tree.Assign) and tree.root_of(each.place) is made]
     fields = [getattr(each.place, "field", None) for each in stores if getattr(each.place, "base", None) is made]
     values = tuple(each.value for each in stores)
     if len(stores) < len(body) - 2 or len(stores) != len(fields) or tuple(fields) != made.type.fields:
         return body
     if made.type.union or made in tree.walk(*values):
         return body
-    return (attrs.evolve(body[-1], value=tree.Compose(made.type, values)),)
+    return (tree.Return(body[-1].line, tree.Compose(made.type, values)),)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpucore.compiler.tree import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, Line, Scalar
-from gpucore.core.errors import CompileFailed
 
 
 class Refusal(Exception):
@@ -14,10 +13,6 @@ class Refusal(Exception):
     def __init__(self, line: Line, reason: str) -> None:
         super().__init__(f"{line}: {reason}")
         self.line, self.reason = line, reason
-
-    def public(self, written: str = "") -> CompileFailed:
-        """The error for users, which quotes the line as it was `written`."""
-        return CompileFailed(f"{self.line}: {written}\n{self.reason}" if written else str(self))
 
 
 def outside(line: Line, what: str, advice: str = "") -> Refusal:
@@ -54,7 +49,7 @@ _CONTROLS = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "
 def lines_of(text: str, file: str = "source") -> Iterator[list[Token]]:
     """The tokens of each logical line that has any. `#line` is obeyed here, even within a false `#if`."""
     text = _CONTINUED.sub(lambda found: found[0].replace("\\\n", "") + "\n" * found[0].count("\n"), text)
-    line, tokens = Line(file, 1), []
+    line, tokens = Line(file, 1), list[Token]()
     for found in _TOKEN.finditer(text):
         kind, space = found.lastgroup, found["space"]
         assert kind

@@ -1,9 +1,9 @@
-"""Reads the kernels' parameters from source, and adapts their declarations to each dialect."""
+"""Finds the kernels and their parameters in CUDA C++ and OpenCL C, which the front end cannot parse in full."""
 
 import re
-import struct
 from collections.abc import Mapping
 
+from gpucore.compiler.arguments import CODES
 from gpucore.compiler.source import without_comments
 from gpucore.core.dtypes import dtype_of
 from gpucore.core.errors import CompileFailed, InvalidArgument, suggest
@@ -45,15 +45,15 @@ _SPELLINGS = {
     "float64": "double",
 }
 _TYPES = {spelling: dtype_of(name) for name, spellings in _SPELLINGS.items() for spelling in spellings.split(", ")}
-_PACKED = {"bool": "?", "float32": "f", "float64": "d"} | {
-    f"{sign}int{bits}": code.upper() if sign else code
-    for sign in ("", "u")
-    for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)
-}
 
 
-def kernel_names(text: str) -> list[str]:
-    return list(dict.fromkeys(match["name"] for match in _KERNEL.finditer(without_comments(text))))
+def kernel_names(text: str, linked: bool = False) -> list[str]:
+    """With `linked`, only those that are sure to keep their names in CUDA's binary."""
+    code = without_comments(text)
+    keywords = ("__global__", "KERNEL") if not re.search(r"define\s+KERNEL\b", code) else ("__global__",)
+    return list(
+        dict.fromkeys(each["name"] for each in _KERNEL.finditer(code) if not linked or each["keyword"] in keywords)
+    )
 
 
 def parameters_of(text: str, name: str, constants: Mapping[str, str]) -> tuple[Parameter, ...]:
@@ -71,14 +71,10 @@ def parameters_of(text: str, name: str, constants: Mapping[str, str]) -> tuple[P
     return tuple(parameters)
 
 
-def packer(parameters: tuple[Parameter, ...]) -> struct.Struct:
-    """Lays arguments out as the parameters lie, and refuses any that does not fit its type."""
-    layout, end = "<", 0
-    for parameter in parameters:
-        code = "Q" if parameter.pointer else _PACKED.get(str(parameter.dtype), f"{parameter.size}s")
-        layout += "x" * (parameter.offset - end) + code
-        end = parameter.offset + parameter.size
-    return struct.Struct(layout)
+def without_preprocessing(options: tuple[str, ...]) -> tuple[str, ...]:
+    """The options for text that has been preprocessed already."""
+    joined = re.sub(r"^(-[DUI])\n", r"\1", "\n".join(options), flags=re.MULTILINE)
+    return tuple(option for option in joined.split("\n") if option and not option.startswith(("-D", "-U", "-I")))
 
 
 def adapt(text: str, language: str, constants: Mapping[str, str]) -> str:
@@ -141,7 +137,7 @@ def _parameter(kernel: str, written: str, aliases: Mapping[str, str], after: int
     if pointer and (dtype or spelled == "void") and declaration.count("*") == 1:
         alignment = min(16, dtype.itemsize * int(vector[2])) if dtype and vector else 1
         size, optional = 8, "OPTIONAL" in declaration.split()
-    elif dtype and not pointer and dtype.name in _PACKED and name.isidentifier():
+    elif dtype and not pointer and dtype.name in CODES and name.isidentifier():
         alignment, size, optional = 1, dtype.itemsize, False
     elif spelled == "CUtensorMap" and not pointer:  # given as its bytes
         alignment, size, optional = 1, 128, False
