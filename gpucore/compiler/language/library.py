@@ -41,7 +41,7 @@ def _index() -> tuple[dict[str, list[str]], dict[str, str]]:
                 names = re.findall(r"(\w+)[,;]", head)
                 kinds |= dict.fromkeys(names, TYPE)
             elif re.match(r"[A-Z_]+\(", head):
-                names = [name for name in re.findall(r"[(,]\s*(\w+)(?=[,)])", head) if name not in kinds]
+                names = [name for name in re.findall(r"[(,]\s*(\w+)(?=[,)])", head) if kinds.get(name) != TYPE]
             elif names := re.findall(r"(\w+)(?:\(| =)", head)[:1]:
                 kinds |= dict.fromkeys(names if template else [], FUNCTION_TEMPLATE)
             for name in names:
