@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpucore import plugin
 from gpucore.plugin import Backend, Device, DeviceInfo, Feature
 
 # NumPy's names for what the processor and the operating system both support.
@@ -38,8 +39,8 @@ class CpuBackend(Backend):
             backend=self.name,
             name=_model(),
             level=(level, 0),
-            memory=_memory(),
-            features={Feature.HOST_VIEW, Feature.DLPACK, Feature.FP64, *vectors},
+            memory=plugin.host_memory.total(),
+            features={Feature.KERNELS, Feature.HOST_VIEW, Feature.DLPACK, Feature.FP64, *vectors},
             runtime_version=f"NumPy {np.__version__}",
             units=usable_cores(),
         )
@@ -60,15 +61,6 @@ class CpuBackend(Backend):
 def _model() -> str:
     names = (line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if "model name" in line)
     return next(names, "") or platform.processor() or platform.machine()
-
-
-def _memory() -> int:
-    """The machine's memory, or the container's where that is less."""
-    import psutil
-
-    limit = _read("/sys/fs/cgroup/memory.max") or _read("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    total: int = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
 
 
 def usable_cores() -> int:

@@ -4,18 +4,27 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
-
-from gpucore.plugin import HostDevice, Step
+from gpucore.plugin import Entry, HostDevice, Launcher, Step, Toolchain, postponing_forks
 
 
 class CpuDevice(HostDevice):
-    def raw_free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+    sealed = True
+
+    @property
+    def toolchain(self) -> Toolchain:
+        with postponing_forks():
+            from gpucore_cpu.kernels.toolchain import TOOLCHAIN
+        return TOOLCHAIN
+
+    def raw_load(self, binary: bytes, entry: Entry) -> Launcher:
+        with postponing_forks():
+            from gpucore_cpu.kernels.launcher import CpuLauncher
+        return CpuLauncher(binary, entry)
 
     def raw_capture(self, steps: Sequence[Step]) -> Step:
         """Compiled steps that follow one another replay as one call, with no Python between them."""
-        from gpucore_cpu import native
+        with postponing_forks():
+            from gpucore_cpu import native
 
         merged: list[Step] = []
         for compiled, group in itertools.groupby(steps, lambda step: isinstance(step, native.Program | native.Step)):

@@ -4,6 +4,7 @@ An inline function has no signature of its own: it is run once on a throwaway bu
 again to emit its code.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, entrypoints, types
 from numba.core.datamodel import default_manager, models
 from numba.core.imputils import lower_constant
 from numba.core.registry import CPUDispatcher, cpu_target
@@ -23,6 +24,10 @@ from numba.np.numpy_support import as_dtype, from_dtype
 
 from gpucore_cpu.native.forms import Form, current_form
 from gpucore_cpu.native.tiles import Pointer, Tile, emitting, llvm_type
+
+# Numba looks for its extensions once, and fails if any installed package's entry points are malformed.
+with contextlib.suppress(Exception):
+    entrypoints.init_all()
 
 
 class TileType(types.Type):  # type: ignore[misc]

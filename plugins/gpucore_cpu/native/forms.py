@@ -34,6 +34,11 @@ class Form:
         return self.x86 or llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
     @property
+    def fuses(self) -> bool:
+        """Whether `simd.fma` is sure to round only once. The instruction came with those for float16."""
+        return self.halves
+
+    @property
     def vnni(self) -> bool:
         """Whether one instruction sums the products of four unsigned and four signed bytes."""
         return bool(self.features & {"avx512vnni", "avxvnni"})

@@ -25,7 +25,7 @@ def undisturbed() -> Iterator[None]:
 
 
 def _postpone_signals(afterwards: contextlib.ExitStack) -> None:
-    handlers = {number: handler for number in signal.valid_signals() if callable(handler := signal.getsignal(number))}
+    handlers = {int(each): handler for each in signal.valid_signals() if callable(handler := signal.getsignal(each))}
     arrived: dict[int, FrameType | None] = {}
 
     @afterwards.callback

@@ -27,7 +27,8 @@ def _suffix(tile: Tile) -> str:
     return element if tile.lanes == 1 else f"v{tile.lanes}{element}"
 
 
-def _lanewise(name: str, *operands: Operand) -> Tile:
+def lanewise(name: str, *operands: Operand) -> Tile:
+    """One of LLVM's intrinsics, whose operands and result have one type."""
     first, *others = broadcast(*operands)
     return first.map(lambda *rows: call(f"llvm.{name}.{_suffix(first)}", rows[0].type, *rows), *others)
 
@@ -247,7 +248,7 @@ def to_bfloat(values: Tile) -> Tile:
 @inline
 def fma(a: Operand, b: Operand, c: Operand) -> Tile:
     """`a * b + c`, in one instruction where there is one."""
-    return _lanewise("fmuladd", a, b, c)
+    return lanewise("fmuladd", a, b, c)
 
 
 @inline
@@ -278,12 +279,12 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Any:
 
 @inline
 def absolute(tile: Tile) -> Tile:
-    return _lanewise("fabs", tile) if tile.dtype.kind == "f" else where(tile < 0, -tile, tile)
+    return lanewise("fabs", tile) if tile.dtype.kind == "f" else where(tile < 0, -tile, tile)
 
 
 @inline
 def sqrt(tile: Tile) -> Tile:
-    return _lanewise("sqrt", tile)
+    return lanewise("sqrt", tile)
 
 
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float32 no bits for a fraction

@@ -27,9 +27,15 @@ class Step:
     grain: int
     frame: bytes
     kept: object
+    names: tuple[str, ...]  # of its tasks
+
+    @property
+    def __name__(self) -> str:
+        """For profiles."""
+        return _joined([self])
 
     def __call__(self) -> None:
-        run(self.frame, -1)
+        run(self.frame)
 
 
 class Program:
@@ -39,8 +45,20 @@ class Program:
         self.steps: list[Step] = [step for part in parts for step in getattr(part, "steps", [part])]
         self.frames = (ctypes.c_char_p * len(self.steps))(*(step.frame for step in self.steps))
 
+    @property
+    def __name__(self) -> str:
+        return _joined(self.steps)
+
     def __call__(self) -> None:
         run(self.frames, len(self.frames))
+
+
+def _names(steps: Sequence[Step]) -> tuple[str, ...]:
+    return tuple(name for step in steps for name in step.names)
+
+
+def _joined(steps: Sequence[Step]) -> str:
+    return " + ".join(dict.fromkeys(name.lstrip("_") for name in _names(steps)))
 
 
 class Task:
@@ -54,14 +72,15 @@ class Task:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
+        self.function, self.names = function, (function.__name__,)
 
     def bind(self, count: int, *arguments: Any, grain: int = 1, keep: object = None) -> Step:
         """A step over `count` items, of which a thread takes at least `grain` at a time. It holds on to `keep`."""
         slots: list[int] = []
         kept, grain = [keep], max(grain, 1)
         entry = entry_point(self.function, tuple(_pack(arguments, slots, kept)), current_form())
-        return Step(count, grain, struct.pack(f"={SLOTS + len(slots)}q", entry, count, grain, *slots), kept)
+        frame = struct.pack(f"={SLOTS + len(slots)}q", entry, count, grain, *slots)
+        return Step(count, grain, frame, kept, self.names)
 
     def __call__(self, count: int, *arguments: Any, grain: int = 1) -> None:
         self.bind(count, *arguments, grain=grain)()
@@ -111,7 +130,8 @@ def in_turn(steps: Sequence[Step]) -> Step:
 
 def _combined(how: Task, count: int, steps: Sequence[Step]) -> Step:
     frames = np.frombuffer(bytes(Program(steps).frames), np.int64)
-    return how.bind(count, frames, len(steps), grain=min(step.grain for step in steps), keep=steps)
+    step = how.bind(count, frames, len(steps), grain=min(step.grain for step in steps), keep=steps)
+    return Step(count, step.grain, step.frame, step.kept, _names(steps))
 
 
 @task

@@ -84,8 +84,8 @@ def _start() -> _Pool:
         return _pools[0]
 
 
-def run(frames: "ctypes.Array[ctypes.c_char_p] | bytes", count: int) -> None:
-    """Do the steps that `frames` points to, in turn; a count of -1 means that it is itself one frame.
+def run(frames: "ctypes.Array[ctypes.c_char_p] | bytes", count: int = -1) -> None:
+    """Do the steps that `frames` points to, in turn; with no count, it is itself one frame.
 
     Calls from several threads take turns too.
     """

@@ -1,0 +1,83 @@
+"""From a kernel's tree to machine code."""
+
+import functools
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+
+from gpucore.plugin import tree
+from gpucore_cpu.kernels import maths
+from gpucore_cpu.kernels.frame import Built
+from gpucore_cpu.kernels.private import Demotions
+from gpucore_cpu.kernels.schedule import SIGNATURE
+from gpucore_cpu.kernels.translation import Translation
+from gpucore_cpu.kernels.variants import Traits, Variant
+from gpucore_cpu.native import Form, machine
+
+_MAX_RETRIED = 5000  # instructions; a longer kernel takes too long to write several times
+# Rough weights, which pick the faster variant for sparse products, searches, scans and transposes on Zen 5.
+_LOOP_TURNS, _MATHS_COST, _SCATTERED_COST, _MARGIN = 8, 40, 16, 0.7
+
+
+def translate(kernel: tree.Function, traits: Traits, variant: Variant, form: Form) -> Translation:
+    """Each try learns something that the next can use, until there is nothing more."""
+    demotions = Demotions()
+    attempt = functools.partial(Translation, kernel, variant, form, demotions, monitored=traits.monitored)
+    count = -1
+    while count != demotions.count:
+        count, translation = demotions.count, attempt({})
+    tallied = translation.tallies.choose(translation.accessed)
+    return attempt(tallied) if tallied else translation
+
+
+def build(kernel: tree.Function, traits: Traits, variants: Sequence[Variant], form: Form) -> Built:
+    """As the first of the variants, unless its gathers and scatters make a later one look much faster."""
+    translation = translate(kernel, traits, variants[0], form)
+    for variant in variants[1:]:
+        if _scattered(translation) and translation.code.size() < _MAX_RETRIED:
+            other = translate(kernel, traits, variant, form)
+            translation = other if _cost(other) < _MARGIN * _cost(translation) else translation
+    blocks, reporter, tallies = translation.code.blocks, translation.reporter, translation.tallies
+    target = machine.target_machine(form)
+    # A context of its own, since one keeps every constant that it has ever seen.
+    with llvm.create_context() as context, llvm.parse_assembly(translation.code.module(SIGNATURE), context) as module:
+        module.link_in(llvm.parse_assembly(maths.module(translation.builtins.maths), context))
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        for function in module.functions:
+            if function.name in translation.builtins.maths:
+                function.linkage = "internal"
+        module.verify()
+        _optimise(module, target)
+        code = target.emit_object(module)
+    return Built(
+        variant=translation.schedule.variant,
+        code=code,
+        context_bytes=translation.context_bytes,
+        barriers=any(block.barrier for block in blocks),
+        instructions=None if any(block.depth for block in blocks) else translation.code.size(),
+        formats=tuple(reporter.formats),
+        sites=tuple(reporter.sites),
+        tallied=tuple(map(list(tallies.arrays).index, tallies.chosen)),
+        granule=reporter.granule,
+    )
+
+
+def _scattered(translation: Translation) -> int:
+    return sum(block.scattered * _LOOP_TURNS**block.depth for block in translation.code.blocks)
+
+
+def _cost(translation: Translation) -> float:
+    """A guess at a thread's time, in scalar instructions."""
+    instructions = sum(
+        (_MATHS_COST if "@gpucore." in each.text else 1) * _LOOP_TURNS**block.depth
+        for block in translation.code.blocks
+        for each in block.body
+    )
+    return instructions / translation.lanes.width + _SCATTERED_COST * _scattered(translation)
+
+
+def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(target, options)
+    passes.getModulePassManager().run(module, passes)
