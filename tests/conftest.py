@@ -50,7 +50,8 @@ def _fixture(*places):
 
 
 device = _fixture(*PLACES)
-kernel_device = _fixture("opencl", "cuda", "opencl_gpu")
+kernel_device = _fixture(*PLACES)
+driver_device = _fixture("opencl", "cuda", "opencl_gpu")  # whose memory the host cannot see
 cuda = _fixture("cuda")
 
 

@@ -87,9 +87,9 @@ def test_a_home_that_cannot_be_made_or_written(device):
     assert finish(start(device, "print(work())", HOME="/proc/nobody", **unset)) == ("[2.0, 4.0]", "")
 
 
-def test_eight_processes_fill_one_cache_and_a_cut_entry_is_a_miss(kernel_device, tmp_path):
+def test_eight_processes_fill_one_cache_and_a_cut_entry_is_a_miss(driver_device, tmp_path):
     def run(count):
-        processes = [start(kernel_device, "print(work())", GPUCORE_CACHE_DIR=str(tmp_path)) for _ in range(count)]
+        processes = [start(driver_device, "print(work())", GPUCORE_CACHE_DIR=str(tmp_path)) for _ in range(count)]
         assert [finish(process)[0] for process in processes] == ["[2.0, 4.0]"] * count
 
     run(8)

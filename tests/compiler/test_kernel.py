@@ -44,8 +44,8 @@ def freed(tensor):
         (lambda x: scale(x, x, 2.0, 8, grid=1, shared=1 << 30), gpucore.InvalidArgument, "shared="),
     ],
 )
-def test_a_bad_launch_names_its_fault_before_anything_runs(kernel_device, launch, error, text):
-    x = kernel_device.asarray(np.ones(8, np.float32))
+def test_a_bad_launch_names_its_fault_before_anything_runs(driver_device, launch, error, text):
+    x = driver_device.asarray(np.ones(8, np.float32))
     with pytest.raises(error, match=text):
         launch(x)
     assert (x.numpy() == 1).all()
@@ -71,8 +71,8 @@ def test_threads_launch_one_kernel_with_their_own_arguments(kernel_device):
     assert all((x.numpy() == 2.0**100).all() for x in tensors)
 
 
-def test_a_device_without_kernels_says_what_to_pick():
-    x = gpucore.pick("cpu").zeros(4)
+def test_a_device_without_kernels_says_what_to_pick(mock):
+    x = mock.zeros(4)
     with pytest.raises(gpucore.FeatureNotSupported, match=r"pick\(require=\{Feature.KERNELS\}\)"):
         scale(x, x, 2.0, 4, threads=4)
 

@@ -79,8 +79,8 @@ def test_two_imports_of_one_array_are_known_to_overlap():
         ops.matmul(a, a, out=b)
 
 
-def test_a_device_without_dlpack_copies_for_numpy(kernel_device):
-    tensor = kernel_device.asarray([1, 2])
+def test_a_device_without_dlpack_copies_for_numpy(driver_device):
+    tensor = driver_device.asarray([1, 2])
     assert np.asarray(tensor).tolist() == [1, 2]
     with pytest.raises(ValueError, match="without a copy"):
         np.asarray(tensor, copy=False)

@@ -90,11 +90,11 @@ def test_bad_input_is_named_and_changes_nothing(device, used, action, error, tex
     assert used() == 24
 
 
-def test_tensors_move_between_devices_only_when_asked(kernel_device):
+def test_tensors_move_between_devices_only_when_asked(driver_device):
     cpu = gpucore.pick("cpu")
     here = cpu.asarray([1.0, 2.0], "bfloat16")
-    there = here.to(kernel_device)
-    assert (there.device, there.dtype, there.numpy().tolist()) == (kernel_device, "bfloat16", [1, 2])
+    there = here.to(driver_device)
+    assert (there.device, there.dtype, there.numpy().tolist()) == (driver_device, "bfloat16", [1, 2])
     with pytest.raises(gpucore.InvalidBuffer, match="cpu:0"):
         there.copy_from(here)
 

@@ -38,10 +38,10 @@ def test_the_best_implementation_that_fits_runs_and_the_rest_say_why(negate):
         assert line in reasons
 
 
-def test_an_op_never_falls_back_to_the_host(negate, kernel_device):
+def test_an_op_never_falls_back_to_the_host(negate, driver_device):
     with pytest.raises(gpucore.FeatureNotSupported, match="NumPy definition needs host_view"):
-        negate(kernel_device.zeros(4))
-    assert [outcome.status for outcome in negate.check(kernel_device).outcomes] == ["unsupported"]
+        negate(driver_device.zeros(4))
+    assert [outcome.status for outcome in negate.check(driver_device).outcomes] == ["unsupported"]
 
 
 def overrun(x, out):

@@ -63,13 +63,13 @@ def test_no_row_scores_above_its_bound(device, kind, metric, width, powers, seed
 
 
 @pytest.mark.parametrize("metric", ["dot", "l2"])
-def test_the_bound_holds_when_the_query_lies_along_the_rounding_error(kernel_device, metric):
+def test_the_bound_holds_when_the_query_lies_along_the_rounding_error(driver_device, metric):
     vectors, _ = make("narrow band", 64, 128, 0)
-    sketch = ops.sketch_rows(kernel_device.asarray(vectors), metric)
+    sketch = ops.sketch_rows(driver_device.asarray(vectors), metric)
     centre, codes, terms = (part.numpy() for part in sketch.parts)
     errors = vectors - centre[0] - (terms[:, 1:] << 16).view(np.float32) * codes
     queries = 100 * errors + (centre[0] if metric == "l2" else 0)
-    best = ops.scan_sketch(kernel_device.asarray(queries), sketch, buckets=64)[0].numpy()
+    best = ops.scan_sketch(driver_device.asarray(queries), sketch, buckets=64)[0].numpy()
     margins = best - true_scores(vectors, queries, metric)[0]
     assert (margins >= 0).all()
     assert (margins.diagonal() < 0.7 * np.median(margins)).all()  # the row's half of the allowance is used up

@@ -64,7 +64,9 @@ class CpuLauncher(Launcher):
         self._key = cache.fingerprint(entry.name, binary.hex())
         self._traits = self._binary.traits[entry.name]
         if (static := self._traits.shared_bytes) > _MAX_SHARED:
-            raise CompileFailed(f"{entry.name} has {static:,} bytes of shared memory, over the limit of {_MAX_SHARED:,}")
+            raise CompileFailed(
+                f"{entry.name} has {static:,} bytes of shared memory, over the limit of {_MAX_SHARED:,}"
+            )
         self.max_threads = min(self._traits.max_threads, 1024)
         self.max_shared = _MAX_SHARED - static
         self._loaded: dict[tuple[Variant, ...], _Loaded] = {}

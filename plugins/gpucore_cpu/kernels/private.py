@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import attrs
 
-from gpucore import CompileFailed
 from gpucore.plugin import tree
 from gpucore_cpu.kernels.arithmetic import convert, kind_of
 from gpucore_cpu.kernels.memory import Memory
@@ -21,7 +20,6 @@ Layout: TypeAlias = tuple[tuple[int, str], ...]  # the offset and kind of each s
 
 _WORD = 4
 _MAX_CELLS = 64
-_MAX_BYTES = 1 << 19  # as in CUDA
 _MAX_STACK = 256  # bytes a thread, of one variable
 
 
@@ -153,8 +151,6 @@ class Private:
 
     def _settle(self, variable: tree.Variable, initialised: bool) -> _Home:
         demotions, type = self.demotions, variable.type
-        if type.size > _MAX_BYTES:
-            raise CompileFailed(f"`{variable.name}` takes {type.size:,} bytes a thread, over the limit of {_MAX_BYTES:,}")
         storage = demotions.storage.get(variable, Storage.CELLS)
         if isinstance(type, tree.Array) or type.size > 8 * _MAX_CELLS or len(layout_of(type)) > _MAX_CELLS:
             storage = max(storage, Storage.UNIFORM if initialised or self.lanes.width == 1 else Storage.LANES)

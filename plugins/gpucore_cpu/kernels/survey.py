@@ -22,7 +22,9 @@ def nodes(kernel: tree.Function) -> Iterator[tree.Node]:
 def pickled(module: tree.Module) -> bytes:
     """The kernels by name, without the parser's notes on pointers."""
     pickler = pickle.Pickler(stream := io.BytesIO())
-    pickler.dispatch_table = {tree.Pointer: lambda kind: (tree.Pointer, (kind.target, kind.space, kind.const, kind.volatile))}
+    pickler.dispatch_table = {
+        tree.Pointer: lambda kind: (tree.Pointer, (kind.target, kind.space, kind.const, kind.volatile))
+    }
     pickler.dump({kernel.name: kernel for kernel in module.kernels})
     return stream.getvalue()
 

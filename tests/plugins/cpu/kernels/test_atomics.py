@@ -21,7 +21,7 @@ def test_each_thread_gets_its_own_old_value(run, form):
 
 @pytest.mark.parametrize("bins", [1, 300, 30_000])
 def test_updates_that_nobody_looks_at_all_arrive(run, bins):
-    source = f"""__global__ void gather(const int* at, double* sums, int* lowest, unsigned* bits, float* total, int n) {{
+    source = f"""__global__ void note(const int* at, double* sums, int* lowest, unsigned* bits, float* total, int n) {{
         {THREAD}
         atomicAdd(sums + at[i], i), atomicMin(lowest + at[i], -i), atomicOr(bits + at[i], 1u << i % 32);
         atomicAdd(total, 1.0f);

@@ -205,8 +205,8 @@ def test_strided_and_clamped_accesses(run, form):
     x, i = np.random.default_rng(0).integers(0, 99, 4 * N).astype(np.float32), np.arange(N)
     blanks = (np.zeros(shape, np.float32) for shape in ((N, 3), (N, 2), N))
     _, triples, pairs, sums = run(source, x, *blanks, 75, N, threads=N)
-    assert (triples.T == [x[2 * i], x[3 * i + 1], x[N - 1 - i]]).all()
-    assert (pairs.T == [0 * i, x[4 * i]]).all()
+    assert ([x[2 * i], x[3 * i + 1], x[N - 1 - i]] == triples.T).all()
+    assert ([0 * i, x[4 * i]] == pairs.T).all()
     assert (sums == x[i - (i % 75 > 0)] + x[i // 75 * 75 + (i + 1) % 75] + x[i // 75]).all()
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import gpucore
 from gpucore_cpu import native
@@ -39,10 +40,10 @@ def test_a_warm_cache_needs_no_compiler_and_a_cold_one_no_other_program(tmp_path
     code = f"""import sys, gpucore
 x = gpucore.pick("cpu").asarray([1.0] * 64, "float32")
 gpucore.Kernel({DOUBLE!r})(x, grid=1, block=64)
-print(x.numpy().sum(), [name for name in ("gpucore.compiler.tree", "gpucore_cpu.kernels.ssa") if name in sys.modules])"""
+print(x.numpy().sum(), {{"gpucore.compiler.tree", "gpucore_cpu.kernels.ssa"}} & set(sys.modules))"""
     environment = os.environ | {"GPUCORE_CACHE_DIR": str(tmp_path), "PATH": ""}
     cold, warm = (subprocess.check_output([sys.executable, "-P", "-c", code], env=environment, text=True) for _ in "12")
-    assert cold.startswith("128.0 ['gpucore") and warm.strip() == "128.0 []"
+    assert cold.startswith("128.0 {'gpucore") and warm.strip() == "128.0 set()"
 
 
 def test_printf_formats_as_c_does_and_counts_what_it_drops(run, capsys, monkeypatch):
@@ -55,3 +56,18 @@ def test_printf_formats_as_c_does_and_counts_what_it_drops(run, capsys, monkeypa
     run(source, 10, grid=1, block=64)
     *lines, note = capsys.readouterr().out.splitlines()
     assert len(lines) == 3 and note.startswith("[7 more calls")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("__shared__ float big[1 << 20]; x[0] = big[threadIdx.x];", "4,194,304 bytes of shared memory"),
+        ("f9(x);", "too long"),
+    ],
+)
+def test_what_is_too_big_is_refused(monkeypatch, body, message):
+    monkeypatch.setattr("gpucore_cpu.kernels.translation._MAX_STATEMENTS", 500)
+    helpers = "".join(f"__device__ void f{n + 1}(float* x) {{ f{n}(x); f{n}(x); }}\n" for n in range(9))
+    source = f"__device__ void f0(float* x) {{ x[0] += 1; }}\n{helpers}__global__ void k(float* x) {{ {body} }}"
+    with pytest.raises(gpucore.CompileFailed, match=message):
+        gpucore.Kernel(source).load("cpu")
