@@ -1,11 +1,10 @@
 """Shares a scheduler between threads. There is no thread of its own: whoever needs a token does the work for all."""
 
-import contextlib
 import os
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 
 import attrs
 
@@ -14,6 +13,8 @@ from gpucore.core.streams import on_queue
 from gpucore.llm.request import Sequence
 from gpucore.llm.scheduler import Scheduler
 from gpucore.ops import PAGE
+
+_LONGEST_SLEEP = 0.2  # seconds; a thread that is interrupted as its turn ends may wake nobody
 
 
 @attrs.frozen
@@ -29,8 +30,8 @@ class Engine:
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self._scheduler: Scheduler | None = scheduler
         self._name, self._device = name, scheduler.runner.device
-        self._changed = threading.Condition()
-        self._worker: int | None = None  # the thread whose turn it is
+        self._claiming = threading.Lock()
+        self._waiters: list[threading.Lock] | None = None  # for the turn under way to end; None between turns
         self._closing = False
         self._pieces = 0  # of work done so far
         _engines.add(self)
@@ -82,33 +83,47 @@ class Engine:
 
     def close(self) -> None:
         self._closing = True
-        with self._turn(lambda: False):
-            self._device.drain()
-            self._scheduler = None
+        while self._scheduler:
+            self._take_turn(self._drop_scheduler)
 
-    @contextlib.contextmanager
-    def _turn(self, unless: Callable[[], bool]) -> Iterator[bool]:
-        me = threading.get_ident()
+    def _drop_scheduler(self) -> None:
+        self._device.drain()
+        self._scheduler = None
+
+    def _take_turn(self, work: Callable[[], None]) -> None:
+        """Do `work`, or if it is another thread's turn, wait for that to end.
+
+        Only bare locks will do: Ctrl-C can land inside a Condition or a context manager, and leave it held.
+        """
+        mine: list[threading.Lock] = []
         try:
-            with self._changed:
-                self._changed.wait_for(lambda: self._worker is None or unless())
-                if not unless():
-                    self._worker = me
-            yield self._worker == me
+            with self._claiming:
+                if (waiters := self._waiters) is None:
+                    waiters = self._waiters = mine
+                else:
+                    (bell := threading.Lock()).acquire()
+                    waiters.append(bell)
+            if waiters is mine:
+                work()
+            else:
+                bell.acquire(timeout=_LONGEST_SLEEP)
         finally:
-            if self._worker == me:
-                with self._changed:
-                    self._worker = None
-                    self._changed.notify_all()
+            if self._waiters is mine:
+                self._waiters = None
+            for bell in mine:
+                bell.release()
 
     def _work_until(self, ready: Callable[[], bool], sequence: Sequence, tokens: float) -> None:
         self._device.refuse_recording("generate")
+
+        def work() -> None:
+            if not ready():  # the turn before may have done it
+                self._advance(sequence)
+
         while not ready():
             if sequence.wanted < tokens:
                 self.want(sequence, tokens)
-            with self._turn(ready) as taken:
-                if taken:
-                    self._advance(sequence)
+            self._take_turn(work)
         if self._closing:
             sequence.finish("error", self._closed())
 
@@ -132,9 +147,7 @@ class Engine:
 
     def after_fork(self) -> None:
         """The thread whose turn it was did not come along."""
-        self._changed = threading.Condition()
-        if self._worker != threading.get_ident():
-            self._worker = None
+        self._claiming, self._waiters = threading.Lock(), None
 
     def _closed(self) -> NotInitialized:
         return NotInitialized(f"{self._name} was closed; load it again")

@@ -162,3 +162,25 @@ def test_any_order_of_requests_gives_each_its_own_tokens(tiny, requests):
 def test_a_batch_names_its_bad_prompt(host_llm, prompts, cause):
     with pytest.raises(gpucore.InvalidArgument, match=cause):
         host_llm.generate_batch(prompts)
+
+
+def test_an_interrupt_wherever_a_signal_can_land_leaves_the_model_to_other_threads(host_llm):
+    def interrupt(frame, event, _):
+        watched = frame.f_code.co_filename.endswith(("engine.py", "contextlib.py", "threading.py"))
+        if watched and event in ("call", "c_return") and next(places) == at:
+            raise KeyboardInterrupt
+
+    for at in itertools.count():  # noqa: B007
+        generation, places = host_llm.generate("hi", max_tokens=1), itertools.count()
+        other = threading.Thread(target=generation.wait, daemon=True)
+        sys.setprofile(interrupt)
+        try:
+            generation.wait()
+            break
+        except KeyboardInterrupt:  # while its traceback lives, as it does in a notebook
+            other.start()
+            other.join(10)
+            assert generation.completion_tokens == 1
+        finally:
+            sys.setprofile(None)
+    assert at > 10
