@@ -12,6 +12,8 @@ from gpucore.core.errors import FileFormat, InvalidArgument, UnsupportedModel
 from gpucore.embedding import Embedder
 from gpucore.search import Index
 
+_PIECE_TOKENS = 48  # two or three sentences; a vector of many more drowns the one that answers the query
+
 
 class Embedded(NamedTuple):
     vectors: Array  # of every piece, in order
@@ -25,7 +27,7 @@ def embed_whole(
     result, counts = embedder.embed(texts, prompt=prompt, progress=progress), np.ones(len(texts), np.int64)
     pieces: list[str] = []
     for row in np.flatnonzero(result.truncated).tolist():
-        split = embedder.split(texts[row], prompt=prompt)
+        split = embedder.split(texts[row], prompt=prompt, max_tokens=_PIECE_TOKENS)
         pieces += [piece.text for piece in split]
         counts[row] = len(split)
     if not pieces:

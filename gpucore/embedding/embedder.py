@@ -134,12 +134,16 @@ class Embedder(Sealed):
             runs.close()  # or the collector would join its threads later, perhaps from one of them
         return result
 
-    def split(self, text: str, *, prompt: str | None = None, prompt_name: str | None = None) -> list[Piece]:
+    def split(
+        self, text: str, *, prompt: str | None = None, prompt_name: str | None = None, max_tokens: int | None = None
+    ) -> list[Piece]:
         """Cut `text` at natural breaks into pieces that each fit the model behind the prompt, and join up to it.
 
-        A text that fits is one piece.
+        A text that fits is one piece. `max_tokens` asks for smaller ones, and counts only a piece's own tokens.
         """
-        return self._tokenizer.split(check_text(text), self._prompt(prompt, prompt_name))
+        if not (max_tokens is None or (isinstance(max_tokens, int | np.integer) and max_tokens > 0)):
+            raise InvalidArgument(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}")
+        return self._tokenizer.split(check_text(text), self._prompt(prompt, prompt_name), max_tokens)
 
     @property
     def max_tokens(self) -> int:

@@ -58,7 +58,7 @@ def _fit(text: str, start: int, size: int, count: Callable[[str], int], room: in
         elif end - start > 1:
             size, may_grow = (end - start) * 7 // 8, False
         else:
-            raise InvalidArgument(f"the character at {start} does not fit the {room} tokens that the prompt leaves")
+            raise InvalidArgument(f"the character at {start} does not fit a piece of {room} tokens")
 
 
 def _last_break(text: str, least: int, most: int) -> int:

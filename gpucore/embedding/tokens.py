@@ -77,17 +77,19 @@ class Tokenizer:
             ids, counts = ids[kept], np.minimum(counts, self.limit)
         return Tokens(ids, counts, truncated)
 
-    def split(self, text: str, prompt: str) -> list[Piece]:
-        """Pieces of `text` that each fit behind `prompt`."""
+    def split(self, text: str, prompt: str, most: int | None = None) -> list[Piece]:
+        """Pieces of `text` that each fit behind `prompt`, and have at most `most` tokens of their own."""
 
         def count(piece: str) -> int:
             return len(self.encoder.encode(self._opening(prompt + piece)))
 
-        if count(text) <= self.limit:
+        taken = count("")
+        limit = self.limit if most is None else min(self.limit, taken + most)
+        if count(text) <= limit:
             return [Piece(text, 0, len(text))]
-        if (taken := count("")) >= self.limit:
+        if taken >= limit:
             raise InvalidArgument(f"the prompt leaves none of the model's {self.limit} tokens for a text")
-        return list(split(text, lambda piece: count(piece) - taken, self.limit - taken))
+        return list(split(text, lambda piece: count(piece) - taken, limit - taken))
 
     def stream(self, texts: Sequence[str], prompt: str) -> Generator[Tokens, None, None]:
         """`encode` in runs. Threads work a few runs ahead of the caller, until it ends or is closed."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from gpucore import FileFormat
 from gpucore.cli import main
 from gpucore.embedding import Embedder
 from gpucore.search import Index
@@ -80,6 +81,25 @@ def test_long_texts_and_long_queries_are_searched_whole(files):
     found = json.loads(run("search texts.jsonl --model model -k 2 --json --query", long, "--query", TEXTS[0]).output)
     assert [(each["ids"][0], len(set(each["ids"]))) for each in found] == [(4, 2), (0, 2)]
     assert found[0]["scores"][0] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_one_sentence_in_a_long_text_beats_a_short_text_on_a_near_subject(files):
+    try:
+        Embedder.load("sentence-transformers/all-MiniLM-L6-v2", "cpu").close()
+    except FileFormat as error:
+        pytest.skip(f"needs to download the default model: {error}")
+    cases = {  # the answer, and a distractor
+        "what is the wifi password": ("The wireless key for guests is sunflower42.", "Reset your email login here."),
+        "When is the rent due?": ("Tenants must pay on the third of each month.", "The apartment has a balcony."),
+        "capital of Australia": ("Canberra is the seat of Australia's government.", "Kangaroos have a pouch."),
+        "Why was the flight cancelled?": ("The plane was grounded by volcanic ash.", "The train leaves at two."),
+    }
+    filler = " ".join(" ".join(paragraphs()[:12]).split())
+    texts = [text for answer, near in cases.values() for text in (f"{filler} {answer} {filler}", near)]
+    (files / "texts.txt").write_text("\n".join(texts))
+    found = json.loads(run("search texts.txt -k 1 --json", *(f"--query={query}" for query in cases)).stdout)
+    assert [each["ids"] for each in found] == [[0], [2], [4], [6]]
 
 
 @pytest.mark.parametrize("fingerprinted", [True, False])

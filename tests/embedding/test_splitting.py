@@ -40,6 +40,14 @@ def test_a_text_is_tokenised_only_a_few_times_over(embedder, monkeypatch):
     assert sum(sizes) < 3 * len(text)
 
 
+@pytest.mark.parametrize("prompt", ["", "find: "])
+def test_smaller_pieces_count_only_their_own_tokens(embedder, prompt):
+    pieces = embedder.split("a b c. " * 8, prompt=prompt, max_tokens=4)
+    assert [piece.text for piece in pieces] == ["a b c. "] * 8
+    with pytest.raises(gpucore.InvalidArgument, match="max_tokens must be"):
+        embedder.split("a", max_tokens=0)
+
+
 def test_edges(embedder):
     assert embedder.split("") == [Piece("", 0, 0)]
     with pytest.raises(gpucore.InvalidArgument, match="the prompt leaves none"):
