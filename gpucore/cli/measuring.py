@@ -110,12 +110,12 @@ class Measurements:
         yield Figure("Decode a token, 4-bit weights", speed, "GB/s", self._bandwidth, "reading memory")
 
     def prompts(self) -> Iterator[Figure]:
-        """These are bound by arithmetic. Kernels decode 4-bit weights to floats, but other code may use integers."""
+        """These are bound by arithmetic. Kernels decode 4-bit weights to floats, but host code may use integers."""
         for dtype, bits in [(dtypes.float16, 16), (dtypes.q4_k, 4)]:
             # A GPU's share of work would take a processor many seconds.
             nbytes = min(self._size, dtype.nbytes((_WIDTH // 4, _WIDTH))) if self._on_cpu else self._size
             speed = 2 * self._products(dtype, _PROMPT, nbytes) / 1e9
-            in_floats = not dtype.quantized or self._device.supports(Feature.KERNELS)
+            in_floats = not dtype.quantized or not self._device.supports(Feature.HOST_VIEW)
             limit = self._arithmetic if in_floats else (None, "unknown for integer products")
             yield Figure(f"Prompt of {_PROMPT} tokens, {bits}-bit weights", speed, "GFLOP/s", *limit)
 

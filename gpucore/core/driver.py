@@ -95,8 +95,7 @@ class Driver(ABC):
     @property
     def toolchain(self) -> Toolchain:
         raise FeatureNotSupported(
-            f"{self.info.id} does not compile kernels; use gpucore.pick(require={{Feature.KERNELS}}), "
-            "which finds a CUDA or OpenCL device (`pip install 'pyopencl[pocl]'` gives any machine one)"
+            f"{self.info.id} does not compile kernels; use gpucore.pick(require={{Feature.KERNELS}})"
         )
 
     def raw_load(self, binary: bytes, entry: Entry) -> Launcher:

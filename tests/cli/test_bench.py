@@ -31,7 +31,7 @@ def test_each_job_has_a_figure_and_its_limit(device):
     figures = figures_of(device.id)
     assert figures["Decode"]["limit"] == figures["Read"]["value"]
     assert figures["16"]["limit"] == figures["Multiply"]["value"]
-    assert figures["4"]["limit"] == (figures["Multiply"]["value"] if device.supports("kernels") else None)
+    assert figures["4"]["limit"] == (None if device.supports("host_view") else figures["Multiply"]["value"])
     assert figures["Launch"]["limit"] > 0 < figures["Search"]["limit"]
 
 
