@@ -35,6 +35,8 @@ def test_on_a_device(device):
     for name in ("name", "id", "index", "features", "level", "info"):
         with pytest.raises(AttributeError, match=f"{name} cannot be changed"):
             setattr(device, name, None)
+    with pytest.raises(AttributeError, match="would do nothing"):
+        device.threads = 2
 
 
 def test_another_backend_keeps_attributes_of_its_own():

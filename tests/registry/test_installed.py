@@ -92,3 +92,12 @@ def test_ops_compile_and_run_amid_damage_and_the_doctor_names_it(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     paths = " ".join(each["path"] for each in json.loads(done.stdout)["damaged_packages"])
     assert all(name in paths for name in ("careless-1.0", "gpucore-0.0.8", "gpucore-0.0.9"))
+    program = "x = gpucore.pick('cpu').zeros(1 << 16); print(gpucore.ops.softmax(x).numpy().sum())"
+    assert machine.python(program, GPUCORE_CACHE_DIR=str(tmp_path / "cold")).stdout == "1.0\n"
+
+
+def test_the_server_imports_amid_damage(tmp_path):
+    pytest.importorskip("gpucore.serve")
+    machine = Machine(tmp_path)
+    machine.install("careless", entry_points="[console_scripts]\nno equals sign\n")
+    assert machine.python("from gpucore.serve import Server; print(Server.__name__)").stdout == "Server\n"
