@@ -22,7 +22,7 @@ _LOOP_TURNS, _MATHS_COST, _SCATTERED_COST, _MARGIN = 8, 40, 16, 0.7
 def translate(kernel: tree.Function, traits: Traits, variant: Variant, form: Form) -> Translation:
     """Each try learns something that the next can use, until there is nothing more."""
     demotions = Demotions()
-    attempt = functools.partial(Translation, kernel, variant, form, demotions, monitored=traits.monitored)
+    attempt = functools.partial(Translation, kernel, traits, variant, form, demotions)
     count = -1
     while count != demotions.count:
         count, translation = demotions.count, attempt({})
@@ -55,6 +55,7 @@ def build(kernel: tree.Function, traits: Traits, variants: Sequence[Variant], fo
         context_bytes=translation.context_bytes,
         barriers=any(block.barrier for block in blocks),
         instructions=None if any(block.depth for block in blocks) else translation.code.size(),
+        scatters=bool(_scattered(translation)),
         formats=tuple(reporter.formats),
         sites=tuple(reporter.sites),
         tallied=tuple(map(list(tallies.arrays).index, tallies.chosen)),

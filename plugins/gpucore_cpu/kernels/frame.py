@@ -22,6 +22,7 @@ class Header(NamedTuple):
     block_z: int
     threads: int = 0  # in a block
     gangs: int = 0
+    run: int = 1  # the most blocks to do together
     workspace: int = 0
     seat_bytes: int = 0
     monitor_offset: int = 0
@@ -52,6 +53,7 @@ class Built(NamedTuple):
     context_bytes: int  # for a gang
     barriers: bool  # without any, gangs run one after another and can share a context
     instructions: int | None  # that a gang runs, if it has no loop
+    scatters: bool  # or gathers
     formats: tuple[Format, ...]
     sites: tuple[str, ...]  # the lines that the monitor's numbers stand for
     tallied: tuple[int, ...]  # among the pointer parameters

@@ -26,6 +26,7 @@ _MAX_SHARED = 227 << 10  # as on an H100
 _MAX_PLANS = 256
 _CLAIM_INSTRUCTIONS = 16384  # some microseconds of work, which is worth handing to another thread
 _TALLIED_GANGS = 16  # fewer would not repay the sweeps over a tally
+_MAX_RUN = 1 << 16  # blocks
 _PAGE = 4096
 
 
@@ -117,6 +118,7 @@ class CpuLauncher(Launcher):
             *block,
             threads=threads,
             gangs=gangs,
+            run=1 if built.scatters else _MAX_RUN,  # a transpose comes back to its tile's cache lines
             workspace=_start(workspace),
             seat_bytes=seat_bytes,
             monitor_offset=shared,

@@ -18,7 +18,8 @@ _PREFETCH_DISTANCE = 256  # bytes; the best of 256 to 2,048 on Zen 5, for stenci
 
 
 class Memory:
-    def __init__(self, flow: Flow, form: Form) -> None:
+    def __init__(self, flow: Flow, form: Form, *, prefetches: bool) -> None:
+        self.prefetches = prefetches
         self.flow, self.lanes, self.code, self.form = flow, flow.lanes, flow.code, form
         self.has_masks = "avx512f" in form.features  # for every kind of access
 
@@ -119,7 +120,9 @@ class Memory:
 
     def _prefetch(self, pointer: Value, space: str) -> None:
         """What a later gang will want. Tiles and grid-stride loops jump about too much for the processor to guess."""
-        for offset in range(0, pointer.stride * self.lanes.width, _CACHE_LINE) if space == "global" else ():
+        for offset in (
+            range(0, pointer.stride * self.lanes.width, _CACHE_LINE) if self.prefetches and space == "global" else ()
+        ):
             address = self.code.element("i8", pointer.scalar, _PREFETCH_DISTANCE + offset)
             self.code.call("void", "llvm.prefetch.p0", ("ptr", address), ("i32", 0), ("i32", 2), ("i32", 1))
 

@@ -1,6 +1,9 @@
 """The loops around a kernel's body: over the blocks that a thread of the pool has claimed, and each block's gangs.
 
 At a barrier a gang notes where to resume, and the next one runs. The block goes round its gangs until all have ended.
+
+In a kernel that streams, a run of neighbouring blocks is done together: the first row of each, then the
+second, and so on. A two-dimensional kernel then sweeps along its arrays instead of hopping from tile to tile.
 """
 
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from gpucore_cpu.kernels.frame import Header
 from gpucore_cpu.kernels.lanes import Lanes, UniformLoop, known
 from gpucore_cpu.kernels.ssa import Block, Name
 from gpucore_cpu.kernels.values import FALSE, TRUE, Value, constant
-from gpucore_cpu.kernels.variants import Variant
+from gpucore_cpu.kernels.variants import Traits, Variant
 
 SIGNATURE = "void @entry(ptr %frame, i64 %start, i64 %stop, i64 %seat)"
 _RESUME_BYTES = 4  # bytes of a context that say where its gang resumes
@@ -22,7 +25,8 @@ _MAX_BLOCK, _MAX_GRID = {"x": 1024, "y": 1024, "z": 64}, {"x": 2**31 - 1, "y": 6
 class Schedule:
     """Call `begin`, write the body, and call `finish`."""
 
-    def __init__(self, lanes: Lanes, variant: Variant) -> None:
+    def __init__(self, lanes: Lanes, variant: Variant, traits: Traits) -> None:
+        self.in_runs = traits.rows and traits.streams and variant.rows != "folded"
         self.lanes, self.code, self.variant = lanes, lanes.code, variant
         workspace = lanes.reinterpret(self.word("workspace"), "ptr")
         self.shared = lanes.offset(workspace, lanes.binary("mul", Value("i64", "%seat"), self.word("seat_bytes")))
@@ -63,12 +67,20 @@ class Schedule:
         self._gangs = lanes.resize(self.word("gangs"), "i32")
         self._blocks = UniformLoop(code, Value("i64", "%start"), *(lanes.resize(each, "i32") for each in (x, y, z)))
         self.block_number = self._blocks.values[0]
+        self._run = constant("i32", 1)  # blocks that are done together
+        if self.in_runs:
+            left = lanes.resize(
+                self._least(lanes.binary("sub", Value("i64", "%stop"), self.block_number), self.word("run")), "i32"
+            )
+            self._run = self._least(left, lanes.binary("sub", self._sizes("grid_size")[0], self._blocks.values[1]))
         self._rounds = UniformLoop(code, TRUE)  # whether it is the first
         zero = constant("i32", 0)
-        self._turns = UniformLoop(code, zero, self._contexts, FALSE, zero, zero, zero)
-        gang, self.context, _, x, y, z = self._turns.values
+        self._turns = UniformLoop(code, zero, self._contexts, FALSE, zero, zero, zero, zero)
+        gang, self.context, _, x, in_run, y, z = self._turns.values
         self.first_thread = known(lanes.binary("mul", gang, width), width, 1024 - width)
-        for axis, position in zip(self._axes, self._blocks.values[1:], strict=True):
+        first, *others = self._blocks.values[1:]
+        block = lanes.binary("add", first, in_run) if self.in_runs else first, *others
+        for axis, position in zip(self._axes, block, strict=True):
             self.positions[f"block_{axis}"] = known(position, 1, _MAX_GRID[axis] - 1)
         size_x, size_y, size_z = self._sizes("block_size")
         if self.variant.rows == "folded":
@@ -103,13 +115,15 @@ class Schedule:
             waiting = lanes.binary("or", waiting, self._suspend(stops, body[0], last))
             context = lanes.offset(context, self.word("context_bytes"))
         gang = lanes.binary("add", gang, 1)
-        thread = self._advance(thread, self._sizes("block_size"), self.variant.width)
-        self._turns.repeat(lanes.compare("ult", gang, self._gangs), gang, context, waiting, *thread)
+        row, *sizes = self._sizes("block_size")
+        thread = self._advance(thread, [row, self._run, *sizes], constant("i32", self.variant.width))
+        gangs = lanes.binary("mul", self._gangs, self._run)
+        self._turns.repeat(lanes.compare("ult", gang, gangs), gang, context, waiting, *thread)
         end_round()
         self._rounds.repeat(waiting if stops else FALSE, FALSE)
         index, *block = self._blocks.values
-        index = lanes.binary("add", index, 1)
-        block = self._advance(block, self._sizes("grid_size"), 1)
+        index = lanes.binary("add", index, lanes.resize(self._run, "i64"))
+        block = self._advance(block, self._sizes("grid_size"), self._run)
         self._blocks.repeat(lanes.compare("slt", index, Value("i64", "%stop")), index, *block)
         end()
         code.block.ending = "ret void"
@@ -137,13 +151,19 @@ class Schedule:
         code.store("i32", reached, self.context.scalar, "context")
         return self.lanes.compare("ne", Value("i32", reached), _ENDED)
 
+    def _least(self, a: Value, b: Value) -> Value:
+        return self.lanes.select(self.lanes.compare("ult", a, b), a, b)
+
     def _sizes(self, name: str) -> list[Value]:
         return [self.positions[f"{name}_{axis}"] for axis in self._axes]
 
-    def _advance(self, position: list[Value], sizes: list[Value], step: int) -> list[Value]:
-        """The next (x, y, z), with x running fastest."""
-        lanes, carry, moved = self.lanes, constant("i32", step), []
+    def _advance(self, position: list[Value], sizes: list[Value], step: Value) -> list[Value]:
+        """The next position, whose first axis runs fastest."""
+        lanes, carry, moved = self.lanes, step, []
         for place, size in zip(position, sizes, strict=True):
+            if size.constant == 1:
+                moved.append(place)
+                continue
             place = lanes.binary("add", place, carry)
             over = lanes.compare("uge", place, size)
             moved.append(lanes.select(over, constant("i32", 0), place))

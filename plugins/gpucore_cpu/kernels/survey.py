@@ -53,13 +53,13 @@ def addressed(kernel: tree.Function) -> set[tree.Variable]:
 def traits(kernel: tree.Function, *, checked: bool) -> Traits:
     everything = list(nodes(kernel))
     names = {node.name for node in everything if isinstance(node, tree.Effect | tree.Intrinsic)}
-    shared = bool(tree.variables("shared", kernel))
-    monitored = checked and (shared or "barrier" in names)
+    cooperates = "barrier" in names or bool(tree.variables("shared", kernel))
     return Traits(
         warps="lane" in names or not names.isdisjoint(intrinsics.WARP_EFFECTS),
         retries=any(isinstance(node, tree.Loop) and _swaps(node) for node in everything),
         rows="thread_y" in names,
-        monitored=monitored,
+        streams=not cooperates and not any(isinstance(node, tree.Loop) for node in everything),
+        monitored=checked and cooperates,
         shared_bytes=shared_layout(kernel).size,
         max_threads=kernel.max_threads or 1024,
     )

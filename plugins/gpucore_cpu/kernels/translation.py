@@ -23,7 +23,7 @@ from gpucore_cpu.kernels.ssa import Code
 from gpucore_cpu.kernels.survey import addressed, shared_layout
 from gpucore_cpu.kernels.tallies import Tallies, Update
 from gpucore_cpu.kernels.values import FLOATS, Value, constant
-from gpucore_cpu.kernels.variants import Variant
+from gpucore_cpu.kernels.variants import Traits, Variant
 from gpucore_cpu.native import Form
 
 _CODES = {"i1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "float": "f", "double": "d", "ptr": "q"}
@@ -53,22 +53,21 @@ class Translation:
     def __init__(
         self,
         kernel: tree.Function,
+        traits: Traits,
         variant: Variant,
         form: Form,
         demotions: Demotions,
         tallied: Mapping[tree.Variable, Update],
-        *,
-        monitored: bool,
     ) -> None:
         self.code = Code()
         self.lanes = Lanes(self.code, variant.width)
-        self.schedule = Schedule(self.lanes, variant)
+        self.schedule = Schedule(self.lanes, variant, traits)
         self.tallies = Tallies(self.schedule, tallied)
         self.flow = Flow(self.lanes, self.schedule.begin())
-        self.memory = Memory(self.flow, form)
+        self.memory = Memory(self.flow, form, prefetches=not traits.streams)
         self.private = Private(self.memory, self.schedule.context, demotions, addressed(kernel))
         self.atomics, self.builtins = Atomics(self.memory), Builtins(self.lanes, form)
-        self.reporter = Reporter(self.flow, self.schedule, monitored=monitored)
+        self.reporter = Reporter(self.flow, self.schedule, monitored=traits.monitored)
         self._statements = 0
         self.accessed: set[tree.Variable | None] = set()  # what global loads and stores point into
         self._shared = shared_layout(kernel).offsets

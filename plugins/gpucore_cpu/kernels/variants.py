@@ -16,6 +16,7 @@ class Traits(NamedTuple):
     warps: bool  # its gangs must be whole warps
     retries: bool  # it swaps atomically in a loop, where lanes in step would keep undoing or locking out each other
     rows: bool  # it looks at threadIdx.y
+    streams: bool  # it has no loop, barrier or shared memory, so its threads are best run in the order of their data
     monitored: bool  # for races and divergent barriers
     shared_bytes: int  # static
     max_threads: int

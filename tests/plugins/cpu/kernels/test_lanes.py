@@ -222,3 +222,15 @@ def test_warps_are_32_wide(run, form, block):
     assert (out[0] == x.sum(1, keepdims=True)).all()
     assert (out[1] == x + np.array([[0], [32]])).all()
     assert (out[2] == np.packbits(x & 1, 1, "little").view(np.int32)).all()
+
+
+@pytest.mark.parametrize("index", ["(z * 70 + y) * 90 + x", "(z * 90 + x) * 70 + y"])
+@pytest.mark.parametrize("block", [(16, 16, 1), (12, 5, 2)])
+def test_threads_run_once_in_whatever_order_suits_their_data(run, index, block):
+    source = f"""__global__ void name(int* out) {{
+        int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+        int z = blockIdx.z * blockDim.z + threadIdx.z;
+        if (x < 90 && y < 70 && z < 3) out[{index}] += {index};
+    }}"""
+    out = run(source, np.zeros(3 * 70 * 90, np.int32), threads=(90, 70, 3), block=block)
+    assert (out == np.arange(out.size)).all()

@@ -16,6 +16,8 @@ BINARY = {"atan2", "pow", "hypot", "fmod"}
 def exact(name, *arguments):
     if name.startswith("erf"):
         return np.vectorize(getattr(math, name))(*arguments)
+    if name == "sqrt":  # it is rounded correctly already, which rounding twice would spoil
+        return np.sqrt(*arguments)
     return getattr(np, name)(*(each.astype(np.longdouble) for each in arguments))
 
 
