@@ -11,7 +11,8 @@ from gpucore.core.device import Device
 from gpucore.core.dtypes import int64, uint64
 from gpucore.core.errors import LaunchFailed
 from gpucore.core.locking import ForkSafeLock
-from gpucore.core.toolchain import Launcher, Parameter
+from gpucore.core.pool import Lease
+from gpucore.core.toolchain import Parameter
 
 MISALIGNED = -1  # a length below zero is this times the alignment that the access needed
 _WORDS = 12
@@ -58,7 +59,7 @@ class Report:
     def __init__(self, device: Device) -> None:
         self._device, self.lease = device, device.pool.lease(8 * _WORDS, "report of faults")
         self._queued: dict[int, Reporting] = {}
-        self._recorded = weakref.WeakKeyDictionary[Launcher, Reporting]()  # a graph may run these at any time
+        self._recorded = weakref.WeakKeyDictionary[Lease, Reporting]()  # a graph may run these at any time
         self._clear()
 
     @classmethod
@@ -69,11 +70,14 @@ class Report:
                 device._after_waiting = cls(device)
             return device._after_waiting
 
-    def expect(self, launcher: Launcher, kernel: Reporting) -> None:
+    def expect(self, kernel: Reporting) -> None:
         with _lock:
-            self._queued[kernel.number] = kernel
-            if self._device.local.recording:
-                self._recorded[launcher] = kernel
+            if not (recording := self._device.local.recording):
+                self._queued[kernel.number] = kernel
+                return
+            recording.leases.add(life := Lease())  # which ends with the graph
+            life.block, self._recorded[life] = self.lease.block, kernel
+            weakref.finalize(life, self._queued.__setitem__, kernel.number, kernel)
 
     def _clear(self) -> None:
         self._device.call(self._device.raw_write, self.lease.block.handle, 0, np.zeros(8 * _WORDS, np.uint8))

@@ -262,7 +262,7 @@ class Kernel(Sealed):
         if checked:
             tensors = (each for each, parameter in zip(args, self.parameters, strict=False) if parameter.pointer)
             values += [request[-1], *(0 if each is None else each.nbytes for each in tensors)]
-        report.expect(loaded.launcher, reporting)
+        report.expect(reporting)
         try:
             _queue(device, self.name, loaded.launcher, geometry, pack(*values), [*leases, report.lease])
         except LaunchFailed:

@@ -47,13 +47,10 @@ _SPELLINGS = {
 _TYPES = {spelling: dtype_of(name) for name, spellings in _SPELLINGS.items() for spelling in spellings.split(", ")}
 
 
-def kernel_names(text: str, linked: bool = False) -> list[str]:
-    """With `linked`, only those that are sure to keep their names in CUDA's binary."""
-    code = without_comments(text)
-    keywords = ("__global__", "KERNEL") if not re.search(r"define\s+KERNEL\b", code) else ("__global__",)
-    return list(
-        dict.fromkeys(each["name"] for each in _KERNEL.finditer(code) if not linked or each["keyword"] in keywords)
-    )
+def kernel_names(text: str) -> list[str]:
+    """Those that are written out, and not made by a macro."""
+    code = re.sub(r"^[ \t]*#[ \t]*define\b(?:.*\\\n)*.*", "", without_comments(text), flags=re.MULTILINE)
+    return list(dict.fromkeys(match["name"] for match in _KERNEL.finditer(code)))
 
 
 def parameters_of(text: str, name: str, constants: Mapping[str, str]) -> tuple[Parameter, ...]:

@@ -175,7 +175,8 @@ class Program:
         if refusals:
             raise refusals[0]
         # A kernel that a macro writes has not been given C linkage.
-        if not failure and set(self.interface().kernels) <= set(native.kernel_names(self.source.text, linked=True)):
+        linked = set(self.interface().kernels) <= set(native.kernel_names(self.source.text))
+        if not failure and linked and not re.search(r"define\s+KERNEL\b", self.source.code):
             return binary
         try:
             return self._from_tree(toolchain, False)

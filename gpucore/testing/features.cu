@@ -1,13 +1,12 @@
 // One small use of each claimed feature, chosen by a macro. Every thread of one block of 32 writes 6 to its element of
 // `out`, computed from `two`, which the compiler cannot see.
 
-KERNEL void feature(GLOBAL float* out, float two) {
+__global__ void feature(float* out, float two) {
     float result;
 #if defined(USE_FP64)
     double tiny = two * 0x1p-40; // lost in float32
     result = (float)((1 + tiny - 1) * 0x3p40);
-#elif defined(USE_FP16) && defined(__OPENCL_VERSION__)
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#elif defined(USE_FP16) && !defined(__CUDA_ARCH__)
     half x = two;
     result = x * x + x;
 #elif defined(USE_FP16)
@@ -24,7 +23,7 @@ KERNEL void feature(GLOBAL float* out, float two) {
         : "r"(0x3C003C00));
     result = d[0];
 #elif defined(USE_ASYNC_COPY)
-    SHARED float staged[32];
+    __shared__ float staged[32];
     out[threadIdx.x] = two;
     __syncthreads();
     unsigned target = __cvta_generic_to_shared(staged + threadIdx.x);
@@ -32,7 +31,7 @@ KERNEL void feature(GLOBAL float* out, float two) {
                  : "memory");
     result = 3 * staged[threadIdx.x];
 #else
-    SHARED float staged[32];
+    __shared__ float staged[32];
     staged[threadIdx.x] = two + threadIdx.x;
     __syncthreads();
     result = 3 * (staged[31 - threadIdx.x] - (31 - threadIdx.x));

@@ -356,7 +356,7 @@ class Expressions(Initializers):
         if isinstance(callee, syntax.Name) and callee.text == "printf" and self.scope.find("printf") is None:
             return self._printf(node)
         target = self.value(callee.base) if isinstance(callee, syntax.Dot) else None
-        arguments = [self.value(argument) for argument in node.arguments]
+        arguments = [self._argument(node, index, target) for index in range(len(node.arguments))]
         if isinstance(callee, syntax.Dot) and target:
             name = callee.member
             overloads = self.unit.records[target.type].methods(name.text) if isinstance(target.type, Struct) else []
@@ -376,6 +376,22 @@ class Expressions(Initializers):
         if isinstance(meaning, Qualified | StructTemplate):
             raise Refusal(line, f"`{callee.text}` is a type that is defined after this use")
         return self._apply(self._name(callee), arguments, line)
+
+    def _argument(self, call: syntax.Call, index: int, target: Expression | None) -> Expression:
+        """A list in braces has the parameter's type, if the overloads agree on that."""
+        node, callee = call.arguments[index], call.callee
+        if isinstance(node, syntax.Braces):
+            found = self.find(callee) if isinstance(callee, syntax.Name) else None
+            if isinstance(callee, syntax.Dot) and target and isinstance(target.type, Struct):
+                found = self.unit.records[target.type].methods(callee.member.text)
+            kinds = {
+                self.parameters_of(each, each.scope)[index + takes_object(each)].type
+                for each in (found if isinstance(found, list) else [])
+                if len(each.declaration.parameters) >= len(call.arguments) and not each.declaration.template
+            }
+            if len(kinds) == 1:
+                return self.construct(kinds.pop(), node)
+        return self.value(node)
 
     def _choose_and_invoke(
         self, name: syntax.Name, overloads: list[Overload], target: Expression | None, arguments: list[Expression]

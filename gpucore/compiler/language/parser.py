@@ -103,8 +103,12 @@ class Parser(ExpressionParser):
             line, template = self.token.line, self.listed(self._template_parameter, ">")
             if not template:
                 raise outside(line, "a specialization of a template", "overload it, or use `if constexpr`")
-            if self.token.text in ("struct", "class") and self.peek(2).text in ("{", ":", "<"):
-                outer[self.peek().text] = TYPE_TEMPLATE
+            if self.token.text in ("struct", "class"):
+                start, self.at = self.at, self.at + 1
+                self.attributes(TypeName(line, None))
+                if self.peek().text in ("{", ":", "<", ";"):
+                    outer[self.token.text] = TYPE_TEMPLATE
+                self.at = start
             return self._declarators(top, struct, template, outer)
 
     def _skip_past(self, text: str) -> None:
