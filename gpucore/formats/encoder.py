@@ -42,23 +42,33 @@ class Encoder:
 
         `edit` is given the file's sections, and returns those to replace.
         """
-        library, data = require("tokenizers"), map_file(path)
-        with _blaming(path):
-            text = data[:].decode("utf-8-sig")
+        with blaming(path):
+            text = map_file(path)[:].decode("utf-8-sig")
             if edit:
                 sections = json.loads(text)
                 if (edited := sections | edit(sections)) != sections:
                     text = json.dumps(edited)
-            tokenizer = library.Tokenizer.from_str(text)
-            if _is_1x():
-                tokenizer.padding = None
-                tokenizer.truncation = library.Truncation(max_length) if max_length else None
-            else:
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
-                if max_length:
-                    tokenizer.enable_truncation(max_length)
-            return cls(tokenizer)
+            return cls._from_json(text, max_length)
+
+    @classmethod
+    def from_sections(cls, path: Path, sections: Mapping[str, Any], max_length: int | None = None) -> Self:
+        """From the sections of a tokenizer.json, which were made of `path`."""
+        with blaming(path):
+            return cls._from_json(json.dumps({"version": "1.0", **sections}), max_length)
+
+    @classmethod
+    def _from_json(cls, text: str, max_length: int | None) -> Self:
+        library = require("tokenizers")
+        tokenizer = library.Tokenizer.from_str(text)
+        if _is_1x():
+            tokenizer.padding = None
+            tokenizer.truncation = library.Truncation(max_length) if max_length else None
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            if max_length:
+                tokenizer.enable_truncation(max_length)
+        return cls(tokenizer)
 
     @classmethod
     def from_merges(
@@ -78,7 +88,7 @@ class Encoder:
             options["byte_level"] = True
         elif byte_level:
             steps.append(library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
-        with _blaming(path):
+        with blaming(path):
             tokenizer = library.Tokenizer(library.models.BPE(ids, merges, **options))
             if steps:
                 tokenizer.pre_tokenizer = library.pre_tokenizers.Sequence(steps)
@@ -119,7 +129,8 @@ def _is_1x() -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
+    """Take any failure within for a fault in the tokenizer's file."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit, MemoryError, Error):

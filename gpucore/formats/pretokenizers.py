@@ -69,6 +69,7 @@ PRE_TOKENIZERS = {
         "seed-coder": PreTokenizer((_words(_DIGIT, signs=_SIGNS),)),
         "ufakzeka": PreTokenizer((_words(_DIGIT).removeprefix(_CONTRACTION + "|"),)),
         "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": PreTokenizer((_GPT2,)),
+        "roberta-bpe jina-v1-en jina-v2-code jina-v2-es jina-v2-de modern-bert": PreTokenizer((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
         "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
         "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), whole_words=True, add_bos=True),

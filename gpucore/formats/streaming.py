@@ -4,10 +4,10 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from gpucore.core.errors import InvalidArgument
-from gpucore.formats.vocabulary import Kind, Vocabulary
+from gpucore.formats.vocabulary import Kind, SpacePrefix, Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-_WHOLE = frozenset({Kind.CONTROL.value, Kind.USER_DEFINED.value})  # written as they are, and never part of a run
+_WHOLE = frozenset({Kind.CONTROL.value, Kind.USER_DEFINED.value})  # never part of a run of text
 _UNUSED, _CONTROL = Kind.UNUSED.value, Kind.CONTROL.value
 _SHOWN, _HIDDEN_START, _HIDDEN_REST = "s", "H", "h"  # what a held character is
 
@@ -74,10 +74,11 @@ class TextStream:
     """The text of one sequence, as its ids arrive. Made by `Tokenizer.stream`."""
 
     # These refuse other assignments, as Sealed would, but at no cost to each token.
-    __slots__ = "_decoded", "_skip_special", "_starts_run", "_stop", "_utf8", "_vocabulary"
+    __slots__ = "_decoded", "_prefix", "_skip_special", "_starts_run", "_stop", "_utf8", "_vocabulary"
 
     def __init__(self, vocabulary: Vocabulary, previous: int | None, stop: StopFilter, skip_special: bool) -> None:
         self._vocabulary = vocabulary
+        self._prefix = vocabulary.model.prefix
         self._utf8 = _Utf8Decoder("replace")
         self._stop = stop
         self._decoded = 0
@@ -97,9 +98,11 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The new text, which is empty while a character or a possible stop string is incomplete."""
         data, kind = self.bytes_of(token_id), self._vocabulary.kinds[token_id]
-        if self._starts_run and self._vocabulary.space_prefix and kind not in _WHOLE:
-            data = data.removeprefix(b" ")
-        self._starts_run = kind in _WHOLE
+        if kind in _WHOLE:
+            self._starts_run |= self._prefix is not SpacePrefix.FIRST
+        elif self._starts_run:
+            data = data if self._prefix is SpacePrefix.NEVER else data.removeprefix(b" ")
+            self._starts_run = False
         if kind == _CONTROL and self._skip_special:
             return self._stop.push_hidden(self._vocabulary.tokens[token_id])
         self._decoded += len(text := self._utf8.decode(data))
@@ -111,7 +114,7 @@ class TextStream:
         if kind == _UNUSED or (kind == _CONTROL and self._skip_special):
             return b""
         token = self._vocabulary.tokens[token_id]
-        return token.encode() if kind in _WHOLE else self._vocabulary.spell(token, kind)
+        return token.encode() if kind == _CONTROL else self._vocabulary.model.spell(token, kind)
 
     def finish(self) -> str:
         """The text still held back; call it after the last id. An unfinished character becomes U+FFFD."""

@@ -1,4 +1,4 @@
-"""The tokenizer of a GGUF model: text and conversations to ids, and ids back to text."""
+"""The tokenizer of a decoder: text and conversations to ids, and ids back to text."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -8,55 +8,49 @@ from gpucore.core.errors import InvalidArgument, UnsupportedModel
 from gpucore.core.sealed import Sealed
 from gpucore.formats.chat import ChatTemplate, Message
 from gpucore.formats.encoder import check_text
-from gpucore.formats.files import PathLike
+from gpucore.formats.files import Folder, PathLike, names_folder
+from gpucore.formats.folder_vocabulary import read_folder_vocabulary
 from gpucore.formats.gguf import GGUF
-from gpucore.formats.metadata import Section
+from gpucore.formats.gguf_vocabulary import read_gguf_vocabulary
 from gpucore.formats.streaming import StopFilter, TextStream
-from gpucore.formats.vocabulary import Finder, Vocabulary
-
-# The keys under "tokenizer." that may go unread. Any other that does is refused.
-_HARMLESS = (
-    "ggml.*_token_id",  # roles such as the mask's, which generation has no use for
-    "ggml.add_*_token",  # and whether an encoder gets those
-    "ggml.token_type_count",  # an encoder's segments
-    "ggml.pre", "ggml.merges", "ggml.scores", "ggml.add_space_prefix",  # each is read by the kind that it applies to
-    "ggml.clean_spaces",  # an option to tidy decoded text, which generated text never gets
-    "ggml.added_tokens", "huggingface.json",  # the same vocabulary again
-    "chat_templates", "chat_template.*",  # templates that are used only when asked for by name
-)  # fmt: skip
-_NAMED_TOKENS = {"unk_token": "unknown", "pad_token": "padding"}  # for templates, besides BOS and EOS
+from gpucore.formats.vocabulary import Finder
 
 
 class Tokenizer(Sealed):
-    """Byte-level BPE or SentencePiece, built from a GGUF file's own metadata. Safe across threads.
+    """Byte-level BPE or SentencePiece, from a GGUF file or a Hugging Face folder. Safe across threads.
 
     Special tokens are those that give a prompt its structure, such as `<|im_end|>`. Words that were merely added
     to the vocabulary, such as Qwen3's `<think>`, are ordinary text, and always one id.
     """
 
-    def __init__(self, file: GGUF) -> None:
-        """Build from a file that is already open. This takes some tenths of a second for a large vocabulary."""
-        keys = Section(file, "tokenizer.")
-        self._vocabulary = vocabulary = Vocabulary.of(keys)
+    def __init__(self, source: GGUF | Folder) -> None:
+        """Build from a model that is already open. This takes some tenths of a second for a large vocabulary."""
+        if isinstance(source, GGUF):
+            vocabulary, self._origin = read_gguf_vocabulary(source), str(source.path)
+        else:
+            vocabulary, self._origin = read_folder_vocabulary(source), str(source)
+        self._vocabulary = vocabulary
+        self._conventions = conventions = vocabulary.conventions
         self._control = control = Finder(vocabulary.control)
         self._added = Finder(vocabulary.added)
-        self._path = file.path
-        self._template = self._own_template = keys.get("chat_template", str, None)
-        self._tools_template = keys.get("chat_template.tool_use", str, None)
-        self.bos_id: int | None = vocabulary.bos
-        self.eos_id: int | None = vocabulary.eos
+        self._template = conventions.template
+        self.bos_id: int | None = conventions.bos
+        self.eos_id: int | None = conventions.eos
         self.end_ids: frozenset[int] = vocabulary.ends  # EOS and the ends of a turn: generation stops at any
 
-        named = {name: vocabulary.id_of(keys, role) for name, role in _NAMED_TOKENS.items()}
-        named |= {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        named = {**conventions.named, "bos_token": self.bos_id, "eos_token": self.eos_id}
         constants = {name: "" if index is None else vocabulary.tokens[index] for name, index in named.items()}
         self._compiled = functools.lru_cache(2)(lambda source: ChatTemplate(source, control, constants))
-        keys.refuse_unread(_HARMLESS)
 
     @classmethod
-    def from_gguf(cls, source: PathLike) -> Self:
-        """The tokenizer of a path or an "owner/repository:file" hub name."""
-        return cls(GGUF.open(source))
+    def load(cls, model: PathLike, *, revision: str | None = None) -> Self:
+        """The tokenizer of whatever `LLM.load` takes, without the weights of a Hugging Face model."""
+        return cls(Folder.of(model, revision) if names_folder(model) else GGUF.open(model, revision))
+
+    @classmethod
+    def from_gguf(cls, source: PathLike, *, revision: str | None = None) -> Self:
+        """As `load`, for a GGUF file only."""
+        return cls(GGUF.open(source, revision))
 
     def __len__(self) -> int:
         """The number of ids."""
@@ -64,7 +58,7 @@ class Tokenizer(Sealed):
 
     @property
     def chat_template(self) -> str | None:
-        """The Jinja source that `encode_chat` renders: the file's own, until you assign another."""
+        """The Jinja source that `encode_chat` renders: the model's own, until you assign another."""
         return self._template
 
     @chat_template.setter
@@ -85,7 +79,7 @@ class Tokenizer(Sealed):
             return self._encode(self._control.split(text) if parse_special else [text])
 
         ids = _unless_far_over(limit, check_text(text), ids_of)
-        return self._with_ends(ids, eos=self._vocabulary.add_eos) if add_special else ids
+        return self._with_ends(ids, eos=self._conventions.add_eos) if add_special else ids
 
     def encode_chat(
         self,
@@ -107,11 +101,11 @@ class Tokenizer(Sealed):
             return self._encode(part if isinstance(part, int) else prompt.reveal(part) for part in parts)
 
         source = self._template
-        if variables.get("tools") is not None and source == self._own_template:
-            source = self._tools_template or source
+        if variables.get("tools") is not None and source == self._conventions.template:
+            source = self._conventions.tools_template or source
         if not source:
             raise UnsupportedModel(
-                f"{self._path} has no chat template; generate from a plain prompt, or set the tokenizer's chat_template"
+                f"{self._origin} has no chat template; generate from a plain prompt, or set tokenizer.chat_template"
             )
         variables["add_generation_prompt"] = add_generation_prompt
         prompt = self._compiled(source).render(messages, variables)
@@ -137,14 +131,20 @@ class Tokenizer(Sealed):
         return TextStream(self._vocabulary, after[-1] if len(after) else None, StopFilter(stop), skip_special)
 
     def _encode(self, parts: Iterable[str | int]) -> list[int]:
+        pieces = [piece for part in parts for piece in ([part] if isinstance(part, int) else self._added.split(part))]
         ids: list[int] = []
-        for part in parts:
-            for piece in [part] if isinstance(part, int) else self._added.split(part):
-                ids += [piece] if isinstance(piece, int) else self._vocabulary.encode(piece, first=not ids)
+        for before, piece, after in zip([None, *pieces], pieces, [*pieces[1:], None], strict=False):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            text = piece.lstrip() if before in self._conventions.strips_right else piece
+            text = text.rstrip() if after in self._conventions.strips_left else text
+            if text:
+                ids += self._vocabulary.encode(text, first=not ids)
         return ids
 
     def _with_ends(self, ids: list[int], *, eos: bool) -> list[int]:
-        if self._vocabulary.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+        if self._conventions.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         if eos and self.eos_id is not None and ids[-1:] != [self.eos_id]:
             ids.append(self.eos_id)

@@ -130,11 +130,8 @@ def write_transformers(path, model, types="F32", *, vocabulary=None):
     return _write(path, config, tensors, vocabulary or _generated_vocabulary(config))
 
 
-def reference_model(path):
-    """The float32 `transformers` model of a file written here, even after llama-quantize has rewritten it."""
-    import torch
-    import transformers
-
+def as_transformers(path):
+    """The configuration and float32 tensors of a file written here, as `transformers` names and orders them."""
     file = GGUF.open(path)
     config = json.loads(file.metadata["transformers.config"])
     state = {}
@@ -144,7 +141,17 @@ def reference_model(path):
             values = gguf.quants.dequantize(tensor.data(), gguf.GGMLQuantizationType[tensor.dtype.name.upper()])
         else:
             values = tensor.values()
-        state[source] = torch.tensor(_convert(name, values, config, to_gguf=False))
+        state[source] = _convert(name, values, config, to_gguf=False)
+    return config, state
+
+
+def reference_model(path):
+    """The float32 `transformers` model of a file written here, even after llama-quantize has rewritten it."""
+    import torch
+    import transformers
+
+    config, weights = as_transformers(path)
+    state = {name: torch.tensor(values) for name, values in weights.items()}
     state.setdefault("lm_head.weight", state["model.embed_tokens.weight"])
     settings = transformers.AutoConfig.for_model(**config)
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, attn_implementation="eager")
@@ -199,7 +206,9 @@ def write_file(path, metadata, tensors=None, split=0):
     metadata = dict(metadata)
     writer = _Writer(path, metadata.pop("general.architecture", "llama"), split_max_tensors=split)
     for key, value in metadata.items():
-        if value is not None:
+        if isinstance(value, bytes):
+            writer.add_array(key, value)
+        elif value is not None:
             unsigned = type(value) is int  # llama.cpp insists on each key's type
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
@@ -220,7 +229,7 @@ class _Writer(gguf.GGUFWriter):
     """Packs a vocabulary's arrays at once; the package takes seconds over them."""
 
     def _pack_val(self, val, vtype, add_vtype, sub_type=None):
-        if vtype != gguf.GGUFValueType.ARRAY or len(val) < 10_000:
+        if vtype != gguf.GGUFValueType.ARRAY or len(val) < 10_000 or isinstance(val, bytes):
             return super()._pack_val(val, vtype, add_vtype, sub_type)
         if isinstance(val[0], str):
             items = b"".join([len(text).to_bytes(8, "little") + text for text in map(str.encode, val)])

@@ -1,0 +1,123 @@
+"""A decoder's vocabulary, from the keys under "tokenizer." in a GGUF file."""
+
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import FileFormat, UnsupportedModel, suggest
+from gpucore.formats.encoder import Encoder
+from gpucore.formats.gguf import GGUF
+from gpucore.formats.metadata import Section
+from gpucore.formats.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from gpucore.formats.vocabulary import ByteLevel, Conventions, Kind, SentencePiece, SpacePrefix, Vocabulary
+
+# The keys that may go unread. Any other that does is refused.
+HARMLESS = (
+    "ggml.*_token_id",  # roles such as the mask's, which nothing here has a use for
+    "ggml.add_*_token",  # and whether a pair of texts gets those
+    "ggml.token_type_count",  # an encoder's segments
+    "ggml.pre", "ggml.merges", "ggml.scores", "ggml.add_space_prefix",  # each is read by the kind that it applies to
+    "ggml.clean_spaces",  # an option to tidy decoded text, which generated text never gets
+    "ggml.added_tokens", "huggingface.json",  # the same vocabulary again
+    "chat_templates", "chat_template.*",  # templates that are used only when asked for by name
+)  # fmt: skip
+_END_ROLES = "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+_LONGEST_PIECE = 256  # characters; SentencePiece's trainer stops at 16 by default
+
+
+class TokenTable:
+    """The tokens in a file's metadata, and the arrays that run beside them."""
+
+    def __init__(self, file: GGUF) -> None:
+        self.keys, self.path = Section(file, "tokenizer."), file.path
+        self.model = self.keys.get("ggml.model", str)
+        self.tokens: list[str] = self.keys.get("ggml.tokens", list).copy()
+        self.kinds = self.column("token_type", Kind.NORMAL).astype(np.int64)
+
+    def column(self, name: str, default: float) -> Array:
+        count = len(self.tokens)
+        column = self.keys.get(f"ggml.{name}", np.ndarray, np.full(count, default))
+        if len(column) != count:
+            raise FileFormat(f"{self.path} has {count} tokens, but {len(column)} entries in tokenizer.ggml.{name}")
+        return np.asarray(np.nan_to_num(column))
+
+    def id_of(self, role: str, default: int | None = None) -> int | None:
+        index = self.keys.get(f"ggml.{role}_token_id", int, None)
+        index = default if index is None else index
+        return index if index is not None and 0 <= index < len(self.tokens) else None  # writers use -1 for "none"
+
+    def pre_tokenizer(self) -> PreTokenizer:
+        name = self.keys.get("ggml.pre", str, None)
+        if name is None:
+            raise UnsupportedModel(f"{self.path} does not name its pre-tokenizer; convert the model again")
+        if name not in PRE_TOKENIZERS:
+            raise UnsupportedModel(f"{self.path}: {suggest('pre-tokenizer', name, PRE_TOKENIZERS)}")
+        return PRE_TOKENIZERS[name]
+
+    def space_prefix(self) -> SpacePrefix:
+        self.keys.expect("ggml.metaspace.prepend_scheme", "always", "first", "never")
+        scheme = self.keys.get("ggml.metaspace.prepend_scheme", str, None)
+        if not self.keys.get("ggml.add_space_prefix", bool, True):
+            return SpacePrefix.NEVER
+        return SpacePrefix(scheme) if scheme else SpacePrefix.EVEN_TWICE
+
+
+def read_gguf_vocabulary(file: GGUF) -> Vocabulary:
+    table = TokenTable(file)
+    keys, tokens = table.keys, table.tokens
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    nfc = keys.get("ggml.normalizer.nfc", bool, False)
+    for option in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "dna_auto_tags"):
+        keys.expect(f"ggml.{option}", False)
+
+    model: ByteLevel | SentencePiece
+    if table.model == "gpt2":
+        model = ByteLevel(_byte_level_encoder(table, ids), nfc)
+        bos, eos, unknown = table.id_of("bos"), table.id_of("eos"), table.id_of("unknown")
+        usually_adds_bos = table.pre_tokenizer().add_bos
+    elif table.model == "llama":
+        bos, eos, unknown = table.id_of("bos", 1), table.id_of("eos", 2), table.id_of("unknown", 0)
+        model = SentencePiece(_sentencepiece_encoder(table, ids, unknown), table.space_prefix(), nfc)
+        usually_adds_bos = True
+    else:
+        raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, ['gpt2', 'llama'])}")
+
+    listed = keys.get("ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()  # Ollama's
+    conventions = Conventions(
+        bos=bos,
+        eos=eos,
+        add_bos=keys.get("ggml.add_bos_token", bool, usually_adds_bos),
+        add_eos=keys.get("ggml.add_eos_token", bool, False),
+        ends=[*map(table.id_of, _END_ROLES), *(int(index) for index in listed if 0 <= index < len(tokens))],
+        named={"unk_token": unknown, "pad_token": table.id_of("padding")},
+        template=keys.get("chat_template", str, None),
+        tools_template=keys.get("chat_template.tool_use", str, None),
+    )
+    keys.refuse_unread(HARMLESS)
+    return Vocabulary(tokens, ids, table.kinds, model, conventions)
+
+
+def _byte_level_encoder(table: TokenTable, ids: dict[str, int]) -> Encoder:
+    pre = table.pre_tokenizer()
+    table.keys.expect("ggml.metaspace.prepend_scheme", "never")
+    merges = [tuple(merge.split(" ")) for merge in table.keys.get("ggml.merges", list)]
+    return Encoder.from_merges(
+        table.path, ids, merges, patterns=pre.patterns, byte_level=True, ignore_merges=pre.whole_words
+    )
+
+
+def _sentencepiece_encoder(table: TokenTable, ids: dict[str, int], unknown: int | None) -> Encoder:
+    """SentencePiece keeps joining the neighbours whose union scores highest. That is BPE, ranked by score."""
+    tokens = table.tokens
+    order = np.argsort(-table.column("scores", 0).astype(np.float64), kind="stable")
+    pieces = [tokens[index] for index in order[table.kinds[order] == Kind.NORMAL].tolist()]
+    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
+        raise FileFormat(f"{table.path} has a token of more than {_LONGEST_PIECE} characters")
+    known = set(tokens)  # quicker to probe than the dict
+    merges = [
+        (left, right)
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (right := piece[cut:]) in known and (left := piece[:cut]) in known
+    ]
+    unk_token = None if unknown is None else tokens[unknown]
+    return Encoder.from_merges(table.path, ids, merges, byte_fallback=True, unk_token=unk_token)
