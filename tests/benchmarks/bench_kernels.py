@@ -18,7 +18,7 @@ from numba import prange
 import gpucore
 from gpucore_cpu.native import thread_count
 
-SOURCE = Path(__file__).with_name("kernels.cu")
+SOURCE, MORE = (Path(__file__).with_name(name) for name in ("kernels.cu", "more_kernels.cu"))
 OUT = object()  # stands for the result among a job's arguments
 F32 = np.float32
 parallel = numba.njit(parallel=True, error_model="numpy", fastmath={"contract"})
@@ -32,6 +32,7 @@ class Job:
     loops: Callable | None = None  # in Numba, with the kernel's parameters
     wanted: np.ndarray | None = None  # if not what the loops give
     wrong: float = 0  # the share of results that rounding may change beyond recognition
+    source: Path = SOURCE
 
 
 @parallel
@@ -136,6 +137,40 @@ def jobs():
     }
 
 
+def untuned_jobs():
+    rng, n = np.random.default_rng(0), 1 << 22
+    x, pixels, cube = rng.standard_normal(n, F32), rng.integers(0, 256, (2048, 2048), np.uint8), rng.random([128] * 3)
+    matrix, signal = x.reshape(-1, 512), rng.random(1024)
+
+    def inside(array):
+        return np.pad(array[(slice(1, -1),) * array.ndim], 1)
+
+    def beside(array, axis, sign=1):
+        return np.roll(array, -1, axis) + sign * np.roll(array, 1, axis)
+
+    slopes = [beside(pixels.astype(int), axis, -1) for axis in (0, 1)]
+    edges = inside(np.hypot(*(2 * slope + beside(slope, 1 - axis) for axis, slope in enumerate(slopes))))
+    states, hits = np.arange(1 << 16, dtype=np.uint32) * np.uint32(2654435761), 0
+    for _ in range(256):
+        states = states * np.uint32(1664525) + np.uint32(1013904223)
+        hits += np.count_nonzero((states >> 17) ** 2 + (states >> 2 & 32767) ** 2 < 1 << 30)
+    curvature = inside(sum(beside(cube, axis) for axis in range(3)) - 6 * cube)
+    shares = np.exp(matrix) / np.exp(matrix).sum(1, keepdims=True)
+    cases = {
+        "sobel": ((pixels, OUT, 2048, 2048), (2048, 2048), F32(edges)),
+        "laplace": ((cube, OUT, 128), cube.shape, curvature),
+        "darts": ((OUT, 256), 1 << 16, np.uint64([hits])),
+        "fourier": ((signal, OUT, 1024), 1024, np.fft.fft(signal).view(np.float64)),
+        "warp_softmax": ((matrix, OUT, 512), 32 * len(matrix), shares),
+        "bitonic": ((x[: 1 << 20], OUT), 1 << 20, np.sort(x[: 1 << 20].reshape(-1, 256))),
+        "select_positive": ((x, np.zeros(n, np.int32), OUT, n), n, np.int32([(x > 0).sum()])),
+    }
+    return {
+        name: Job(arguments, np.zeros_like(wanted), {"threads": threads}, wanted=wanted, source=MORE)
+        for name, (arguments, threads, wanted) in cases.items()
+    }
+
+
 def check(name, got, wanted, wrong):
     close = np.isclose(got, wanted, rtol=1e-4, atol=1e-5 * np.abs(wanted).max())
     assert (~close).mean() <= wrong, f"{name} is wrong in {(~close).sum()} of {close.size} places"
@@ -143,7 +178,7 @@ def check(name, got, wanted, wrong):
 
 def on_device(name, job, device, wanted):
     """A call that runs the job and waits for it, after one run whose result is checked."""
-    kernel, out = gpucore.Kernel.from_file(SOURCE, name), device.asarray(job.out)
+    kernel, out = gpucore.Kernel.from_file(job.source, name), device.asarray(job.out)
     arguments = [out if each is OUT else device.asarray(each) if np.ndim(each) else each for each in job.arguments]
 
     def run():
@@ -172,8 +207,15 @@ def rows(device, peers):
         return
     numba.set_num_threads(min(thread_count(), numba.config.NUMBA_NUM_THREADS))
     found = [info.id for info in gpucore.devices() if peers and (info.backend, info.kind) == ("opencl", "cpu")]
-    pocl, timings = gpucore.pick(found[0]) if found else None, []
-    for name, job in jobs().items():
+    pocl = gpucore.pick(found[0]) if found else None
+    yield from group("Kernels", jobs(), device, pocl, target=4)
+    yield from group("Untuned kernels", untuned_jobs(), device, pocl, target=None)
+    yield from launches(device)
+
+
+def group(title, named_jobs, device, pocl, target):
+    timings = []
+    for name, job in named_jobs.items():
         times = {peer: 1e3 * taken for peer, taken in compare(name, job, device, pocl).items()}
         timings.append(times)
         yield Row(f"Kernel {name}", "ms", times[""], None, "PoCL", times.get("PoCL"), 1)
@@ -181,8 +223,7 @@ def rows(device, peers):
             yield Row(f"Kernel {name}", "ms", times[""], None, "Numba", times["Numba"], 0.67)
     if pocl:
         ours, theirs = (statistics.geometric_mean(times[peer] for times in timings) for peer in ("", "PoCL"))
-        yield Row("Kernels, geometric mean", "ms", ours, None, "PoCL", theirs, 4)
-    yield from launches(device)
+        yield Row(f"{title}, geometric mean", "ms", ours, None, "PoCL", theirs, target)
 
 
 FIRST_LAUNCH = """

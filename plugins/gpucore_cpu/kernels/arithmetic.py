@@ -50,7 +50,7 @@ def divide(lanes: Lanes, a: Value, b: Value, *, signed: bool) -> tuple[Value, Va
     elif a.uniform and b.uniform:
         quotient = _plain_quotient(lanes, a, b, signed)
     else:
-        exact = _plain_quotient if divisor > 0 and kind == "i32" else _vector_quotient
+        exact = _plain_quotient if divisor > 0 and (kind == "i32" or divisor.bit_count() == 1) else _vector_quotient
         quotient = exact(lanes, Value(kind, vector=lanes.vector(a)), b, signed)
         span = a.stride * (lanes.width - 1)
         if a.base is not None and b.uniform and span >= 0 and not 0 < divisor <= span:
@@ -116,6 +116,7 @@ def convert(lanes: Lanes, value: Value, kind: str, *, from_signed: bool = False,
     if "ptr" in (kind, value.kind):
         return lanes.reinterpret(value, kind)
     if kind in FLOATS:
+        value = lanes.resize(value, "i32") if value.kind == "i1" else value
         widening = "fpext" if kind == "double" else "fptrunc"
         name = widening if value.kind in FLOATS else "sitofp" if from_signed or value.limit is not None else "uitofp"
         return lanes.apply(kind, name + " {T0} {0} to {R}", value)

@@ -9,7 +9,7 @@ from gpucore_cpu.kernels.arithmetic import convert
 from gpucore_cpu.kernels.flow import Flow
 from gpucore_cpu.kernels.lanes import literal
 from gpucore_cpu.kernels.ssa import Effect, Name
-from gpucore_cpu.kernels.values import TRUE, Value, constant, size_of
+from gpucore_cpu.kernels.values import FLOATS, TRUE, Value, constant, size_of
 from gpucore_cpu.native import Form
 
 _MAX_STEP = 4  # elements from one lane to the next, up to which reading them all and picking beats a gather
@@ -51,7 +51,10 @@ class Memory:
             code.block.scattered += 1
             return Value(kind, vector=partial())
         whole = step != 0 and space != "shared"
-        return Value(kind, vector=code.either(self._holds(pointer, whole=whole), wide, together, partial))
+        loaded = Value(kind, vector=code.either(self._holds(pointer, whole=whole), wide, together, partial))
+        if step == 0 and kind not in FLOATS:  # as in table[ids[i / width] * width + i % width]
+            return lanes.guarded(lanes.lane(loaded, 0), lanes.vector(loaded), pointer.guard or 1)
+        return loaded
 
     def store(self, pointer: Value, value: Value, space: str) -> None:
         lanes, code = self.lanes, self.code

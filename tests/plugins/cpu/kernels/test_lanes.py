@@ -158,6 +158,11 @@ def test_indices_that_wrap_around_widen_lane_by_lane(run):
         assert (out == wanted).all()
 
 
+def test_a_bool_known_to_be_true_converts_to_one(run):
+    source = "__global__ void one(float* out) { bool yes = true; out[0] = yes; }"
+    assert run(source, np.zeros(1, np.float32), threads=1) == 1
+
+
 def test_shifts_and_casts_out_of_range_give_what_cuda_gives(run, form):
     source = """__global__ void beyond(const float* x, int* out) {
         int i = threadIdx.x;

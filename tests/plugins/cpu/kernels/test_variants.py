@@ -16,6 +16,7 @@ POSITION = "int i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y * bloc
         ("for (int k = i; k < n; k += blockDim.x * gridDim.x) out[k] = x[k];", (256, 1, 1), False, False),
         ("int k; if (i < n) for (k = 0; k < n; k++) out[i] += x[k * n + i];", (100, 1, 1), False, False),
         ("out[i] = x[i / n * n + min(i % n + 1, n - 1)];", (256, 1, 1), False, False),
+        ("out[i] = x[at[i / n] * n + i % n];", (256, 1, 1), False, False),
         ("out[threadIdx.x / 8 * n + threadIdx.x % 8] = 1;", (64, 1, 1), False, False),
         ("out[i * n + j] = x[i * n + j];", (16, 16, 1), False, True),
         ("for (int k = at[i]; k < at[i + 1]; k++) out[at[k]] = x[k] * x[at[k]];", (256, 1, 1), True, False),
