@@ -1,29 +1,27 @@
-"""What a model's JSON files say: its encoder, and the steps that sentence-transformers puts round it."""
+"""What a model's settings say: its encoder, and the steps that sentence-transformers puts round it."""
 
-from collections.abc import Mapping
+import posixpath
+from collections.abc import Callable, Mapping
 
 import attrs
 
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.embedding import inert, jobs
-from gpucore.embedding.families import FAMILIES, Family
-from gpucore.embedding.tokenizer_settings import TokenizerSettings, read_tokenizer_settings
+from gpucore.embedding.tokenizer_settings import read_tokenizer_settings
+from gpucore.formats.encoder import Encoder
 from gpucore.formats.files import Folder, read_json
-from gpucore.formats.settings import Settings
+from gpucore.formats.gguf import GGUF
+from gpucore.formats.settings import LOADING, Settings
+from gpucore.models.architecture import Architecture
+from gpucore.models.blocks import SummedEmbedding
+from gpucore.models.checkpoint import Checkpoint
 
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
 _DENSE_ACTIVATIONS = {
     "torch.nn.modules.linear.Identity": None,
     **{f"torch.nn.modules.activation.{name}": name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU")},
 }
 _POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
+_GGUF_POOLINGS = {0: "mean", 1: "mean", 2: "first", 3: "last"}  # 0 is none, as in a bare encoder
 _POOLING_FLAGS = {"mean_tokens": "mean", "max_tokens": "max", "cls_token": "cls"}  # as older files spell them
 # Of sentence_bert_config.json, in the order that they are looked for.
 _WRAPPER_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -47,40 +45,69 @@ class Normalize:
 
 @attrs.frozen(kw_only=True)
 class Description:
-    folder: Folder
-    within: str  # the subfolder of the encoder and its tokenizer
+    origin: str
+    checkpoint: Checkpoint
     bare: bool  # whether it lacks a modules.json
-    family: Family
-    width: int
-    inner_width: int
-    layers: int
-    heads: int
-    activation: str
-    epsilon: float
-    words: int
-    places: int
-    padding_id: int | None  # where set, positions count on from it, and that token keeps it as its position
-    max_tokens: int
-    most_tokens: int  # that the position table holds
-    tokenizer: TokenizerSettings
+    stated_limit: int | None  # of tokens in a text
+    open_encoder: Callable[[int], Encoder]  # gives the tokenizer, which cuts texts to so many tokens
     pooling: str
-    pools_prompt: bool
     head: tuple[Dense | Normalize, ...]  # what follows pooling
-    prompts: Mapping[str, str]
-    default_prompt_name: str
-    kept_dimensions: int | None
+    pools_prompt: bool = True
+    prompts: Mapping[str, str] = attrs.Factory(dict)
+    default_prompt_name: str = ""
+    kept_dimensions: int | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.checkpoint.model.architecture
+
+    @property
+    def padding_id(self) -> int | None:
+        """Where set, positions count on from it."""
+        embedding = self.checkpoint.model.embedding
+        return embedding.padding_id if isinstance(embedding, SummedEmbedding) else None
+
+    @property
+    def most_tokens(self) -> int:
+        """That there are positions for."""
+        return self.architecture.trained_context - (0 if self.padding_id is None else self.padding_id + 1)
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.stated_limit or self.most_tokens, self.most_tokens)
 
     @property
     def dimensions(self) -> int:
         """The width after the last step."""
-        return [self.width, *(step.outputs for step in self.head if isinstance(step, Dense))][-1]
+        return [self.architecture.width, *(step.outputs for step in self.head if isinstance(step, Dense))][-1]
 
 
-def describe(folder: Folder) -> Description:
-    """Read a model's settings, and refuse any that is neither honoured nor inert.
+def describe(source: GGUF | Folder) -> Description:
+    """Read a model's settings, and refuse any that is neither honoured nor inert."""
+    return _describe_gguf(source) if isinstance(source, GGUF) else _describe_folder(source)
 
-    With no modules.json, a model is the encoder followed by mean pooling.
-    """
+
+def _describe_gguf(file: GGUF) -> Description:
+    """The format has no key for normalising. llama.cpp does it, so a file's users expect that."""
+    from gpucore.formats.encoder_vocabulary import encoder_from_gguf  # folders load sooner without it
+
+    checkpoint = Checkpoint.of(file, causal=False)
+    key = f"{checkpoint.model.architecture.name}.pooling_type"
+    if (pooling := file.get(key, int, 0)) not in _GGUF_POOLINGS:
+        raise UnsupportedModel(f"{key} is {pooling} in {file.path}; gpucore pools by the mean, first or last token")
+    return Description(
+        origin=str(file.path),
+        checkpoint=checkpoint,
+        bare=True,
+        stated_limit=None,
+        open_encoder=lambda limit: encoder_from_gguf(file, limit),
+        pooling=_GGUF_POOLINGS[pooling],
+        head=(Normalize(),),
+    )
+
+
+def _describe_folder(folder: Folder) -> Description:
+    """With no modules.json, a model is the encoder followed by mean pooling."""
     folder.find("config.json")  # a hub's cache can note that a file is absent only once it holds another
     bare = folder.find("modules.json") is None
     general = Settings.read(folder, "config_sentence_transformers.json", optional=True, rare=bare)
@@ -93,42 +120,22 @@ def describe(folder: Folder) -> Description:
     config = Settings.read(folder, within, "config.json")
     config = config.overruled_by(_arguments(wrapper, "config_args", "config_kwargs"))
     jobs.refuse_architecture(folder, config.get("architectures", list, []), bare)
-    family = config.choose("model_type", FAMILIES)
-    config = attrs.evolve(config, values={**config.values, **family.fixed})
-    width, heads, layers = config.count(family.width), config.count(family.heads), config.count(family.layers)
-    if width % heads:
-        raise FileFormat(f"{config.origin} splits a width of {width} among {heads} heads, which is not even")
-    config.only(hidden_size=width, num_attention_heads=heads, num_hidden_layers=layers)  # other names for the same
-    _check_plain_encoder(folder, within, config)
-    places, words = config.count("max_position_embeddings"), config.count("vocab_size")
-    padding_id = config.get("pad_token_id", int, 1) if family.counts_from_padding else None
-    room = places if padding_id is None else places - padding_id - 1
-    if not 0 < room <= places:
-        raise FileFormat(f"pad_token_id in {config.origin} leaves no positions for a text")
-
-    tokenizer_class = config.get("tokenizer_class", str, family.tokenizer)
+    named_class = config.get("tokenizer_class", str, "")
+    checkpoint = Checkpoint.of_folder(folder, within, config, causal=False)
+    tokenizer_class, words = named_class or checkpoint.family.tokenizer, checkpoint.model.architecture.vocabulary
     arguments = _arguments(wrapper, "tokenizer_args", "processor_kwargs")
     tokenizer = read_tokenizer_settings(folder, within, wrapper, arguments, tokenizer_class, words, bare)
     pooling = Settings("") if bare else Settings.read(folder, later[0][1], "config.json")
     named = general.part("prompts")
     prompts = {name: named.get(name, str, "") for name in named.values}
     description = Description(
-        folder=folder,
-        within=within,
+        origin=str(folder),
+        checkpoint=checkpoint,
         bare=bare,
-        family=family,
-        width=width,
-        inner_width=config.count(family.inner_width),
-        layers=layers,
-        heads=heads,
-        activation=config.choose(family.activation, _ACTIVATIONS, "gelu"),
-        epsilon=config.get("layer_norm_eps", float, 1e-12),
-        words=words,
-        places=places,
-        padding_id=padding_id,
-        max_tokens=min(tokenizer.limit or room, room),
-        most_tokens=room,
-        tokenizer=tokenizer,
+        stated_limit=tokenizer.limit,
+        open_encoder=lambda limit: Encoder.from_file(
+            folder.file(posixpath.join(within, "tokenizer.json")), limit, tokenizer.edit
+        ),
         pooling=_pooling(pooling),
         pools_prompt=pooling.get("include_prompt", bool, True),
         head=tuple(_dense(folder, path) if kind == "Dense" else _normalize(folder, path) for kind, path in later[1:]),
@@ -136,20 +143,13 @@ def describe(folder: Folder) -> Description:
         default_prompt_name=general.choose("default_prompt_name", {name: name for name in ("", *prompts)}, ""),
         kept_dimensions=general.count("truncate_dim") if general.take("truncate_dim") else None,
     )
-    _arguments(wrapper, "model_args", "model_kwargs").refuse_unread(inert.LOADING)
-    config.refuse_unread(inert.CONFIG, inert.LOADING, only=inert.COMPUTING)
+    if not 0 < description.most_tokens <= description.architecture.trained_context:
+        raise FileFormat(f"pad_token_id in {config.origin} leaves no positions for a text")
+    _arguments(wrapper, "model_args", "model_kwargs").refuse_unread(LOADING)
     wrapper.refuse_unread(inert.WRAPPER)
     pooling.refuse_unread(inert.POOLING)
     general.refuse_unread(inert.GENERAL)
     return description
-
-
-def _check_plain_encoder(folder: Folder, within: str, config: Settings) -> None:
-    config.only(position_embedding_type="absolute", relative_attention_num_buckets=32, pruned_heads={})
-    config.only(is_decoder=False, is_causal=False, is_encoder_decoder=False, add_cross_attention=False)
-    config.only(auto_map={}, quantization_config={}, configuration_files=[], transformers_weights="model.safetensors")
-    if (adapter := Settings.read(folder, within, "adapter_config.json", rare=True)).values:
-        raise UnsupportedModel(f"{adapter.origin} describes a PEFT adapter; merge it into the model's weights first")
 
 
 def _modules(folder: Folder) -> list[tuple[str, str]]:

@@ -18,15 +18,16 @@ from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description, Normalize, describe
 from gpucore.embedding.fingerprint import Fingerprint
-from gpucore.embedding.loading import load_model
+from gpucore.embedding.pipeline import load_pipeline
 from gpucore.embedding.runner import Runner, plan_runner
 from gpucore.embedding.splitting import Piece
 from gpucore.embedding.tokens import Tokenizer, batches
 from gpucore.formats.encoder import check_text
-from gpucore.formats.files import Folder, PathLike
+from gpucore.formats.files import PathLike
+from gpucore.formats.sources import open_model
 from gpucore.formats.text_lists import check_texts
 from gpucore.formats.weights import leaving_nothing
-from gpucore.ops.operands import leaves
+from gpucore.models.loading import tensors_in
 from gpucore.registry import resolve
 
 
@@ -55,9 +56,9 @@ class Embedder(Sealed):
         self._description, self._prompts, self._load_seconds = description, dict(description.prompts), 0.0
         self._tokenizer = Tokenizer(description)
         self._changing, self._this_thread = ForkSafeLock(), _Calls()
-        model = load_model(description, device, dtype)
-        self._runner: Runner | None = plan_runner(model, batch_tokens, self.max_tokens)
-        self._fingerprint = Fingerprint(description, model.stored, self._tokenizer.encoder)
+        pipeline = load_pipeline(description, device, dtype)
+        self._runner: Runner | None = plan_runner(pipeline, batch_tokens, self.max_tokens)
+        self._fingerprint = Fingerprint(description, pipeline.stored, self._tokenizer.encoder)
         self.check_residency()
         for words in (40, 4):  # a long pass and a short one may take different kernels
             self.embed(["warm " * words])
@@ -70,11 +71,13 @@ class Embedder(Sealed):
         model: PathLike,
         device: Device | str | None = None,
         *,
+        revision: str | None = None,
         dtype: TypeLike | None = None,
         batch_tokens: int | None = None,
     ) -> Self:
-        """Load a sentence-transformers model, or a bare encoder, from a folder or by its hub name.
+        """Load a sentence-transformers model, a bare encoder or a GGUF file, by its path or its hub name.
 
+        `revision` is the hub's branch, tag or commit.
         `dtype` is that of the activations: float16 on a device with tensor cores, else float32. Sums are float32 either
         way. `batch_tokens` is how many tokens run at a time, which sets the working memory.
         """
@@ -85,7 +88,7 @@ class Embedder(Sealed):
             raise DtypeMismatch(f"an embedding model runs in float32 or float16, not {dtype}")
         if batch_tokens is not None and not (isinstance(batch_tokens, int) and batch_tokens > 0):
             raise InvalidArgument(f"batch_tokens must be a positive whole number, not {batch_tokens!r}")
-        description = describe(Folder.of(model))
+        description = describe(open_model(model, revision))
         with leaving_nothing(device):
             embedder = cls(str(model), description, device, dtype, batch_tokens)
         embedder._load_seconds = time.perf_counter() - started
@@ -156,7 +159,7 @@ class Embedder(Sealed):
             tokenizer, runner = self._tokenizer.with_limit(limit), self._open()
             if tokenizer.limit > runner.max_tokens:
                 with leaving_nothing(self.device):
-                    self._runner = Runner(runner.model, tokenizer.limit)
+                    self._runner = Runner(runner.pipeline, tokenizer.limit)
             self._tokenizer = tokenizer
 
     @property
@@ -210,7 +213,8 @@ class Embedder(Sealed):
         return runner
 
     def _weights(self) -> list[Tensor]:
-        return [leaf for leaf in leaves(self._open().model) if isinstance(leaf, Tensor)]
+        pipeline = self._open().pipeline
+        return tensors_in((pipeline.model, pipeline.pooler))
 
     def _prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:

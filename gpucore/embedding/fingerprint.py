@@ -10,7 +10,7 @@ import numpy as np
 from gpucore.core.errors import FileFormat, NotInitialized
 from gpucore.embedding.description import Dense, Description
 from gpucore.formats.encoder import Encoder
-from gpucore.formats.safetensors import Entry
+from gpucore.models.checkpoint import FileTensor
 
 _READ, _SUMMED = 1 << 19, 1 << 10  # bytes at a time
 # Shows what a tokenizer does to case, accents, spaces, ideographs and compatibility forms, whatever its file's layout.
@@ -20,7 +20,10 @@ _PROBES = ("Hello", "É ï", "a  b\n", "東京", "\ufb01 \uff21", "ΟΣ", "it's 
 class Fingerprint:
     """Reads the weights when it is first asked for, from the files as they were opened."""
 
-    def __init__(self, description: Description, tensors: Mapping[str, Entry], encoder: Encoder) -> None:
+    def __init__(self, description: Description, modules: list[dict[str, FileTensor]], encoder: Encoder) -> None:
+        tensors: dict[str, FileTensor] = {}
+        for module in modules:  # numbered, so that a folder's name is no part of a model's identity
+            tensors |= {f"{len(tensors)}.{name}": tensor for name, tensor in module.items()}
         self._description, self._tensors, self._encoder = description, tensors, encoder
         self._stamps = {path: _stamp(path) for path in {entry.path for entry in tensors.values()}}
         self._digest = b""
@@ -38,9 +41,10 @@ class Fingerprint:
     def _compute(self) -> bytes:
         about, tensors, encoder = self._description, self._tensors, self._encoder
         if not tensors:
-            raise NotInitialized(f"{about.folder} was closed before its fingerprint was taken; load it again")
+            raise NotInitialized(f"{about.origin} was closed before its fingerprint was taken; load it again")
         head = [step.activation if isinstance(step, Dense) else "normalize" for step in about.head]
-        encoding = [about.heads, about.activation, about.epsilon, about.padding_id]
+        architecture = about.architecture
+        encoding = [architecture.heads, architecture.activation, architecture.epsilon, about.padding_id]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
         tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
         digest = hashlib.sha256(json.dumps([encoding, pooling, tokens]).encode())
@@ -54,11 +58,11 @@ class Fingerprint:
         return digest.digest()
 
 
-def _sums(entry: Entry) -> Iterator[bytes]:
+def _sums(entry: FileTensor) -> Iterator[bytes]:
     """Every byte counts, at the speed of memory, which is several times that of a hash."""
-    buffer = np.empty(_READ, np.uint8)
-    for start in range(0, entry.nbytes, _READ):
-        piece = buffer[: min(_READ, entry.nbytes - start)]
+    buffer, nbytes = np.empty(_READ, np.uint8), entry.dtype.nbytes(entry.shape)
+    for start in range(0, nbytes, _READ):
+        piece = buffer[: min(_READ, nbytes - start)]
         entry.read(piece, start)
         whole = len(piece) - len(piece) % _SUMMED
         yield piece[:whole].view(np.uint64).reshape(-1, _SUMMED // 8).sum(1).tobytes() + piece[whole:].tobytes()

@@ -9,7 +9,7 @@ from gpucore.formats.files import Folder
 _SCORER = "a reranker or classifier; run it with sentence-transformers' CrossEncoder or a text-classification pipeline"
 _TAGGER = "a token tagger; run it with transformers' token-classification pipeline"
 _READER = "a question-answering model; run it with transformers' AutoModelForQuestionAnswering"
-_WRITER = "a text generator; run it with transformers, or as a GGUF file with gpucore.llm.LLM"
+_WRITER = "a text generator; run it with gpucore.llm.LLM or transformers"
 _SPARSE = "a sparse encoder; run it with sentence-transformers' SparseEncoder"
 _COLBERT = (
     "a ColBERT-style encoder, with a vector for each token; run it with sentence-transformers' MultiVectorEncoder"
@@ -24,7 +24,11 @@ _HEADS = {
     r"QuestionAnswering": _READER,
     r"CausalLM|LMHeadModel|ConditionalGeneration": _WRITER,
 }
-_HEAD_TENSORS = {r"^(classifier|score)\.": _SCORER, r"^qa_outputs\.": _READER, r"^linear\.weight$": _COLBERT}
+_HEAD_TENSORS = {
+    r"^(classifier|score)\.|^cls\.(output\.)?weight$": _SCORER,  # the second is GGUF's
+    r"^qa_outputs\.": _READER,
+    r"^linear\.weight$": _COLBERT,
+}
 
 
 def refuse_model_type(folder: Folder, model_type: str) -> None:
@@ -41,15 +45,15 @@ def refuse_architecture(folder: Folder, architectures: Iterable[object], bare: b
     _refuse(folder, "the architecture", map(str, architectures), _ENCODERS | _HEADS if bare else _ENCODERS)
 
 
-def refuse_task_head(folder: Folder, tensors: Iterable[str]) -> None:
-    _refuse(folder, "the tensor", tensors, _HEAD_TENSORS)
+def refuse_task_head(origin: str, tensors: Iterable[str]) -> None:
+    _refuse(origin, "the tensor", tensors, _HEAD_TENSORS)
 
 
-def _refuse(folder: Folder, what: str, names: Iterable[str], jobs: dict[str, str]) -> None:
+def _refuse(origin: Folder | str, what: str, names: Iterable[str], jobs: dict[str, str]) -> None:
     for name in names:
         for pattern, job in jobs.items():
             if re.search(pattern, name):
                 raise UnsupportedModel(
-                    f"{folder} has {what} {name}, so it is {job}. "
+                    f"{origin} has {what} {name}, so it is {job}. "
                     "To embed texts, use an embedding model such as sentence-transformers/all-MiniLM-L6-v2"
                 )

@@ -15,10 +15,11 @@ from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
 from gpucore.core.graph import Graph
 from gpucore.core.streams import Event
 from gpucore.core.tensor import Tensor
-from gpucore.embedding.model import Batch, Model, Scratch
 from gpucore.embedding.pace import Pace
+from gpucore.embedding.pipeline import Inputs, Pipeline
 from gpucore.embedding.tokens import Tokens
 from gpucore.embedding.turns import Turns
+from gpucore.models.blocks import Scratch
 from gpucore.ops.encoder_attention import spans_of
 
 _CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache
@@ -61,20 +62,20 @@ class _Pass:
         return self.vectors
 
 
-def plan_runner(model: Model, batch_tokens: int | None, longest: int) -> "Runner":
+def plan_runner(pipeline: Pipeline, batch_tokens: int | None, longest: int) -> "Runner":
     """A runner for texts of up to `longest` tokens, with the largest batch up to the usual one that memory allows."""
     if batch_tokens:
-        return Runner(model, max(batch_tokens, longest))
-    device, about = model.words.device, model.description
+        return Runner(pipeline, max(batch_tokens, longest))
+    device, model = pipeline.device, pipeline.model
     tokens = _CPU_BATCH if device.info.kind == "cpu" else _UNIT_BATCH * max(device.info.units, 16)
-    a_token = (2 * about.width + max(3 * about.width, about.inner_width)) * model.dtype.itemsize
+    a_token = (2 * model.architecture.width + max(model.inner_widths)) * pipeline.dtype.itemsize
     room = device.memory().plannable
     while tokens > longest:
         if 8 * tokens * a_token <= room:  # the ops need scratch too, and other models may follow
             with contextlib.suppress(*_SHORTAGE):
-                return Runner(model, tokens)
+                return Runner(pipeline, tokens)
         tokens //= 2
-    return Runner(model, longest)
+    return Runner(pipeline, longest)
 
 
 class Runner:
@@ -83,16 +84,18 @@ class Runner:
     It holds all the memory that a full batch needs. Anything more only makes it faster, and is done without if short.
     """
 
-    def __init__(self, model: Model, tokens: int) -> None:
-        self.model, about = model, model.description
-        self.device = device = model.words.device
+    def __init__(self, pipeline: Pipeline, tokens: int) -> None:
+        self.pipeline, self.model = pipeline, pipeline.model
+        self.device = device = pipeline.device
         self.max_tokens, self.max_texts = tokens, _texts(tokens)
         self.turns, self.pace = Turns(), Pace()
 
         self._inputs = device.empty(_input_size(tokens), np.int32, "token ids")
-        self._vectors = device.empty((self.max_texts, about.dimensions), name="text vectors")
-        self._x, self._attended = (device.empty((tokens, about.width), model.dtype, "activations") for _ in range(2))
-        self._wide = device.empty(tokens * max(3 * about.width, about.inner_width), model.dtype, "activations")
+        self._vectors = device.empty((self.max_texts, pipeline.description.dimensions), name="text vectors")
+        shape, self._inner_widths = (tokens, self.model.architecture.width), self.model.inner_widths
+        self._x, self._attended = (device.empty(shape, pipeline.dtype, "activations") for _ in range(2))
+        self._inner = device.empty(tokens * max(self._inner_widths), pipeline.dtype, "activations")
+        self._padding_id = pipeline.description.padding_id
         self._slots = deque(
             _Slot(device.pinned(self._inputs.shape, np.int32), device.pinned(self._vectors.shape))
             for _ in range(_IN_FLIGHT)
@@ -200,7 +203,7 @@ class Runner:
         return self._sizes[bisect.bisect_left(self._sizes, least)]
 
     def _describe(self, tokens: Tokens, skip: int, ids: Array, positions: Array, spans: Array, pooled: Array) -> None:
-        """Fill in a `Batch` on the host."""
+        """Fill in the `Inputs` on the host."""
         count, texts = len(tokens.ids), len(tokens.counts)
         ids[:count], ids[count:], positions[count:] = tokens.ids, 0, 0
         spans[count:], pooled[texts:] = self._alone[count : len(ids)], 0
@@ -211,7 +214,7 @@ class Runner:
             spans[:count] = bounds.repeat(tokens.counts, 0)
             pooled[:texts, 0] += skip
         firsts = spans[:count, 0]
-        if (padding := self.model.description.padding_id) is None:
+        if (padding := self._padding_id) is None:
             np.subtract(self._counting[:count], firsts, out=positions[:count])
         else:
             counted = tokens.ids != padding
@@ -219,11 +222,10 @@ class Runner:
             positions[:count] = padding + (before - before[firsts] + 1) * counted
 
     def _forward(self, size: int, texts: int, blocks: range) -> None:
-        about = self.model.description
-        qkv, inner = (self._wide[: size * width].reshape(size, width) for width in (3 * about.width, about.inner_width))
-        batch = Batch(*_split(self._inputs[: 4 * size + 2 * texts], size))
-        scratch = Scratch(self._x[:size], self._attended[:size], qkv, inner)
-        self.model.forward(batch, scratch, self._vectors[:texts], blocks)
+        inputs = Inputs(*_split(self._inputs[: 4 * size + 2 * texts], size))
+        inner = {width: self._inner[: size * width].reshape(size, width) for width in self._inner_widths}
+        scratch = Scratch(inner, self._attended[:size])
+        self.pipeline.forward(inputs, self._x[:size], scratch, self._vectors[:texts], blocks)
 
     def _record(self, size: int) -> Graph:
         with self.device.record() as graph:
@@ -264,6 +266,6 @@ def _input_size(tokens: int) -> int:
 
 
 def _split(inputs: Memory, size: int) -> tuple[Memory, Memory, Memory, Memory]:
-    """The parts of a `Batch` of `size` tokens, which travel as one array."""
+    """The parts of the `Inputs` for `size` tokens, which travel as one array."""
     pairs = inputs[2 * size :].reshape(-1, 2)
     return inputs[:size], inputs[size : 2 * size], pairs[:size], pairs[size:]

@@ -12,7 +12,7 @@ import attrs
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.embedding import inert
 from gpucore.formats.files import Folder
-from gpucore.formats.settings import Settings
+from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.formats.tokenizer_files import (
     ROLES,
     ConfiguredTokens,
@@ -140,7 +140,7 @@ def read_tokenizer_settings(
         states_side=config.take("truncation_side") is not None,
         tokens=ConfiguredTokens.read(folder, within, config),
     )
-    config.refuse_unread(inert.TOKENIZER, inert.LOADING, only=inert.COMPUTING)
+    config.refuse_unread(inert.TOKENIZER, LOADING, only=COMPUTING)
     return settings
 
 

@@ -1,7 +1,6 @@
 """Texts to token ids, cut to the model's limit, and regrouped into batches."""
 
 import copy
-import posixpath
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +14,6 @@ from gpucore.core.errors import FileFormat, InvalidArgument, ShapeMismatch
 from gpucore.embedding.description import Description
 from gpucore.embedding.openings import opening
 from gpucore.embedding.splitting import Piece, split
-from gpucore.formats.encoder import Encoder
 from gpucore.formats.texts import grouped
 
 _FIRST_RUN, _LONGEST_RUN = 256, 2048  # texts tokenised at a time: few at first, so that the device starts soon
@@ -37,16 +35,16 @@ class Tokenizer:
     """Cuts texts to `limit` tokens. Safe across threads."""
 
     def __init__(self, description: Description) -> None:
-        path = description.folder.file(posixpath.join(description.within, "tokenizer.json"))
         self.limit, self._most = description.max_tokens, description.most_tokens
         # One more token tells a cut text from one that just fits.
-        self.encoder = Encoder.from_file(path, self._most + 1, description.tokenizer.edit)
-        if (size := self.encoder.vocabulary_size) > description.words:
-            raise ShapeMismatch(f"{path} has {size} tokens, but the model has embeddings for {description.words}")
+        self.encoder = description.open_encoder(self._most + 1)
+        origin, size, words = description.origin, self.encoder.vocabulary_size, description.architecture.vocabulary
+        if size > words:
+            raise ShapeMismatch(f"the tokenizer of {origin} has {size} tokens, but there are embeddings for {words}")
         bare, word = self.encoder.encode(""), self.encoder.encode("a")
         self._special = len(bare)
         if self._special >= self.limit:
-            raise FileFormat(f"{description.folder} has a limit of {self.limit} tokens, which leaves none for a text")
+            raise FileFormat(f"{origin} has a limit of {self.limit} tokens, which leaves none for a text")
         self._closing = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(bare[::-1], word[::-1], strict=False))))
 
     def with_limit(self, limit: int) -> Self:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -11,6 +12,21 @@ from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.files import Folder, read_json
 
 T = TypeVar("T")
+
+# Verbose patterns for `refuse_unread`.
+# Arguments to transformers' loaders: where files come from, and choices that change only speed or rounding.
+LOADING = """
+    subfolder | token | cache_dir | revision | local_files_only | trust_remote_code | use_safetensors | use_fast
+    | (torch_)?dtype | _?attn_implementation.* | device_map | low_cpu_mem_usage | add_pooling_layer
+"""
+
+# config.json and tokenizer_config.json also hold free notes, which transformers keeps and never acts on. A key there
+# is taken for a note unless its name has a word for a part of the computation.
+COMPUTING = """
+    (^|_)( rope | rotary | alibi | window | causal | attention | attn | positions? | norm | layernorm | bias | act
+    | activation | scale | scaling | experts? | moe | quant[a-z]* | lower | accents | normaliz[a-z]* | prefix
+    | truncat[a-z]* | split | softcapping | multiplier )(_|$)
+"""
 
 
 @attrs.frozen
@@ -56,6 +72,12 @@ class Settings:
         if (value := self.get(key, int, default)) < 1:
             raise FileFormat(f"{key} in {self._home(key)} must be positive, but is {value}")
         return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = default if self.take(key) is None else self.values[key]
+        if not isinstance(value, int | float) or isinstance(value, bool) or not 0 < value < sys.float_info.max:
+            raise FileFormat(f"{key} in {self._home(key)} must be a positive number, but is {value!r}")
+        return float(value)
 
     def choose(self, key: str, known: Mapping[str, T], default: str | None = None) -> T:
         if (value := self.get(key, str, default)) not in known:

@@ -1,4 +1,4 @@
-"""Text generation from GGUF files."""
+"""Text generation from GGUF files and Hugging Face folders."""
 
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm.engine import Activity

@@ -1,4 +1,4 @@
-"""`LLM`: a GGUF model on a device."""
+"""`LLM`: a language model on a device."""
 
 import operator
 import time
@@ -12,23 +12,23 @@ from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.sealed import Sealed
-from gpucore.core.tensor import Tensor
 from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
-from gpucore.formats.gguf import GGUF
+from gpucore.formats.sources import open_model
 from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.weights import leaving_nothing
 from gpucore.llm import request
-from gpucore.llm.architecture import Architecture
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
-from gpucore.llm.loading import Progress, device_bytes, load_model
 from gpucore.llm.plan import Limits, MemoryPlan, plan_memory
 from gpucore.llm.request import Options
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
-from gpucore.ops.operands import leaves
+from gpucore.models.architecture import Architecture
+from gpucore.models.checkpoint import Checkpoint
+from gpucore.models.loading import Loader, Progress, tensors_in
+from gpucore.models.model import Model
 from gpucore.registry import resolve
 
 Prompt: TypeAlias = str | Iterable[int]
@@ -51,13 +51,16 @@ class LLM(Sealed):
         model: PathLike,
         device: Device | str | None = None,
         *,
+        revision: str | None = None,
         context: int | None = None,
         cache_tokens: int | None = None,
         max_sequences: int | None = None,
         progress: Progress | None = None,
     ) -> Self:
-        """Load a GGUF file, by its path or as "owner/repository:file". After a failure nothing stays allocated.
+        """Load a GGUF file or a Hugging Face folder, by its path or hub name. After a failure nothing stays allocated.
 
+        A hub name is "owner/repository", "owner/repository:file" or "owner/repository:Q4_K_M", and `revision` its
+        branch, tag or commit.
         `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
         `progress` gets the bytes done and the bytes in all.
@@ -65,14 +68,16 @@ class LLM(Sealed):
         if not (progress is None or callable(progress)):
             raise InvalidArgument(f"progress is a function of the bytes done and the bytes in all, not {progress!r}")
         started, limits = time.perf_counter(), Limits(context, cache_tokens, max_sequences)
-        file = GGUF.open(model)
-        architecture = Architecture.of(file)
+        checkpoint = Checkpoint.of(open_model(model, revision), causal=True)
+        tensors = checkpoint.open_tensors()
+        loader = Loader(checkpoint.model, tensors)
+        tensors.refuse_unused(checkpoint.model.architecture.name)
         with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
-            tokenizer = thread.submit(Tokenizer, file)  # meanwhile the driver starts, and the weights go up
+            tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
             device = resolve(device)
             device.refuse_recording("load a model")
             with leaving_nothing(device):
-                return cls(str(model), _start(file, architecture, device, limits, progress), tokenizer, started)
+                return cls(str(model), _start(loader, device, limits, progress), tokenizer, started)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text or a list of ids. The keywords are the fields of `Options`.
@@ -135,7 +140,7 @@ class LLM(Sealed):
 
     def check_residency(self) -> None:
         """Raise NotResident unless the driver says that the weights and the cache are in the device's own memory."""
-        for tensor in _tensors(self._engine.scheduler.runner.workspace):
+        for tensor in tensors_in(self._engine.scheduler.runner.workspace):
             tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
@@ -176,14 +181,10 @@ class LLM(Sealed):
         return ids
 
 
-def _start(file: GGUF, architecture: Architecture, device: Device, limits: Limits, progress: Progress | None) -> Runner:
+def _start(loader: Loader[Model], device: Device, limits: Limits, progress: Progress | None) -> Runner:
     """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    plan_memory(architecture, limits, device, to_load=[device_bytes(tensor) for tensor in file.tensors.values()])
-    model = load_model(file, architecture, device, progress)
+    plan_memory(loader.declared, limits, device, to_load=loader.sizes)
+    model = loader.load(device, progress)
     device.release_cached()
-    loaded = sum(tensor.nbytes for tensor in _tensors(model))
-    return Runner(model, plan_memory(architecture, limits, device, loaded=loaded), device)
-
-
-def _tensors(record: object) -> set[Tensor]:
-    return {leaf for leaf in leaves(record) if isinstance(leaf, Tensor)}
+    loaded = sum(tensor.nbytes for tensor in tensors_in(model))
+    return Runner(model, plan_memory(model, limits, device, loaded=loaded), device)

@@ -13,8 +13,9 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.graph import Graph
 from gpucore.core.tensor import Tensor
 from gpucore.llm.history import PassShape
-from gpucore.llm.model import Model
 from gpucore.llm.request import Sequence
+from gpucore.models.model import Model
+from gpucore.models.state import Paged
 from gpucore.ops import Batch, KVCache, Sampler, Weight
 from gpucore.ops.prepare import PLAIN
 from gpucore.ops.sample import OPTIONS
@@ -103,10 +104,11 @@ class Pass:
         else:
             ids, positions, starts = inputs["tokens"], inputs["positions"], None
         kinds = [Batch(positions, inputs["tables"][kind], starts) for kind in range(len(inputs["tables"]))]
-        batches = [kinds[windowed] for windowed in self.workspace.windowed]
-        layers = slice(self._layers_done, self._layers_done + count)
-        hidden = model.embed(ids) if self._hidden is None else self._hidden
-        self._hidden, self._layers_done = model.forward(hidden, batches, self.workspace.caches, layers), layers.stop
+        layers = zip(self.workspace.caches, self.workspace.windowed, strict=True)
+        contexts = [Paged(cache, kinds[windowed]) for cache, windowed in layers]
+        blocks = model.blocks[2 * self._layers_done :][: 2 * count]
+        hidden = model.embedding(ids, positions) if self._hidden is None else self._hidden
+        self._hidden, self._layers_done = model.forward(hidden, contexts, blocks), self._layers_done + count
         return self._hidden
 
     def run(self, results: Tensor, record: bool) -> None:

@@ -10,8 +10,9 @@ import attrs
 from gpucore.core.device import Device
 from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
-from gpucore.llm.architecture import Architecture
 from gpucore.llm.request import whole_number
+from gpucore.models.model import Model
+from gpucore.models.state import KVPages
 from gpucore.ops import PAGE
 
 _USUAL_CONTEXT = 8192
@@ -93,20 +94,21 @@ class _Room:
             self.device, self.in_budget - sum(sizes), self.on_device - sum(map(self.device.pool.footprint, sizes))
         )
 
-    def pages(self, architecture: Architecture, window_pages: int) -> int:
+    def pages(self, states: list[KVPages], window_pages: int) -> int:
         """How many pages of cache fit."""
 
         def too_many(pages: int) -> bool:
-            return self.less(_cache_buffers(architecture, pages, window_pages)).nbytes < 0
+            return self.less(_cache_buffers(states, pages, window_pages)).nbytes < 0
 
-        most = (self.device.info.max_allocation or self.device.info.memory) // _page_bytes(architecture)
+        most = (self.device.info.max_allocation or self.device.info.memory) // max(state.page_bytes for state in states)
         return bisect.bisect(range(1, most + 1), False, key=too_many)
 
 
 def plan_memory(
-    architecture: Architecture, limits: Limits, device: Device, *, loaded: int = 0, to_load: Sequence[int] = ()
+    model: Model, limits: Limits, device: Device, *, loaded: int = 0, to_load: Sequence[int] = ()
 ) -> MemoryPlan:
     """A plan that fits, or an error that says what would. The weights are `loaded` bytes, and buffers `to_load`."""
+    architecture, states = model.architecture, model.states
     if (limits.context or 0) > architecture.trained_context:
         raise InvalidArgument(
             f"a context of {limits.context:,} is more than the {architecture.trained_context:,} that the model has"
@@ -118,11 +120,11 @@ def plan_memory(
     wanted = pages_for(limits.cache_tokens or context)
 
     def pages_beside(layout: _Layout, margin: int = 0) -> int:
-        return room.less([layout.scratch + margin]).pages(architecture, layout.window_pages)
+        return room.less([layout.scratch + margin]).pages(states, layout.window_pages)
 
     # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
     # so, the last few pages are not worth that speed.
-    layouts = list(_layouts(architecture, limits, device, wanted))
+    layouts = list(_layouts(model, limits, device, wanted))
     most = pages_beside(layouts[-1])
     enough = wanted if most >= wanted or limits.context or limits.cache_tokens else max(most - most // 4, 1)
     layout = next((each for each in layouts if pages_beside(each) >= enough), layouts[-1])
@@ -133,12 +135,12 @@ def plan_memory(
         pages = max(pages, min(_CONTEXTS_CACHED * pages, fitting // 4))
     plan = MemoryPlan(
         weights=loaded + sum(to_load),
-        cache=sum(_cache_buffers(architecture, pages, layout.window_pages)),
+        cache=sum(_cache_buffers(states, pages, layout.window_pages)),
         scratch=layout.scratch,
         recorded=layout.recorded,
         context=min(context, pages * PAGE),
         cache_tokens=pages * PAGE,
-        window=_window(architecture) if layout.window_pages < pages else 0,
+        window=_window(states) if layout.window_pages < pages else 0,
         window_tokens=min(layout.window_pages, pages) * PAGE,
         max_sequences=layout.sequences,
         pass_tokens=layout.pass_tokens,
@@ -160,10 +162,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _layouts(architecture: Architecture, limits: Limits, device: Device, pages: int) -> Iterator[_Layout]:
+def _layouts(model: Model, limits: Limits, device: Device, pages: int) -> Iterator[_Layout]:
     """From the fastest to the smallest."""
-    qkv = (architecture.heads + 2 * architecture.kv_heads) * architecture.head_size
-    row = 6 * (2 * architecture.width + qkv + architecture.feed_forward)  # float32, and half again for the ops' own use
+    architecture, window = model.architecture, _window(model.states)
+    inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
+    row = 6 * (2 * architecture.width + inner)  # float32, and half again for the ops' own use
     tokens = min(256 if device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * pages * PAGE)
     sequences = limits.max_sequences or _USUAL_SEQUENCES
     while True:
@@ -173,7 +176,7 @@ def _layouts(architecture: Architecture, limits: Limits, device: Device, pages: 
         scratch = max(tokens, sequences) * row + recorded + paused + logits
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
         windows = limits.max_sequences or sequences // _SEQUENCES_A_WINDOW
-        window_pages = windows * (pages_for(_window(architecture)) + 1) + 2 * pages_for(tokens)
+        window_pages = windows * (pages_for(window) + 1) + 2 * pages_for(tokens)
         yield _Layout(tokens, sequences, scratch, recorded, window_pages)
         smaller = PAGE * pages_for(tokens // 2), limits.max_sequences or max(sequences // 2, _SEQUENCES_A_WINDOW)
         if smaller == (tokens, sequences):
@@ -181,18 +184,10 @@ def _layouts(architecture: Architecture, limits: Limits, device: Device, pages: 
         tokens, sequences = smaller
 
 
-def _window(architecture: Architecture) -> int:
-    return max(map(architecture.window_of, range(architecture.layers)))
+def _window(states: list[KVPages]) -> int:
+    return max(state.window for state in states)
 
 
-def _page_bytes(architecture: Architecture) -> int:
-    """A page of one layer's keys, or of its values."""
-    return architecture.kv_heads * PAGE * architecture.head_size * 2
-
-
-def _cache_buffers(architecture: Architecture, pages: int, window_pages: int) -> list[int]:
+def _cache_buffers(states: list[KVPages], pages: int, window_pages: int) -> list[int]:
     """The bytes of each layer's keys, and of its values."""
-    counts = [
-        min(pages, window_pages) if architecture.window_of(layer) else pages for layer in range(architecture.layers)
-    ]
-    return [count * _page_bytes(architecture) for count in counts] * 2
+    return [state.page_bytes * (min(pages, window_pages) if state.window else pages) for state in states] * 2

@@ -12,11 +12,11 @@ from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
 from gpucore.llm.history import History, PassShape
-from gpucore.llm.model import Model
 from gpucore.llm.passes import Pass, Workspace
 from gpucore.llm.plan import MemoryPlan, pages_for
 from gpucore.llm.request import MAX_ALTERNATIVES, Sequence
-from gpucore.ops import PAGE, KVCache
+from gpucore.models.model import Model
+from gpucore.ops import PAGE
 
 _LARGEST_RECORDED = 1024  # tokens; the host queues a longer pass faster than the device runs it
 _MAX_KEPT = 32
@@ -42,12 +42,11 @@ class Runner:
         self.plan, self.device = plan, device
         self.asynchronous = device.info.kind != "cpu"  # so padding is cheap, and a step can be queued early
         architecture, most = model.architecture, plan.max_sequences
-        windowed = tuple(bool(plan.window and architecture.window_of(layer)) for layer in range(architecture.layers))
-        sizes = [plan.window_tokens if each else plan.cache_tokens for each in windowed]
-        shapes = [(tokens // PAGE, architecture.kv_heads, PAGE, architecture.head_size) for tokens in sizes]
+        windowed = tuple(bool(plan.window and state.window) for state in model.states)
+        pages = [(plan.window_tokens if each else plan.cache_tokens) // PAGE for each in windowed]
         self.workspace = Workspace(
             model,
-            tuple(KVCache(*(device.empty(shape, dtypes.float16, "KV cache") for _ in "kv")) for shape in shapes),
+            tuple(state.allocate(device, count) for state, count in zip(model.states, pages, strict=True)),
             windowed,
             device.empty((most, architecture.vocabulary), name="logits"),
             device.zeros((most, -(-architecture.vocabulary // 32)), dtypes.uint32, "seen tokens"),

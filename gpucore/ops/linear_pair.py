@@ -30,6 +30,7 @@ class Projection:
     activation: str | None = None
     gated: bool = False
     branch_norm: Norm | None = None
+    post_norm: Norm | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:

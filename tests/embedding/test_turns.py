@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpucore.embedding import Embedder, pace
-from gpucore.embedding.model import Model
+from gpucore.embedding.pipeline import Pipeline
 from gpucore.embedding.runner import Runner
 from gpucore.embedding.turns import Turns
 from gpucore.formats.encoder import Encoder
@@ -57,7 +57,7 @@ def test_on_a_slow_device_it_starts_within_a_batch_and_no_vector_changes(device,
     embedder = Embedder.load(tiny, device, batch_tokens=48)
     whole = embedder.encode(LONG)
     monkeypatch.setattr(pace, "PIECE_SECONDS", 0)
-    log = short_call_during(embedder, monkeypatch, Model, "forward", lambda _, b, s, o, blocks: (len(b.ids), *blocks))
+    log = short_call_during(embedder, monkeypatch, Pipeline, "forward", lambda _, i, *rest: (len(i.ids), *rest[-1]))
     assert [(size == 48, block) for size, block in log[:4]] == [(True, 0), (True, 1), (True, 2), (False, 0)]
     np.testing.assert_array_equal(embedder.encode(LONG), whole)
 

@@ -62,7 +62,7 @@ def test_a_rare_type_is_expanded_and_counted(tiny, monkeypatch):
     path = tiny(types="IQ2_XS")
     with LLM.load(path, plain_device()) as llm:
         assert llm.plan.weights > 5 * path.stat().st_size
-        table = llm._engine.scheduler.runner.workspace.model.embeddings.parts[0]
+        table = llm._engine.scheduler.runner.workspace.model.embedding.words.parts[0]
         np.testing.assert_array_equal(table.numpy(), GGUF.open(path).tensors["token_embd.weight"].data())
 
 
@@ -80,7 +80,8 @@ def test_a_split_model_is_the_whole_one(tiny):
         ({"llama.expert_count": 8}, gpucore.UnsupportedModel, "mixture of experts"),
         ({"llama.rope.dimension_count": 32}, gpucore.UnsupportedModel, "rope.dimension_count is 32"),
         ({"llama.block_count": 1}, gpucore.UnsupportedModel, "has the tensor blk.1."),
-        ({"llama.block_count": 2**31 - 1}, gpucore.FileFormat, "lacks the tensor blk.2.attn_q.weight"),
+        ({"llama.block_count": 3}, gpucore.FileFormat, "blk.2.attn_q.weight is missing"),
+        ({"llama.block_count": 2**31 - 1}, gpucore.FileFormat, "block_count .* cannot be 2147483647"),
         ({"llama.block_count": None}, gpucore.FileFormat, "lacks the metadata llama.block_count"),
         ({"llama.attention.head_count": 0}, gpucore.FileFormat, "cannot be 0"),
         ({"llama.attention.head_count_kv": 3}, gpucore.FileFormat, "over 3 KV heads"),

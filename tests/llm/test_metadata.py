@@ -7,7 +7,7 @@ import pytest
 
 import gpucore
 from gpucore.formats.gguf import GGUF
-from gpucore.llm.architecture import Architecture
+from gpucore.models.checkpoint import Checkpoint
 from support.decoders import defined_logits, mean_kl, random_ids
 from support.gguf_models import ROPE_SCALINGS, TINY, reference_logits, write_random
 
@@ -46,7 +46,7 @@ def write(tmp_path):
 )
 def test_what_is_not_implemented_is_refused_by_name(write, family, key, value):
     with pytest.raises(gpucore.UnsupportedModel, match=f"{key} is "):
-        Architecture.of(GGUF.open(write(family, {key: value}, rope="yarn")))
+        Checkpoint.of(GGUF.open(write(family, {key: value}, rope="yarn")), causal=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3"])
@@ -106,6 +106,6 @@ def test_what_is_honoured_matches_transformers(write, family, keys, changes):
 
 def test_a_window_needs_its_layers(write):
     with pytest.raises(gpucore.UnsupportedModel, match="in which layers"):
-        Architecture.of(GGUF.open(write("qwen3", {".attention.sliding_window": 8})))
+        Checkpoint.of(GGUF.open(write("qwen3", {".attention.sliding_window": 8})), causal=True)
     with pytest.raises(gpucore.FileFormat, match="7 layers, but 2 entries"):
-        Architecture.of(GGUF.open(write("gemma3", {".attention.sliding_window_pattern": [True, False]})))
+        Checkpoint.of(GGUF.open(write("gemma3", {".attention.sliding_window_pattern": [True, False]})), causal=True)

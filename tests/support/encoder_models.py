@@ -9,9 +9,9 @@ import numpy as np
 
 from gpucore import dtypes
 from gpucore.embedding.description import describe
-from gpucore.embedding.families import FAMILIES
 from gpucore.formats import safetensors
 from gpucore.formats.files import Folder
+from gpucore.models.family import all_families
 
 MINILM = {"width": 384, "inner": 1536, "layers": 6, "heads": 12, "words": 30522, "places": 512, "limit": 256}
 BERT_BASE = MINILM | {"width": 768, "inner": 3072, "layers": 12}
@@ -58,7 +58,8 @@ def write_model(
     dtype="float32",
 ):
     """`head` has "Normalize", or for a Dense module its number of outputs."""
-    family, rng, dtype = FAMILIES[model_type], np.random.default_rng(0), dtypes.dtype_of(dtype)
+    family = next(family for family in all_families() if family.model_type == model_type)
+    rng, dtype = np.random.default_rng(0), dtypes.dtype_of(dtype)
 
     def save(within, shapes):
         def values(name, shape):
@@ -68,9 +69,11 @@ def write_model(
         tensors = {name: safetensors.Pieces(shape, dtype, values(name, shape)) for name, shape in shapes.items()}
         safetensors.write(folder / within / "model.safetensors", tensors)
 
-    sizes = {family.width: width, family.inner_width: inner, family.layers: layers, family.heads: heads}
+    sizes = {"embedding_length": width, "feed_forward_length": inner, "block_count": layers}
+    sizes |= {"attention.head_count": heads, "hidden_act": "gelu"}
+    sizes = {family.keys.get(key, key): size for key, size in sizes.items()}
     config = {"model_type": model_type, "vocab_size": words, "max_position_embeddings": places, "pad_token_id": 1}
-    write_json(folder / "config.json", config | sizes | {family.activation: "gelu", "type_vocab_size": 2})
+    write_json(folder / "config.json", config | sizes | {"type_vocab_size": 2})
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": limit})
     write_json(folder / "tokenizer.json", _tokenizer(words))
     special = {"pad_token": "[PAD]", "sep_token": "[SEP]"}
@@ -95,13 +98,14 @@ def write_model(
 
 
 def _shapes(family, width, inner, layers, heads, words, places):
-    tables = {"word": words, "position": places} | ({"token_type": 2} if family.token_types else {})
+    names, token_types = family.tensors, family.model_type not in ("distilbert", "mpnet")
+    tables = {"word": words, "position": places} | ({"token_type": 2} if token_types else {})
     shapes = {f"embeddings.{name}_embeddings.weight": (rows, width) for name, rows in tables.items()}
-    if family.relative_bias:
-        shapes[f"{family.relative_bias}.weight"] = (32, heads)
-    layer = dict.fromkeys([*family.qkv, family.mix], (width, width)) | {family.up: (inner, width)}
-    layer |= {family.down: (width, inner), family.mix_norm: (width,), family.down_norm: (width,)}
-    parts = {f"{family.layer}.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    if "attn_rel_b" in names:
+        shapes[f"{names['attn_rel_b']}.weight"] = (32, heads)
+    layer = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (width, width)) | {"ffn_up": (inner, width)}
+    layer |= {"ffn_down": (width, inner), "attn_output_norm": (width,), "layer_output_norm": (width,)}
+    parts = {f"{names['blk']}.{at}.{names[name]}": shape for at in range(layers) for name, shape in layer.items()}
     for name, shape in (parts | {"embeddings.LayerNorm": (width,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return shapes

@@ -20,7 +20,7 @@ def _serves(call: ops.Call) -> bool:
     return (
         len(residual) == 1
         and tiled(residual, second.weights)
-        and not second.branch_norm
+        and not (call.first.post_norm or second.branch_norm or second.post_norm)
         and all(norm and is_rms(norm) and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm))
         and (call.out is None or call.out[0].aligned)
         and _plan(residual, second) is not None

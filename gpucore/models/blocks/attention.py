@@ -1,0 +1,97 @@
+"""Self-attention, for decoders and encoders alike."""
+
+from typing import Any, Self
+
+import attrs
+
+from gpucore import ops
+from gpucore.core.errors import UnsupportedModel
+from gpucore.models.blocks.block import Scratch
+from gpucore.models.blocks.scope import Scope
+from gpucore.models.config import Ropes
+from gpucore.models.residual import Residual
+from gpucore.models.state import Context, KVPages, Packed
+from gpucore.ops import Norm, Projection, Rope
+
+
+@attrs.frozen(kw_only=True)
+class Attention:
+    qkv: Projection
+    output: Projection
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    q_norm: Norm | None
+    k_norm: Norm | None
+
+    # The mask, and how a token's position counts.
+    causal: bool
+    window: int  # 0 for none
+    rope: Rope | None
+    relative_bias: Any
+
+    @classmethod
+    def declare(
+        cls,
+        scope: Scope,
+        ropes: Ropes | None = None,
+        *,
+        norm: str | None = None,
+        branch_norm: str | None = None,
+        post_norm: str | None = None,
+        qk_norm: bool = False,
+        relative_bias: Any = None,
+    ) -> Self:
+        """It computes `post_norm(x + branch_norm(attention(norm(x))))`, with those norms that are named."""
+        about, biases = scope.architecture, scope.architecture.attention_biases
+        # What the two attention ops lack.
+        if about.causal and (relative_bias or not ropes):
+            raise UnsupportedModel(f"{about.name}: gpucore's causal attention takes rope, and no relative bias")
+        if not about.causal and (ropes or qk_norm or scope.window):
+            raise UnsupportedModel(f"{about.name}: gpucore's encoders have no rope, QK norm or window")
+        queries, keys = about.heads * about.head_size, about.kv_heads * about.head_size
+        rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        return cls(
+            # An encoder's products are large, and fastest as one. A decoder's keep their own quantisation.
+            qkv=scope.projection(rows, about.width, biases, stacked=not about.causal, norm=norm),
+            output=scope.projection(
+                {"attn_output": about.width}, queries, biases, branch_norm=branch_norm, post_norm=post_norm
+            ),
+            heads=about.heads,
+            kv_heads=about.kv_heads,
+            head_size=about.head_size,
+            scale=about.attention_scale,
+            q_norm=scope.norm("attn_q_norm", about.head_size) if qk_norm else None,
+            k_norm=scope.norm("attn_k_norm", about.head_size) if qk_norm else None,
+            causal=about.causal,
+            window=scope.window,
+            rope=None if ropes is None else ropes.sliding if scope.window else ropes.full,
+            relative_bias=relative_bias,
+        )
+
+    @property
+    def state(self) -> KVPages | None:
+        return KVPages(self.kv_heads, self.head_size, self.window) if self.causal else None
+
+    @property
+    def inner_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    def __call__(self, x: Residual, context: Context, scratch: Scratch) -> None:
+        qkv = x.project(self.qkv, out=scratch.inner.get(self.inner_width))
+        if isinstance(context, Packed):
+            attended = ops.encoder_attention(qkv, context.spans, self.heads, self.relative_bias, out=scratch.attended)
+        else:
+            attended = ops.attention(
+                qkv,
+                context.cache,
+                context.batch,
+                self.rope,
+                scale=self.scale,
+                window=self.window,
+                q_norm=self.q_norm,
+                k_norm=self.k_norm,
+            )
+        x.add(self.output, attended)

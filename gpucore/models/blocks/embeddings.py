@@ -1,0 +1,56 @@
+"""A model's first step, from token ids to the residual stream."""
+
+from typing import Any, Self
+
+import attrs
+
+from gpucore import ops
+from gpucore.core.tensor import Tensor
+from gpucore.models.architecture import Architecture
+from gpucore.models.blocks.scope import Scope
+from gpucore.models.parameters import Computed, Matrix, Presence, Stored
+from gpucore.ops import Norm
+
+
+@attrs.frozen
+class TokenEmbedding:
+    """Each token's row of a table. Positions come in later, through rope."""
+
+    words: Any
+    scale: float
+
+    @classmethod
+    def declare(cls, architecture: Architecture, *, scale: float = 1.0) -> Self:
+        return cls(Matrix((_words(architecture),)), scale)
+
+    def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
+        x: Tensor = ops.lookup(ids, self.words, self.scale, out=out)
+        return x
+
+
+@attrs.frozen
+class SummedEmbedding:
+    """BERT's: the norm of a token's row plus its position's."""
+
+    words: Any
+    places: Any  # with the first token type's embedding added in
+    norm: Norm
+    padding_id: int | None  # where set, positions count on from it, and that token keeps it as its position
+
+    @classmethod
+    def declare(cls, architecture: Architecture, *, token_types: Presence, padding_id: int | None = None) -> Self:
+        places = Stored("position_embd.weight", (architecture.trained_context, architecture.width))
+        types = Stored("token_types.weight", (None, architecture.width), token_types == "optional")
+        parts = (places,) if token_types == "none" else (places, types)
+        summed = Computed(parts, lambda places, types=None: places if types is None else places + types[0])
+        norm = Scope(architecture).norm("token_embd_norm")
+        return cls(Matrix((_words(architecture),), plain=True), summed, norm, padding_id)
+
+    def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
+        dtype = self.places.dtype if out is None else out.dtype
+        x: Tensor = ops.embedding_sum(ids, positions, self.words, self.places, self.norm, dtype, out=out)
+        return x
+
+
+def _words(architecture: Architecture) -> Stored:
+    return Stored("token_embd.weight", (architecture.vocabulary, architecture.width))

@@ -1,0 +1,51 @@
+"""A model's last step, from the residual stream to its outputs."""
+
+from typing import Any, Self
+
+import attrs
+
+from gpucore import ops
+from gpucore.core.tensor import Tensor
+from gpucore.models.architecture import Architecture
+from gpucore.models.blocks.embeddings import TokenEmbedding
+from gpucore.models.blocks.scope import Scope
+from gpucore.models.config import Config
+from gpucore.models.parameters import Matrix, Stored
+from gpucore.ops import Norm, Projection
+
+
+@attrs.frozen
+class LMHead:
+    """The logits of the next token, [rows, vocabulary]."""
+
+    projection: Projection  # with a soft cap, its norm divides by that and it ends in tanh
+    soft_cap: float  # 0 for none
+
+    @classmethod
+    def declare(cls, architecture: Architecture, config: Config, embedding: TokenEmbedding) -> Self:
+        """A model with tied embeddings may still hold a matrix of its own, which then counts."""
+        cap, tied = config.number("final_logit_softcapping", 0), config.get("tie_word_embeddings", bool, True)
+        stored = Stored("output.weight", (architecture.vocabulary, architecture.width), optional=tied)
+        weight: Any = Matrix((stored,), tied_to=embedding.words)
+        norm = Scope(architecture).norm("output_norm", divisor=cap or 1)
+        return cls(Projection((weight,), norm, activation="tanh" if cap else None), cap)
+
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
+        self.projection(x, out=out)
+        if self.soft_cap:
+            ops.multiply(out, self.soft_cap, out=out)
+        return out
+
+
+@attrs.frozen
+class Pooler:
+    """A vector for each text, from those of its tokens."""
+
+    mode: str
+    steps: tuple[Projection | Norm, ...]  # that follow
+
+    def __call__(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
+        vectors = ops.pool(x, spans, self.mode, out=None if self.steps else out)
+        for step in self.steps:
+            target = out if step is self.steps[-1] else None
+            vectors = ops.norm(vectors, step, out=target) if isinstance(step, Norm) else step(vectors, out=target)

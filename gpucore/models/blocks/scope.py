@@ -1,0 +1,68 @@
+"""Declaring the norms and products that blocks are made of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.models.architecture import Architecture
+from gpucore.models.parameters import Computed, Matrix, Presence, Stored, vector
+from gpucore.ops import Norm, Projection
+
+
+@attrs.frozen
+class Scope:
+    """Names tensors within one layer, or with no layer those of the whole model."""
+
+    architecture: Architecture
+    layer: int | None = None
+
+    @property
+    def window(self) -> int:
+        return 0 if self.layer is None else self.architecture.windows[self.layer]
+
+    def norm(self, name: str, size: int | None = None, *, divisor: float = 1) -> Norm:
+        """It is as wide as the model unless it has a `size`."""
+        about, size = self.architecture, size or self.architecture.width
+
+        def adjusted(weight: Array) -> Array:
+            return (weight + about.norm_offset if about.norm_offset else weight) / divisor
+
+        weight = Computed((Stored(self._full(name, "weight"), (size,)),), adjusted)
+        bias = vector(self._full(name, "bias"), size) if about.layer_norm else None
+        return Norm(weight, bias, about.epsilon, centered=about.layer_norm)
+
+    def projection(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        biases: Presence,
+        *,
+        stacked: bool = False,
+        activation: str | None = None,
+        gated: bool = False,
+        **norms: str | None,
+    ) -> Projection:
+        """The products with some matrices, side by side. `outputs` has each one's name and rows.
+
+        `stacked` makes one matrix of them. `norms` are the names of its `norm`, `branch_norm` and `post_norm`.
+        """
+        parts = tuple(Stored(self._full(name, "weight"), (rows, inputs)) for name, rows in outputs.items())
+        weights: Any = (Matrix(parts),) if stacked else tuple(Matrix((part,)) for part in parts)
+        declared: dict[str, Any] = {place: self.norm(name) for place, name in norms.items() if name}
+        return Projection(weights, bias=self._bias(outputs, biases), activation=activation, gated=gated, **declared)
+
+    def _bias(self, outputs: Mapping[str, int], biases: Presence) -> Computed | None:
+        def joined(*parts: Array | None) -> Array | None:
+            if all(part is None for part in parts):
+                return None
+            pairs = zip(parts, outputs.values(), strict=True)
+            return np.concatenate([np.zeros(rows) if part is None else part for part, rows in pairs])
+
+        parts = (Stored(self._full(name, "bias"), (rows,), biases == "optional") for name, rows in outputs.items())
+        return None if biases == "none" else Computed(tuple(parts), joined)
+
+    def _full(self, name: str, part: str) -> str:
+        return f"{name}.{part}" if self.layer is None else f"blk.{self.layer}.{name}.{part}"

@@ -1,0 +1,110 @@
+"""A model's files, GGUF or Hugging Face, as one declared `Model` and one set of tensor names."""
+
+import re
+from collections.abc import Mapping
+from typing import Self, TypeAlias
+
+import attrs
+
+from gpucore.core import quants
+from gpucore.core.errors import DtypeMismatch, FileFormat, ShapeMismatch, UnsupportedModel
+from gpucore.formats.files import Folder
+from gpucore.formats.gguf import GGUF, GGUFTensor
+from gpucore.formats.safetensors import Entry
+from gpucore.formats.settings import Settings
+from gpucore.formats.weights import find_weights
+from gpucore.models.config.gguf import GGUFConfig
+from gpucore.models.config.huggingface import HuggingFaceConfig
+from gpucore.models.family import Family
+from gpucore.models.model import Model
+from gpucore.models.parameters import Stored
+from gpucore.ops.launching import FLOATS
+
+FileTensor: TypeAlias = GGUFTensor | Entry
+
+_WEIGHT_TYPES = frozenset((*FLOATS, *quants.QUANTIZED))
+# In a Hugging Face folder: a vision tower, and rope's table, which older versions saved.
+_SPARE = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.rotary_emb\.inv_freq$")
+
+
+class Tensors:
+    """The tensors in some files, checked as they are asked for. Only headers are read."""
+
+    def __init__(self, source: GGUF | Folder, within: str = "", family: Family | None = None) -> None:
+        self.used: dict[str, FileTensor] = {}
+        self.by_name: Mapping[str, FileTensor]
+        self._is_gguf = isinstance(source, GGUF)
+        if isinstance(source, GGUF):
+            self._origin, self.by_name, self._spellings = str(source.path), source.tensors, {}
+        else:
+            self._origin, self._spellings = str(source), dict(family.tensors) if family else {}
+            prefix = re.compile(f"^{family.prefix if family else ''}")
+            self.by_name = {_modern(prefix.sub("", name)): each for name, each in find_weights(source, within).items()}
+
+    def find(self, stored: Stored) -> FileTensor | None:
+        """None if it is optional and absent."""
+        name = stored.name
+        if self._spellings:
+            name = ".".join([self._spellings.get(part, part) for part in name.split(".")])
+        if (tensor := self.by_name.get(name)) is None:
+            if stored.optional:
+                return None
+            raise FileFormat(f"the tensor {name} is missing from {self._origin}")
+        if tensor.dtype not in _WEIGHT_TYPES:
+            error = UnsupportedModel if self._is_gguf else DtypeMismatch
+            raise error(f"{name} in {tensor.path} is {tensor.dtype}, which is no type for weights")
+        sizes = zip(stored.shape, (*tensor.shape, 0, 0), strict=False)
+        wanted = tuple(max(has, 1) if size is None else size for size, has in sizes)
+        if tensor.shape != wanted or not all(wanted):
+            mismatch = FileFormat if self._is_gguf else ShapeMismatch
+            raise mismatch(f"{name} in {tensor.path} has the shape {tensor.shape}, but the settings call for {wanted}")
+        self.used[name] = tensor
+        return tensor
+
+    def refuse_unused(self, architecture: str) -> None:
+        if unused := [name for name in self.by_name if name not in self.used and not _SPARE.search(name)]:
+            raise UnsupportedModel(
+                f"{self._origin} has the tensor {min(unused)}, which gpucore's {architecture} cannot use"
+            )
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """Every setting has been understood or refused. No weights have been opened, or fetched from a hub."""
+
+    source: GGUF | Folder
+    within: str  # the subfolder, in a Folder
+    family: Family
+    model: Model  # as it is declared
+
+    @classmethod
+    def of(cls, source: GGUF | Folder, *, causal: bool) -> Self:
+        """`causal` asks for a decoder, or else an encoder."""
+        if isinstance(source, Folder):
+            return cls.of_folder(source, "", Settings.read(source, "config.json"), causal=causal)
+        config = GGUFConfig(source, causal=causal)
+        model = config.family.build(config)
+        config.refuse_unread(model.architecture)
+        return cls(source, "", config.family, model)
+
+    @classmethod
+    def of_folder(cls, folder: Folder, within: str, settings: Settings, *, causal: bool) -> Self:
+        """`settings` is config.json, with whatever overrules it."""
+        config = HuggingFaceConfig(settings, causal=causal)
+        model = config.family.build(config)
+        config.refuse_unread()
+        if (adapter := Settings.read(folder, within, "adapter_config.json", rare=True)).values:
+            raise UnsupportedModel(f"{adapter.origin} describes a PEFT adapter; merge it into the weights first")
+        return cls(folder, within, config.family, model)
+
+    @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.source, GGUF)
+
+    def open_tensors(self) -> Tensors:
+        return Tensors(self.source, self.within, self.family)
+
+
+def _modern(name: str) -> str:
+    """The first BERTs have TensorFlow's names for a norm's tensors."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

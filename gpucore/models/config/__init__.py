@@ -1,0 +1,74 @@
+"""A model's settings, whichever format holds them. Each is read, known to be harmless, or refused by name."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple, TypeVar
+
+from gpucore.core.errors import FileFormat
+from gpucore.ops import Rope
+
+T = TypeVar("T")
+N = TypeVar("N", int, float)
+
+
+class Ropes(NamedTuple):
+    full: Rope  # for the layers that see the whole context
+    sliding: Rope  # for those with a window
+
+
+class Config(ABC):
+    """Keys are GGUF's, less the architecture's name: `block_count` is `llama.block_count`, or `num_hidden_layers`."""
+
+    name: str  # of the architecture
+    origin: str  # the file, for messages
+    is_gguf: bool  # llama.cpp's converter changes some families' tensors
+
+    def count(self, key: str, default: int | None = None, *, limit: int = 2**31) -> int:
+        """A positive whole number. One that is missing or zero is its default, if it has any."""
+        return self._positive(key, int, default, limit)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """As `count`, for any finite number."""
+        return self._positive(key, float, default, math.inf)
+
+    def _positive(self, key: str, kind: type[N], default: N | None, limit: float) -> N:
+        if default is not None and not self.get(key, kind, kind(0)):
+            return default
+        if not 0 < (value := self.get(key, kind)) < limit:
+            raise FileFormat(
+                f"{self.spelled(key)} in {self.origin} cannot be {value}: it must be positive and less than {limit:,}"
+            )
+        return value
+
+    @abstractmethod
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The value, checked to be a `kind`. With no `default`, a missing key raises."""
+
+    @abstractmethod
+    def expect(self, key: str, value: object) -> None:
+        """Refuse the model if it has any other value for `key`."""
+
+    @abstractmethod
+    def spelled(self, key: str) -> str:
+        """What the file calls it."""
+
+    @abstractmethod
+    def vocabulary(self) -> int:
+        """The number of token ids."""
+
+    @abstractmethod
+    def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
+        """Each layer's sliding window, or 0 for none.
+
+        Where the file does not say which layers have it, all do but each `global_every`th. With 0 all do, and with
+        None there is no telling.
+        """
+
+    @abstractmethod
+    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
+        """With a `sliding_base`, layers with a window have a rope of their own, which is by default not scaled."""
+
+
+def periodic(layers: int, global_every: int) -> list[bool]:
+    """For each layer, whether it has the window."""
+    return [not global_every or (layer + 1) % global_every != 0 for layer in range(layers)]

@@ -1,0 +1,140 @@
+"""The settings in a GGUF file: the metadata under its architecture's name."""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import FileFormat, UnsupportedModel, suggest
+from gpucore.formats.gguf import GGUF
+from gpucore.formats.metadata import Section
+from gpucore.models.architecture import Architecture
+from gpucore.models.config import Config, Ropes, periodic, rope
+from gpucore.models.family import Family, all_families
+from gpucore.models.parameters import Computed, Stored, constant
+from gpucore.ops import Rope
+
+T = TypeVar("T")
+
+# Keys for what gpucore does not implement, each with the values that turn it off.
+_OFF = {
+    "attention.rope_pattern": (True,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "attn_logit_softcapping": (0,),
+    "logit_scale": (1, 0),
+    "embedding_scale": (1, 0),
+    "residual_scale": (1, 0),
+    "nextn_predict_layers": (0,),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+}
+# Those that may go unread. Any other that does is refused.
+_HARMLESS = (
+    "vocab_size",  # the tensors are checked against the tokens themselves
+    "expert_*",  # there are no experts
+    "attention.layer_norm_epsilon",  # where every norm is RMS
+    "rope.scaling.finetuned", "rope.scaling.original_context_length",  # history, unless the scaling reads it
+    "rope.dimension_sections",  # the axes of an image, which have one position in text
+    "vision.*", "mm.*",  # an image encoder
+    "pooling_type", "classifier.*",  # for outputs other than the next token
+)  # fmt: skip
+# Other prefixes under which llama.cpp finds changes to the computation. The rest only describe a file.
+_EXTENSIONS = "prism.", "adapter.", "xielu."
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+_SCALINGS = "none", "linear", "yarn"
+
+
+class GGUFConfig(Config):
+    is_gguf = True
+
+    def __init__(self, file: GGUF, *, causal: bool) -> None:
+        self.name, self.origin = file.get("general.architecture", str), str(file.path)
+        self._file, self._keys = file, Section(file, f"{self.name}.")
+        known = {each.architecture: each for each in all_families() if each.architecture and each.causal == causal}
+        if self.name not in known:
+            raise UnsupportedModel(f"{file.path}: {suggest('architecture', self.name, known)}")
+        self.family: Family = known[self.name]
+        if self.count("expert_count", 0):
+            raise UnsupportedModel(f"{file.path} is a mixture of experts; gpucore runs dense models")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        return self._keys.get(key, kind) if default is None else self._keys.get(key, kind, default)
+
+    def expect(self, key: str, value: object) -> None:
+        self._keys.expect(key, value)
+
+    def spelled(self, key: str) -> str:
+        return f"{self.name}.{key}"
+
+    def vocabulary(self) -> int:
+        return len(self._file.get("tokenizer.ggml.tokens", list))
+
+    def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
+        """The pattern is a flag for each layer, or a period that ends in a global layer."""
+        window, pattern = self.count(_WINDOW, 0), self.spelled(_PATTERN)
+        if self._keys.is_array(_PATTERN):
+            flags = self._keys.get(_PATTERN, np.ndarray).tolist()
+            if len(flags) != layers:
+                raise FileFormat(f"{self.origin} has {layers} layers, but {len(flags)} entries in {pattern}")
+        elif (period := self._keys.get(_PATTERN, int, global_every)) is not None:
+            flags = periodic(layers, period)
+        elif 0 < window < self.count("context_length"):
+            raise UnsupportedModel(f"{self.origin} has a sliding window, but no {pattern} to say in which layers")
+        else:
+            flags = [False] * layers
+        return tuple(window if flag else 0 for flag in flags)
+
+    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
+        # The keys with `global` and `local` in them are Ollama's.
+        base = self.number("rope.freq_base", self.number("rope.global.freq_base", 1e4))
+        sliding_base = self.number("rope.freq_base_swa", self.number("rope.local.freq_base", sliding_base))
+        frequencies, magnitude = self._scaled(base, head_size)
+
+        def divided(divisors: Array | None) -> Array:
+            with np.errstate(all="ignore"):  # a bad divisor shows as output that is not finite
+                return frequencies if divisors is None else frequencies / divisors
+
+        divisors = Stored("rope_freqs.weight", frequencies.shape, optional=True)  # Llama 3's scaling, worked out
+        table: Any = Computed((divisors,), divided, "rope frequencies")
+        full = Rope(table, interleaved, magnitude * self.number("rope.scaling.attn_factor", 1.0))
+        if not sliding_base:
+            return Ropes(full, full)
+        return Ropes(full, Rope(constant("rope frequencies", rope.plain(sliding_base, head_size)), interleaved))
+
+    def refuse_unread(self, architecture: Architecture) -> None:
+        """Refuse each key that the family did not read, unless it agrees with what was built or cannot matter."""
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            self._keys.expect(key, architecture.head_size, 0)
+            self._keys.expect(f"{key}_swa", architecture.head_size, 0)
+        self._keys.expect("attention.causal", architecture.causal)
+        self._keys.expect("attention.scale", float(np.float32(architecture.attention_scale)), 0)
+        for key, values in _OFF.items():
+            self._keys.expect(key, *values)
+        self._keys.refuse_unread(_HARMLESS + self.family.harmless)
+        for prefix in _EXTENSIONS:
+            Section(self._file, prefix).refuse_unread()
+
+    def _scaled(self, base: float, head_size: int) -> tuple[Array, float]:
+        """The frequencies and the magnitude."""
+        factor = self.number("rope.scaling.factor", self.number("rope.scale_linear", 1.0))
+        if (kind := self.get("rope.scaling.type", str, "linear")) not in _SCALINGS:
+            raise UnsupportedModel(f"{self.origin}: {suggest('rope scaling', kind, _SCALINGS)}")
+        if kind != "yarn":
+            return rope.plain(base, head_size) / (factor if kind == "linear" else 1), 1.0
+        self._keys.expect("rope.scaling.yarn_log_multiplier", 0)
+        self._keys.expect("rope.scaling.yarn_ext_factor", 1, -1)  # -1 stands for the default
+        frequencies = rope.yarn(
+            base,
+            head_size,
+            factor,
+            self.count("rope.scaling.original_context_length", self.count("context_length")),
+            fast=self.number("rope.scaling.yarn_beta_fast", 32.0),
+            slow=self.number("rope.scaling.yarn_beta_slow", 1.0),
+            truncate=self.get("rope.scaling.yarn_truncate", bool, True),
+        )
+        # The converter puts either of two options under one key. `attention_factor`, from transformers, replaces the
+        # usual magnitude. `attn_factor`, from vLLM, multiplies it, and is known by its one use, which is to cancel it.
+        usual = rope.yarn_magnitude(factor)
+        stated = self.number("rope.scaling.yarn_attn_factor", usual)
+        return frequencies, 1.0 if math.isclose(stated * usual, 1, rel_tol=1e-5) else stated

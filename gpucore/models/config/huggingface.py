@@ -1,0 +1,117 @@
+"""The settings in a Hugging Face folder: config.json, as transformers 5.27 reads it."""
+
+from typing import Any, TypeVar, cast
+
+import attrs
+
+from gpucore.core.errors import FileFormat, UnsupportedModel
+from gpucore.formats.settings import COMPUTING, LOADING, Settings
+from gpucore.models.config import Config, Ropes, periodic, rope
+from gpucore.models.family import Family, all_families
+from gpucore.models.parameters import constant
+from gpucore.ops import Rope
+
+T = TypeVar("T")
+
+# Keys for what gpucore does not implement, each with the value that turns it off.
+_OFF: dict[str, Any] = {
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "pruned_heads": {},
+    "auto_map": {},
+    "quantization_config": {},
+    "configuration_files": [],
+    "transformers_weights": "model.safetensors",
+}
+# Training, heads that are never run, what else a pass returns, and sizes that the tensors give.
+_HARMLESS = """
+    .*dropout.* | layerdrop | initializer_range | gradient_checkpointing | chunk_size_feed_forward
+    | pooler_.* | summary_.* | classifier_.* | tie_.* | output_.* | return_dict | use_cache | sbert_ce_.*
+    | .*_token_ids? | type_vocab_size | embedding_size | sinusoidal_pos_embds | intermediate_size | hidden_act
+    | _sliding_window_pattern
+"""
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn")}
+
+
+class HuggingFaceConfig(Config):
+    is_gguf = False
+
+    def __init__(self, settings: Settings, *, causal: bool) -> None:
+        settings.only(**_OFF)
+        if causal and settings.take("text_config"):  # the language model of one that also takes images
+            settings = settings.part("text_config")
+        known = {family.model_type: family for family in all_families() if family.causal == causal}
+        self.family: Family = settings.choose("model_type", known)
+        self.name, self.origin = self.family.model_type, settings.origin
+        self._settings = attrs.evolve(settings, values={**self.family.defaults, **settings.values, **self.family.fixed})
+        self._settings.only(is_causal=causal, **_OFF)
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        key = self.spelled(key)
+        if kind is float and type(self._settings.take(key)) is int:
+            return cast(T, self._settings.number(key) if self._settings.take(key) else 0.0)
+        return self._settings.get(key, kind, default)
+
+    def expect(self, key: str, value: object) -> None:
+        self._settings.only(**{self.spelled(key): value})
+
+    def spelled(self, key: str) -> str:
+        return self.family.keys.get(key, key)
+
+    def vocabulary(self) -> int:
+        return self.count("vocab_size")
+
+    def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
+        """`layer_types` says which layers have the window. Older files have a period, or the first layer that does."""
+        window = self.count("attention.sliding_window", 0)
+        first = self.get("max_window_layers", int, 0) if "max_window_layers" in self.family.defaults else 0
+        if "use_sliding_window" in self.family.defaults and not self.get("use_sliding_window", bool, False):
+            window = 0
+        flags = periodic(layers, self.get("attention.sliding_window_pattern", int, global_every or 0))
+        usual = [_SLIDING if flag and layer >= first else _FULL for layer, flag in enumerate(flags)]
+        if len(types := self.get("layer_types", list, usual)) != layers:
+            raise FileFormat(f"{self.origin} has {layers} layers, but {len(types)} entries in layer_types")
+        if unknown := [kind for kind in types if kind not in (_FULL, _SLIDING)]:
+            raise UnsupportedModel(f"{self.origin} has {unknown[0]!r} in layer_types, which gpucore does not run")
+        return tuple(window if kind == _SLIDING else 0 for kind in types)
+
+    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
+        """Older files have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`, perhaps by layer type."""
+        self._settings.only(partial_rotary_factor=1, rope_interleaved=interleaved)
+        base = self.number("rope_theta", 1e4)
+        older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
+        if not sliding_base:
+            both = self._rope(older if older.values else newer, base, head_size, interleaved)
+            return Ropes(both, both)
+        full, sliding = newer.part(_FULL).overruled_by(older), newer.part(_SLIDING)
+        newer.refuse_unread()
+        return Ropes(
+            self._rope(full, base, head_size, interleaved),
+            self._rope(sliding, self.number("rope_local_base_freq", sliding_base), head_size, interleaved),
+        )
+
+    def refuse_unread(self) -> None:
+        self._settings.refuse_unread(_HARMLESS, LOADING, only=COMPUTING)
+
+    def _rope(self, parameters: Settings, base: float, head_size: int, interleaved: bool) -> Rope:
+        parameters.only(partial_rotary_factor=1)
+        base = parameters.number("rope_theta", base)
+        kind = parameters.choose("rope_type", _SCALINGS, parameters.get("type", str, "default"))
+        original = parameters.count("original_max_position_embeddings", self.count("context_length"))
+        frequencies, magnitude = rope.plain(base, head_size), 1.0
+        if kind == "linear":
+            frequencies /= parameters.number("factor")
+        elif kind == "llama3":
+            low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+            if high <= low:
+                raise FileFormat(f"high_freq_factor in {parameters.origin} must be more than low_freq_factor")
+            frequencies = rope.llama3(frequencies, parameters.number("factor"), original, low, high)
+        elif kind == "yarn":
+            factor = parameters.number("factor", self.count("context_length") / original)
+            fast, slow = parameters.number("beta_fast", 32.0), parameters.number("beta_slow", 1.0)
+            truncate = parameters.get("truncate", bool, True)
+            frequencies = rope.yarn(base, head_size, factor, original, fast=fast, slow=slow, truncate=truncate)
+            magnitude = parameters.number("attention_factor", rope.yarn_magnitude(factor))
+        parameters.refuse_unread("finetuned")
+        return Rope(constant("rope frequencies", frequencies), interleaved, magnitude)

@@ -1,0 +1,39 @@
+"""What a file in `families/` defines, and how those files are found."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from gpucore.models import families
+from gpucore.models.config import Config
+from gpucore.models.model import Model
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Family:
+    """A kind of model. `build` names settings and tensors as GGUF does; a name that is not translated is kept."""
+
+    build: Callable[[Config], Model]
+    causal: bool = True  # a decoder, for `LLM`; or else an encoder, for `Embedder`
+
+    # In a GGUF file.
+    architecture: str | None = None  # its general.architecture, if that is not another family's
+    harmless: tuple[str, ...] = ()  # more keys that may go unread
+
+    # In a Hugging Face folder.
+    model_type: str
+    keys: Mapping[str, str]  # what config.json calls each setting
+    defaults: Mapping[str, Any] = attrs.Factory(dict)  # what transformers takes for a key that is left out
+    fixed: Mapping[str, Any] = attrs.Factory(dict)  # and what it takes whatever config.json says
+    tensors: Mapping[str, str]  # what each part of a tensor's name is called, between its dots
+    prefix: str = r"(model\.|language_model\.)+"  # the pattern of what may come before a tensor's name
+    tokenizer: str = ""  # an encoder's class in transformers, unless its files name another
+
+
+def all_families() -> Iterator[Family]:
+    for found in pkgutil.iter_modules(families.__path__):
+        module = importlib.import_module(f"{families.__name__}.{found.name}")
+        yield from (value for value in vars(module).values() if isinstance(value, Family))

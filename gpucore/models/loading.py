@@ -1,0 +1,158 @@
+"""From declared tensors to tensors on a device, with little spare memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from gpucore import ops
+from gpucore.core import dtypes, quants
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array, DType
+from gpucore.core.tensor import Tensor
+from gpucore.models.checkpoint import FileTensor, Tensors
+from gpucore.models.parameters import Computed, Matrix
+from gpucore.ops.operands import leaves, transform
+
+Progress: TypeAlias = Callable[[int, int], object]  # gets the bytes done, and the bytes in all
+Record = TypeVar("Record")
+
+_CONVERTED_AT_ONCE = 1 << 20  # weights; bounds the host's temporaries
+
+
+class _Upload(NamedTuple):
+    """A matrix as it goes to the device."""
+
+    matrix: Matrix
+    parts: list[FileTensor]
+    shape: tuple[int, int]
+    dtype: DType
+    nbytes: int
+
+
+class Loader(Generic[Record]):
+    """Loads a record, such as a `Model`, that holds placeholders. Making one checks each against the files."""
+
+    def __init__(self, declared: Record, tensors: Tensors, activations: DType = dtypes.float32) -> None:
+        self.declared, self._activations = declared, activations
+        self._uploads: list[_Upload] = []
+        self._computed: dict[Computed, list[FileTensor | None]] = {}
+        for leaf in dict.fromkeys(leaf for leaf in leaves(declared) if isinstance(leaf, (Matrix, Computed))):
+            parts = [tensors.find(part) for part in leaf.parts]
+            if isinstance(leaf, Computed):
+                self._computed[leaf] = parts
+            elif present := [part for part in parts if part]:
+                self._uploads.append(self._upload_of(leaf, present))
+
+    @property
+    def sizes(self) -> list[int]:
+        """The bytes of each buffer, before a backend puts matrices into its own layout."""
+        vectors = (sum(4 * math.prod(part.shape) for part in parts if part) for parts in self._computed.values())
+        return [*(upload.nbytes for upload in self._uploads), *filter(None, vectors)]
+
+    @property
+    def least_bytes(self) -> int:
+        """A backend may narrow a weight to 16 bits."""
+        return sum(
+            each.nbytes if each.matrix.plain else min(each.nbytes, 2 * math.prod(each.shape)) for each in self._uploads
+        )
+
+    def load(self, device: Device, progress: Progress | None = None) -> Record:
+        """The same record, with tensors for its placeholders."""
+        loaded: dict[Matrix | Computed, Any] = dict(self._matrices(device, progress))
+        for computed, parts in self._computed.items():
+            values = computed.compute(*(part and _values(part) for part in parts))
+            if values is not None:
+                loaded[computed] = device.empty(values.shape, name=computed.name or next(filter(None, parts)).name)
+                loaded[computed].write(np.ascontiguousarray(values, np.float32), wait=False)
+
+        def replaced(leaf: Any) -> Any:
+            if isinstance(leaf, Matrix):
+                return loaded[leaf if leaf in loaded or not leaf.tied_to else leaf.tied_to]
+            return loaded.get(leaf) if isinstance(leaf, Computed) else leaf
+
+        record: Record = transform(self.declared, replaced)
+        return record
+
+    def _upload_of(self, matrix: Matrix, parts: list[FileTensor]) -> _Upload:
+        dtype = parts[0].dtype
+        if any(part.dtype is not dtype for part in parts):
+            dtype = self._activations
+        elif dtype.quantized and (matrix.plain or self._activations is dtypes.float16):
+            dtype = dtypes.float16  # the tuned ops for float16 activations take no quantised weights
+        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        return _Upload(matrix, parts, shape, dtype, dtype.nbytes(shape))
+
+    def _matrices(self, device: Device, progress: Progress | None) -> Iterator[tuple[Matrix, Any]]:
+        """A backend may copy each weight into its own layout, so only one group at a time is held twice."""
+        weights = [upload for upload in self._uploads if not upload.matrix.plain]
+        done, total = 0, sum(upload.nbytes for upload in self._uploads)
+        for group in (*_groups(weights), *([upload] for upload in self._uploads if upload.matrix.plain)):
+            yield from self._prepared(group, device)
+            done += sum(upload.nbytes for upload in group)
+            if progress:
+                progress(done, total)
+
+    def _prepared(self, group: list[_Upload], device: Device) -> list[tuple[Matrix, Any]]:
+        tensors = [device.empty(upload.shape, upload.dtype, upload.parts[0].name) for upload in group]
+        pairs = list(zip(group, tensors, strict=True))
+        device.upload([copy for upload, tensor in pairs for copy in _copies(upload.parts, tensor)])
+        return [
+            (upload.matrix, tensor if upload.matrix.plain else ops.prepare(tensor, self._activations))
+            for upload, tensor in pairs
+        ]
+
+
+def tensors_in(record: object) -> list[Tensor]:
+    """Each once, though layers may share them."""
+    return list(dict.fromkeys(leaf for leaf in leaves(record) if isinstance(leaf, Tensor)))
+
+
+def _groups(uploads: Sequence[_Upload]) -> Iterator[list[_Upload]]:
+    """Runs of matrices, largest first. Each run's second copy fits in the room that later ones will take."""
+    uploads = sorted(uploads, key=lambda upload: upload.nbytes, reverse=True)
+    later, held = sum(upload.nbytes for upload in uploads), 0
+    group: list[_Upload] = []
+    for upload in uploads:
+        later -= upload.nbytes
+        if group and held + upload.nbytes > min(uploads[0].nbytes, later):
+            yield group
+            group, held = [], 0
+        group.append(upload)
+        held += upload.nbytes
+    if group:
+        yield group
+
+
+def _copies(parts: list[FileTensor], tensor: Tensor) -> Iterator[Any]:
+    """For `Device.upload`: each part's place in the tensor, and what reads it."""
+    offset = 0
+    for part in parts:
+        nbytes = tensor.dtype.nbytes(part.shape)
+        read = part.read if part.dtype is tensor.dtype else _converting(part, tensor.dtype)
+        yield tensor.buffer, offset, nbytes, read
+        offset += nbytes
+
+
+def _converting(part: FileTensor, dtype: DType) -> Callable[[Array, int], None]:
+    """What reads a matrix's bytes as if it were stored as `dtype`."""
+    row_bytes = dtype.nbytes(part.shape[1:])
+    step = row_bytes * max(_CONVERTED_AT_ONCE // part.shape[1], 1)
+
+    def read(out: Array, position: int) -> None:
+        for start in range(0, out.size, step):
+            piece = out[start : start + step]
+            first, skipped = divmod(position + start, row_bytes)
+            rows = dtype.encode(_values(part, range(first, first - (-(skipped + piece.size) // row_bytes))))
+            piece[:] = rows.reshape(-1).view(np.uint8)[skipped:][: piece.size]
+
+    return read
+
+
+def _values(tensor: FileTensor, rows: range | None = None) -> Array:
+    """All of it, or some of its rows, as float32."""
+    dtype, shape = tensor.dtype, (len(rows), *tensor.shape[1:]) if rows else tensor.shape
+    stored = np.empty(dtype.storage_shape(shape), dtype.storage)
+    tensor.read(stored.reshape(-1).view(np.uint8), rows.start * dtype.nbytes(shape[1:]) if rows else 0)
+    return quants.dequantize(dtype, stored) if dtype.quantized else dtype.decode(stored).astype(np.float32, copy=False)

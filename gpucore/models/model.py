@@ -1,0 +1,54 @@
+"""A model, and its forward pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from gpucore.core.tensor import Tensor
+from gpucore.models.architecture import Architecture
+from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scratch, SummedEmbedding, TokenEmbedding
+from gpucore.models.residual import Residual
+from gpucore.models.state import Context, KVPages
+
+
+class Layer(NamedTuple):
+    mixer: Block  # across tokens: attention
+    feed_forward: Block  # within each
+
+
+@attrs.frozen
+class Model:
+    """As a family declares it, it holds placeholders and tells its sizes. Once it is loaded it also runs."""
+
+    architecture: Architecture
+    embedding: TokenEmbedding | SummedEmbedding
+    layers: Sequence[Layer]
+    lm_head: LMHead | None = None
+
+    @property
+    def states(self) -> list[KVPages]:
+        """What each layer of a decoder keeps."""
+        return [state for layer in self.layers if (state := layer.mixer.state)]
+
+    @property
+    def inner_widths(self) -> set[int]:
+        return {block.inner_width for layer in self.layers for block in layer}
+
+    @property
+    def blocks(self) -> range:
+        """Two to a layer. A pass can pause between any, where the residual stream is all that it holds."""
+        return range(2 * len(self.layers))
+
+    def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range, scratch: Scratch = NO_SCRATCH) -> Tensor:
+        """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context."""
+        stream = Residual(x)
+        for block in blocks:
+            layer, half = divmod(block, 2)
+            self.layers[layer][half](stream, contexts[layer], scratch)
+        return stream.tensor()
+
+    def logits(self, x: Tensor, out: Tensor) -> Tensor:
+        """[rows, vocabulary], for some rows of what a decoder's `forward` gave."""
+        assert self.lm_head
+        return self.lm_head(x, out)

@@ -1,0 +1,44 @@
+"""What a layer keeps of a sequence between passes, and the context in which its tokens find each other."""
+
+from typing import NamedTuple, TypeAlias
+
+import attrs
+
+from gpucore.core import dtypes
+from gpucore.core.device import Device
+from gpucore.core.tensor import Tensor
+from gpucore.ops import PAGE, Batch, KVCache
+
+
+@attrs.frozen
+class KVPages:
+    """Keys and values, in pages of float16."""
+
+    kv_heads: int
+    head_size: int
+    window: int  # only so many of the latest tokens are needed; 0 for all
+
+    @property
+    def page_bytes(self) -> int:
+        """Of the keys alone, or the values."""
+        return dtypes.float16.nbytes((self.kv_heads, PAGE, self.head_size))
+
+    def allocate(self, device: Device, pages: int) -> KVCache:
+        shape = pages, self.kv_heads, PAGE, self.head_size
+        return KVCache(device.empty(shape, dtypes.float16, "KV cache"), device.empty(shape, dtypes.float16, "KV cache"))
+
+
+class Paged(NamedTuple):
+    """A pass continues sequences whose earlier tokens are in a cache."""
+
+    cache: KVCache
+    batch: Batch
+
+
+class Packed(NamedTuple):
+    """A pass holds whole texts, end to end, and nothing is kept."""
+
+    spans: Tensor  # [tokens, 2]: where each token's text starts and ends
+
+
+Context: TypeAlias = Paged | Packed
