@@ -11,6 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.pool import LARGE
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+_MAPPED = 64 << 10  # from this size; in malloc's heap, one cached block keeps all the freed ones below it resident
 
 
 class HostDevice(Device):
@@ -19,7 +20,7 @@ class HostDevice(Device):
     fork_safe = True
 
     def raw_allocate(self, nbytes: int) -> Array:
-        if nbytes >= LARGE:
+        if nbytes >= _MAPPED:
             return _pages(nbytes)
         memory = np.empty(nbytes + ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT
@@ -56,6 +57,7 @@ def _pages(nbytes: int) -> Array:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a forked child has its own
     except OSError as error:
         raise MemoryError(error.strerror) from error
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= LARGE:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)

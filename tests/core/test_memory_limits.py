@@ -31,6 +31,16 @@ def test_cached_blocks_follow_the_live_memory_and_go_back_to_the_system():
     assert device.memory().cached <= others + 32 * MIB and resident() < before + others + 40 * MIB
 
 
+def test_many_smaller_blocks_go_back_to_the_system_too():
+    device, process = gpucore.pick("cpu"), psutil.Process()
+    np.ones(16 * MIB, np.uint8)  # freeing this makes glibc serve such sizes from its heap
+    before = process.memory_info().rss
+    tensors = [device.zeros(size, np.uint8) for size in range(MIB // 8, MIB, 2048)]
+    del tensors[:-1]
+    cached = device.memory().cached
+    assert process.memory_info().rss < before + cached + 32 * MIB
+
+
 def test_a_block_in_steady_use_outlasts_stale_ones():
     with gpucore_mock.simulate({"memory": "2GiB"}):
         device = gpucore.pick("mock")
