@@ -19,7 +19,7 @@ _USUAL_CONTEXT = 8192
 _USUAL_SEQUENCES = 64
 _CONTEXTS_CACHED = 4  # by default, where that takes no more than a quarter of the spare memory
 _SEQUENCES_A_WINDOW = 4  # by default; few of a full batch are as long as a window
-PREFILLS_AT_ONCE = 3  # a long prompt, a shorter one that overtook it, and one shorter still
+PREFILLS_AT_ONCE = 5  # a long prompt, one of at most half its length that overtook it, and so on
 
 
 @attrs.frozen(kw_only=True)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpucore.llm import LLM, Activity
+from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
 from support.decoders import assert_its_own, ids_of, plain_device, random_ids
 
@@ -53,6 +54,19 @@ def test_a_short_request_goes_between_the_layers_of_a_long_prompt(tiny, device, 
         assert pieces(lambda: next(short)) <= 3 and not long.tokens
         assert_its_own(llm, question, short.wait().tokens)
         assert_its_own(llm, prompt, long.wait().tokens)
+
+
+def test_a_short_request_starts_at_once_behind_prompts_that_overtook_one_another(tiny, monkeypatch):
+    prompt, started = Runner.prompt, []
+    monkeypatch.setattr(Runner, "prompt", lambda *call: started.append(call[1][0].prompt_tokens) or prompt(*call))
+    with LLM.load(tiny(**LONG, num_hidden_layers=12), "cpu") as llm:
+        lengths = [4000, 1900, 900, 400, 9]
+        generations = []
+        for length in lengths:
+            generations.append(llm.generate(random_ids(length, length), max_tokens=1))
+            generations[-1].advance()
+            generations[-1].advance()
+        assert started == lengths
 
 
 def test_pausing_between_layers_changes_no_bit(tiny, device, monkeypatch):
