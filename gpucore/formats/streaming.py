@@ -1,9 +1,10 @@
 """Turning ids into text one at a time, and ending that text at a stop string."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from gpucore.core.errors import InvalidArgument
+from gpucore.formats.text_lists import list_items
 from gpucore.formats.vocabulary import Kind, SpacePrefix, Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -13,7 +14,9 @@ _SHOWN, _HIDDEN_START, _HIDDEN_REST = "s", "H", "h"  # what a held character is
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
-    stops = () if stop is None else (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
+    if stop is None:
+        return ()
+    stops = tuple(stop if isinstance(stop, Set) else list_items(stop, "stop") if isinstance(stop, Iterable) else [stop])
     if not all(isinstance(text, str) and text for text in stops):
         raise InvalidArgument(f"stop must be a string or several, none of them empty, not {stop!r}")
     return stops

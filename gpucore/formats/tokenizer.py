@@ -13,6 +13,7 @@ from gpucore.formats.folder_vocabulary import read_folder_vocabulary
 from gpucore.formats.gguf import GGUF
 from gpucore.formats.gguf_vocabulary import read_gguf_vocabulary
 from gpucore.formats.streaming import StopFilter, TextStream
+from gpucore.formats.text_lists import list_items
 from gpucore.formats.vocabulary import Finder
 
 
@@ -113,8 +114,10 @@ class Tokenizer(Sealed):
 
     def decode(self, ids: Iterable[int], *, after: Sequence[int] = (), skip_special: bool = False) -> str:
         """The text of `ids`; bytes that are not UTF-8 become U+FFFD. The options are those of `stream`."""
-        if not isinstance(ids, Iterable):
-            raise InvalidArgument(f"decode takes a list of token ids, not {ids!r}")
+        try:
+            ids = list_items(ids)
+        except InvalidArgument:
+            raise InvalidArgument(f"decode takes a list of token ids, not {type(ids).__name__}") from None
         stream = self.stream(after=after, skip_special=skip_special)
         return "".join(map(stream.push, ids)) + stream.finish()
 

@@ -97,6 +97,12 @@ def test_objects_that_iterate_over_other_than_prompts_or_ids_are_refused(host_ll
     for ids in ({5, 6}, {5: "a"}, frame.set_axis([5], axis=1)):
         with pytest.raises(gpucore.InvalidArgument, match="list of token ids"):
             host_llm.generate(ids)
+        with pytest.raises(gpucore.InvalidArgument, match="list of token ids"):
+            host_llm.tokenizer.decode(ids)
+    for stop in (frame, {"end": "."}, frame.to_numpy()):
+        with pytest.raises(gpucore.InvalidArgument, match="stops must be"):
+            host_llm.generate("hi", stop=stop)
+    assert Options(stop=frame["body"]).stop == ("one", "two") and Options(stop={"."}).stop == (".",)
 
 
 @pytest.mark.parametrize(
