@@ -9,6 +9,7 @@ from types import FrameType
 from gpucore.plugin import awaited_by_forks
 
 _lock = awaited_by_forks()
+_SIGNALS = tuple(map(int, signal.valid_signals()))
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def undisturbed() -> Iterator[None]:
 
 
 def _postpone_signals(afterwards: contextlib.ExitStack) -> None:
-    handlers = {int(each): handler for each in signal.valid_signals() if callable(handler := signal.getsignal(each))}
+    handlers = {each: handler for each in _SIGNALS if callable(handler := signal.getsignal(each))}
     arrived: dict[int, FrameType | None] = {}
 
     @afterwards.callback
