@@ -3,10 +3,11 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
+from gpucore.core.errors import UnsupportedModel
 from gpucore.models import families
 from gpucore.models.config import Config
 from gpucore.models.model import Model
@@ -31,6 +32,18 @@ class Family:
     tensors: Mapping[str, str]  # what each part of a tensor's name is called, between its dots
     prefix: str = r"(model\.|language_model\.)+"  # the pattern of what may come before a tensor's name
     tokenizer: str = ""  # an encoder's class in transformers, unless its files name another
+
+
+def find_family(origin: str, key: Literal["architecture", "model_type"], name: str, *, causal: bool) -> Family:
+    """The family with that name in GGUF, or in transformers. `causal` asks for a decoder, or else an encoder."""
+    named = {getattr(family, key): family for family in all_families()}
+    if name not in named:
+        known = sorted(each for each, family in named.items() if each and family.causal == causal)
+        raise UnsupportedModel(f"{origin} has {key} {name!r}; gpucore runs {', '.join(known)}")
+    if named[name].causal != causal:
+        kind, loader = ("an encoder", "embedding.Embedder") if causal else ("a decoder", "llm.LLM")
+        raise UnsupportedModel(f"{origin} has {key} {name!r}, so it is {kind}; load it with gpucore.{loader}")
+    return named[name]
 
 
 def all_families() -> Iterator[Family]:

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 
 from gpucore.llm import LLM
-from support.decoders import VARIANTS, allowed_kl, log_softmax, mean_kl, plain_device, write_smollm
+from support.decoders import (
+    SMOLLM,
+    VARIANTS,
+    allowed_kl,
+    log_softmax,
+    mean_kl,
+    plain_device,
+    smollm_folder,
+    write_smollm,
+)
 from support.gguf_models import reference_logits
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "compound", "objects", "types")).strip()
@@ -55,6 +64,24 @@ def test_it_matches_transformers_and_answers(smollm, device, types):
         divergence = mean_kl(reference(path, ids), llm.logits(ids))
         print(f"KL of {types} on {device.id}: {divergence:.2g}")
         assert divergence < allowed_kl(device, types)
+        reply = llm.chat([{"role": "user", "content": "What is the capital of France?"}]).wait()
+    assert "Paris" in reply.text and reply.finish_reason == "stop"
+
+
+@functools.cache
+def original_logits(ids):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm_folder(), dtype=torch.float32)
+    return model(torch.tensor([ids])).logits[0].detach().numpy()
+
+
+def test_so_does_it_from_safetensors_by_its_hub_name(device):
+    smollm_folder()
+    with LLM.load(SMOLLM, device, context=256) as llm:
+        ids = tuple(llm.tokenizer.encode(TEXT[:2000])[:80])
+        divergence = mean_kl(original_logits(ids), llm.logits(ids))
+        print(f"KL of safetensors on {device.id}: {divergence:.2g}")
+        assert divergence < 1e-4
         reply = llm.chat([{"role": "user", "content": "What is the capital of France?"}]).wait()
     assert "Paris" in reply.text and reply.finish_reason == "stop"
 

@@ -9,6 +9,7 @@ import gpucore
 from gpucore.core.host import HostDevice
 from gpucore.formats.files import Folder
 from gpucore.llm import LLM
+from gpucore.models.checkpoint import Checkpoint
 from support.gguf_models import ROPE_SCALINGS, TINY, read_vocabulary, write_transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,16 +64,24 @@ def assert_its_own(llm, prompt, tokens):
     assert np.mean((wanted - [token.logprob for token in tokens]) ** 2) / 2 < allowed_kl(llm.device, "F16")
 
 
-def write_smollm(path, types):
+def smollm_folder():
     """The real model, from the hub. Skips the test without it."""
-    transformers = pytest.importorskip("transformers")
     try:
         names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
-        folder = [Folder(SMOLLM).file(name) for name in names][0].parent  # noqa: RUF015
+        return [Folder(SMOLLM).file(name) for name in names][0].parent  # noqa: RUF015
     except gpucore.FileFormat as error:
         pytest.skip(f"needs {SMOLLM}: {error}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def write_smollm(path, types):
+    model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(folder := smollm_folder())
     return write_transformers(path, model, types, vocabulary=read_vocabulary(folder, "smollm"))
+
+
+def read_config(path):
+    """For fuzzing: declare the model in a folder, with this file beside its others in place of config.json."""
+    path.with_name("config.json").write_bytes(path.read_bytes())
+    return Checkpoint.of(Folder(path.parent), causal=True)
 
 
 def use_model(path):

@@ -11,7 +11,7 @@ from gpucore.formats.gguf import GGUF
 from gpucore.formats.metadata import Section
 from gpucore.models.architecture import Architecture
 from gpucore.models.config import Config, Ropes, periodic, rope
-from gpucore.models.family import Family, all_families
+from gpucore.models.family import find_family
 from gpucore.models.parameters import Computed, Stored, constant
 from gpucore.ops import Rope
 
@@ -51,10 +51,7 @@ class GGUFConfig(Config):
     def __init__(self, file: GGUF, *, causal: bool) -> None:
         self.name, self.origin = file.get("general.architecture", str), str(file.path)
         self._file, self._keys = file, Section(file, f"{self.name}.")
-        known = {each.architecture: each for each in all_families() if each.architecture and each.causal == causal}
-        if self.name not in known:
-            raise UnsupportedModel(f"{file.path}: {suggest('architecture', self.name, known)}")
-        self.family: Family = known[self.name]
+        self.family = find_family(self.origin, "architecture", self.name, causal=causal)
         if self.count("expert_count", 0):
             raise UnsupportedModel(f"{file.path} is a mixture of experts; gpucore runs dense models")
 

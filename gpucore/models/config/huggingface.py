@@ -7,7 +7,7 @@ import attrs
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.models.config import Config, Ropes, periodic, rope
-from gpucore.models.family import Family, all_families
+from gpucore.models.family import find_family
 from gpucore.models.parameters import constant
 from gpucore.ops import Rope
 
@@ -41,9 +41,8 @@ class HuggingFaceConfig(Config):
         settings.only(**_OFF)
         if causal and settings.take("text_config"):  # the language model of one that also takes images
             settings = settings.part("text_config")
-        known = {family.model_type: family for family in all_families() if family.causal == causal}
-        self.family: Family = settings.choose("model_type", known)
-        self.name, self.origin = self.family.model_type, settings.origin
+        self.name, self.origin = settings.get("model_type", str), settings.origin
+        self.family = find_family(self.origin, "model_type", self.name, causal=causal)
         self._settings = attrs.evolve(settings, values={**self.family.defaults, **settings.values, **self.family.fixed})
         self._settings.only(is_causal=causal, **_OFF)
 

@@ -1,0 +1,4 @@
+import pytest
+
+pytest.importorskip("gguf")
+pytest.importorskip("tokenizers")
