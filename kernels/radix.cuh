@@ -57,9 +57,9 @@ DEVICE uint sum_before(uint value, LOCAL uint* sums) {
 #endif
 }
 
-// Turns each of `places` from a digit into a place. Gives the first place of the digit `threadIdx.x`, and its count.
+// Turns each of `places` from a digit into a place. Gives the first place of the digit `threadIdx.x`.
 // `counts` is [WARPS, digits]. `spare` has a slot for each element, and may be in use until the call.
-DEVICE uint2 rank_digits(int* places, int items, LOCAL ushort* counts, LOCAL uint* sums, LOCAL uint* spare) {
+DEVICE uint rank_digits(int* places, int items, LOCAL ushort* counts, LOCAL uint* sums, LOCAL uint* spare) {
     int me = threadIdx.x, lane = me % 32;
     LOCAL ushort* own = counts + me / 32 * THREADS;
     __syncthreads();
@@ -97,5 +97,5 @@ DEVICE uint2 rank_digits(int* places, int items, LOCAL ushort* counts, LOCAL uin
     }
     __syncthreads();
     EACH_ITEM(k, items) places[k] = own[places[k] & 255] + (places[k] >> 8);
-    return make_uint2(first, total);
+    return first;
 }

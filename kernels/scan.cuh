@@ -2,9 +2,7 @@
 #pragma once
 #include "elements.cuh"
 
-#ifndef BLOCKS // on a multiprocessor: the most that leave a thread registers enough
-#define BLOCKS 6
-#endif
+#define BLOCKS 6 // on a multiprocessor, to hide the wait at each barrier
 
 #define THREADS 256
 #define ITEMS (int)(64 / sizeof(WIDE)) // neighbouring elements for each thread

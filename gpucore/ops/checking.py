@@ -7,6 +7,7 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
+from gpucore.compiler.checking import checking
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
 from gpucore.core.errors import Error, FeatureNotSupported
@@ -81,7 +82,7 @@ def check(op: Op, device: Device | str | None, examples: Iterable[Example] | Non
     outcomes = []
     ran: set[Implementation] = set()
     for example in op.examples(np.random.default_rng(0)) if examples is None else examples:
-        tried = {each: outcome for each in fitting if (outcome := _try(op, each, example, device))}
+        tried = {each: outcome for each in fitting if (outcome := _try_safely(op, each, example, device))}
         served = {each: outcome for each, outcome in tried.items() if outcome.status != "unsupported"}
         unserved = Outcome("unsupported", op.name, repr(example), "no implementation serves it")
         outcomes += list((served or tried).values()) or [unserved]
@@ -91,13 +92,13 @@ def check(op: Op, device: Device | str | None, examples: Iterable[Example] | Non
     return Report(op.name, device.id, tuple(outcomes), tuple(_unproven(op, device, ran)))
 
 
+def _is_callers(implementation: Implementation) -> bool:
+    return implementation.name != DEFINITION and not table.is_built_in(implementation.run.__module__)
+
+
 def _unproven(op: Op, device: Device, ran: set[Implementation]) -> Iterator[str]:
     """Each of the caller's implementations must run if the device suits it, and at least one must run in any case."""
-    own = [
-        each
-        for each in op.implementations(device)
-        if each.name != DEFINITION and not table.is_built_in(each.run.__module__)
-    ]
+    own = list(filter(_is_callers, op.implementations(device)))
     for each in own:
         reason = each.unfit_device(device)
         if each not in ran and not (reason and ran.intersection(own)):
@@ -128,6 +129,16 @@ def _unpoison(out: Tensor, wanted: Array) -> None:
         alike = np.isnan(wanted) if wanted.dtype.kind == "f" else wanted == -1
         if alike.any():
             out.buffer.write(np.where(alike, 0, POISON).astype(np.uint8).repeat(out.dtype.itemsize), GUARD)
+
+
+def _try_safely(op: Op, implementation: Implementation, example: Example, device: Device) -> Outcome | None:
+    """The caller's kernels first run in checked mode, which stops a bad index before it does harm."""
+    if _is_callers(implementation):
+        with checking():
+            outcome = _try(op, implementation, example, device)
+        if outcome is None or outcome.status != "passed":
+            return outcome
+    return _try(op, implementation, example, device)
 
 
 def _try(op: Op, implementation: Implementation, example: Example, device: Device) -> Outcome | None:

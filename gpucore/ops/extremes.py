@@ -13,7 +13,7 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.axes import Axis, awkward, expect_axis, ordering, shape_without
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call, Run
-from gpucore.ops.launching import is_gpu, portable_kernel, sample
+from gpucore.ops.launching import is_gpu, portable_kernel, repays_compiling, sample, slow_in_numpy
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec
 
@@ -71,13 +71,18 @@ def _define(name: str, definition: Callable[..., Any], *, lowest: bool, position
 
     op = Op(name, definition, result, examples=_examples)
 
-    @op.portable(planned=True)
+    def beats_numpy(call: Call) -> bool:
+        """Across rows, NumPy is fast only for the values of wide ones."""
+        inner = Axis.of(call.x, call.axis).inner
+        return slow_in_numpy(call) or (repays_compiling(call.x) and inner > 1 and (position or inner < 256))
+
+    @op.portable(planned=True, beats_numpy=beats_numpy)
     def in_passes(call: Call) -> Run:
         device, dtype, axis, passes = call.device, call.x.dtype, Axis.of(call.x, call.axis), []
         while True:
             group, span = _cut(device, axis)
             parts = -(-axis.length // span)
-            size, kernel = axis.rows * parts, _kernel.specialize(**ordering(dtype), GROUP=group)
+            size, kernel = axis.rows * parts, _kernel.specialize(**ordering(dtype), GROUP=group, STRIDED=axis.inner > 1)
             sizes = size, axis.length, parts, axis.inner, span
             launch = kernel.planned(device, *sizes, lowest, threads=size * group, block=256 if is_gpu(device) else 16)
             if parts == 1:

@@ -10,6 +10,7 @@ from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import DType
 from gpucore.core.features import Feature
+from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Typed
 from gpucore.ops.implementation import Call
 from gpucore.ops.operands import leaves
@@ -37,6 +38,16 @@ def types_fit(call: Call) -> bool:
 def is_gpu(device: Device) -> bool:
     """Whether threads should share their work. On a CPU a barrier costs far more than it saves."""
     return device.info.kind != "cpu"
+
+
+def repays_compiling(x: Tensor) -> bool:
+    """Whether x is so large that a faster kernel is worth the wait, where NumPy could start at once."""
+    return x.size >= 1 << 16
+
+
+def slow_in_numpy(call: Call) -> bool:
+    """For `beats_numpy`: NumPy converts 16-bit floats one at a time, and a kernel is 4 to 9 times as fast."""
+    return call.x.dtype in (dtypes.float16, dtypes.bfloat16) and repays_compiling(call.x)
 
 
 def group_size(device: Device, width: int, each: int) -> int:

@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, by_rows, portable_kernel, sample, slow_in_numpy
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -73,7 +73,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 norm = Op("norm", _definition, _result, examples=_examples, in_place=["x"])
 
 
-@norm.portable()
+@norm.portable(beats_numpy=slow_in_numpy)
 def by_row(x: Tensor, norm: Norm, out: Tensor) -> None:
     group, geometry = by_rows(x.device, *x.shape)
     kernel = _kernel.specialize(T=x.dtype, GROUP=group)

@@ -10,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, WILD, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, WILD, portable_kernel, sample, slow_in_numpy
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 
@@ -55,6 +55,6 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 pool = Op("pool", _definition, _result, examples=_examples)
 
 
-@pool.portable()
+@pool.portable(beats_numpy=slow_in_numpy)
 def by_column(x: Tensor, spans: Tensor, mode: str, out: Tensor) -> None:
     _kernel.specialize(T=x.dtype)(x, *x.shape, spans, list(MODES).index(mode), out, out.size, threads=out.size)

@@ -25,7 +25,6 @@ _swap_axes = portable_kernel("transpose.cu")
 _THREADS = _DIGITS = 256  # as in radix.cuh
 _SHORT_BYTES, _LONG_BYTES = 32, 64  # of keys for each thread, in rows that fit a tile and in longer ones
 _MOST_COUNTED = 64  # up to which comparing every pair is less work than a radix sort
-_MOST_PARTS = 4096  # of a row, so that one tile of a scan holds them
 
 
 def _sort(x: Array, axis: int | None = -1) -> Array:
@@ -119,17 +118,12 @@ def _plan_long(device: Device, axis: Axis, dtype: DType, indexed: bool) -> _Step
     """A least-significant-digit radix sort, with a pass for each byte."""
     items = _items(_LONG_BYTES, dtype)
     tiles = -(-axis.length // (_THREADS * items))
-    wanted = min(
-        -(-24 * device.info.units // axis.rows), _MOST_PARTS
-    )  # blocks enough that the last wave matters little
-    span = min(-(-tiles // wanted) * _THREADS * items, axis.length)
-    parts = -(-axis.length // span)
     constants: dict[str, Any] = ordering(dtype) | {"ITEMS": items, "INDEXED": indexed}
     count, scatter = (
-        kernel.specialize(**constants).planned(device, axis.length, span, parts, grid=axis.rows * parts, block=_THREADS)
+        kernel.specialize(**constants).planned(device, axis.length, tiles, grid=axis.rows * tiles, block=_THREADS)
         for kernel in (_count, _scatter)
     )
-    table = Axis(axis.rows * _DIGITS, parts, 1)
+    table = Axis(axis.rows * _DIGITS, tiles, 1)
     scan = plan_scan(device, table, dtypes.uint32, dtypes.uint32)
     specs = Spec(table.size, dtypes.uint32), Spec(axis.size, dtype), Spec(axis.size, dtypes.uint32)
 
@@ -145,7 +139,7 @@ def _plan_long(device: Device, axis: Axis, dtype: DType, indexed: bool) -> _Step
                 values = sort.allocate(device, specs[1]) if later % 2 else out
             shift = 8 * (dtype.itemsize - 1 - later)
             count(x, counts, shift)
-            if parts > 1:
+            if tiles > 1:
                 scan(counts, counts)
             scatter(x, order, counts, values, next_order, indices, shift)
             x, order = values, next_order  # type: ignore[assignment]

@@ -10,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
-from gpucore.ops.launching import FLOATS, portable_kernel, sample
+from gpucore.ops.launching import FLOATS, portable_kernel, sample, slow_in_numpy
 from gpucore.ops.merge_topk import Ranked, merge_kernel, ranked_specs
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
@@ -54,7 +54,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 topk = Op("topk", _definition, _result, examples=_examples)
 
 
-@topk.portable()
+@topk.portable(beats_numpy=slow_in_numpy)
 def by_floor(x: Tensor, k: int, out: Ranked) -> None:
     select(x, None, None, out)
 

@@ -9,6 +9,7 @@ from gpucore.ops.axes import awkward
 from gpucore.ops.launching import NUMBERS, sample
 
 NAMES = ["cumsum", "sort", "argsort", "min", "max", "argmin", "argmax"]
+ON_PROCESSORS = [("cumsum", "uint8"), ("sort", "bfloat16"), ("argsort", "float64"), ("argmin", "int8")]
 
 
 def check(name, device, examples):
@@ -43,7 +44,7 @@ def test_any_axis(device, name):
 @pytest.mark.parametrize("name", ["cumsum", "sort", "argsort", "argmin"])
 @pytest.mark.parametrize("dtype", [*NUMBERS, dtypes.bool_], ids=str)
 def test_any_type(device, name, dtype):
-    if device.info.kind == "cpu" and dtype not in ("bfloat16", "float64", "int8", "uint64"):
+    if device.info.kind == "cpu" and (name, dtype.name) not in ON_PROCESSORS:
         pytest.skip("compiling every type for a processor takes a minute")
     rng = np.random.default_rng(0)
     check(name, device, [ops.Example(values(name, rng, shape, dtype), axis=1) for shape in [(220, 300), (2, 33_000)]])

@@ -288,6 +288,19 @@ def test_check_is_false_for_a_kernel_that_does_not_compile(negate, device):
     assert not negate.check(device)
 
 
+@pytest.mark.parametrize("planned", [False, True])
+def test_check_names_a_bad_read_that_leaves_the_result_right(negate, device, planned):
+    kernel = gpucore.Kernel("""KERNEL void negate(const float* x, float* out) {
+        out[threadIdx.x] = x[threadIdx.x + 1000000000] == 1234.5f ? 0 : -x[threadIdx.x];
+    }""")
+    if planned:
+        negate.portable(planned=True)(lambda call: kernel.planned(call.device, grid=1, block=5))
+    else:
+        negate.portable()(lambda x, out: kernel(x, out, grid=1, block=5))
+    assert not (report := negate.check(device))
+    assert "line 2" in str(report)
+
+
 def test_nan_passes_where_the_definition_has_it_but_only_if_it_was_written(negate):
     examples = [ops.Example(np.float32([np.nan, 1]))]
     negate.implement()(negates)
@@ -308,6 +321,7 @@ def test_a_processor_keeps_blas_and_compiles_nothing_for_tiny_arrays():
     tiny, large = cpu.zeros((4, 4)), cpu.zeros((512, 512))
     for choice in ops.add.explain(tiny, tiny), ops.sum.explain(tiny), ops.matmul.explain(large, large):
         assert choice.chosen.name == "NumPy definition"
+    assert ops.topk.explain(cpu.zeros((512, 512), "float16"), 3).chosen.name.startswith("gpucore.ops.")
 
 
 def test_an_assignment_to_an_op_or_its_records_raises(negate):

@@ -73,8 +73,8 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
         return position_within(positions[start + min(row, rows - 1) / GROUP], table_width);
     };
     int earliest = INT_MAX, latest = -1; // of the tile's tokens that are not padding
-    UNROLL for (int row = 0; row < ROWS; row += 32) {
-        int position = position_of(tile * ROWS + row + lane);
+    UNROLL for (int token = 0; token < ROWS / GROUP + 2; token += 32) {
+        int position = position_of(tile * ROWS + min((token + lane) * GROUP, ROWS - 1));
         earliest = min((uint)earliest, (uint)position), latest = max(latest, position);
     }
     earliest = warp_least(earliest), latest = warp_greatest(latest);
