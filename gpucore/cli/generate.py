@@ -112,8 +112,5 @@ def stream(reply: Generation, show: bool = True) -> dict[str, Any]:
             err=True,
             dim=True,
         )
-    names = "text", "finish_reason", "prompt_tokens", "completion_tokens"
-    return {name: getattr(reply, name) for name in names} | {
-        "prompt_seconds": first - times[0],
-        "tokens_per_second": rate,
-    }
+    report = {name: getattr(reply, name) for name in ("text", "finish_reason", "prompt_tokens", "completion_tokens")}
+    return report | {"prompt_seconds": first - times[0], "tokens_per_second": rate}

@@ -21,9 +21,9 @@ from gpucore.registry import pick
 from gpucore.search import Index
 
 _WIDTH, _VECTOR = 4096, 384  # of a weight matrix, and of a vector to search for
-_SMALLEST = 1 << 20
+_SMALLEST = 1 << 20  # bytes
 _PROMPT = 256  # tokens
-_LAUNCHES = 200
+_LAUNCHES = 200  # a round, over which the one wait at its end is spread
 
 
 @attrs.frozen
@@ -98,7 +98,8 @@ class Measurements:
         index = Index(vectors, "dot", device)
         screened = device.memory().used - before - vectors.nbytes
         screened = screened if screened > len(vectors) else vectors.nbytes
-        limit = (speed := limits.reading(device, screened)) and speed / screened
+        speed = limits.reading(device, screened)
+        limit = speed / screened if speed else None
         seconds = fastest(device, lambda: index.search(query))
         expect_close(index.search(query)[0], -np.sort(-(vectors @ query))[:10], 1e-4, "searching")
         job = f"Search {len(vectors):,} × {_VECTOR}"
@@ -144,15 +145,5 @@ def _some_rows(dtype: DType) -> tuple[Array, Array]:
     return rows, rows.astype(np.float32)
 
 
-JOBS: dict[str, Callable[[Measurements], Iterator[Figure]]] = {
-    job.__name__: job
-    for job in (
-        Measurements.memory,
-        Measurements.arithmetic,
-        Measurements.copies,
-        Measurements.launches,
-        Measurements.search,
-        Measurements.decoding,
-        Measurements.prompts,
-    )
-}
+_ORDER = "memory", "arithmetic", "copies", "launches", "search", "decoding", "prompts"  # limits before their jobs
+JOBS: dict[str, Callable[[Measurements], Iterator[Figure]]] = {name: getattr(Measurements, name) for name in _ORDER}

@@ -100,7 +100,17 @@ def command(
             "or if its numbers are texts, give --lines or --field"
         )
     if model and (rows.texts or asked.texts or recorded not in (None, model)):
-        fingerprint = _embed(model, device, rows, asked, prompt, index, file, saving=save is not None)
+        from gpucore.cli.search_models import check_model, embed_whole  # searching vectors needs no tokenizer
+        from gpucore.embedding import Embedder
+
+        with Embedder.load(model, device) as embedder, progress("Embedding", len(rows.texts)) as advance:
+            if index is not None:
+                check_model(index, file, embedder)
+            if asked.texts:
+                asked.vectors, asked.counts = embed_whole(embedder, asked.texts, None)
+            if rows.texts:
+                rows.vectors, rows.counts = embed_whole(embedder, rows.texts, prompt, advance)
+            fingerprint = embedder.fingerprint if save else None
     if index is None:
         index = _build(rows, metric or "cosine", device)
 
@@ -151,30 +161,6 @@ def _load(file: str, options: ReadOptions, metric: str | None, device: str | Non
     if metric not in (None, index.metric):
         raise InvalidArgument(f"{file} was saved with the metric {index.metric}, so it cannot be searched by {metric}")
     return index
-
-
-def _embed(
-    model: str,
-    device: str | None,
-    rows: _Rows,
-    asked: _Rows,
-    prompt: str | None,
-    index: Index | None,
-    file: str,
-    saving: bool,
-) -> str | None:
-    """Give the texts their vectors. Returns the model's fingerprint, if that is to be saved."""
-    from gpucore.cli.search_models import check_model, embed_whole  # searching vectors needs no tokenizer
-    from gpucore.embedding import Embedder
-
-    with Embedder.load(model, device) as embedder, progress("Embedding", len(rows.texts)) as advance:
-        if index is not None:
-            check_model(index, file, embedder)
-        if asked.texts:
-            asked.vectors, asked.counts = embed_whole(embedder, asked.texts, None)
-        if rows.texts:
-            rows.vectors, rows.counts = embed_whole(embedder, rows.texts, prompt, advance)
-        return embedder.fingerprint if saving else None
 
 
 def _build(rows: _Rows, metric: str, device: str | None) -> Index:

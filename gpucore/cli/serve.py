@@ -45,10 +45,10 @@ def command(
     """Serve a language model, an embedding model or both over HTTP, with OpenAI's API."""
     if not (llm or embedder):
         raise click.UsageError("give --llm, --embedder or both")
-    wishes: dict[str, Any] = {"context": context, "cache_tokens": cache_tokens, "max_sequences": max_sequences}
+    sizes: dict[str, Any] = {"context": context, "cache_tokens": cache_tokens, "max_sequences": max_sequences}
     if not embedder and (golden or dtype or settings["truncate"]):
         raise click.UsageError("--golden, --dtype and --truncate are for an embedding model, so they need --embedder")
-    if not llm and set(wishes.values()) != {None}:
+    if not llm and set(sizes.values()) != {None}:
         raise click.UsageError("--context, --cache-tokens and --max-sequences need --llm")
     from gpucore.embedding import Embedder, validate
     from gpucore.llm import LLM
@@ -61,14 +61,11 @@ def command(
 
     server = Server(**{name: value for name, value in settings.items() if value is not None})
     place = pick(device, strict=True)
-    for number in (
-        signal.SIGTERM,
-        getattr(signal, "SIGBREAK", signal.SIGTERM),
-    ):  # Windows stops a service by the second
-        signal.signal(number, signal.default_int_handler)
+    for name in ("SIGTERM", "SIGBREAK"):  # Windows stops a service by the second
+        signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         # The embedder is first, since the language model plans its cache from the memory that is left.
         vectors = Embedder.load(embedder, place, dtype=dtype) if embedder else None
         if vectors and golden:
             click.echo(str(validate(vectors, golden)), err=True)
-        server.run(LLM.load(llm, place, **wishes) if llm else None, vectors, announce)
+        server.run(LLM.load(llm, place, **sizes) if llm else None, vectors, announce)

@@ -1,6 +1,7 @@
 """Starting or joining Ray, and spreading workers over its devices."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -70,7 +71,7 @@ def device_name(device: object) -> str | None:
     return device
 
 
-def spread(name: str, count: int | None, options: Mapping[str, Any] | None) -> tuple[int, dict[str, Any]]:
+def placement(name: str, count: int | None, options: Mapping[str, Any] | None) -> tuple[int, dict[str, Any]]:
     """How many workers to start, and Ray's options for each. By default each GPU gets one, or else each machine.
 
     A worker computes on all the cores it finds, so it reserves none, and never keeps Ray's own tasks waiting.
@@ -79,6 +80,6 @@ def spread(name: str, count: int | None, options: Mapping[str, Any] | None) -> t
     connect()
     gpus = gpu_count()
     count = count or gpus or sum(node["Alive"] for node in ray.nodes())
-    # Ray packs small shares onto one GPU, so only a lone GPU can be left open to other stages and indexes.
-    share = 0.01 if gpus == 1 else gpus and 100 // -(-count // gpus) / 100
-    return count, {"num_cpus": 0, "num_gpus": share, **(options or {})}
+    # Ray packs small shares onto one GPU, so only a lone GPU can be left open to other work, by taking 1% of it.
+    percent = 100 // math.ceil(count / gpus) if gpus > 1 else gpus
+    return count, {"num_cpus": 0, "num_gpus": percent / 100, **(options or {})}

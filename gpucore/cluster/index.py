@@ -8,14 +8,14 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 import numpy as np
 
-from gpucore.cluster.connection import device_name, spread
-from gpucore.cluster.crew import Crew
-from gpucore.cluster.ledger import FILE, Ledger, new_tag, tags_on_disk
+from gpucore.cluster.actors import ActorGroup
+from gpucore.cluster.connection import device_name, placement
+from gpucore.cluster.manifest import FILE, Manifest, new_tag, tags_on_disk
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument, NotInitialized
 from gpucore.core.files import as_path, clear_drafts
@@ -26,10 +26,13 @@ from gpucore.ops.scoring import expect_count, expect_metric
 from gpucore.search.inputs import as_filter, as_ids, as_mask, on_host, refuse_faults, rows_at_once
 from gpucore.search.pieces import best_of_each
 
-_TIMEOUT = 300.0
+_TIMEOUT = 300.0  # seconds, which includes starting an actor and loading its shard
 _MAX_CHANGES = 256  # that a restarted shard has to replay
 
-Change = tuple[list[Array], int]  # each shard's part, and how many rows the index gains
+
+class Change(NamedTuple):
+    parts: list[Array]  # for each shard, rows to add or ids to remove
+    gain: int  # in rows, for the whole index
 
 
 class ShardedIndex(Sealed):
@@ -53,14 +56,15 @@ class ShardedIndex(Sealed):
     ) -> None:
         expect_metric(metric)
         matrix, _ = on_host(vectors, "vectors", None)
-        shards, options = spread("shards", shards, ray_options)
-        ledger, path = Ledger(shards=shards, width=matrix.shape[1], metric=metric), _new_folder(folder)
+        shards, options = placement("shards", shards, ray_options)
+        manifest = Manifest(shards=shards, width=matrix.shape[1], metric=metric)
+        path = _new_folder(folder)
         self._discard = weakref.finalize(self, _discard, path, os.getpid()) if folder is None else None
         with contextlib.ExitStack() as undo:
-            ledger.write(path)
+            manifest.write(path)
             undo.callback((path / FILE).unlink, True)
-            self._start(path, ledger, device, options, timeout)
-            undo.callback(self._crew.close)
+            self._start(path, manifest, device, options, timeout)
+            undo.callback(self._group.close)
             self.add(matrix)
             undo.pop_all()
 
@@ -75,51 +79,56 @@ class ShardedIndex(Sealed):
     ) -> Self:
         """Start actors for the index in `folder`, where its later changes are saved too."""
         index, path = cls.__new__(cls), as_path(folder).absolute()
-        index._discard, ledger = None, Ledger.read(path)
-        index._start(path, ledger, device, spread("shards", ledger.shards, ray_options)[1], timeout)
+        manifest = Manifest.read(path)
+        _, options = placement("shards", manifest.shards, ray_options)
+        index._discard = None
+        index._start(path, manifest, device, options, timeout)
         index._sealed = True  # as the constructor would
         return index
 
-    def _start(self, folder: Path, ledger: Ledger, device: str | None, options: dict[str, Any], timeout: float) -> None:
+    def _start(
+        self, folder: Path, manifest: Manifest, device: str | None, options: dict[str, Any], timeout: float
+    ) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
             raise InvalidArgument(f"timeout is in seconds, above 0 and up to a million, unlike {timeout!r}")
-        self.folder, self.shards, self.width, self.metric = folder, ledger.shards, ledger.width, ledger.metric
-        self._ledger, self._lock, self._process = ledger, threading.Lock(), os.getpid()
-        self._crew = Crew(folder, ledger.shards, device_name(device), options, timeout)
+        self.folder, self.shards, self.width, self.metric = folder, manifest.shards, manifest.width, manifest.metric
+        self._manifest, self._lock, self._process = manifest, threading.Lock(), os.getpid()
+        self._group = ActorGroup(folder, manifest.shards, device_name(device), options, timeout)
         try:
-            self._crew.call("place", ledger)
+            self._group.call("place", manifest)
         except BaseException:
-            self._crew.close()
+            self._group.close()
             raise
 
     def __len__(self) -> int:
-        return self._ledger.count
+        return self._manifest.count
 
     @property
     def next_id(self) -> int:
-        return self._ledger.next_id
+        return self._manifest.next_id
 
     @property
     def ids(self) -> Array:
         """The ids of all rows, ascending."""
-        with self._turn():
-            return np.sort(self._joined(self._crew.call("ids", self._ledger)))
+        with self._locked():
+            return np.sort(self._global_ids(self._group.call("ids", self._manifest)))
 
     @property
     def devices(self) -> list[str]:
         """Each shard's device, as its own process names it."""
-        with self._turn():
-            return self._crew.call("place", self._ledger)
+        with self._locked():
+            return self._group.call("place", self._manifest)
 
     def search(self, queries: Any, k: int = 10, *, where: Any = None) -> tuple[Array, Array]:
         """As `Index.search`. Unless every shard answers, it raises."""
-        k, (matrix, lone) = expect_count("k", k, 1), on_host(queries, "queries", self.width)
-        with self._turn():
+        k = expect_count("k", k, 1)
+        matrix, lone = on_host(queries, "queries", self.width)
+        with self._locked():
             mask = None if where is None else as_mask(as_filter(where, self.next_id), self.next_id)
             masks = [None if mask is None else mask[shard :: self.shards] for shard in range(self.shards)]
-            found = self._crew.call("search", self._ledger, matrix, k, each=masks)
-        scores, ids = np.hstack([scores for scores, _ in found]), self._joined(ids for _, ids in found)
-        scores, ids = best_of_each(scores, ids, k, self.metric)
+            found = self._group.call("search", self._manifest, matrix, k, each=masks)
+        shard_scores, shard_ids = zip(*found, strict=True)
+        scores, ids = best_of_each(np.hstack(shard_scores), self._global_ids(shard_ids), k, self.metric)
         return (scores[0], ids[0]) if lone else (scores, ids)
 
     def add(self, vectors: Any) -> Array:
@@ -131,30 +140,30 @@ class ShardedIndex(Sealed):
                     rows = np.asarray(matrix[start : start + step], np.float32)
                     refuse_faults(faults_of(np.abs(rows).max(1), self.metric == "cosine"), "vectors", start)
                 offsets = (np.arange(self.shards) - first - start) % self.shards
-                yield [np.ascontiguousarray(rows[offset :: self.shards]) for offset in offsets], len(rows)
+                yield Change([np.ascontiguousarray(rows[offset :: self.shards]) for offset in offsets], len(rows))
 
         matrix, _ = on_host(vectors, "vectors", self.width)
-        with self._turn():
+        with self._locked():
             first = self.next_id
             self._commit(changes(first, 4 * rows_at_once(self.width)))
         return np.arange(first, first + len(matrix))
 
     def remove(self, ids: Any) -> None:
         """Remove rows, all of them or none. The others keep their ids."""
-        with self._turn():
+        with self._locked():
             ids = np.unique(as_ids(ids, "ids", self.next_id))
             parts = [ids[ids % self.shards == shard] // self.shards for shard in range(self.shards)]
-            present = self._crew.call("has", self._ledger, each=parts)
-            if (missing := self._joined(part[~has] for part, has in zip(parts, present, strict=True))).size:
+            present = self._group.call("has", self._manifest, each=parts)
+            if (missing := self._global_ids(part[~has] for part, has in zip(parts, present, strict=True))).size:
                 raise InvalidArgument(f"id {missing.min()} was already removed")
-            self._commit([(parts, -len(ids))] if ids.size else [])
+            self._commit([Change(parts, -len(ids))] if ids.size else [])
 
     def close(self) -> None:
         """End the actors. Dropping it does the same. In a forked child, neither touches the parent's."""
         if os.getpid() != self._process:
             return
         with self._lock:
-            self._crew.close()
+            self._group.close()
             if self._discard:
                 self._discard()
 
@@ -167,37 +176,37 @@ class ShardedIndex(Sealed):
     def __repr__(self) -> str:
         return f"<ShardedIndex of {len(self):,} × {self.width} by {self.metric} in {self.shards} shards>"
 
-    def _turn(self) -> contextlib.AbstractContextManager[object]:
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
         if os.getpid() != self._process:
             raise NotInitialized("Ray's connection does not survive a fork; use the spawn start method, and load there")
         return self._lock
 
-    def _joined(self, ids: Iterable[Array]) -> Array:
+    def _global_ids(self, ids: Iterable[Array]) -> Array:
         """Id i is row i // shards of shard i % shards. That keeps the order of ids, which settles ties."""
         return np.hstack([own * self.shards + shard for shard, own in enumerate(ids)])
 
     def _commit(self, changes: Iterable[Change]) -> None:
-        """Until the ledger on disk is replaced, the old one stands, and a shard that went ahead will return to it."""
-        ledger, tags = self._ledger, self._ledger.tags
+        """Until the manifest on disk is replaced, the old one stands, and a shard that went ahead will return to it."""
+        manifest, tags = self._manifest, self._manifest.tags
         try:
             for parts, gain in changes:
                 tags.add(tag := new_tag())
-                before, ledger = ledger, ledger.after(tag, gain)
-                self._crew.call("change", before, ledger, each=parts)
-            if len(ledger.changes) > _MAX_CHANGES or 2 * ledger.changed_rows > ledger.count:
+                before, manifest = manifest, manifest.after(tag, gain)
+                self._group.call("change", before, manifest, each=parts)
+            if len(manifest.changes) > _MAX_CHANGES or 2 * manifest.changed_rows > manifest.count:
                 tags.add(tag := new_tag())
-                before, ledger = ledger, attrs.evolve(ledger, base=tag, changes=(), changed_rows=0)
-                self._crew.call("save", before, ledger)
+                before, manifest = manifest, attrs.evolve(manifest, base=tag, changes=(), changed_rows=0)
+                self._group.call("save", before, manifest)
             # Listed before the check, which a writer that is still at work on any of these files will then fail.
             found = tags_on_disk(self.folder)
-            if Ledger.read(self.folder) != self._ledger:
+            if Manifest.read(self.folder) != self._manifest:
                 raise FileFormat(f"another index has changed {self.folder} since this one loaded it; load it again")
         except BaseException:
-            ledger.delete(self.folder, tags - self._ledger.tags)
+            manifest.delete(self.folder, tags - self._manifest.tags)
             raise
-        ledger.write(self.folder)
-        self._ledger = ledger
-        ledger.delete(self.folder, found - ledger.tags)  # also what a writer that was killed left
+        manifest.write(self.folder)
+        self._manifest = manifest
+        manifest.delete(self.folder, found - manifest.tags)  # also what a writer that was killed left
 
 
 def _discard(folder: Path, owner: int) -> None:

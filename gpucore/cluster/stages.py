@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import pyarrow as pa
 
-from gpucore.cluster.connection import device_name, gpu_count, spread
+from gpucore.cluster.connection import device_name, gpu_count, placement
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.files import as_path
 from gpucore.core.locking import postponing_forks
@@ -19,6 +19,16 @@ from gpucore.ops.scoring import expect_count
 
 if TYPE_CHECKING:
     from ray.data import Dataset
+
+
+@attrs.frozen
+class _StageConfig:
+    model: str
+    device: str | None = attrs.field(converter=device_name)
+    load: Mapping[str, Any]  # keywords for the model's `load`
+    column: str
+    output: str
+    options: Mapping[str, Any]  # keywords for each call
 
 
 def embed(
@@ -37,8 +47,8 @@ def embed(
 ) -> "Dataset":
     """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
     options = {"prompt": prompt, "prompt_name": prompt_name}
-    arguments = _locate(model), device_name(device), _checked(Embedder, load), column, output, options
-    return _staged(dataset, Embed, arguments, workers, batch_size, ray_options)
+    config = _StageConfig(_locate(model), device, _checked(Embedder, load), column, output, options)
+    return _staged(dataset, Embed, config, workers, batch_size, ray_options)
 
 
 def generate(
@@ -59,8 +69,8 @@ def generate(
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
     """
     options = attrs.asdict(from_keywords(Options, options))  # a mistake shows now, and not in a worker
-    arguments = _locate(model), device_name(device), _checked(LLM, load), column, output, options
-    return _staged(dataset, Generate, arguments, workers, batch_size, ray_options)
+    config = _StageConfig(_locate(model), device, _checked(LLM, load), column, output, options)
+    return _staged(dataset, Generate, config, workers, batch_size, ray_options)
 
 
 def _locate(model: PathLike) -> str:
@@ -72,7 +82,7 @@ def _locate(model: PathLike) -> str:
 def _staged(
     dataset: "Dataset",
     stage: type["_Stage"],
-    arguments: tuple[Any, ...],
+    config: _StageConfig,
     workers: int | None,
     batch_size: int,
     ray_options: Mapping[str, Any] | None,
@@ -85,14 +95,14 @@ def _staged(
             f"a stage takes a Ray Dataset, not a {type(dataset).__name__}; "
             "make one with ray.data.from_items or from_pandas"
         )
-    workers, options = spread("workers", workers, ray_options)
+    workers, options = placement("workers", workers, ray_options)
     batch_size = expect_count("batch_size", batch_size, 1)
     # A stage keeps its GPUs while it waits for the next to take its rows, so two that do not fit would wait forever.
     if (held := _gpus_held(dataset)) and held + workers * (options["num_gpus"] or 0) > gpu_count():
         dataset = dataset.materialize()
     return dataset.map_batches(
         stage,
-        fn_constructor_args=arguments,
+        fn_constructor_args=(config,),
         batch_size=batch_size,
         batch_format="pyarrow",  # so that the other columns keep their types
         compute=ActorPoolStrategy(size=workers),
@@ -118,24 +128,23 @@ class _Stage:
     """The model loads at the first batch, since Ray restarts an actor that fails to start instead of reporting it."""
 
     kind: type[Embedder | LLM]
-    note: str  # the suffix of the second column
+    suffix: str  # of the second column's name
 
-    def __init__(
-        self, name: str, device: str | None, load: Mapping[str, Any], column: str, output: str, options: dict[str, Any]
-    ) -> None:
-        self._name, self._device, self._load, self.options = name, device, load, options
-        self._column, self._outputs = column, (output, f"{output}_{self.note}")
+    def __init__(self, config: _StageConfig) -> None:
+        self.config = config
         self.model: Any = None
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        if self._column not in batch.column_names:
-            raise InvalidArgument(suggest("column", self._column, batch.column_names))
-        if taken := set(self._outputs) & set(batch.column_names):
+        config = self.config
+        outputs = config.output, f"{config.output}_{self.suffix}"
+        if config.column not in batch.column_names:
+            raise InvalidArgument(suggest("column", config.column, batch.column_names))
+        if taken := set(outputs) & set(batch.column_names):
             raise InvalidArgument(f"the dataset already has a column {min(taken)!r}; give another output")
-        if batch[self._column].null_count:
-            raise InvalidArgument(f"some rows have no {self._column!r}; filter them out, or fill them in")
-        self.model = self.model or self.kind.load(self._name, self._device, **self._load)
-        for name, values in zip(self._outputs, self.run(batch[self._column].to_pylist()), strict=True):
+        if batch[config.column].null_count:
+            raise InvalidArgument(f"some rows have no {config.column!r}; filter them out, or fill them in")
+        self.model = self.model or self.kind.load(config.model, config.device, **config.load)
+        for name, values in zip(outputs, self.run(batch[config.column].to_pylist()), strict=True):
             batch = batch.append_column(name, values)
         return batch
 
@@ -144,19 +153,19 @@ class _Stage:
 
 
 class Embed(_Stage):
-    kind, note = Embedder, "truncated"
+    kind, suffix = Embedder, "truncated"
 
     def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-        result = self.model.embed(values, **self.options)
+        result = self.model.embed(values, **self.config.options)
         vectors = pa.FixedSizeListArray.from_arrays(result.vectors.ravel(), self.model.dimensions)
         return vectors, pa.array(result.truncated)
 
 
 class Generate(_Stage):
-    kind, note = LLM, "finish_reason"
+    kind, suffix = LLM, "finish_reason"
 
     def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-        replies: list[Generation] = self.model.generate_batch(map(self._prompt, values), **self.options)
+        replies: list[Generation] = self.model.generate_batch(map(self._prompt, values), **self.config.options)
         texts, reasons = [reply.text for reply in replies], [reply.finish_reason for reply in replies]
         return pa.array(texts, pa.string()), pa.array(reasons, pa.string())
 

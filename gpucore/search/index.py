@@ -184,7 +184,7 @@ class Index(Sealed):
         device.require_memory(needed, f"an index of {len(matrix):,} × {self.width} vectors")
         for start in range(0, len(matrix), step):
             rows = matrix[start : start + step]
-            older = [kept.pop() for _ in range(segments.absorbed(kept, len(rows)))][::-1]
+            older = [kept.pop() for _ in range(segments.count_to_merge(kept, len(rows)))][::-1]
             all_ids = segments.joined([*(segment.ids for segment in older), ids[start : start + step]])
             vectors = rest = device.empty((len(all_ids), self.width), name="index vectors")
             for segment in older:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Self, TypeAlias, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -16,14 +16,22 @@ from gpucore.ops.merge_topk import Ranked
 from gpucore.ops.scan_sketch import BUCKET_STEP, MAX_DEPTH
 from gpucore.search.segments import Segment
 
-_Part: TypeAlias = tuple[Callable[..., Ranked], int, Tensor | None]  # makes a ranking of rows; their first id; all ids
 _Bytes = TypeVar("_Bytes", Array, Tensor)
 
-_MAX_QUERIES = 1024
-_SCRATCH = 256 << 20
+_MAX_QUERIES = 1024  # a batch; by then the scan is bound by arithmetic, and more only take scratch
+_SCRATCH = 256 << 20  # bytes at most, for one search
 _SMALL = 1 << 17  # values for each of a GPU's units, which are sooner scored than screened
-_MIN_DEPTH = 8
+_MIN_DEPTH = 8  # rows a bucket; with fewer, writing the bounds rivals reading the sketch
+_RESCORE_COST = 12  # rows that are scored in order, in the time of one that is fetched to be rescored
 _SHARED_READS = 10  # on a CPU, so many queries score every row in about the time of one, but rescore one by one
+
+
+class _Part(NamedTuple):
+    """Some rows of one segment."""
+
+    rank: Callable[[Ranked | None], Ranked]  # queues their top k, into the tensors given or into new ones
+    first_id: int
+    id_table: Tensor | None  # unless ids count on from the first
 
 
 @attrs.frozen
@@ -44,13 +52,13 @@ class Plan:
         room = min(_SCRATCH, device.pool.headroom // 2)
         on_cpu = device.info.kind == "cpu"
         small = _SMALL * device.info.units * (8 if on_cpu else 1)
-        worth_it = sum(sizes) * width * max(1, queries // 8) > small
-        worth_it &= 12 * _doubtful(width, k) * (min(queries, _SHARED_READS) if on_cpu else 1) <= sum(sizes)
-        screened = screened and worth_it and all(segment.sketch.layout for segment in segments)
-        each = 5 * width + 64 * k  # bytes for each query
+        large = sum(sizes) * width * max(1, queries // 8) > small
+        rescoring = _RESCORE_COST * _candidates(width, k) * (min(queries, _SHARED_READS) if on_cpu else 1)
+        screened = screened and large and rescoring <= sum(sizes) and all(each.sketch.layout for each in segments)
+        query_bytes = 5 * width + 64 * k  # the query as floats and as int8, and rankings to merge
         if screened:
-            each += 9 * _buckets(device, max(sizes), width, queries, k) + 24 * _least_limit(k)
-        fitting = 1 << max(1, room // 2 // each).bit_length() - 1  # a power of two fills the kernels' tiles
+            query_bytes += 9 * _buckets(device, max(sizes), width, queries, k) + 24 * _least_limit(k)
+        fitting = 2 ** int(math.log2(max(1, room // 2 // query_bytes)))  # a power of two fills the kernels' tiles
         return cls(segments, metric, min(queries, _MAX_QUERIES, fitting), k, screened, room)
 
     @property
@@ -63,10 +71,11 @@ class Plan:
 
     @property
     def report_size(self) -> int:
-        return self.count * (12 * self.k + 1 + len(self.segments) * self.screened)
+        flags = 1 + len(self.segments) if self.screened else 1
+        return self.count * ((8 + 4) * self.k + flags)  # int64 ids, then float32 scores
 
     @property
-    def cramped(self) -> bool:
+    def short_of_memory(self) -> bool:
         return self.room < _SCRATCH
 
 
@@ -83,12 +92,9 @@ class Pass:
 
     def unpack(self, report: Array) -> tuple[Array, Array, Array]:
         """Scores, ids and flags, as views of `report` on the host."""
-        (ids, scores, flags), shape = self._cut(report), self.ids.shape
-        return (
-            scores.view(np.float32).reshape(shape),
-            ids.view(np.int64).reshape(shape),
-            flags.reshape(self.flags.shape),
-        )
+        ids, scores, flags = self._cut(report)
+        scores, ids = scores.view(np.float32).reshape(self.ids.shape), ids.view(np.int64).reshape(self.ids.shape)
+        return scores, ids, flags.reshape(self.flags.shape)
 
     def _cut(self, report: _Bytes) -> tuple[_Bytes, _Bytes, _Bytes]:
         results = self.plan.count * self.plan.k
@@ -99,27 +105,30 @@ class Pass:
         plan, out = self.plan, (self.scores, self.ids)
         ops.admit_rows(queries, plan.metric == "cosine", out=(self.queries, self.flags[0]))
         parts = list(self._parts())
-        if len(parts) == 1 and parts[0][1:] == (0, None):  # rows are ids
-            parts[0][0](out)
+        if len(parts) == 1 and parts[0].first_id == 0 and parts[0].id_table is None:  # rows are ids
+            parts[0].rank(out)
         else:
             best = self._ranking(0)
-            for rank, *naming in parts:
-                best = ops.merge_topk(best, rank(None), plan.k, *naming, out=out if rank is parts[-1][0] else None)
+            for part in parts:
+                target = out if part is parts[-1] else None
+                best = ops.merge_topk(best, part.rank(None), plan.k, part.first_id, part.id_table, out=target)
         if plan.metric == "l2":
             ops.add(ops.multiply(self.scores, -1), 0, out=self.scores)  # the sum turns -0 into 0
 
     def _parts(self) -> Iterator[_Part]:
-        step = max(8, self.plan.room // 2 // (4 * self.plan.count) & -8)
+        fitting = self.plan.room // 2 // (4 * self.plan.count)  # rows of float32 scores
+        step = max(8, fitting // 8 * 8)  # whole bytes of the mask
         for number, segment in enumerate(self.plan.segments, 1):
             if self.plan.screened:
-                yield partial(self._screen, segment, self.flags[number]), int(segment.ids[0]), segment.id_table
+                yield _Part(partial(self._screen, segment, self.flags[number]), int(segment.ids[0]), segment.id_table)
                 continue
             for start in range(0, len(segment.ids), step):
                 table = _sliced(segment.id_table, start, step)
-                yield partial(self._score, segment, start, step), int(segment.ids[start]), table
+                yield _Part(partial(self._score, segment, start, step), int(segment.ids[start]), table)
 
     def _screen(self, segment: Segment, unsettled: Tensor, out: Ranked | None) -> Ranked:
-        plan, sketch, rows, k = self.plan, segment.sketch, len(segment.ids), min(self.plan.k, segment.count)
+        plan, sketch = self.plan, segment.sketch
+        rows, k = len(segment.ids), min(plan.k, segment.count)
         buckets = _buckets(plan.device, rows, plan.width, plan.count, k)
         bounds = ops.scan_sketch(self.queries, sketch, buckets, segment.allowed)
         # Beyond this many rows a query, scoring them all at once for the whole batch is quicker.
@@ -141,20 +150,22 @@ class Pass:
         return device.empty(shape, np.float32), device.empty(shape, np.int64)
 
 
-def _doubtful(width: int, k: int) -> int:
-    """About how many rows the bounds leave in doubt."""
+def _candidates(width: int, k: int) -> int:
+    """About how many rows the bounds cannot rule out."""
     return (k + 10) * (4 + width // 128)
 
 
 def _buckets(device: Device, rows: int, width: int, count: int, k: int) -> int:
-    """Few enough to search quickly, but so many that two doubtful rows seldom share one and all units have work."""
-    most = min(math.isqrt(rows // _doubtful(width, k)), rows // (96 * device.info.units))
+    """Few enough to search quickly, but so many that two candidates seldom share one and all units have work."""
+    most = min(math.isqrt(rows // _candidates(width, k)), rows // (96 * device.info.units))
     most = min(most, MAX_DEPTH if count > 32 else MAX_DEPTH // 2)  # short work ends more evenly
-    depth = max(_MIN_DEPTH, most & -16)  # kernels take up to 16 depths at a time
-    return -(-max(-(-rows // depth), k) // BUCKET_STEP) * BUCKET_STEP
+    depth = max(_MIN_DEPTH, most // 16 * 16)  # kernels take up to 16 depths at a time
+    buckets = max(math.ceil(rows / depth), k)
+    return math.ceil(buckets / BUCKET_STEP) * BUCKET_STEP
 
 
 def _least_limit(k: int) -> int:
+    """Rows that a query may always rescore, before it falls back to scoring them all."""
     return 2048 + 16 * k
 
 

@@ -11,7 +11,7 @@ from gpucore.search.inputs import Matrix
 from gpucore.search.searching import Snapshot, search
 
 _BATCH = 256  # queries, which are searched again together if one of them needs it
-_GROWTH = 4
+_GROWTH = 4  # of the pieces asked for, each time that they belong to fewer than k rows
 
 
 @attrs.frozen(eq=False)
@@ -51,7 +51,8 @@ class LaterPieces:
         start = 0
         for segment in self.snapshot.segments:
             for some in segment.live_vectors():
-                yield some[mask[start : (start := start + len(some))]]
+                yield some[mask[start : start + len(some)]]
+                start += len(some)
 
 
 def best_of_each(scores: Array, ids: Array, k: int, metric: str) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -15,12 +15,16 @@ from gpucore.search.passes import Pass, Plan
 from gpucore.search.segments import Segment
 
 _REPLAYED_QUERIES = 256  # with more, the host's share of the time is slight
-_REPLAYED_RESULTS = 1 << 14
-_REPLAYS = 4  # each keeps its scratch, so together they serve at most _ALL_QUERIES
-_ALL_QUERIES = 320
-_KINDS = 64
+_REPLAYED_RESULTS = 1 << 14  # likewise
+_REPLAYS, _QUERIES_IN_ALL = 4, 320  # each graph keeps its scratch: room for the largest, and a few small ones
+_RECORD_AFTER, _EVICT_AFTER = 2, 32  # searches of one shape, so that a passing one costs no recording
+_COUNTED_SHAPES = 64  # which bounds the table of those counts
 
-_Kind: TypeAlias = tuple[int, int, bool]  # of search: its queries, its k, and whether it is filtered
+
+class _Shape(NamedTuple):
+    queries: int
+    k: int
+    filtered: bool
 
 
 def search(
@@ -48,12 +52,12 @@ def search(
         else:
             assert not isinstance(scores, Tensor) and not isinstance(ids, Tensor)
             scores[span], ids[span], flags = batch.unpack(batch.report.numpy())
-        _settle(plan, flags, given, scores[span], ids[span], start)
+        _rescan_unsettled(plan, flags, given, scores[span], ids[span], start)
         if progress:
             progress(len(given))
 
 
-def _settle(plan: Plan, flags: Array, queries: Matrix, scores: Matrix, ids: Matrix, first: int) -> None:
+def _rescan_unsettled(plan: Plan, flags: Array, queries: Matrix, scores: Matrix, ids: Matrix, first: int) -> None:
     """Refuse faulty queries, and score every row for those that the bounds did not narrow down."""
     refuse_faults(flags[0], "queries", first)
     unsettled = np.flatnonzero(flags.any(0))
@@ -96,7 +100,7 @@ class Replay:
         if np.count_nonzero(self.flags):
             if not self.flags[0].any() and self.flags.any(0).all():
                 return self._unscreened(queries)
-            _settle(self.plan, self.flags, queries, scores, ids, 0)
+            _rescan_unsettled(self.plan, self.flags, queries, scores, ids, 0)
         return scores, ids
 
     @cached_property
@@ -112,23 +116,23 @@ class Snapshot:
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     count: int = attrs.field(init=False)
-    _replays: dict[_Kind, Replay] = attrs.field(init=False, factory=dict)
-    _seen: dict[_Kind, int] = attrs.field(init=False, factory=dict)
+    _replays: dict[_Shape, Replay] = attrs.field(init=False, factory=dict)
+    _seen: dict[_Shape, int] = attrs.field(init=False, factory=dict)
 
     @count.default
     def _count(self) -> int:
         return sum(segment.count for segment in self.segments)
 
     def replay(self, queries: Array, k: int, chosen: "Snapshot") -> tuple[Array, Array] | None:
-        """The results, if searches of this kind keep coming and no other thread is using their recording.
+        """The results, if searches of this shape keep coming and no other thread is using their recording.
 
         `chosen` is this snapshot, or what a filter leaves of it.
         """
         filtered = chosen is not self
         if filtered and not self._differs_by_masks(chosen, k):
             return None
-        kind = len(queries), k, filtered
-        replay = self._replays.get(kind) or self._record(kind)
+        shape = _Shape(len(queries), k, filtered)
+        replay = self._replays.get(shape) or self._record(shape)
         if replay is None or not replay.busy.acquire(blocking=False):
             return None
         try:
@@ -146,24 +150,24 @@ class Snapshot:
             for whole, part in zip(self.segments, chosen.segments, strict=True)
         )
 
-    def _record(self, kind: _Kind) -> Replay | None:
-        count, k, filtered = kind
+    def _record(self, shape: _Shape) -> Replay | None:
+        count, k, filtered = shape
         if count > _REPLAYED_QUERIES or count * k > _REPLAYED_RESULTS:
             return None
-        if len(self._seen) >= _KINDS:
+        if len(self._seen) >= _COUNTED_SHAPES:
             self._seen.clear()
-        seen = self._seen[kind] = self._seen.get(kind, 0) + 1
-        counts = [count, *(other[0] for other in list(self._replays))]
-        full = len(counts) > _REPLAYS or sum(counts) > _ALL_QUERIES
-        if seen < (32 if full else 2) or (full and filtered):  # or the two kinds would keep ousting each other
+        seen = self._seen[shape] = self._seen.get(shape, 0) + 1
+        counts = [count, *(other.queries for other in list(self._replays))]
+        full = len(counts) > _REPLAYS or sum(counts) > _QUERIES_IN_ALL
+        if seen < (_EVICT_AFTER if full else _RECORD_AFTER) or (full and filtered):  # or they would evict each other
             return None
         plan = Plan.of(self.segments, self.metric, count, k)
-        if plan.count < count or plan.cramped:
+        if plan.count < count or plan.short_of_memory:
             return None
         if full:
             self._replays.clear()
             self._seen.clear()
         if filtered:
             plan = attrs.evolve(plan, segments=[segment.with_blank_mask() for segment in self.segments])
-        replay = self._replays[kind] = Replay(plan)
+        replay = self._replays[shape] = Replay(plan)
         return replay

@@ -20,7 +20,7 @@ Ids: TypeAlias = range | Array  # ascending
 _ALWAYS_MERGED = 128 << 10  # bytes of vectors that are sooner copied than searched apart
 _MAX_MERGED = 1 << 30  # which bounds both the copying for each row, and the memory that a merge borrows
 _FEW = 1 / 32  # the share of an index that is sooner copied out and scored than screened in place
-_MAX_GATHERED = 64 << 20
+_MAX_GATHERED = 64 << 20  # bytes of that copy, which each search makes anew
 _QUICK_SCAN = 1 << 21  # values for each of a device's units, which take less time than the launches of a copy
 
 
@@ -97,7 +97,8 @@ class Segment:
             return self
         vectors, start = device.empty((self.count, width), name="index vectors"), 0
         for piece in self.live_vectors():
-            vectors[start : (start := start + len(piece))].write(piece)
+            vectors[start : start + len(piece)].write(piece)
+            start += len(piece)
         return self.of(vectors, self.sketch.metric, self.live_ids())
 
 
@@ -105,8 +106,10 @@ def filtered(segments: Sequence[Segment], where: Array, issued: int) -> list[Seg
     """The rows that a mask or a list of ids picks. A few among many are copied out, so that no other row is read."""
     if not segments:
         return []
-    device, width, masked = segments[0].vectors.device, segments[0].vectors.shape[1], where.dtype == np.bool_
-    rows, count = sum(len(segment.ids) for segment in segments), np.count_nonzero(where) if masked else len(where)
+    device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
+    masked = where.dtype == np.bool_
+    rows = sum(len(segment.ids) for segment in segments)
+    count = np.count_nonzero(where) if masked else len(where)
     few = count <= _FEW * rows and rows * width > _QUICK_SCAN * device.info.units
     if few and 4 * count * width <= min(_MAX_GATHERED, device.pool.headroom // 4):
         return _gathered(segments, np.flatnonzero(where) if masked else np.unique(where))
@@ -124,7 +127,8 @@ def _gathered(segments: Sequence[Segment], wanted: Array) -> list[Segment]:
     for segment, (_, rows) in zip(segments, found, strict=True):
         if rows.size:
             table = ops.Weight(ops.PLAIN, like.dtype, segment.vectors.shape, (segment.vectors,))
-            ops.lookup(device.asarray(rows, np.int32), table, out=vectors[start : (start := start + len(rows))])
+            ops.lookup(device.asarray(rows, np.int32), table, out=vectors[start : start + len(rows)])
+            start += len(rows)
     return [Segment(ops.Sketch(vectors, segments[0].sketch.metric), ids, device.asarray(ids), len(ids))]
 
 
@@ -151,7 +155,7 @@ def max_rows(device: Device, width: int) -> int:
     return max(1, min(MAX_ROWS, (device.info.max_allocation or device.info.memory) // (4 * width)))
 
 
-def absorbed(segments: Sequence[Segment], rows: int) -> int:
+def count_to_merge(segments: Sequence[Segment], rows: int) -> int:
     """How many of the last segments to copy into one with `rows` new rows.
 
     Each is copied only into one half as large again, so a row is copied a bounded number of times.

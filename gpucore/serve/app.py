@@ -41,7 +41,7 @@ class App:
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             Route("/health", self._health),
-            Route("/metrics", self._figures),
+            Route("/metrics", self._scrape),
         ]
         if llm:
             text = CompletionService(llm, settings, self._metrics)
@@ -102,7 +102,7 @@ class App:
         shown = report if has_key(request.headers, self._settings) else {"status": status}
         return Json(shown, 200 if status == "ok" else 503)
 
-    async def _figures(self, _: Request) -> Response:
+    async def _scrape(self, _: Request) -> Response:
         return self._metrics.response(self._check.devices, self._llm)
 
     async def _no_route(self, request: Request, error: Any) -> Response:

@@ -12,7 +12,7 @@ from gpucore.llm import LLM, Generation
 from gpucore.llm.request import BadOption
 from gpucore.serve.bodies import ChatBody, CompletionBody
 from gpucore.serve.exchange import Exchange
-from gpucore.serve.relay import Choice, Piece, relay
+from gpucore.serve.relay import Choice, Delta, relay
 from gpucore.serve.replies import ChatReply, Reply, TextReply
 from gpucore.serve.responses import Failure, Json, check_size, event
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
@@ -27,16 +27,16 @@ _FEW_LOGPROBS = 1024  # to put into JSON
 _FEW_EVENTS = 256  # in one write
 
 
-class _Pieces(asyncio.Queue[Piece]):
+class _Deltas(asyncio.Queue[Delta]):
     """Calls `finished` once the model is done with every choice, however far behind the client is."""
 
     def __init__(self, choices: int, finished: Callable[[], object]) -> None:
         super().__init__()
         self._running, self._on_finish = choices, finished
 
-    def put_nowait(self, piece: Piece) -> None:
-        super().put_nowait(piece)
-        self._running -= piece.finish_reason is not None
+    def put_nowait(self, delta: Delta) -> None:
+        super().put_nowait(delta)
+        self._running -= delta.finish_reason is not None
         if not self._running:
             self._on_finish()
 
@@ -84,7 +84,7 @@ class CompletionService(Service[LLM, Choice]):
     def _admit(self, field: str, length: int, choices: int, exchange: Exchange) -> None:
         check_size(field, length, CHARACTERS_A_TOKEN * self.model.context, "characters or ids")
         check_size("n", choices, self.settings.max_queue, "choices in all")
-        self.take_places(choices - 1, exchange.places)  # the request has one already
+        self.take_slots(choices - 1, exchange.slots)  # the request has one already
 
     async def _answer(
         self, field: str, encoders: Sequence[Callable[[], list[int]]], size: int, reply: Reply, exchange: Exchange
@@ -98,22 +98,22 @@ class CompletionService(Service[LLM, Choice]):
         body, prompts = reply.body, []
         try:
             for encoder in encoders:  # one at a time, so that other requests get threads in between
-                prompts.append(await _aside_if(size >= _SHORT_BODY, encoder))
+                prompts.append(await _in_thread_if(size >= _SHORT_BODY, encoder))
                 if len(prompts[-1]) > self.model.context:
                     break  # `generate` will refuse it, so the rest would be wasted
-            generations = await _aside_if(sum(map(len, prompts)) * body.n > _FEW_IDS, generate)
+            generations = await _in_thread_if(sum(map(len, prompts)) * body.n > _FEW_IDS, generate)
         except InvalidArgument as error:
             raise Failure(400, error, error.option if isinstance(error, BadOption) else field) from None
         exchange.callback(self._count, generations, body.n)
-        pieces = _Pieces(len(generations), exchange.places.close)
+        deltas = _Deltas(len(generations), exchange.slots.close)
         for index, generation in enumerate(generations):
             exchange.enter_context(generation)
-            self.inbox.put(Choice(index, generation, pieces, body.stream))
+            self.inbox.put(Choice(index, generation, deltas, body.stream))
 
         if body.stream:
-            await _stream(reply, pieces, generations, exchange)
+            await _stream(reply, deltas, generations, exchange)
         else:
-            choices = [await _choice(reply, await pieces.get()) for _ in generations]
+            choices = [await _choice(reply, await deltas.get()) for _ in generations]
             choices.sort(key=lambda choice: choice["index"])
             await exchange.respond(Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)}))
 
@@ -123,30 +123,30 @@ class CompletionService(Service[LLM, Choice]):
         self.metrics.tokens("completion").inc(usage["completion_tokens"])
 
 
-async def _stream(reply: Reply, pieces: asyncio.Queue[Piece], generations: list[Generation], out: Exchange) -> None:
+async def _stream(reply: Reply, deltas: asyncio.Queue[Delta], generations: list[Generation], out: Exchange) -> None:
     unfinished = len(generations)
     while unfinished:
-        if pieces.empty():
+        if deltas.empty():
             await out.flush()
         elif len(out.events) >= _FEW_EVENTS:  # the backlog of a client that fell behind
             await out.flush()
             await asyncio.sleep(0)
-        piece = await pieces.get()
-        out.events.append(event({**reply.head, "choices": [await _choice(reply, piece)]}))
-        unfinished -= piece.finish_reason is not None
+        delta = await deltas.get()
+        out.events.append(event({**reply.head, "choices": [await _choice(reply, delta)]}))
+        unfinished -= delta.finish_reason is not None
     if reply.body.stream_options.include_usage:
         out.events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
     out.events.append(b"data: [DONE]\n\n")
     await out.flush(last=True)
 
 
-async def _choice(reply: Reply, piece: Piece) -> dict[str, Any]:
+async def _choice(reply: Reply, delta: Delta) -> dict[str, Any]:
     alternatives = reply.body.alternatives
-    logprobs = 0 if alternatives is None else len(piece.tokens) * (1 + alternatives)
-    return await _aside_if(logprobs > _FEW_LOGPROBS, reply.choice, piece)
+    logprobs = 0 if alternatives is None else len(delta.tokens) * (1 + alternatives)
+    return await _in_thread_if(logprobs > _FEW_LOGPROBS, reply.choice, delta)
 
 
-async def _aside_if(long: bool, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+async def _in_thread_if(long: bool, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)
 
 

@@ -17,7 +17,7 @@ from gpucore.serve.responses import Failure, Json
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
 from gpucore.serve.settings import Settings
 
-_FULL_CALL = 2048  # texts; no more requests join a call that has so many
+_FULL_BATCH = 2048  # texts; no more requests join a call that has so many
 # Requests of up to so many texts, and those of more, each have a queue and a thread. The model gives the threads turns,
 # so no request waits for the whole of a far larger one.
 _LANES = (1, 8, 64, 512)
@@ -84,7 +84,7 @@ class EmbeddingService(Service[Embedder, _Job]):
         while job := lane.get():
             if not job.result.cancelled():
                 jobs.append(job)
-            if jobs and (lane.empty() or sum(len(job.texts) for job in jobs) >= _FULL_CALL):
+            if jobs and (lane.empty() or sum(len(job.texts) for job in jobs) >= _FULL_BATCH):
                 self._run(jobs)
                 jobs = []
 
@@ -94,7 +94,7 @@ class EmbeddingService(Service[Embedder, _Job]):
                 raise CancelledError
 
         def deliver(outcome: Embeddings | Exception) -> None:
-            jobs[0].result.get_loop().call_soon_threadsafe(_share_out, jobs, outcome)
+            jobs[0].result.get_loop().call_soon_threadsafe(_scatter, jobs, outcome)
 
         try:
             deliver(self.model.embed([text for job in jobs for text in job.texts], progress=stop_if_abandoned))
@@ -106,10 +106,11 @@ class EmbeddingService(Service[Embedder, _Job]):
                 deliver(error)
 
 
-def _share_out(jobs: list[_Job], whole: Embeddings | Exception) -> None:
+def _scatter(jobs: list[_Job], whole: Embeddings | Exception) -> None:
     done = 0
     for texts, result in jobs:
-        rows = slice(done, done := done + len(texts))
+        rows = slice(done, done + len(texts))
+        done = rows.stop
         if result.cancelled():
             continue
         if isinstance(whole, Exception):

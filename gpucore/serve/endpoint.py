@@ -35,7 +35,7 @@ class Endpoint:
                 service.check_room(1)
                 with service.receiving() as hold:  # a client that is slow to send takes nobody's place
                     body = await exchange.read(stated, service.settings.max_body, hold)
-                service.take_places(1, exchange.places)
+                service.take_slots(1, exchange.slots)
                 exchange.cancel_when_gone()
                 await self._handler(body, exchange)
         except (Exception, asyncio.CancelledError) as error:

@@ -11,8 +11,8 @@ from starlette.types import Message, Receive, Send
 from gpucore.core.errors import Timeout
 from gpucore.serve.responses import Failure, check_size, event
 
-BODY_SECONDS = 30
-SEND_SECONDS = 60
+BODY_SECONDS = 30  # for a whole body to arrive, while its request holds a slot
+SEND_SECONDS = 60  # for a client to take any of its reply
 _UNWATCHED_SECONDS = 0.02  # watching a client takes a task, which would be a large part of a quick request's cost
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,7 +29,7 @@ class Exchange(contextlib.ExitStack):
         self._receive, self._send = receive, send
         self._streaming = self.gone = False
         self.events: list[bytes] = []  # of a stream, until `flush`
-        self.places = self.enter_context(contextlib.ExitStack())  # in the queue, which can be given back sooner
+        self.slots = self.enter_context(contextlib.ExitStack())  # in the queue, which can be given back sooner
 
     async def read(self, stated: int, limit: int, hold: Callable[[int], None]) -> bytes:
         """`hold` is told of the bytes that have to wait for the rest of the body."""
@@ -82,7 +82,7 @@ class Exchange(contextlib.ExitStack):
             await self.respond(failure.response())
 
     async def _write(self, *messages: Message) -> None:
-        """A client that stops reading counts as gone, or it could keep its places for ever."""
+        """A client that stops reading counts as gone, or it could keep its slots for ever."""
         try:
             async with asyncio.timeout(SEND_SECONDS):
                 for message in messages:

@@ -12,7 +12,7 @@ from gpucore.core.device import Device
 from gpucore.core.errors import Error
 from gpucore.serve.service import Service
 
-_NAMES = 8  # of allocations
+_LARGEST_SHOWN = 8  # of allocations
 _FRESH_SECONDS = 1.0  # a check waits for the device's work, so however often probes come, they share one
 
 
@@ -42,7 +42,7 @@ def _device(device: Device) -> dict[str, Any]:
         health.check()
     except Error as failure:
         error = str(failure)
-    largest = dict(itertools.islice(health.usage.items(), _NAMES))
+    largest = dict(itertools.islice(health.usage.items(), _LARGEST_SHOWN))
     memory = attrs.asdict(health.memory) | {"largest": largest}
     return {"id": device.id, "name": device.name, "error": error, "memory": memory}
 

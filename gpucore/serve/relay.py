@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from gpucore.llm import Generation, Token
 
-# Sending a piece holds the GIL, which the model's thread needs. So tokens that come faster than this share a piece.
-_PIECES_A_SECOND = 1000
-_GATHER_SECONDS = 0.025  # the longest that an idle model waits for the rest of a burst of requests
-_TURNS = 8  # of the event loop, in which a connection that is waiting to be accepted becomes a choice
+# Sending a delta holds the GIL, which the model's thread needs. So tokens that come faster than this share a delta.
+_DELTAS_A_SECOND = 1000
+_COALESCE_SECONDS = 0.025  # the longest that an idle model waits for the rest of a burst of requests
+_LOOP_TURNS = 8  # in which a connection that is waiting to be accepted becomes a choice
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """The next tokens of one choice."""
 
     choice: int
@@ -25,11 +25,11 @@ class Piece(NamedTuple):
 
 
 class Choice:
-    """One generation of a request. Only the model's thread takes its tokens; they come out of `pieces`."""
+    """One generation of a request. Only the model's thread takes its tokens; they come out of `deltas`."""
 
-    def __init__(self, index: int, generation: Generation, pieces: asyncio.Queue[Piece], streamed: bool) -> None:
-        self.index, self.generation, self.pieces, self.streamed = index, generation, pieces, streamed
-        generation.expect(pieces)  # the choices of a request share its queue
+    def __init__(self, index: int, generation: Generation, deltas: asyncio.Queue[Delta], streamed: bool) -> None:
+        self.index, self.generation, self.deltas, self.streamed = index, generation, deltas, streamed
+        generation.expect(deltas)  # the choices of a request share its queue
         self.loop = asyncio.get_running_loop()
         self._held: list[Token] = []
         self._sent = 0
@@ -44,8 +44,8 @@ class Choice:
             self._error = error
             self.generation.close()
 
-    def piece(self, due: bool) -> Piece | None:
-        """What to send now. The first token and the last never wait until pieces are `due`."""
+    def delta(self, due: bool) -> Delta | None:
+        """What to send now. The first token and the last never wait until deltas are `due`."""
         if reason := self.generation.finish_reason:
             self.take(None)
         elif self.streamed and (due or not self._sent) and (new := self.generation.completion_tokens - self._sent):
@@ -54,7 +54,7 @@ class Choice:
             return None
         tokens, self._held = self._held, []
         self._sent += len(tokens)
-        return Piece(self.index, tokens, reason or (tokens[-1].finish_reason if tokens else None), self._error)
+        return Delta(self.index, tokens, reason or (tokens[-1].finish_reason if tokens else None), self._error)
 
 
 def relay(inbox: SimpleQueue[Choice | None]) -> None:
@@ -66,35 +66,36 @@ def relay(inbox: SimpleQueue[Choice | None]) -> None:
             if (choice := inbox.get()) is None:
                 return
             if not active:
-                _gather(inbox, choice.loop)
+                _coalesce(inbox, choice.loop)
             active.append(choice)
         active[0].generation.advance()
         if due := (now := time.monotonic()) >= next_due:
-            next_due = now + len(active) / _PIECES_A_SECOND
-        if ready := {choice: piece for choice in active if (piece := choice.piece(due))}:
+            next_due = now + len(active) / _DELTAS_A_SECOND
+        if ready := {choice: delta for choice in active if (delta := choice.delta(due))}:
             active[0].loop.call_soon_threadsafe(_deliver, ready)
             active = [choice for choice in active if not (choice in ready and ready[choice].finish_reason)]
 
 
-def _gather(inbox: SimpleQueue[Choice | None], loop: asyncio.AbstractEventLoop) -> None:
+def _coalesce(inbox: SimpleQueue[Choice | None], loop: asyncio.AbstractEventLoop) -> None:
     """Let requests that came together start together. One by one, each would cost a pass of a new shape."""
-    lull = asyncio.run_coroutine_threadsafe(_lull(inbox), loop)
+    quiet = asyncio.run_coroutine_threadsafe(_until_quiet(inbox), loop)
     with contextlib.suppress(TimeoutError):
-        lull.result(_GATHER_SECONDS)
-    lull.cancel()
+        quiet.result(_COALESCE_SECONDS)
+    quiet.cancel()
 
 
-async def _lull(inbox: SimpleQueue[Choice | None]) -> None:
+async def _until_quiet(inbox: SimpleQueue[Choice | None]) -> None:
     """Return when choices stop arriving. A lone request waits for no timer."""
     seen = 0
     while True:
-        for _ in range(_TURNS):
+        for _ in range(_LOOP_TURNS):
             await asyncio.sleep(0)
-        if seen == (seen := inbox.qsize()):
+        if seen == inbox.qsize():
             return
+        seen = inbox.qsize()
         await asyncio.sleep(0.001)
 
 
-def _deliver(ready: dict[Choice, Piece]) -> None:
-    for choice, piece in ready.items():
-        choice.pieces.put_nowait(piece)
+def _deliver(ready: dict[Choice, Delta]) -> None:
+    for choice, delta in ready.items():
+        choice.deltas.put_nowait(delta)

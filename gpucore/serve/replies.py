@@ -8,35 +8,36 @@ from typing import Any, ClassVar
 from gpucore.core.locking import cached_property
 from gpucore.llm import Token, Tokenizer
 from gpucore.serve.bodies import GenerationBody
-from gpucore.serve.relay import Piece
+from gpucore.serve.relay import Delta
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply:
     prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # whole, and streamed
+    whole: ClassVar[str]  # its "object"
+    chunk: ClassVar[str]
 
     def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
         self.body, self._tokenizer = body, tokenizer
         self.head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.objects[body.stream],
+            "object": self.chunk if body.stream else self.whole,
             "created": int(time.time()),
             "model": model,
         }
         self._begun: set[int] = set()  # choices
 
-    def choice(self, piece: Piece) -> dict[str, Any]:
-        if piece.error:
-            raise piece.error
-        text, logprobs = "".join([token.text for token in piece.tokens]), None
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        if delta.error:
+            raise delta.error
+        text, logprobs = "".join([token.text for token in delta.tokens]), None
         if self.body.alternatives is not None:
             ends = () if self.body.ignore_eos else self._tokenizer.end_ids
-            logprobs = self.logprobs([token for token in piece.tokens if token.id not in ends])
-        content = self.content(text, first=piece.choice not in self._begun)
-        self._begun.add(piece.choice)
-        return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+            logprobs = self.logprobs([token for token in delta.tokens if token.id not in ends])
+        content = self.content(text, first=delta.choice not in self._begun)
+        self._begun.add(delta.choice)
+        return {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     def content(self, text: str, first: bool) -> dict[str, Any]:
         raise NotImplementedError
@@ -55,7 +56,7 @@ class Reply:
 
 
 class TextReply(Reply):
-    prefix, objects = "cmpl", ("text_completion", "text_completion")
+    prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
 
     def content(self, text: str, first: bool) -> dict[str, Any]:
         return {"text": text}
@@ -71,7 +72,7 @@ class TextReply(Reply):
 
 
 class ChatReply(Reply):
-    prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def content(self, text: str, first: bool) -> dict[str, Any]:
         message = {"role": "assistant", "content": text} if first else {"content": text}

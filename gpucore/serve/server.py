@@ -19,8 +19,8 @@ from gpucore.serve.access import is_loopback
 from gpucore.serve.app import App
 from gpucore.serve.settings import Settings
 
-_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that none reuses one as we close it
-_LAST_WORDS_SECONDS = 1  # for clients to read the error that ends their reply
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that none reuses one as we close it
+_LINGER_SECONDS = 1  # for clients to read the error that ends their reply
 
 
 class _Uvicorn(uvicorn.Server):
@@ -31,7 +31,7 @@ class _Uvicorn(uvicorn.Server):
             self.force_exit, loop = False, self.servers[0].get_loop()
             for task in self.server_state.tasks:
                 loop.call_soon_threadsafe(task.cancel)
-            loop.call_soon_threadsafe(loop.call_later, _LAST_WORDS_SECONDS, self._hang_up)
+            loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:
         for connection in list(self.server_state.connections):
@@ -109,7 +109,7 @@ class Server(Sealed):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=self.settings.drain_seconds,
         )
         with self._explaining():

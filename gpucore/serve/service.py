@@ -56,7 +56,8 @@ class Service(Generic[Model, Job]):
 
         def hold(count: int) -> None:
             nonlocal held
-            held, self._partial_bytes = held + count, self._partial_bytes + count
+            held += count
+            self._partial_bytes += count
             if self._partial_bytes > self.settings.max_queue * self.settings.max_body:
                 raise Failure(429, BudgetExceeded(f"too many bodies for {self.name} are arriving; try again shortly"))
 
@@ -70,13 +71,13 @@ class Service(Generic[Model, Job]):
             full = f"{self.name} has {self.queued} of its {self.settings.max_queue} places in use; try again shortly"
             raise Failure(429, BudgetExceeded(full))
 
-    def take_places(self, count: int, held: contextlib.ExitStack) -> None:
-        """Hold places in the queue until the stack closes."""
+    def take_slots(self, count: int, held: contextlib.ExitStack) -> None:
+        """Hold slots in the queue until the stack closes."""
         self.check_room(count)
         self.queued += count
-        held.callback(self._give_back, count)
+        held.callback(self._release_slots, count)
 
-    def _give_back(self, count: int) -> None:
+    def _release_slots(self, count: int) -> None:
         self.queued -= count
 
     def check_name(self, body: Body) -> None:

@@ -18,7 +18,7 @@ import gpucore
 from gpucore import cluster
 from gpucore.cluster import ShardedIndex
 from gpucore.cluster import index as sharding
-from gpucore.cluster.connection import spread
+from gpucore.cluster.connection import placement
 from gpucore.core.files import DRAFT
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
@@ -166,7 +166,7 @@ def test_shards_that_lose_their_devices_together_all_restart(pair):
         shard._held[1].search = search
 
     processes = [process_of(pair[0], shard) for shard in range(3)]
-    ray.get([actor.__ray_call__.remote(lose_it) for actor in pair[0]._crew.actors])
+    ray.get([actor.__ray_call__.remote(lose_it) for actor in pair[0]._group.actors])
     with pytest.raises(gpucore.DeviceLost, match="gone"):
         pair[0].search(QUERIES)
     assert not psutil.wait_procs(processes, 60)[1]
@@ -177,7 +177,7 @@ def test_a_shard_that_cannot_reload_fails_every_call_until_it_can(pair):
     sharded, single = pair
     for index in pair:
         index.add(tied_vectors(30, seed=3))
-    path = sharded.folder / f"change-2-{sharded._ledger.changes[-1]}.npz"
+    path = sharded.folder / f"change-2-{sharded._manifest.changes[-1]}.npz"
     whole, files = path.read_bytes(), sorted(sharded.folder.iterdir())
     path.write_bytes(whole[:300] + bytes([whole[300] ^ 1]) + whole[301:])
     kill(sharded, 2)
@@ -192,7 +192,7 @@ def test_a_shard_that_cannot_reload_fails_every_call_until_it_can(pair):
 def test_a_shard_that_hangs_times_out(pair, monkeypatch):
     process = process_of(pair[0], 0)
     with monkeypatch.context() as patch:
-        patch.setattr(pair[0]._crew, "_timeout", 0.2)
+        patch.setattr(pair[0]._group, "_timeout", 0.2)
         process.suspend()
         try:
             with pytest.raises(gpucore.Timeout, match="shard 0"):
@@ -208,7 +208,7 @@ def test_a_folder_outlives_its_index_and_has_one_writer(tmp_path, monkeypatch):
     first, single = ShardedIndex(vectors, "dot", "cpu", shards=1, folder=tmp_path), Index(vectors, "dot", "cpu")
     for row in QUERIES:
         assert first.add(row) == single.add(row)
-    assert len(list(tmp_path.iterdir())) == 3  # the ledger, the shard as of the fourth row, and the fifth
+    assert len(list(tmp_path.iterdir())) == 3  # the manifest, the shard as of the fourth row, and the fifth
     with pytest.raises(gpucore.FileFormat, match="not empty"):
         ShardedIndex(vectors, folder=tmp_path)
 
@@ -228,9 +228,9 @@ def test_a_folder_outlives_its_index_and_has_one_writer(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("change", [{"format": 2}, {"shards": 0}, {"base": "../x"}, {"changes": 3}, {"other": 1}])
-def test_a_damaged_ledger_is_refused(pair, tmp_path, change):
-    ledger = json.loads((pair[0].folder / "index.json").read_text())
-    (tmp_path / "index.json").write_text(json.dumps(ledger | change))
+def test_a_damaged_manifest_is_refused(pair, tmp_path, change):
+    manifest = json.loads((pair[0].folder / "index.json").read_text())
+    (tmp_path / "index.json").write_text(json.dumps(manifest | change))
     with pytest.raises(gpucore.FileFormat, match=r"index\.json"):
         ShardedIndex.load(tmp_path)
 
@@ -248,7 +248,7 @@ def test_a_failed_start_leaves_its_folder_empty(tmp_path):
 )
 def test_workers_share_out_the_gpus(monkeypatch, gpus, asked, count, share):
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": float(gpus)})
-    workers, options = spread("workers", asked, None)
+    workers, options = placement("workers", asked, None)
     assert (workers, options["num_gpus"]) == (count, share)
 
 

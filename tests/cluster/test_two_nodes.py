@@ -36,7 +36,7 @@ def places(index):
     def place(_):
         return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
 
-    return ray.get([actor.__ray_call__.remote(place) for actor in index._crew.actors])
+    return ray.get([actor.__ray_call__.remote(place) for actor in index._group.actors])
 
 
 def test_shards_outlive_a_node(nodes):

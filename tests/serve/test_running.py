@@ -45,7 +45,7 @@ def test_generations_run_as_one_batch(start, hold, llm):
 
 
 def test_a_burst_of_requests_starts_in_one_pass(start, hold, monkeypatch):
-    monkeypatch.setattr(relay, "_GATHER_SECONDS", 60)
+    monkeypatch.setattr(relay, "_COALESCE_SECONDS", 60)
     port = start()
     first, passes = hold(completions.CompletionService, "check_name"), hold(Runner, "prompt")
     passes.open()
@@ -80,8 +80,8 @@ def test_quick_tokens_share_chunks_but_the_first_and_last_do_not_wait(start, mon
 
     sent, real, port = [], relay._deliver, start()
     monkeypatch.setattr(relay, "_deliver", deliver)
-    monkeypatch.setattr(relay, "_GATHER_SECONDS", 60)
-    monkeypatch.setattr(relay, "_PIECES_A_SECOND", 1)
+    monkeypatch.setattr(relay, "_COALESCE_SECONDS", 60)
+    monkeypatch.setattr(relay, "_DELTAS_A_SECOND", 1)
     monkeypatch.setattr(relay, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # a second a step
     assert stream(port, LONG | {"n": 4, "max_tokens": 11})[1] == 4 * 11
     assert sent == [dict.fromkeys(range(4), count) for count in (1, 4, 4, 2)]

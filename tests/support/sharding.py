@@ -19,7 +19,7 @@ def assert_same(sharded, single, queries, **options):
 
 
 def process_of(index, shard):
-    return psutil.Process(ray.get(index._crew.actors[shard].__ray_call__.remote(lambda _: os.getpid())))
+    return psutil.Process(ray.get(index._group.actors[shard].__ray_call__.remote(lambda _: os.getpid())))
 
 
 def kill(index, shard):

@@ -15,7 +15,7 @@ from gpucore.core.errors import DeviceLost, Error, InvalidArgument, NotInitializ
 _OPTIONS = {"max_restarts": -1, "max_task_retries": 2, "scheduling_strategy": "SPREAD"}
 
 
-class Crew:
+class ActorGroup:
     def __init__(
         self, folder: Path, count: int, device: str | None, options: Mapping[str, Any], timeout: float
     ) -> None:
@@ -30,8 +30,8 @@ class Crew:
         """Every shard's answer, or else an error. `each` has a last argument for each shard."""
         if not (self.actors and ray.is_initialized()):
             raise NotInitialized("this index was closed, or Ray was shut down; load it again")
-        own = [()] * len(self.actors) if each is None else [(argument,) for argument in each]
-        calls = [getattr(actor, method).remote(*shared, *last) for actor, last in zip(self.actors, own, strict=True)]
+        arguments = [shared] * len(self.actors) if each is None else [(*shared, last) for last in each]
+        calls = [getattr(actor, method).remote(*own) for actor, own in zip(self.actors, arguments, strict=True)]
         deadline = time.monotonic() + self._timeout
         try:
             return [self._answer(number, call, deadline) for number, call in enumerate(calls)]

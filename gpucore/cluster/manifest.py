@@ -26,7 +26,7 @@ def new_tag() -> str:
 
 
 def tags_on_disk(folder: Path) -> set[str]:
-    """Those of all shards' files in `folder`, whether a ledger names them or not."""
+    """Those of all shards' files in `folder`, whether a manifest names them or not."""
     names = (re.fullmatch(rf"(?:shard|change)-\d+-({_TAG})\.\w+", path.name) for path in folder.glob("*-*-*"))
     return {name[1] for name in names if name}
 
@@ -36,11 +36,11 @@ def _tags(tags: Iterable[str]) -> tuple[str, ...]:
 
 
 @attrs.frozen(kw_only=True)
-class Ledger:
+class Manifest:
     """One state of the whole index: shards that were saved whole, and the changes since.
 
-    A tag names one file for each shard, and those files never change. So a ledger is all that an actor needs to be
-    told, and replacing the ledger on disk commits a change to every shard at once.
+    A tag names one file for each shard, and those files never change. So a manifest is all that an actor needs to be
+    told, and replacing the manifest on disk commits a change to every shard at once.
     """
 
     shards: int = attrs.field(validator=[instance_of(int), ge(1)])
@@ -83,7 +83,7 @@ class Ledger:
         return {self.base, *self.changes} - {""}
 
     def delete(self, folder: Path, tags: Iterable[str]) -> None:
-        """Clear away files that no ledger names. One that stays only takes room."""
+        """Clear away files that no manifest names. One that stays only takes room."""
         for tag in tags:
             for shard in range(self.shards):
                 for path in (base_file(folder, shard, tag), change_file(folder, shard, tag)):
