@@ -7,19 +7,19 @@ from gpucore.compiler import cache
 from gpucore.compiler.cache import cache_dir
 from gpucore.compiler.emitter import Emitter
 from gpucore.core import quants
-from gpucore.core.buffer import Buffer
+from gpucore.core.buffer import Buffer, lasting_buffer
 from gpucore.core.device import Device
-from gpucore.core.driver import Step
 from gpucore.core.dtypes import Array
 from gpucore.core.features import Feature
 from gpucore.core.host import HostDevice
 from gpucore.core.info import DeviceInfo
+from gpucore.core.lease import Lease
 from gpucore.core.locking import awaited_by_forks, cached_property, postponing_forks
-from gpucore.core.pool import Lease
-from gpucore.core.streams import on_queue
+from gpucore.core.queues import drain, on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
+from gpucore.core.work import Step
 from gpucore.registry import Backend, Unavailable, hookimpl
-from gpucore.registry.homeless import writable_cache
+from gpucore.registry.driver_cache import writable_cache
 from gpucore.registry.isolation import ask_driver
 
 if TYPE_CHECKING:
@@ -57,9 +57,11 @@ __all__ = [
     "cache",
     "cache_dir",
     "cached_property",
+    "drain",
     "hookimpl",
     "host_memory",
     "intrinsics",
+    "lasting_buffer",
     "on_queue",
     "postponing_forks",
     "quants",

@@ -10,11 +10,11 @@ import attrs
 
 import gpucore
 from gpucore import plugin
-from gpucore.core.fixed import Fixed
-from gpucore.core.sealed import Sealed
+from gpucore.core.driver import Driver
+from gpucore.core.sealed import Fixed, Sealed
 
 # Backends subclass or fill in these as they please. A device has its own rule, and its own tests.
-FOR_BACKENDS = plugin.Backend, plugin.Toolchain, plugin.Launcher, plugin.Lease, plugin.Device, plugin.Emitter
+FOR_BACKENDS = plugin.Backend, plugin.Toolchain, plugin.Launcher, plugin.Lease, Driver, plugin.Emitter
 
 
 def is_ours(value):

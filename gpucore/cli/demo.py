@@ -6,6 +6,7 @@ import click
 import numpy as np
 
 from gpucore.cli.common import device_option, json_option, print_json
+from gpucore.core.device import pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import ValidationFailed
 from gpucore.registry import explain, pick
@@ -24,7 +25,7 @@ def command(rows: int, device: str | None, as_json: bool) -> None:
     picked, verdicts = pick(device), explain(device)
     if not as_json:
         click.echo(f"{verdicts}\n\nSearching {rows:,} vectors of width {_WIDTH} on {picked.id} ({picked.name}).")
-    picked.require_memory(6 * rows * _WIDTH, "the demo")
+    pool_of(picked).require(6 * rows * _WIDTH, "the demo")
     rng = np.random.default_rng(0)
     vectors, query = rng.standard_normal((rows, _WIDTH), np.float32), rng.standard_normal(_WIDTH, np.float32)
     index = Index(vectors, "cosine", picked)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import int64, uint64
 from gpucore.core.errors import LaunchFailed
+from gpucore.core.lease import Lease
 from gpucore.core.locking import ForkSafeLock
-from gpucore.core.pool import Lease
+from gpucore.core.queues import drain, wait_for_stream
 from gpucore.core.toolchain import Parameter
 
 MISALIGNED = -1  # a length below zero is this times the alignment that the access needed
@@ -57,7 +58,7 @@ class Report:
     """Memory on a device for the first fault of some launches. Calling it waits for them, and raises that fault."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self.lease = device, device.pool.lease(8 * _WORDS, "report of faults")
+        self._device, self.lease = device, pool_of(device).lease(8 * _WORDS, "report of faults")
         self._queued: dict[int, Reporting] = {}
         self._recorded = weakref.WeakKeyDictionary[Lease, Reporting]()  # a graph may run these at any time
         self._clear()
@@ -81,7 +82,7 @@ class Report:
 
     def _clear(self) -> None:
         self._device.call(self._device.raw_write, self.lease.block.handle, 0, np.zeros(8 * _WORDS, np.uint8))
-        self._device.call(self._device.raw_synchronize)
+        wait_for_stream(self._device)
 
     def _read(self) -> list[int]:
         words = np.empty(_WORDS, np.int64)
@@ -91,11 +92,11 @@ class Report:
     def __call__(self) -> None:
         with _lock:
             kernels = self._queued | {each.number: each for each in self._recorded.values()}
-            if not self._device.streams:  # or work may still be queued on another
+            if not self._device._side_queues:  # or work may still be queued on another
                 self._queued.clear()
         if not kernels or not self._read()[0]:
             return
-        self._device.drain()  # the report may have been half written
+        drain(self._device)  # the report may have been half written
         failed, number, site, target, element, length, *position = self._read()
         if failed:
             self._clear()

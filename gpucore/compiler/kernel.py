@@ -16,9 +16,10 @@ from gpucore.compiler.program import Program
 from gpucore.compiler.source import Folders, Source, c_constants
 from gpucore.core import tracing
 from gpucore.core.device import Device
+from gpucore.core.driver import failure_of
 from gpucore.core.errors import CompileFailed, DtypeMismatch, Error, InvalidArgument, InvalidBuffer, LaunchFailed
+from gpucore.core.lease import Lease
 from gpucore.core.locking import cached_property, postponing_forks
-from gpucore.core.pool import Lease
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Parameter
@@ -330,7 +331,7 @@ def _queue(
     try:
         launcher.launch(geometry, arguments, leases)
     except Exception as error:
-        raise device.failure(error) from error
+        raise failure_of(device, error) from error
 
 
 def _only_kernel(program: Program) -> str:

@@ -18,6 +18,7 @@ from gpucore.compiler.workbench import Workbench
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import Error, InvalidArgument, InvalidBuffer, ValidationFailed
+from gpucore.core.queues import refuse_recording
 from gpucore.core.tensor import Tensor
 from gpucore.core.units import format_time
 
@@ -117,7 +118,7 @@ def tune(
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
         raise InvalidArgument(f"tolerance is a relative error from 0 up to 1, not {tolerance!r}")
     device = _device_of(kernel, args)
-    device.refuse_recording("tune a kernel")
+    refuse_recording(device, "tune a kernel")
     variants = _variants(launch, blocks, constants)
     key = _key(kernel, device, args, [(each.constants, launch.settings(each)) for each in variants], tolerance)
     if not again and (stored := cache.fetch(key)):
@@ -196,7 +197,7 @@ class _Contest:
                     differing[place] = difference
             except Error as error:
                 self.bench.device.check()
-                errors[place] = error.with_traceback(None)
+                errors[place] = type(error)(error.message)  # its tracebacks would keep the copies in use
         problems = {place: _summary(error) for place, error in errors.items()} | differing
         agreeing = [place for place in range(len(variants)) if place not in problems]
         if not agreeing:

@@ -1,6 +1,7 @@
 """Bytes on a device."""
 
 import operator
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
@@ -8,13 +9,13 @@ import numpy as np
 
 from gpucore.core import tracing
 from gpucore.core.conversion import refuse_masked
-from gpucore.core.driver import Handle, Step
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import CopyFailed, InvalidArgument, InvalidBuffer, NotResident
-from gpucore.core.fixed import Fixed
-from gpucore.core.pool import Lease
-from gpucore.core.staging import STAGED
-from gpucore.core.tracing import FILL, ON_DEVICE, TO_DEVICE, TO_HOST
+from gpucore.core.lease import Handle, Lease
+from gpucore.core.queues import before_reading, refuse_recording, wait_for_stream
+from gpucore.core.sealed import Fixed
+from gpucore.core.staging import STAGED, Fill, Transfer
+from gpucore.core.work import FILL, ON_DEVICE, TO_DEVICE, TO_HOST, Step
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
@@ -96,14 +97,19 @@ class Buffer(_BufferFields, Fixed):
         if not wait:
             step = partial(device.raw_write_later, lease.block.handle, offset, source)
             self._queue(TO_DEVICE, source.size, step, lease)
-        elif recording := device.local.recording:
-            self.copy_from(recording.constant(source), offset)
-        elif source.size >= STAGED and device.stager.useful:
-            device.upload([(self, offset, source.size, lambda out, at: np.copyto(out, source[at : at + out.size]))])
+        elif device.local.recording:  # every replay writes the bytes as they are now
+            constant = lasting_buffer(device, source.size, "recorded constant")
+            device.call(device.raw_write, constant.handle, 0, source)
+            wait_for_stream(device)
+            self.copy_from(constant, offset)
+        elif source.size >= STAGED and device._stager.useful:
+            fill_buffers(
+                device, [(self, offset, source.size, lambda out, at: np.copyto(out, source[at : at + out.size]))]
+            )
         else:
             tracing.copy_now(device, TO_DEVICE, source.size, device.raw_write, lease.block.handle, offset, source)
-            if device.streams:  # they may use it next
-                device.call(device.raw_synchronize)
+            if device._side_queues:  # they may use it next
+                wait_for_stream(device)
 
     def read(self, nbytes: int | None = None, offset: int = 0, *, out: Any = None, wait: bool = True) -> Any:
         """Copy to the host: into `out`, which is returned, or else as bytes. `wait=False` only queues the copy."""
@@ -124,9 +130,9 @@ class Buffer(_BufferFields, Fixed):
         if not wait:
             self._queue(TO_HOST, target.size, partial(device.raw_read_later, lease.block.handle, offset, target), lease)
             return out
-        device.before_reading()
-        if target.size >= STAGED and device.stager.useful:
-            device.stager.download(lease, offset, target)
+        before_reading(device)
+        if target.size >= STAGED and device._stager.useful:
+            device._stager.download(lease, offset, target)
         elif tracing.watchers:
             tracing.copy_now(device, TO_HOST, target.size, device.raw_read, lease.block.handle, offset, target)
         else:
@@ -182,6 +188,22 @@ class Buffer(_BufferFields, Fixed):
 
     def __repr__(self) -> str:
         return f"<Buffer {self.name!r}, {self.nbytes} bytes on {self.device.id}{'' if self.lease else ', freed'}>"
+
+
+def lasting_buffer(device: "Device", nbytes: int, name: str) -> Buffer:
+    """`device.allocate`, but never the scratch of a graph being recorded, which its other steps would share."""
+    return new_buffer(device, device._block_pool.lease(nbytes, name), nbytes, name)
+
+
+def fill_buffers(device: "Device", uploads: Iterable[tuple[Buffer, int, int, Fill]]) -> None:
+    """Fill buffers from a source such as a file, on several threads and in bounded host memory.
+
+    Each item is (buffer, offset, nbytes, fill), where `fill(out, position)` puts the next piece in a uint8 array.
+    """
+    refuse_recording(device, "upload")
+    device._stager.upload(
+        [Transfer(buffer._span(at, nbytes, "write"), at, nbytes, fill) for buffer, at, nbytes, fill in uploads]
+    )
 
 
 def whole_number(value: Any, name: str) -> int:

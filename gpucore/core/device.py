@@ -1,65 +1,54 @@
 """An open device: the checks, accounting and error state that every backend shares."""
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from gpucore.core import dlpack, tracing
+from gpucore.core import dlpack, queues, tracing
 from gpucore.core.buffer import Buffer, new_buffer
 from gpucore.core.conversion import host_array
-from gpucore.core.driver import Driver, Mark, Queue, Step, ThreadState
+from gpucore.core.driver import Driver
 from gpucore.core.dtypes import Array, TypeLike, dtype_of, float32
-from gpucore.core.errors import CopyFailed, DeviceLost, Error, FeatureNotSupported, InvalidArgument, NotInitialized
+from gpucore.core.errors import InvalidArgument, NotInitialized
 from gpucore.core.features import Feature
 from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
+from gpucore.core.lease import foreign_lease
 from gpucore.core.locking import postponing_forks
-from gpucore.core.pool import Allocation, Block, Lease, Memory, Pool
+from gpucore.core.pool import Allocation, Memory, Pool, block_size
 from gpucore.core.sealed import refuse_assignment
-from gpucore.core.staging import Stager, Upload
-from gpucore.core.streams import Event, Stream, Timer, on_queue, retire_streams
+from gpucore.core.staging import Stager
+from gpucore.core.streams import Event, Stream, Timer, follow
 from gpucore.core.tensor import Tensor, new_tensor, shape_of
 from gpucore.core.units import parse_size
+from gpucore.core.work import Step
 
 if TYPE_CHECKING:
     from gpucore.core.health import Health
 
-T = TypeVar("T")
-
 # Fixed on every device. Any other attribute may be its backend's own, unless that says `sealed = True`.
-_DESCRIPTION = "info", "id", "backend", "index", "name", "level", "features", "driver_version", "runtime_version"
-_FIXED = frozenset([*_DESCRIPTION, "local", "pool", "stager", "streams"])
+_FIXED = {"info", "id", "backend", "index", "name", "level", "features", "driver_version", "runtime_version", "local"}
 
 
 class Device(Driver):
     """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
 
     _in_use = False  # its backend has handed it over
-    _after_waiting: Callable[[], None] | None = None  # raises what kernels have reported, such as a failed assert
 
     def __init__(self, info: DeviceInfo) -> None:
-        self.info = info
-        self.id, self.backend, self.index, self.name = info.id, info.backend, info.index, info.name
-        self.level, self.features = info.level, info.features
+        super().__init__(info)
+        self.backend, self.index, self.name, self.level = info.backend, info.index, info.name, info.level
         self.driver_version, self.runtime_version = info.driver_version, info.runtime_version
-        self.problem: Error | None = None  # once set, every call raises it
-        self.local = ThreadState()
-        self.streams: dict[weakref.finalize[Any, Stream], Queue] = {}  # those beside the default, by their finalizers
-        self.pool = Pool(self)
-        self.stager = Stager(self)
+        # Named so as not to meet a backend's own attributes.
+        self._block_pool, self._stager = Pool(self), Stager(self)
         _open.add(self)
 
     def supports(self, feature: str) -> bool:
         return Feature(feature) in self.features
-
-    def need(self, feature: Feature) -> None:
-        if feature not in self.features:
-            raise FeatureNotSupported(f"{self.id} lacks {feature}; use gpucore.pick(require={{{feature!r}}})")
 
     # Memory.
 
@@ -70,8 +59,11 @@ class Device(Driver):
         if self.problem:
             self.check()
         if tracing.watchers and (recording := self.local.recording):
-            return recording.allocate(nbytes, name)
-        return new_buffer(self, self.pool.lease(nbytes, name), nbytes, name)
+            lease = recording.idle_scratch(block_size(nbytes)) or self._block_pool.lease(nbytes, name)
+            buffer = new_buffer(self, lease, nbytes, name)
+            recording.scratch[lease] = weakref.ref(buffer)
+            return buffer
+        return new_buffer(self, self._block_pool.lease(nbytes, name), nbytes, name)
 
     def empty(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
         shape, dtype = shape_of(shape), dtype_of(dtype)
@@ -96,7 +88,8 @@ class Device(Driver):
 
     def from_dlpack(self, source: Any) -> Tensor:
         """A tensor on the memory of another library's array. Read-only memory is copied, since kernels may write."""
-        buffer, shape, dtype, read_only = dlpack.adopt(self, source)
+        lease, shape, dtype, read_only = dlpack.adopt(self, source)
+        buffer = Buffer(self, lease, lease.block.size, "shared memory") if lease else self.allocate(0)
         tensor = Tensor(buffer, shape, dtype)
         return tensor.copy() if read_only else tensor
 
@@ -116,37 +109,24 @@ class Device(Driver):
         handle = self.call(self.raw_map, array) if array.size else None
         if handle is None:
             return None
-        lease = Lease()
-        lease.block = Block(handle, self.raw_address(handle), array.nbytes)
+        lease = foreign_lease(handle, self.raw_address(handle), array.nbytes)
         weakref.finalize(lease, id, array).atexit = False  # keeps the array for as long as the lease
         return array, Tensor(Buffer(self, lease, array.nbytes, "mapped memory"), shape_of(shape), dtype_of(dtype))
 
-    def upload(self, uploads: Sequence[Upload]) -> None:
-        """Fill buffers from a source such as a file, on several threads and in bounded host memory.
-
-        Each item is (buffer, offset, nbytes, fill), where `fill(out, position)` puts the next piece in a uint8 array.
-        """
-        self.refuse_recording("upload")
-        self.stager.upload(uploads)
-
     def memory(self) -> Memory:
-        return self.pool.figures()
+        return self._block_pool.stats()
 
     def allocations(self) -> list[Allocation]:
-        blocks = [lease.block for lease in self.pool.leases()]
+        blocks = [lease.block for lease in self._block_pool.leases()]
         return [Allocation(block.name, block.nbytes, block.time) for block in blocks]
 
     def set_budget(self, budget: int | str | None) -> None:
         """Refuse any allocation that would take `memory().used` past `budget`. None lifts it."""
-        self.pool.set_budget(None if budget is None else parse_size(budget))
-
-    def require_memory(self, nbytes: int, name: str) -> None:
-        """Raise now, with the figures, if `nbytes` more would not fit."""
-        self.pool.require(nbytes, name)
+        self._block_pool.set_budget(None if budget is None else parse_size(budget))
 
     def release_cached(self) -> None:
         """Give the pool's free blocks back to the driver."""
-        self.pool.trim()
+        self._block_pool.trim()
 
     # Work.
 
@@ -160,7 +140,7 @@ class Device(Driver):
 
     def record(self) -> Graph:
         """Within `with device.record() as graph:`, this thread's work is recorded instead of run."""
-        return Graph(self)
+        return Graph(self, self._block_pool)
 
     def stream(self) -> Stream:
         return Stream(self)
@@ -171,84 +151,21 @@ class Device(Driver):
 
     def wait(self, event: Event) -> None:
         """Make later work on this thread's stream wait for `event`."""
-        self.refuse_recording("wait for an event")
-        if not isinstance(event, Event):
-            raise InvalidArgument(f"wait takes an Event, as from stream.event(), not {type(event).__name__}")
-        if event.device is self:
-            self.call(self.raw_follow, event.mark)
-        else:
-            event.synchronize()
+        follow(self, event)
 
     def timer(self) -> Timer:
         return Timer(self)
 
     def synchronize(self) -> None:
         """Wait for the work on every stream."""
-        self.refuse_recording("synchronize")
-        self._wait_for_all()
-        if self._after_waiting:
-            self._after_waiting()
-
-    def drain(self) -> None:
-        """`synchronize` for clean-up code: it never raises."""
-        with contextlib.suppress(Error):
-            self._wait_for_all()
-
-    def _wait_for_all(self) -> None:
-        if not self.streams and self.local.queue is None:
-            return self.call(self.raw_synchronize)
-        for queue in [None, *self.streams.values()]:
-            with on_queue(self, queue):
-                self.call(self.raw_synchronize)
-        return retire_streams(self)
-
-    def mark_all(self) -> list[Mark]:
-        marks = []
-        for queue in [None, *self.streams.values()]:
-            with on_queue(self, queue):
-                marks.append(self.call(self.raw_mark, False))
-        return marks
-
-    def before_reading(self) -> None:
-        """Outside any stream, a read sees the work of them all."""
-        self.refuse_recording("read to the host")
-        if self.streams and self.local.queue is None:
-            self._wait_for_all()
-        if self._after_waiting:
-            self._after_waiting()
-
-    def refuse_recording(self, action: str) -> None:
-        if self.local.recording:
-            raise CopyFailed(f"cannot {action} while recording, since nothing has run yet; do it after a replay")
-
-    # Errors.
+        queues.synchronize(self)
 
     def health(self, since: "Health | None" = None) -> "Health":
         """Wait for all work, then test the device and report. `since` is an earlier report to measure growth from."""
         with postponing_forks():
             from gpucore.core.health import examine
 
-        return examine(self, since)
-
-    def check(self) -> None:
-        if self.problem:
-            raise type(self.problem)(self.problem.message)
-
-    def call(self, raw: Callable[..., T], *args: Any) -> T:
-        """Call into the backend, turning what it raises into a gpucore error."""
-        if self.problem:
-            self.check()
-        try:
-            return raw(*args)
-        except Exception as error:
-            raise self.failure(error) from error.__cause__ if isinstance(error, Error) else error
-
-    def failure(self, error: Exception) -> Error:
-        """The gpucore error for a backend's exception, noting it if it is fatal."""
-        failure = error if isinstance(error, Error) else self.raw_error(error)
-        if isinstance(failure, DeviceLost) and not self.problem:
-            self.problem = DeviceLost(f"{self.id} is lost until the process restarts; first cause: {failure.message}")
-        return failure
+        return examine(self, self._block_pool, since)
 
     # The current device.
 
@@ -289,9 +206,13 @@ class _Current(threading.local):
         self.stack: list[Device | None] = [None]
 
 
-plans: dict[Any, Any] = {}  # the implementation chosen for each kind of call to an op
 _current = _Current()
 _open: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+def pool_of(device: Device) -> Pool:
+    """For the workloads' plans of their memory."""
+    return device._block_pool
 
 
 def put_in_use(device: Device) -> Device:
@@ -305,14 +226,10 @@ def active() -> Device | None:
     return _current.stack[-1]
 
 
-def forget_dispatch() -> None:
-    """Make every device choose its implementations afresh."""
-    plans.clear()
-
-
 def _after_fork() -> None:
     for device in _open:
-        device.pool.lock, device.stager.lock = threading.Lock(), threading.Lock()  # their holders did not come along
+        # Their holders did not come along.
+        device._block_pool.lock, device._stager.lock = threading.Lock(), threading.Lock()
         if not device.fork_safe:
             device.problem = NotInitialized(
                 f"{device.id} was opened before this process forked, and its driver does not survive that; "

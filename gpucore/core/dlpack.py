@@ -6,26 +6,38 @@ NumPy makes and frees our DLPack capsules. It never reads the memory, so only a 
 import ctypes
 import math
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from gpucore.core import dtypes
 from gpucore.core.buffer import Buffer
 from gpucore.core.conversion import refuse_masked
+from gpucore.core.driver import Driver
 from gpucore.core.dtypes import Array, DType
-from gpucore.core.errors import DtypeMismatch, InvalidArgument, InvalidBuffer
+from gpucore.core.errors import DtypeMismatch, FeatureNotSupported, InvalidArgument, InvalidBuffer
 from gpucore.core.features import Feature
-from gpucore.core.pool import Block, Lease
-
-if TYPE_CHECKING:
-    from gpucore.core.device import Device
-    from gpucore.core.tensor import Tensor
+from gpucore.core.lease import Lease, foreign_lease
+from gpucore.core.queues import before_reading, drain
 
 _CUDA = 2
 _BFLOAT = 4
 _TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", _BFLOAT: "bfloat{}", 5: "complex{}", 6: "bool"}
 _READ_ONLY = 1
+
+
+class Shareable(Protocol):
+    """A Tensor."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def require_support(device: Driver) -> None:
+    if Feature.DLPACK not in device.features:
+        raise FeatureNotSupported(f"{device.id} lacks dlpack; use gpucore.pick(require={{'dlpack'}})")
 
 
 class _Description(ctypes.Structure):
@@ -74,7 +86,7 @@ def _open(capsule: object) -> tuple[_Description, int]:
 class _Window:
     """Shows NumPy a tensor's memory, and keeps that alive as the array's base."""
 
-    def __init__(self, tensor: "Tensor") -> None:
+    def __init__(self, tensor: Shareable) -> None:
         self.lease = tensor.buffer.hold()
         self.__array_interface__: dict[str, Any] = {
             "version": 3,
@@ -84,18 +96,18 @@ class _Window:
         }
 
 
-def window(tensor: "Tensor") -> Array:
+def window(tensor: Shareable) -> Array:
     return np.asarray(_Window(tensor))
 
 
-def _share(tensor: "Tensor") -> None:
-    tensor.device.need(Feature.DLPACK)
-    tensor.device.before_reading()
+def _share(tensor: Shareable) -> None:
+    require_support(tensor.buffer.device)
+    before_reading(tensor.buffer.device)
     tensor.buffer.hold().block.exported = True
 
 
-def export(tensor: "Tensor", stream: int | None, max_version: tuple[int, int] | None) -> object:
-    device = tensor.device
+def export(tensor: Shareable, stream: int | None, max_version: tuple[int, int] | None) -> object:
+    device = tensor.buffer.device
     _share(tensor)
     device.call(device.raw_hand_over, stream)
     capsule = window(tensor).__dlpack__(max_version=max_version)
@@ -106,8 +118,8 @@ def export(tensor: "Tensor", stream: int | None, max_version: tuple[int, int] | 
     return capsule
 
 
-def cuda_interface(tensor: "Tensor") -> dict[str, Any]:
-    device = tensor.device
+def cuda_interface(tensor: Shareable) -> dict[str, Any]:
+    device = tensor.buffer.device
     if device.dlpack_device[0] != _CUDA or tensor.dtype is dtypes.bfloat16:
         raise AttributeError(f"{tensor} has no __cuda_array_interface__")
     _share(tensor)
@@ -124,9 +136,9 @@ def _capsule_of(source: Any, stream: int | None) -> object:
         return source.__dlpack__(stream=stream)
 
 
-def adopt(device: "Device", source: Any) -> tuple[Buffer, tuple[int, ...], DType, bool]:
-    """A buffer on another library's memory, its shape and type, and whether it is read-only."""
-    device.need(Feature.DLPACK)
+def adopt(device: Driver, source: Any) -> tuple[Lease | None, tuple[int, ...], DType, bool]:
+    """A lease on another library's memory unless empty, its shape and type, and whether it is read-only."""
+    require_support(device)
     if not hasattr(source, "__dlpack__"):
         raise InvalidArgument(f"{type(source).__name__} does not support DLPack; give asarray a NumPy copy")
     refuse_masked(source)
@@ -151,10 +163,9 @@ def adopt(device: "Device", source: Any) -> tuple[Buffer, tuple[int, ...], DType
 
     address = description.data + description.byte_offset
     if not nbytes:
-        return device.allocate(0), shape, dtype, False
-    lease = Lease()
-    lease.block = Block(device.raw_adopt(address, nbytes), address, nbytes)
+        return None, shape, dtype, False
+    lease = foreign_lease(device.raw_adopt(address, nbytes), address, nbytes)
     lease.block.exported = True
     # The capsule stays unconsumed, so dropping it returns the memory, which must wait for our queued work.
-    weakref.finalize(lease, lambda _: device.drain(), capsule).atexit = False
-    return Buffer(device, lease, nbytes, "shared memory"), shape, dtype, bool(flags & _READ_ONLY)
+    weakref.finalize(lease, lambda _: drain(device), capsule).atexit = False
+    return lease, shape, dtype, bool(flags & _READ_ONLY)

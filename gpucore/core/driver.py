@@ -2,29 +2,28 @@
 
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import DriverError, Error, FeatureNotSupported, OutOfMemory
+from gpucore.core.errors import DeviceLost, DriverError, Error, FeatureNotSupported, OutOfMemory
 from gpucore.core.info import DeviceInfo
+from gpucore.core.lease import Handle
 from gpucore.core.toolchain import Entry, Launcher, Toolchain
+from gpucore.core.work import Recording, Step
 
-if TYPE_CHECKING:
-    from gpucore.core.graph import Recording
-
-Handle: TypeAlias = Any  # whatever `raw_allocate` returns
+T = TypeVar("T")
 Queue: TypeAlias = Any  # a native stream
 Mark: TypeAlias = Any  # a native event
-Step: TypeAlias = Callable[[], object]
 
 
 class ThreadState(threading.local):
     queue: Queue = None  # None for the default one
-    recording: "Recording | None" = None
+    recording: Recording | None = None
 
 
 class Driver(ABC):
@@ -33,10 +32,29 @@ class Driver(ABC):
     Work goes to `self.queue` and runs in order. A backend without streams can ignore queues.
     """
 
-    info: DeviceInfo
-    local: ThreadState
     fork_safe = False  # true if a child process can go on using it
     sealed = False  # true if the backend sets no public attribute once it is open, so that any such assignment raises
+    _after_waiting: Callable[[], None] | None = None  # raises what kernels have reported, such as a failed assert
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info, self.id, self.features = info, info.id, info.features
+        self.problem: Error | None = None  # once set, every call raises it
+        self.local = ThreadState()
+        self._side_queues: dict[weakref.finalize[Any, Any], Queue] = {}  # beside the default, by their Streams' lives
+
+    def check(self) -> None:
+        """Raise the error that ended the device, if any."""
+        if self.problem:
+            raise type(self.problem)(self.problem.message)
+
+    def call(self, raw: Callable[..., T], *args: Any) -> T:
+        """Call into the backend, turning what it raises into a gpucore error."""
+        if self.problem:
+            self.check()
+        try:
+            return raw(*args)
+        except Exception as error:
+            raise failure_of(self, error) from error.__cause__ if isinstance(error, Error) else error
 
     # Required.
 
@@ -88,15 +106,13 @@ class Driver(ABC):
     def raw_error(self, error: Exception) -> Error:
         """The gpucore error for an exception from any raw method. DeviceLost ends the device."""
         kind = OutOfMemory if isinstance(error, MemoryError) else DriverError
-        return kind(f"{self.info.id}: {type(error).__name__}: {error}")
+        return kind(f"{self.id}: {type(error).__name__}: {error}")
 
     # Optional: Feature.KERNELS.
 
     @property
     def toolchain(self) -> Toolchain:
-        raise FeatureNotSupported(
-            f"{self.info.id} does not compile kernels; use gpucore.pick(require={{Feature.KERNELS}})"
-        )
+        raise FeatureNotSupported(f"{self.id} does not compile kernels; use gpucore.pick(require={{Feature.KERNELS}})")
 
     def raw_load(self, binary: bytes, entry: Entry) -> Launcher:
         """One kernel of a binary from `self.toolchain`."""
@@ -131,6 +147,10 @@ class Driver(ABC):
     def raw_elapsed(self, start: Mark, end: Mark) -> float:
         """Seconds between two timed marks that have passed."""
         return float(end - start)
+
+    def raw_delay(self) -> None:
+        """Keep `self.queue` busy for as long as the host takes to queue a launch, which a profile then leaves out."""
+        return
 
     def raw_pinned(self, nbytes: int) -> Array | None:
         """Host memory that copies without staging, or None if any memory does as well."""
@@ -179,3 +199,11 @@ class Driver(ABC):
     def raw_hand_over(self, stream: int | None) -> None:
         """Make another library's stream, as DLPack numbers it, wait for the work on `self.queue`."""
         self.raw_synchronize()
+
+
+def failure_of(device: Driver, error: Exception) -> Error:
+    """The gpucore error for a backend's exception, noting it if it is fatal."""
+    failure = error if isinstance(error, Error) else device.raw_error(error)
+    if isinstance(failure, DeviceLost) and not device.problem:
+        device.problem = DeviceLost(f"{device.id} is lost until the process restarts; first cause: {failure.message}")
+    return failure

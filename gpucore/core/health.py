@@ -4,20 +4,19 @@ import contextlib
 import copy
 import functools
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 
+from gpucore.core.driver import Driver
 from gpucore.core.dtypes import uint32
 from gpucore.core.errors import Error, NotResident, ValidationFailed
 from gpucore.core.features import Feature
-from gpucore.core.pool import Block, Lease, Memory
+from gpucore.core.lease import foreign_lease
+from gpucore.core.pool import Memory, Pool
+from gpucore.core.queues import refuse_recording, synchronize
 from gpucore.core.toolchain import Entry, Launcher, Parameter
 from gpucore.core.units import format_size
-
-if TYPE_CHECKING:
-    from gpucore.core.device import Device
 
 _WORDS = 1024
 # These go straight to the backend's compiler, so that no cached binary can vouch for it.
@@ -64,15 +63,13 @@ class Health:
         return "\n".join([f"{self.device}: {state}", f"  {format_size(used)} in use of {limit}", *growth])
 
 
-def examine(device: "Device", since: Health | None) -> Health:
-    device.refuse_recording("check a device's health")
+def examine(device: Driver, pool: Pool, since: Health | None) -> Health:
+    refuse_recording(device, "check a device's health")
     error, strays = None, set()
     try:
-        device.synchronize()
+        synchronize(device)
         strays = {
-            lease.block.name
-            for lease in device.pool.leases()
-            if not device.call(device.raw_resident, lease.block.handle)
+            lease.block.name for lease in pool.leases() if not device.call(device.raw_resident, lease.block.handle)
         }
         _pass_pattern(device)
     except Error as failure:
@@ -80,13 +77,13 @@ def examine(device: "Device", since: Health | None) -> Health:
         error = failure.with_traceback(None)
         error.__cause__ = error.__context__ = None
     usage: Counter[str] = Counter()
-    for allocation in device.allocations():
-        usage[allocation.name] += allocation.nbytes
+    for lease in pool.leases():
+        usage[lease.block.name] += lease.block.nbytes
     grown = dict((usage - Counter(since.usage)).most_common()) if since is not None else {}
-    return Health(device.id, error, tuple(sorted(strays)), device.memory(), dict(usage.most_common()), grown)
+    return Health(device.id, error, tuple(sorted(strays)), pool.stats(), dict(usage.most_common()), grown)
 
 
-def _pass_pattern(device: "Device") -> None:
+def _pass_pattern(device: Driver) -> None:
     """Uses memory from outside the pool, so that it works at a full budget and moves no figure."""
     pattern = np.arange(1, _WORDS + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
     back = np.zeros_like(pattern)
@@ -96,8 +93,7 @@ def _pass_pattern(device: "Device") -> None:
             raise NotResident(f"new memory on {device.id} is not in the device's own memory")
         device.call(device.raw_write, handle, 0, pattern.view(np.uint8))
         if Feature.KERNELS in device.features and device.toolchain.language in _INVERT:
-            lease = Lease()
-            lease.block = Block(handle, device.raw_address(handle), pattern.nbytes)
+            lease = foreign_lease(handle, device.raw_address(handle), pattern.nbytes)
             pointer = np.uint64(lease.block.address).tobytes()
             device.call(_inverter(device).launch, (_WORDS, 1, 1, 1, 1, 1, 0), pointer, [lease])
             pattern = ~pattern
@@ -110,7 +106,7 @@ def _pass_pattern(device: "Device") -> None:
 
 
 @functools.cache
-def _inverter(device: "Device") -> Launcher:
+def _inverter(device: Driver) -> Launcher:
     binary = device.call(lambda: device.toolchain.compile(_INVERT[device.toolchain.language], ()))
     entry = Entry("invert", (Parameter("x", "unsigned* x", uint32, pointer=True, offset=0, size=8),))
     return device.call(device.raw_load, binary, entry)

@@ -1,7 +1,7 @@
 """A device's memory: the cache of free blocks, the budget, and the record of what is in use.
 
 Memory is in use for as long as its Lease lives. A dead lease's weak reference lands on a list, which the next call
-settles. Each change to the books is a run of statements with no call in it, so an interrupt cannot split one.
+reclaims. Each change to the books is a run of statements with no call in it, so an interrupt cannot split one.
 """
 
 import contextlib
@@ -11,21 +11,20 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import attrs
 
-from gpucore.core.driver import Handle, Mark
+from gpucore.core.driver import Driver, Mark
 from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
 from gpucore.core.features import Feature
+from gpucore.core.lease import Block, Lease
 from gpucore.core.locking import postponing_forks
+from gpucore.core.queues import mark_all
 from gpucore.core.units import format_size
 
-if TYPE_CHECKING:
-    from gpucore.core.device import Device
-
-LARGE = 1 << 20  # from this size a dropped block is settled at once, so that the driver can have it back
+LARGE = 1 << 20  # from this size a dropped block is reclaimed at once, so that the driver can have it back
 MAX_CACHED = 2 << 30
+_NO_REUSE = -1  # the free list of blocks that can only go back to the driver
 _ALWAYS_CACHED = 32 << 20  # however little is in use, so that a loop over small arrays never calls the driver
 _GPU_PAGE = 2 << 20  # a GPU's driver gives a large block whole pages
 _GROWTH_UNCHECKED = 4 << 20  # asking the driver what is free costs as much as an allocation
@@ -79,34 +78,6 @@ class Allocation:
         return self.nbytes
 
 
-class Block:
-    """One allocation from the driver."""
-
-    __slots__ = ("address", "alarm", "exported", "handle", "name", "nbytes", "size", "ticket", "time")
-    name: str
-    nbytes: int
-    ticket: "weakref.ref[Lease]"
-    alarm: "weakref.ref[Lease] | None"
-
-    def __init__(self, handle: Handle, address: int, size: int) -> None:
-        self.handle, self.address, self.size, self.time = handle, address, size, 0.0
-        self.exported = False  # streams that we cannot see may use it, so it is never reused
-
-
-class Lease:
-    """The right to use a block. Buffers, graphs and other libraries' arrays each hold it."""
-
-    __slots__ = ("__weakref__", "block")
-    block: Block
-
-    def overlaps(self, offset: int, nbytes: int, other: "Lease", other_offset: int, other_nbytes: int) -> bool:
-        """Whether two ranges share a byte. Memory from another library can be under two leases."""
-        if other is not self and not (self.block.exported and other.block.exported):
-            return False
-        start, other_start = self.block.address + offset, other.block.address + other_offset
-        return max(start, other_start) < min(start + nbytes, other_start + other_nbytes)
-
-
 @lru_cache(1024)
 def block_size(nbytes: int) -> int:
     """Round up by at most a sixteenth, or 2 MiB, so that near sizes share blocks."""
@@ -117,7 +88,7 @@ def block_size(nbytes: int) -> int:
 
 
 class Pool:
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: Driver) -> None:
         self.device = device
         self.lock = threading.Lock()
         self.used = self.cached = self.peak = 0
@@ -131,9 +102,9 @@ class Pool:
         self._taken = 0  # from the driver, with its rounding
         self._checked_at = 0  # what had been taken when the driver last said what was free
         self._promises: list[weakref.ref[Promise]] = []
-        self._live: dict[int, Block] = {}  # by the id of its ticket
+        self._live: dict[int, Block] = {}  # by the id of its `on_drop`
         self._dropped: list[weakref.ref[Lease]] = []
-        self._drop, self._alarm = self._dropped.append, self._settle_now
+        self._drop, self._large_drop = self._dropped.append, self._reclaim_now
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
         self._unfenced: list[Block] = []  # dropped while other streams ran
         self._fenced: list[tuple[list[Mark], list[Block]]] = []  # free once these marks pass
@@ -142,22 +113,23 @@ class Pool:
     def lease(self, nbytes: int, name: str) -> Lease:
         size = block_size(nbytes)
         lease = Lease()
-        # Callbacks run newest first. The ticket's is no Python code, so an interrupt cannot stop it.
-        alarm = weakref.ref(lease, self._alarm) if size >= LARGE else None
-        ticket = weakref.ref(lease, self._drop)
-        key, now = id(ticket), time.time()
+        # Callbacks run newest first. `on_drop` runs no Python code, so an interrupt cannot stop it.
+        on_large_drop = weakref.ref(lease, self._large_drop) if size >= LARGE else None
+        on_drop = weakref.ref(lease, self._drop)
+        key, now = id(on_drop), time.time()
         with self.lock:
             if self._dropped:
-                self._settle()
+                self._reclaim()
             used = self.used + nbytes
             if used > self._limit or nbytes > self._largest:
                 raise self._refusal(nbytes, name)
             blocks = self._free[size]
             if not blocks:
-                self._stock(size, nbytes, name)
+                self._refill(size, nbytes, name)
             block = lease.block = self._live[key] = blocks[-1]
             del blocks[-1]
-            block.name, block.nbytes, block.time, block.ticket, block.alarm = name, nbytes, now, ticket, alarm
+            block.name, block.nbytes, block.time = name, nbytes, now
+            block.on_drop, block.on_large_drop = on_drop, on_large_drop
             self.used = used
             self.cached -= size
             if used > self.peak:
@@ -166,9 +138,9 @@ class Pool:
 
     @property
     def headroom(self) -> int:
-        """What the budget, or else the device's size, leaves. Unlike `figures`, it does not wait on the driver."""
+        """What the budget, or else the device's size, leaves. Unlike `stats`, it does not wait on the driver."""
         with self.lock:
-            self._settle()
+            self._reclaim()
             return self._limit - self.used
 
     def footprint(self, nbytes: int) -> int:
@@ -181,30 +153,31 @@ class Pool:
             self._promises = [*(each for each in self._promises if each()), weakref.ref(promise)]
         return promise
 
-    def figures(self) -> Memory:
+    def stats(self) -> Memory:
         with self.lock:
-            self._settle()
-            return self._figures()
+            self._reclaim()
+            return self._stats()
 
     def leases(self) -> list[Lease]:
         with self.lock:
-            self._settle()
-            return [lease for block in self._live.values() if (lease := block.ticket())]
+            self._reclaim()
+            return [lease for block in self._live.values() if (lease := block.on_drop())]
 
     def require(self, nbytes: int, name: str) -> None:
+        """Raise now, with the figures, if `nbytes` more would not fit."""
         with self.lock:
-            self._settle()
-            if nbytes > self._figures().available:
+            self._reclaim()
+            if nbytes > self._stats().available:
                 raise self._shortage(nbytes, name)
 
     def set_budget(self, budget: int | None) -> None:
         total = self.device.info.memory
         limit = total if budget is None else min(budget, total)
         with self.lock:
-            self._settle()
+            self._reclaim()
             if self.used > limit:
                 raise BudgetExceeded(
-                    f"{self.device.info.id} already uses {format_size(self.used)}, over a budget of "
+                    f"{self.device.id} already uses {format_size(self.used)}, over a budget of "
                     f"{format_size(limit)}; free some first"
                 )
             self.budget, self._limit = budget, limit
@@ -212,7 +185,7 @@ class Pool:
 
     def trim(self) -> None:
         with self.lock:
-            self._settle()
+            self._reclaim()
             self._shrink(0)
 
     @contextlib.contextmanager
@@ -226,15 +199,15 @@ class Pool:
         finally:
             self._holds.discard(hold)
 
-    def _settle_now(self, _: object) -> None:
+    def _reclaim_now(self, _: object) -> None:
         if not self.lock.locked():  # the collector may have stopped this very thread inside the lock
             try:
                 with self.lock:
-                    self._settle()
+                    self._reclaim()
             except Error:  # contextlib.suppress would be a fifth of the cost of an allocation
                 pass
 
-    def _settle(self) -> None:
+    def _reclaim(self) -> None:
         dropped, live = self._dropped, self._live
         while dropped:
             key = id(dropped[0])
@@ -242,27 +215,30 @@ class Pool:
                 del dropped[0]
                 continue
             block = live[key]
-            home = self._free[-1 if block.exported else block.size] if not self.device.streams else self._unfenced
+            if self.device._side_queues:
+                free_list = self._unfenced
+            else:
+                free_list = self._free[_NO_REUSE if block.exported else block.size]
             del dropped[0], live[key]
             self.used -= block.nbytes
             self.cached += block.size
-            home += (block,)
+            free_list += (block,)
             if block.exported:
-                self._release(home)
+                self._release(free_list)
         if self.cached > self._always_cached:
             allowed = min(self._always_cached + self.used, self._max_cached)
             if self.cached > allowed:
                 self._shrink(allowed - allowed // 4)  # further than it must, so that it is seldom needed
 
-    def _stock(self, size: int, nbytes: int, name: str) -> None:
+    def _refill(self, size: int, nbytes: int, name: str) -> None:
         """See that there is a free block of `size`."""
-        self._unfence(wait=False)
+        self._pass_fences(wait=False)
         if self._free[size]:
             return
         self._shrink(self._limit - self.used - size)
         if self.cached and self._taken + size > self._checked_at + _GROWTH_UNCHECKED:
             # The driver and the system cannot ask for the cache back, so it stays out of their reserve.
-            memory, self._checked_at = self._figures(), self._taken + size
+            memory, self._checked_at = self._stats(), self._taken + size
             self._shrink(memory.free + memory.cached - memory.reserve - size)
         try:
             self._allocate(size)
@@ -276,35 +252,35 @@ class Pool:
                 raise self._shortage(nbytes, name) from None
 
     def _allocate(self, size: int) -> None:
-        block, home, device = Block(None, 0, size), self._free[-1], self.device  # half made, it is never reused
-        paged = self._paged(size)
+        block, paged, device = Block(None, 0, size), self._paged(size), self.device
+        free_list = self._free[_NO_REUSE]  # while it is half made
         try:
             block.handle = device.call(device.raw_allocate, min(size, self._largest))
             block.address = device.raw_address(block.handle)
-            home = self._free[size]
+            free_list = self._free[size]
         finally:
             if block.handle is not None:
-                home += (block,)
+                free_list += (block,)
                 self.cached += size
                 self._taken += paged
 
     def _paged(self, size: int) -> int:
         return size if size <= LARGE or self.device.info.kind == "cpu" else -(-size // _GPU_PAGE) * _GPU_PAGE
 
-    def _unfence(self, wait: bool) -> None:
+    def _pass_fences(self, wait: bool) -> None:
         """Free the blocks that no stream can still be using."""
         device = self.device
         if device.problem:
             self._fenced, self._unfenced = [([], blocks) for _, blocks in [*self._fenced, ([], self._unfenced)]], []
         if self._unfenced:
-            batch = device.mark_all(), self._unfenced
+            batch = mark_all(device), self._unfenced
             self._fenced += (batch,)
             self._unfenced = []
         while self._fenced and all(device.call(device.raw_passed, mark, wait) for mark in self._fenced[0][0]):
             blocks = self._fenced[0][1]
             while blocks:
                 block = blocks[-1]
-                self._free[-1 if block.exported else block.size] += (block,)
+                self._free[_NO_REUSE if block.exported else block.size] += (block,)
                 del blocks[-1]
             del self._fenced[0]
 
@@ -312,9 +288,9 @@ class Pool:
         """Give blocks back to the driver, least recently used first, until at most `keep` bytes are cached."""
         if self.cached <= keep or self._holds:
             return
-        self._unfence(wait=True)
-        stocks = [blocks for blocks in self._free.values() if blocks]
-        for blocks in sorted(stocks, key=lambda blocks: blocks[-1].time):
+        self._pass_fences(wait=True)
+        free_lists = [blocks for blocks in self._free.values() if blocks]
+        for blocks in sorted(free_lists, key=lambda blocks: blocks[-1].time):
             while blocks and self.cached > keep:
                 self._release(blocks)
 
@@ -331,7 +307,7 @@ class Pool:
             device.call(device.raw_release, block.handle)
         block.handle = None
 
-    def _figures(self) -> Memory:
+    def _stats(self) -> Memory:
         device, info = self.device, self.device.info
         reported = 0 if device.problem else device.call(device.raw_free_memory)
         limits = [max(0, info.memory - self._taken), *([] if reported is None else [reported])]
@@ -350,17 +326,17 @@ class Pool:
         if self.used + nbytes > self._limit:
             return self._shortage(nbytes, name)
         return OutOfMemory(
-            f"{name} needs {format_size(nbytes)}, but one buffer on {self.device.info.id} holds at most "
+            f"{name} needs {format_size(nbytes)}, but one buffer on {self.device.id} holds at most "
             f"{format_size(self._largest)}; split the data"
         )
 
     def _shortage(self, nbytes: int, name: str) -> Error:
-        need = f"{name} needs {format_size(nbytes)} on {self.device.info.id}, with {format_size(self.used)} in use"
+        need = f"{name} needs {format_size(nbytes)} on {self.device.id}, with {format_size(self.used)} in use"
         if self.budget is not None and self.used + nbytes > self.budget:
             return BudgetExceeded(
                 f"{need} of a budget of {format_size(self.budget)}; free some, or raise it with set_budget"
             )
-        memory = self._figures()
+        memory = self._stats()
         return OutOfMemory(
             f"{need} and {format_size(memory.available)} available of {format_size(memory.total)}; "
             "free some, or use less data or a larger device"

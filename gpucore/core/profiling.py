@@ -6,18 +6,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from gpucore.core import timeline, tracing
-from gpucore.core.driver import Mark
+from gpucore.core.driver import Driver, Mark
 from gpucore.core.errors import Error, InvalidArgument
 from gpucore.core.locking import ForkSafeLock
 from gpucore.core.sealed import Sealed
 from gpucore.core.timeline import Record, Timing, Track
-from gpucore.core.tracing import Work
-
-if TYPE_CHECKING:
-    from gpucore.core.device import Device
+from gpucore.core.work import Work
 
 _MAX_PENDING = 2048  # pairs of marks on a stream. Each mark is an object of the driver's.
 
@@ -32,7 +29,7 @@ class _Pending(NamedTuple):
 class _StreamLog:
     """The work of one stream. It runs in order, so each piece is placed by its distance from the one before."""
 
-    def __init__(self, device: "Device", track: Track, began: float) -> None:
+    def __init__(self, device: Driver, track: Track, began: float) -> None:
         self.device, self.track = device, track
         self.timings: list[Timing] = []
         self._queue = device.local.queue  # kept, so that no later stream gets its id
@@ -69,7 +66,7 @@ class Profile(Sealed):
     def __init__(self, *, expand_graphs: bool = True) -> None:
         self.expand_graphs = expand_graphs
         self._began: float | None = None
-        self._logs: dict[tuple[Device, int], _StreamLog] = {}
+        self._logs: dict[tuple[Driver, int], _StreamLog] = {}
         self._records: tuple[Record, ...] | None = None
 
     def __enter__(self) -> Self:
@@ -115,7 +112,7 @@ class Profile(Sealed):
         return "<Profile, unfinished>" if self._records is None else f"<Profile of {len(self._records)} records>"
 
     @staticmethod
-    def time(device: "Device", work: Work, profiles: Sequence["Profile"]) -> None:
+    def time(device: Driver, work: Work, profiles: Sequence["Profile"]) -> None:
         """Run `work` between two marks, which all the open profiles share."""
         key = device, id(device.local.queue)
         with _turn(device):
@@ -127,7 +124,7 @@ class Profile(Sealed):
             for log in logs:
                 log.add(pending)
 
-    def _new_log(self, key: tuple["Device", int]) -> _StreamLog:
+    def _new_log(self, key: tuple[Driver, int]) -> _StreamLog:
         device, stream = key[0], 0
         if device.local.queue is not None:
             stream = 1 + sum(log.device is device and log.track.stream > 0 for log in self._logs.copy().values())
@@ -142,14 +139,15 @@ def profile(*, expand_graphs: bool = True) -> Profile:
     return Profile(expand_graphs=expand_graphs)
 
 
-def _between_marks(device: "Device", work: Work) -> tuple[Mark, Mark]:
+def _between_marks(device: Driver, work: Work) -> tuple[Mark, Mark]:
     step, mark = work.step, device.raw_mark
+    device.raw_delay()
     start = mark(True)
     step()
     return start, mark(True)
 
 
-def _turn(device: "Device") -> ForkSafeLock:
+def _turn(device: Driver) -> ForkSafeLock:
     """Threads take turns on a device, or one's work would land between another's marks."""
     return _turns.get(device) or _turns.setdefault(device, ForkSafeLock())
 
@@ -159,6 +157,6 @@ def _stop_in_child() -> None:
         tracing.unwatch(tracing.profiles.pop())
 
 
-_turns: weakref.WeakKeyDictionary["Device", ForkSafeLock] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakKeyDictionary[Driver, ForkSafeLock] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_in_child)

@@ -4,33 +4,35 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpucore.core import tracing
-from gpucore.core.driver import Handle, Queue
+from gpucore.core.driver import Driver, Queue
 from gpucore.core.dtypes import Array
+from gpucore.core.lease import Lease
 from gpucore.core.locking import cached_property
-from gpucore.core.pool import Lease
-from gpucore.core.streams import on_queue
-from gpucore.core.tracing import TO_DEVICE, TO_HOST
-
-if TYPE_CHECKING:
-    from gpucore.core.buffer import Buffer
-    from gpucore.core.device import Device
+from gpucore.core.queues import on_queue
+from gpucore.core.work import TO_DEVICE, TO_HOST
 
 PIECE = 8 << 20  # with smaller ones, the threads mostly wait for the GIL
 STAGED = 2 * PIECE  # smaller copies go straight to the driver
 MAX_LANES = 16
 
 Fill: TypeAlias = Callable[[Array, int], object]  # puts the source's bytes from a position on into a uint8 array
-Upload: TypeAlias = tuple["Buffer", int, int, Fill]  # target, offset, bytes, source
 Job: TypeAlias = Callable[[Array], None]  # moves one piece through the host memory it is given
 
 
+class Transfer(NamedTuple):
+    target: Lease
+    offset: int
+    nbytes: int
+    fill: Fill
+
+
 class Stager:
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: Driver) -> None:
         self.device = device
         self.lock = threading.Lock()
         self._lanes: dict[int, tuple[Queue, Array]] = {}
@@ -40,23 +42,14 @@ class Stager:
         """Whether pinned memory copies faster than any other."""
         return self.device.call(self.device.raw_pinned, 1) is not None
 
-    def upload(self, uploads: Sequence[Upload]) -> None:
-        device = self.device
+    def upload(self, transfers: Sequence[Transfer]) -> None:
+        def move(transfer: Transfer, start: int, stage: Array) -> None:
+            piece = stage[: transfer.nbytes - start]
+            transfer.fill(piece, start)
+            self.device.call(self.device.raw_write, transfer.target.block.handle, transfer.offset + start, piece)
 
-        def move(handle: Handle, offset: int, fill: Fill, start: int, nbytes: int, stage: Array) -> None:
-            fill(stage[:nbytes], start)
-            device.call(device.raw_write, handle, offset + start, stage[:nbytes])
-
-        leases = [buffer._span(offset, nbytes, "write") for buffer, offset, nbytes, _ in uploads]
-        self._run(
-            TO_DEVICE,
-            sum(nbytes for _, _, nbytes, _ in uploads),
-            [
-                partial(move, lease.block.handle, offset, fill, start, min(PIECE, nbytes - start))
-                for lease, (_, offset, nbytes, fill) in zip(leases, uploads, strict=True)
-                for start in range(0, nbytes, PIECE)
-            ],
-        )
+        jobs: list[Job] = [partial(move, each, start) for each in transfers for start in range(0, each.nbytes, PIECE)]
+        self._run(TO_DEVICE, sum(each.nbytes for each in transfers), jobs)
 
     def download(self, lease: Lease, offset: int, out: Array) -> None:
         def move(start: int, stage: Array) -> None:

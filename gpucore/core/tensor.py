@@ -13,7 +13,8 @@ from gpucore.core.conversion import host_array
 from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
 from gpucore.core.errors import CopyFailed, DtypeMismatch, FeatureNotSupported, InvalidArgument, ShapeMismatch
 from gpucore.core.features import Feature
-from gpucore.core.fixed import Fixed
+from gpucore.core.queues import before_reading, wait_for_stream
+from gpucore.core.sealed import Fixed
 
 if TYPE_CHECKING:
     from gpucore.core.device import Device
@@ -198,8 +199,8 @@ class Tensor(_TensorFields, Fixed):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if Feature.HOST_VIEW in self.device.features and not self.dtype.name.startswith(("bfloat16", "float8")):
-            self.device.before_reading()
-            self.device.call(self.device.raw_synchronize)
+            before_reading(self.device)
+            wait_for_stream(self.device)
             return np.array(self.view(), dtype, copy=copy)
         if copy is False:
             raise CopyFailed(f"NumPy cannot see {self} without a copy")
@@ -218,7 +219,7 @@ class Tensor(_TensorFields, Fixed):
         return dlpack.export(self.copy() if copy else self, stream, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        self.device.need(Feature.DLPACK)
+        dlpack.require_support(self.device)
         return self.device.dlpack_device
 
     @property

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from gpucore.core.files import replacing
-from gpucore.core.tracing import Kind, Scope
 from gpucore.core.units import format_time
+from gpucore.core.work import Kind, Scope
 
 
 class Track(NamedTuple):

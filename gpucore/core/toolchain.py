@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
 from gpucore.core.dtypes import DType
-
-if TYPE_CHECKING:
-    from gpucore.core.pool import Lease
+from gpucore.core.lease import Lease
 
 Geometry: TypeAlias = tuple[int, int, int, int, int, int, int]  # grid xyz, block xyz, dynamic shared bytes
 
@@ -68,9 +66,9 @@ class Launcher(ABC):
     max_shared: int = 0  # dynamic bytes
 
     @abstractmethod
-    def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> None:
+    def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
         """Queue one run. A packed pointer is `raw_address` plus an offset; `leases` has each pointer's memory."""
 
-    def step(self, geometry: Geometry, arguments: bytes, leases: Sequence["Lease | None"]) -> Callable[[], object]:
+    def step(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> Callable[[], object]:
         """The same launch for later, as a graph records it."""
         return partial(self.launch, geometry, arguments, leases)

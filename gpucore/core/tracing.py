@@ -6,42 +6,23 @@ Hot paths test `watchers` and nothing else. While it is empty, work goes straigh
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
-from gpucore.core.driver import Step
+from gpucore.core.driver import Driver
+from gpucore.core.lease import Lease
+from gpucore.core.work import Kind, Recording, Scope, Step, Work
 
-if TYPE_CHECKING:
-    from gpucore.core.device import Device
-    from gpucore.core.graph import Recording
-    from gpucore.core.pool import Lease
-    from gpucore.core.profiling import Profile
 
-Kind: TypeAlias = Literal["op", "kernel", "copy", "graph"]
-TO_DEVICE, TO_HOST, ON_DEVICE, FILL = "host to device", "device to host", "device to device", "fill"
+class Profiler(Protocol):
+    expand_graphs: bool
+
+    def time(self, device: Driver, work: Work, profiles: Sequence[Any]) -> None: ...
+
 
 # Every open recording and profile, of any thread. Held weakly, so that one which an interrupt leaves here can still go.
-watchers: set[weakref.ref["Recording | Profile"]] = set()
-profiles: list["Profile"] = []
-
-
-class Scope:
-    """One call of an op, or one replay of a graph. All the work that it queues refers to the same object."""
-
-    __slots__ = ("kind", "name")
-
-    def __init__(self, kind: Kind, name: str) -> None:
-        self.kind, self.name = kind, name
-
-
-class Work(NamedTuple):
-    """A step, and what a profile calls it."""
-
-    step: Step
-    kind: Kind
-    name: str
-    nbytes: int = 0  # that a copy moves
-    scopes: tuple[Scope, ...] = ()  # outermost first
+watchers: set[weakref.ref[Recording | Profiler]] = set()
+profiles: list[Profiler] = []
 
 
 class _ThreadState(threading.local):
@@ -52,11 +33,11 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 
 
-def watch(watcher: "Recording | Profile") -> None:
+def watch(watcher: Recording | Profiler) -> None:
     watchers.add(weakref.ref(watcher, watchers.discard))
 
 
-def unwatch(watcher: "Recording | Profile") -> None:
+def unwatch(watcher: Recording | Profiler) -> None:
     watchers.discard(weakref.ref(watcher))
 
 
@@ -70,9 +51,7 @@ def within_op(name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         thread.scopes = outer
 
 
-def queue(
-    device: "Device", step: Step, leases: Iterable["Lease | None"], kind: Kind, name: str, nbytes: int = 0
-) -> None:
+def queue(device: Driver, step: Step, leases: Iterable[Lease | None], kind: Kind, name: str, nbytes: int = 0) -> None:
     """Record `step` if this thread is recording, or else run it."""
     work = Work(step, kind, name, nbytes, thread.scopes)
     if recording := device.local.recording:
@@ -82,7 +61,7 @@ def queue(
         run(device, work)
 
 
-def run(device: "Device", work: Work) -> None:
+def run(device: Driver, work: Work) -> None:
     """Run `work`, and time it for each open profile."""
     if not thread.untimed and (listening := tuple(profiles)):
         listening[0].time(device, work, listening)
@@ -101,7 +80,7 @@ def untimed() -> Iterator[None]:
         thread.untimed = before
 
 
-def copy_now(device: "Device", name: str, nbytes: int, raw: Callable[..., object], *args: Any) -> None:
+def copy_now(device: Driver, name: str, nbytes: int, raw: Callable[..., object], *args: Any) -> None:
     """Call a copy that waits, and so is never recorded."""
     if profiles:
         run(device, Work(lambda: raw(*args), "copy", name, nbytes, thread.scopes))

@@ -14,6 +14,7 @@ from gpucore.core.dtypes import Array, DType, TypeLike, dtype_of
 from gpucore.core.errors import DtypeMismatch, InferenceFailed, InvalidArgument, NotInitialized, suggest
 from gpucore.core.features import Feature
 from gpucore.core.locking import ForkSafeLock
+from gpucore.core.queues import drain, refuse_recording
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.description import Description, Normalize, describe
@@ -115,7 +116,7 @@ class Embedder(Sealed):
         count = len(texts)
         result = Embeddings(np.empty((count, self.dimensions), np.float32), np.empty(count, int), np.empty(count, bool))
         tokenizer, runner = self._tokenizer, self._open()  # in this order, a runner has room for the limit
-        self.device.refuse_recording("embed texts")
+        refuse_recording(self.device, "embed texts")
         if self._this_thread.under_way:
             raise InvalidArgument(f"{self.name} cannot embed from within its own progress callback")
         skip = 0 if self._description.pools_prompt else tokenizer.prompt_length(prompt)
@@ -130,7 +131,7 @@ class Embedder(Sealed):
                 if progress:
                     progress(len(vectors))
         except BaseException:
-            self.device.drain()  # batches on their way still use memory that closing would free
+            drain(self.device)  # batches on their way still use memory that closing would free
             raise
         finally:
             self._this_thread.under_way = False

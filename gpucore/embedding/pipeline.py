@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import DType
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
@@ -68,7 +68,7 @@ def load_pipeline(description: Description, device: Device, dtype: DType) -> Pip
         else:
             steps.append(Loader(_normalize(width), tensors))
 
-    device.require_memory(encoder.least_bytes, description.origin)
+    pool_of(device).require(encoder.least_bytes, description.origin)
     model = encoder.load(device)
     pooler = Pooler(description.pooling, tuple(step.load(device) for step in steps))
     return Pipeline(description, device, dtype, model, pooler, stored)

@@ -13,6 +13,7 @@ import numpy as np
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import BudgetExceeded, Error, OutOfMemory
 from gpucore.core.graph import Graph
+from gpucore.core.queues import drain
 from gpucore.core.streams import Event
 from gpucore.core.tensor import Tensor
 from gpucore.embedding.pace import Pace
@@ -145,7 +146,7 @@ class Runner:
                 # What is queued holds up the next caller, so it too is kept to one piece.
                 self._wait_until(self.pace.batches_a_piece(len(current.tokens.ids), _IN_FLIGHT) - 1)
         except BaseException:
-            self.device.drain()  # or work on its way would share memory with the next turn's
+            drain(self.device)  # or work on its way would share memory with the next turn's
             with contextlib.suppress(Error):
                 self._wait_until(0)
             raise

@@ -62,7 +62,7 @@ class GGUFTensor:
         return stored.view(self.dtype.storage).reshape(self.dtype.storage_shape(self.shape))
 
     def read(self, out: Array, position: int = 0) -> None:
-        """Fill the uint8 array `out` with the bytes of `data()` from `position` on, as `Device.upload` asks."""
+        """Fill the uint8 array `out` with the bytes of `data()` from `position` on, as `fill_buffers` asks."""
         if not self.rare_type:
             return self._mapped.read_into(self.offset + position, out)
         rows = np.frombuffer(self._mapped, np.uint8, self.nbytes, self.offset).reshape(math.prod(self.shape[:-1]), -1)

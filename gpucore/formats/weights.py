@@ -6,7 +6,8 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 
-from gpucore.core.device import Device
+from gpucore.core.buffer import fill_buffers
+from gpucore.core.device import Device, pool_of
 from gpucore.core.errors import Error, FileFormat
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
@@ -55,7 +56,7 @@ def load_weights(
     if missing := [name for name in wanted if name not in entries]:
         raise FileFormat(f"{path} has no tensor {', '.join(missing)}")
     device, nbytes = resolve(device), sum(entries[name].nbytes for name in wanted)
-    device.require_memory(nbytes, str(path))
+    pool_of(device).require(nbytes, str(path))
     with leaving_nothing(device):
         tensors = _upload([entries[name] for name in wanted], device)
     return Weights(tensors, time.perf_counter() - started)
@@ -92,7 +93,7 @@ def _upload(entries: list[Entry], device: Device) -> dict[str, Tensor]:
     weights = {}
     for entry in entries:
         weights[entry.name] = device.empty(entry.shape, entry.dtype, entry.name)
-    device.upload([(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])
+    fill_buffers(device, [(weights[entry.name].buffer, 0, entry.nbytes, entry.read) for entry in entries])
     return weights
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 import attrs
 
 from gpucore.core.errors import NotInitialized
-from gpucore.core.streams import on_queue
+from gpucore.core.queues import drain, on_queue, refuse_recording
 from gpucore.llm.request import Sequence
 from gpucore.llm.scheduler import Scheduler
 from gpucore.ops import PAGE
@@ -87,7 +87,7 @@ class Engine:
             self._take_turn(self._drop_scheduler)
 
     def _drop_scheduler(self) -> None:
-        self._device.drain()
+        drain(self._device)
         self._scheduler = None
 
     def _take_turn(self, work: Callable[[], None]) -> None:
@@ -114,7 +114,7 @@ class Engine:
                 bell.release()
 
     def _work_until(self, ready: Callable[[], bool], sequence: Sequence, tokens: float) -> None:
-        self._device.refuse_recording("generate")
+        refuse_recording(self._device, "generate")
 
         def work() -> None:
             if not ready():  # the turn before may have done it

@@ -11,6 +11,7 @@ import numpy as np
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
+from gpucore.core.queues import refuse_recording
 from gpucore.core.sealed import Sealed
 from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
@@ -75,7 +76,7 @@ class LLM(Sealed):
         with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
             tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
             device = resolve(device)
-            device.refuse_recording("load a model")
+            refuse_recording(device, "load a model")
             with leaving_nothing(device):
                 return cls(str(model), _start(loader, device, limits, progress), tokenizer, started)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.request import whole_number
@@ -91,7 +91,7 @@ class _Room:
         """What buffers of these sizes would leave."""
         sizes = list(buffers)
         return _Room(
-            self.device, self.in_budget - sum(sizes), self.on_device - sum(map(self.device.pool.footprint, sizes))
+            self.device, self.in_budget - sum(sizes), self.on_device - sum(map(pool_of(self.device).footprint, sizes))
         )
 
     def pages(self, states: list[KVPages], window_pages: int) -> int:

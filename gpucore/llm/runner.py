@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucore.core import dtypes
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
 from gpucore.llm.history import History, PassShape
@@ -57,7 +57,7 @@ class Runner:
         staged = device.empty(size, np.int32, "sampled tokens")
         self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
-        self._promise = device.pool.promise(plan.scratch)
+        self._promise = pool_of(device).promise(plan.scratch)
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpucore import ops
 from gpucore.core import dtypes, quants
+from gpucore.core.buffer import fill_buffers
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
@@ -97,7 +98,7 @@ class Loader(Generic[Record]):
     def _prepared(self, group: list[_Upload], device: Device) -> list[tuple[Matrix, Any]]:
         tensors = [device.empty(upload.shape, upload.dtype, upload.parts[0].name) for upload in group]
         pairs = list(zip(group, tensors, strict=True))
-        device.upload([copy for upload, tensor in pairs for copy in _copies(upload.parts, tensor)])
+        fill_buffers(device, [copy for upload, tensor in pairs for copy in _copies(upload.parts, tensor)])
         return [
             (upload.matrix, tensor if upload.matrix.plain else ops.prepare(tensor, self._activations))
             for upload, tensor in pairs
@@ -126,7 +127,7 @@ def _groups(uploads: Sequence[_Upload]) -> Iterator[list[_Upload]]:
 
 
 def _copies(parts: list[FileTensor], tensor: Tensor) -> Iterator[Any]:
-    """For `Device.upload`: each part's place in the tensor, and what reads it."""
+    """For `fill_buffers`: each part's place in the tensor, and what reads it."""
     offset = 0
     for part in parts:
         nbytes = tensor.dtype.nbytes(part.shape)

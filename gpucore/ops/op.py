@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 
 from gpucore.core import tracing
-from gpucore.core.device import Device, forget_dispatch, plans
+from gpucore.core.device import Device
 from gpucore.core.dtypes import DType
 from gpucore.core.errors import Error, FeatureNotSupported, InvalidArgument, InvalidBuffer, suggest
 from gpucore.core.features import Feature
@@ -19,7 +19,7 @@ from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor, new_tensor
 from gpucore.ops.implementation import Call, Choice, Implementation, Run, from_definition
 from gpucore.ops.operands import Spec, expect, leaves, signature
-from gpucore.ops.table import table
+from gpucore.ops.table import plans, table
 
 if TYPE_CHECKING:
     from gpucore.ops.checking import Example, Report
@@ -109,7 +109,7 @@ class Op(Sealed):
             )
             ranked = sorted([implementation, *self._implementations], key=lambda each: -each.priority)
             self._implementations = tuple(ranked)
-            forget_dispatch()
+            plans.clear()
             return run
 
         return register

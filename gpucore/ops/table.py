@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpucore import registry
-from gpucore.core.device import forget_dispatch
 from gpucore.core.errors import InvalidArgument, PluginError, suggest
 from gpucore.core.locking import postponing_forks
 from gpucore.core.sealed import Sealed
+from gpucore.registry.picking import on_change
 
 if TYPE_CHECKING:
     from gpucore.ops.op import Op
+
+plans: dict[Any, Any] = {}  # the implementation chosen for each kind of call to an op
+on_change.append(plans.clear)
 
 
 class OpTable(Mapping[str, "Op"], Sealed):
@@ -23,7 +26,7 @@ class OpTable(Mapping[str, "Op"], Sealed):
         """Import `module`, which registers implementations, when one of `ops` is first used on `backend`."""
         for name in ops:
             self._modules.setdefault((name, backend), []).append(module)
-        forget_dispatch()
+        plans.clear()
 
     def gather(self, name: str, backend: str) -> None:
         """See that every implementation of an op for a backend is registered."""

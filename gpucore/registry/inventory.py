@@ -17,57 +17,57 @@ from gpucore.registry.verdict import Verdict
 
 
 @attrs.define
-class _Stock:
+class _Probed:
     environment: list[str | None]  # the values of the backend's variables when it was probed
     verdicts: list[Verdict]
     opened: dict[int, Device] = attrs.Factory(dict)
 
 
 _lock = awaited_by_forks()  # probing and opening import drivers, and start them
-_stocks: dict[str, _Stock] = {}
+_probed: dict[str, _Probed] = {}
 
 
-def survey(backend: Backend, favourite: Backend | None = None) -> list[Verdict]:
-    """A verdict on each device of `backend`. Any wait for a child is spent preloading `favourite`."""
+def verdicts(backend: Backend, to_preload: Backend | None = None) -> list[Verdict]:
+    """A verdict on each device of `backend`. Any wait for a child is spent preloading `to_preload`."""
     environment = [os.environ.get(name) for name in backend.environment]
     with _lock:
-        stock = _stocks.get(backend.name)
+        probed = _probed.get(backend.name)
         # A driver reads its variables once, so they stop mattering when a device is open.
-        if stock is None or (stock.environment != environment and not stock.opened):
-            stock = _stocks[backend.name] = _Stock(environment, _probe(backend, favourite))
-        return list(stock.verdicts)
+        if probed is None or (probed.environment != environment and not probed.opened):
+            probed = _probed[backend.name] = _Probed(environment, _probe(backend, to_preload))
+        return list(probed.verdicts)
 
 
 def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
     """The one Device for `info`. If it does not open, None, and its verdict says why from then on."""
     with _lock:
-        stock = _stocks[backend.name]
-        if info.index not in stock.opened:
-            for sibling in stock.opened.values():
+        probed = _probed[backend.name]
+        if info.index not in probed.opened:
+            for sibling in probed.opened.values():
                 if isinstance(sibling.problem, NotInitialized):  # the driver was started before a fork
                     sibling.check()
             try:
                 device = backend.open(info)
                 if not isinstance(device, Device):
                     raise PluginError(f"open returned {device!r}, not a Device")
-                stock.opened[info.index] = put_in_use(device)
+                probed.opened[info.index] = put_in_use(device)
             except FAILURES as error:
                 reason, fix = (error.reason, error.fix) if isinstance(error, Unavailable) else (describe(error), "")
                 failed = Verdict(backend.name, info, f"failed to open: {reason}", fix, faulty=info.kind != "cpu")
-                stock.verdicts = [failed if verdict.info == info else verdict for verdict in stock.verdicts]
-        return stock.opened.get(info.index)
+                probed.verdicts = [failed if verdict.info == info else verdict for verdict in probed.verdicts]
+        return probed.opened.get(info.index)
 
 
 def forget(name: str) -> None:
     with _lock:
-        _stocks.pop(name, None)
+        _probed.pop(name, None)
 
 
-def _probe(backend: Backend, favourite: Backend | None) -> list[Verdict]:
+def _probe(backend: Backend, to_preload: Backend | None) -> list[Verdict]:
     from gpucore.registry import isolation
 
     def probe() -> list[Verdict]:
-        isolation.favourite.set(favourite)
+        isolation.to_preload.set(to_preload)
         backend.precheck()
         return isolation.ask_driver(backend.name, listing) if backend.isolated else listing()
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpucore.core.errors import InvalidArgument, PluginError
 from gpucore.registry.contract import Backend, Unavailable
-from gpucore.registry.homeless import remove_spare
+from gpucore.registry.driver_cache import remove_temporary_cache
 from gpucore.registry.plugins import FAILURES
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _LONGEST_WAIT = 86_400  # seconds; the system's timeouts overflow at 24 days
 
-favourite: ContextVar[Backend | None] = ContextVar("favourite", default=None)  # preloaded during any wait for a child
+to_preload: ContextVar[Backend | None] = ContextVar("to_preload", default=None)  # preloaded during any wait for a child
 
 
 class ChildDied(Exception):
@@ -58,14 +58,14 @@ def call_in_child(job: Callable[[], Any] | Path, timeout: float) -> Any:
 
     if getattr(sys, "frozen", False):  # its executable is no interpreter
         return runpy.run_path(str(job))["report"]() if isinstance(job, Path) else job()
-    request = pickle.dumps(str(job) if isinstance(job, Path) else functools.partial(_tidily, job))
+    request = pickle.dumps(str(job) if isinstance(job, Path) else functools.partial(_then_clean_up, job))
     command = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), request.hex(), *map(str, sys.path)]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # starting BLAS threads is much of NumPy's import
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
     )
     try:
-        if backend := favourite.get():
+        if backend := to_preload.get():
             with contextlib.suppress(*FAILURES):  # `open` meets the same failure, and reports it
                 backend.preload()
         answer, log = child.communicate(timeout=timeout)
@@ -84,11 +84,11 @@ def call_in_child(job: Callable[[], Any] | Path, timeout: float) -> Any:
     return result
 
 
-def _tidily(function: Callable[[], T]) -> T:
+def _then_clean_up(function: Callable[[], T]) -> T:
     try:
         return function()
     finally:
-        remove_spare()
+        remove_temporary_cache()
 
 
 def _reap(child: "Popen[bytes]") -> None:

@@ -2,13 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import TypeAlias, get_args
 
 import attrs
 
-from gpucore.core.device import Device, active, forget_dispatch
+from gpucore.core.device import Device, active
 from gpucore.core.errors import DeviceNotFound, Error, MockDevice, PluginError, suggest
 from gpucore.core.info import DeviceInfo, Kind
 from gpucore.registry import environment, inventory, plugins
@@ -22,6 +22,7 @@ Rank: TypeAlias = tuple[int, ...]  # the lowest is the best
 _KINDS = {kind: place for place, kind in enumerate(get_args(Kind))}
 _defaults: dict[str | None, Device] = {}  # what `pick()` gave, by the value of GPUCORE_BACKEND
 _warned: set[str] = set()
+on_change: list[Callable[[], None]] = []  # called when plugins or devices come or go
 
 
 def pick(
@@ -40,7 +41,7 @@ def pick(
     environment.check_names(_backends().values())
     request = _request(backend, require, min_level, min_memory)
     while True:
-        verdicts = _judge(request, exhaustive=False, preload=True)
+        verdicts = _rank_all(request, exhaustive=False, preload=True)
         if (info := verdicts.picked) is None:
             raise _refusal(request, verdicts)
         if strict and info.mock:
@@ -76,7 +77,7 @@ def explain(
 ) -> Explanation:
     """A verdict on every candidate for the same call of `pick`. Opens nothing."""
     environment.check_names(_backends().values())
-    return _judge(_request(backend, require, min_level, min_memory), exhaustive=True)
+    return _rank_all(_request(backend, require, min_level, min_memory), exhaustive=True)
 
 
 def devices(backend: str | None = None) -> list[DeviceInfo]:
@@ -93,7 +94,7 @@ def is_available(
 ) -> bool:
     """Whether the same call of `pick` finds a device. Opens nothing and never raises."""
     try:
-        return _judge(_request(backend, require, min_level, min_memory), exhaustive=False).picked is not None
+        return _rank_all(_request(backend, require, min_level, min_memory), exhaustive=False).picked is not None
     except Error:
         return False
 
@@ -129,7 +130,8 @@ def refresh(name: str) -> None:
 
 def _changed() -> None:
     _defaults.clear()
-    forget_dispatch()
+    for forget in on_change:
+        forget()
 
 
 def _backends() -> dict[str, Backend]:
@@ -149,7 +151,7 @@ def _request(choice: str | None, require: Features, min_level: MinLevel, min_mem
     return Request.parse(known, choice, require, min_level, min_memory)
 
 
-def _judge(request: Request, *, exhaustive: bool, preload: bool = False) -> Explanation:
+def _rank_all(request: Request, *, exhaustive: bool, preload: bool = False) -> Explanation:
     """Verdicts, best first. Unless `exhaustive`, a backend that could not win is not probed and gets none."""
     backends = _backends()
     usable: list[tuple[Rank, Verdict]] = []
@@ -160,8 +162,8 @@ def _judge(request: Request, *, exhaustive: bool, preload: bool = False) -> Expl
             continue
         if not exhaustive and usable and usable[0][0] < _best_rank(request, candidate):
             continue
-        favourite = backends[usable[0][1].backend] if usable else candidate
-        for verdict in _apply(request, inventory.survey(candidate, favourite if preload else None)):
+        likeliest = backends[usable[0][1].backend] if usable else candidate
+        for verdict in _apply(request, inventory.verdicts(candidate, likeliest if preload else None)):
             if verdict.usable and verdict.info:
                 usable.append((_rank(request, candidate, verdict.info), verdict))
             else:

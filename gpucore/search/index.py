@@ -8,10 +8,11 @@ import attrs
 import numpy as np
 
 from gpucore import ops
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.locking import ForkSafeLock
+from gpucore.core.queues import refuse_recording, wait_for_stream
 from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
 from gpucore.ops.scoring import expect_count, expect_metric
@@ -110,7 +111,7 @@ class Index(Sealed):
         """
         snapshot = chosen = self._snapshot
         k = expect_count("k", k, 1)
-        self.device.refuse_recording("search an index")
+        refuse_recording(self.device, "search an index")
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
             where = as_filter(where, snapshot.next_id)
@@ -179,9 +180,9 @@ class Index(Sealed):
 
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:
         device, kept, step = self.device, list(self._snapshot.segments), segments.max_rows(self.device, self.width)
-        device.refuse_recording("change an index")
+        refuse_recording(device, "change an index")
         needed = segments.bytes_for(*matrix.shape) + (8 * len(ids) if segments.has_gaps(ids) else 0)
-        device.require_memory(needed, f"an index of {len(matrix):,} × {self.width} vectors")
+        pool_of(device).require(needed, f"an index of {len(matrix):,} × {self.width} vectors")
         for start in range(0, len(matrix), step):
             rows = matrix[start : start + step]
             older = [kept.pop() for _ in range(segments.count_to_merge(kept, len(rows)))][::-1]
@@ -203,7 +204,7 @@ class Index(Sealed):
         return attrs.evolve(snapshot, segments=tuple(segment for segment in kept if segment.count))
 
     def _publish(self, snapshot: Snapshot) -> None:
-        self.device.call(self.device.raw_synchronize)  # other threads search on other streams
+        wait_for_stream(self.device)  # other threads search on other streams
         self._snapshot = snapshot
 
     def __repr__(self) -> str:

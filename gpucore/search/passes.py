@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from gpucore import ops
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.ops.merge_topk import Ranked
@@ -49,7 +49,7 @@ class Plan:
     def of(cls, segments: Sequence[Segment], metric: str, queries: int, k: int, screened: bool = True) -> Self:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
-        room = min(_SCRATCH, device.pool.headroom // 2)
+        room = min(_SCRATCH, pool_of(device).headroom // 2)
         on_cpu = device.info.kind == "cpu"
         small = _SMALL * device.info.units * (8 if on_cpu else 1)
         large = sum(sizes) * width * max(1, queries // 8) > small

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpucore.core.dtypes import Array
 from gpucore.core.locking import cached_property
+from gpucore.core.queues import wait_for_stream
 from gpucore.core.tensor import Tensor
 from gpucore.search.inputs import Matrix, fill, refuse_faults
 from gpucore.search.passes import Pass, Plan
@@ -95,7 +96,7 @@ class Replay:
             with np.errstate(over="ignore"):
                 self.queries[:] = queries
         self.graph.replay()
-        self.device.call(self.device.raw_synchronize)
+        wait_for_stream(self.device)
         scores, ids = self.scores.copy(), self.ids.copy()
         if np.count_nonzero(self.flags):
             if not self.flags[0].any() and self.flags.any(0).all():

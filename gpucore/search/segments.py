@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from gpucore import ops
-from gpucore.core.device import Device
+from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.ops.scan_sketch import MAX_ROWS
@@ -111,7 +111,7 @@ def filtered(segments: Sequence[Segment], where: Array, issued: int) -> list[Seg
     rows = sum(len(segment.ids) for segment in segments)
     count = np.count_nonzero(where) if masked else len(where)
     few = count <= _FEW * rows and rows * width > _QUICK_SCAN * device.info.units
-    if few and 4 * count * width <= min(_MAX_GATHERED, device.pool.headroom // 4):
+    if few and 4 * count * width <= min(_MAX_GATHERED, pool_of(device).headroom // 4):
         return _gathered(segments, np.flatnonzero(where) if masked else np.unique(where))
     by_id = as_mask(where, issued)
     return [segment.filtered(by_id) for segment in segments]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import pytest
 
 import gpucore
+from gpucore.core.queues import drain
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
@@ -40,7 +41,7 @@ class Suite:
         device = gpucore.pick(request.param)
         yield device
         device.set_budget(None)
-        device.drain()
+        drain(device)
         faulthandler.cancel_dump_traceback_later()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

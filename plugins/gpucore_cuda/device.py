@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gpucore import Error
-from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, cached_property, on_queue
+from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, cached_property, drain, on_queue
 from gpucore_cuda import pinned
 from gpucore_cuda.launcher import CudaLauncher, Module
 from gpucore_cuda.runtime import Event, Owner, Stream, checked, cu, cupy, translate
@@ -116,7 +116,7 @@ class CudaDevice(Device):
     def raw_load(self, binary: bytes, entry: Entry) -> CudaLauncher:
         if self._dropped and not self.local.recording:
             count = len(self._dropped)
-            self.drain()  # their last launches may still be queued
+            drain(self)  # their last launches may still be queued
             del self._dropped[:count]
         if (module := self._modules.get(binary)) is None:
             native = cupy.cuda.function.Module()

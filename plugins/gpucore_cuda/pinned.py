@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpucore import Error
-from gpucore.plugin import Array, Device
+from gpucore.plugin import Array, Device, drain
 from gpucore_cuda.runtime import cupy
 
 runtime = cupy.cuda.runtime
@@ -50,6 +50,6 @@ class _Base:
 
     @staticmethod
     def _release(device: Device, release: Callable[[int], None], address: int) -> None:
-        device.drain()
+        drain(device)
         with contextlib.suppress(Error):
             device.call(release, address)

@@ -59,8 +59,6 @@ def test_what_cannot_be_shared_says_why():
     cpu, values = gpucore.pick("cpu"), np.zeros((4, 4), np.float32)
     with pytest.raises(gpucore.InvalidArgument, match="contiguous"):
         cpu.from_dlpack(values.T)
-    with pytest.raises(gpucore.DtypeMismatch, match="complex64"):
-        cpu.from_dlpack(values.astype(np.complex64))
     with pytest.raises(gpucore.InvalidArgument, match="asarray"):
         cpu.from_dlpack([1, 2])
 

@@ -100,9 +100,9 @@ def test_an_interrupted_close_is_finished_by_the_next_wait(mock):
     mock.inject("synchronize", KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         stream.close()
-    assert mock.streams  # its work may not have ended
+    assert mock._side_queues  # its work may not have ended
     mock.synchronize()
-    assert not mock.streams
+    assert not mock._side_queues
 
 
 def test_misused_streams_say_so(mock):

@@ -10,6 +10,7 @@ import pytest
 import gpucore
 from gpucore import ops
 from gpucore.core import profiling, staging, tracing
+from gpucore.core.buffer import fill_buffers
 from gpucore.search import Index
 
 COUNT = gpucore.Kernel("KERNEL void count(GLOBAL int* x) { if (blockIdx.x + threadIdx.x == 0) x[0] += 1; }")
@@ -139,9 +140,9 @@ def test_threads_and_streams_each_get_a_lane_in_a_well_nested_trace(device, tmp_
 def test_a_staged_copy_counts_once_and_keeps_its_sources_error(device):
     buffer, small = device.allocate(staging.STAGED), device.zeros(1)
     with gpucore.profile() as profile:
-        device.upload([(buffer, 0, buffer.nbytes, lambda out, at: out.fill(small.numpy()[0]))])
+        fill_buffers(device, [(buffer, 0, buffer.nbytes, lambda out, at: out.fill(small.numpy()[0]))])
         with pytest.raises(ZeroDivisionError):
-            device.upload([(buffer, 0, 1, lambda out, at: 1 / 0)])
+            fill_buffers(device, [(buffer, 0, 1, lambda out, at: 1 / 0)])
     assert (profile.records[0].name, profile.records[0].nbytes) == ("host to device", buffer.nbytes)
     assert len(profile.records) == 2
 

@@ -234,7 +234,7 @@ def test_an_interrupt_at_any_point_leaves_exact_books_and_a_working_device():
             try:
                 a_bit_of_everything(device)
                 assert_nothing_is_left(device, every_release_ran=False)
-                assert not device.streams
+                assert not device._side_queues
             except AssertionError as error:
                 error.add_note(f"interrupted at point {point}, in {fired[0]}")
                 raise

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import gpucore
 from gpucore import dtypes
 from gpucore.core import staging
+from gpucore.core.buffer import fill_buffers
 from gpucore.core.units import format_size, parse_size
 
 PLAIN = [dtype for dtype in dtypes.ALL if dtype.storage.name == dtype.name]
@@ -65,7 +66,7 @@ def test_a_copy_within_one_buffer_is_a_move(source, target, count):
         (lambda d, t: d.allocate(-1), gpucore.InvalidArgument, "-1"),
         (lambda d, t: d.allocate(1.5), gpucore.InvalidArgument, "1.5"),
         (lambda d, t: d.empty((2, -3)), gpucore.InvalidArgument, "negative"),
-        (lambda d, t: d.empty(2, np.complex64), gpucore.DtypeMismatch, "complex64"),
+        (lambda d, t: d.empty(2, "datetime64[s]"), gpucore.DtypeMismatch, "datetime64"),
         (lambda d, t: d.empty(33, "q4_0"), gpucore.ShapeMismatch, "blocks of 32"),
         (lambda d, t: d.asarray([[1], [2, 3]]), gpucore.InvalidArgument, "list"),
         (lambda d, t: d.asarray(["a"]), gpucore.DtypeMismatch, "element type"),
@@ -113,8 +114,8 @@ def test_an_upload_stops_at_its_sources_error(device):
 
     buffer = device.allocate(3 * staging.PIECE)
     with pytest.raises(OSError, match="went away"):
-        device.upload([(buffer, 0, buffer.nbytes, fail)])
-    device.upload([(buffer, 1, buffer.nbytes - 1, lambda out, position: out.fill(position // staging.PIECE))])
+        fill_buffers(device, [(buffer, 0, buffer.nbytes, fail)])
+    fill_buffers(device, [(buffer, 1, buffer.nbytes - 1, lambda out, position: out.fill(position // staging.PIECE))])
     assert buffer.read(2, 2 * staging.PIECE) == b"\1\2"
 
 
@@ -193,7 +194,7 @@ def test_a_failed_upload_keeps_no_memory_for_the_collector(mock):
     gc.disable()
     try:
         with contextlib.suppress(ZeroDivisionError):
-            mock.upload([(mock.allocate(100), 0, 100, lambda out, at: 1 / 0)])
+            fill_buffers(mock, [(mock.allocate(100), 0, 100, lambda out, at: 1 / 0)])
         assert mock.memory().used == 0
     finally:
         gc.enable()
@@ -202,11 +203,12 @@ def test_a_failed_upload_keeps_no_memory_for_the_collector(mock):
 def test_a_thread_can_upload_after_the_main_thread_has_ended():
     script = """if True:
         import threading, gpucore
+        from gpucore.core.buffer import fill_buffers
 
         def work():
             threading.main_thread().join()
             buffer = gpucore.pick("cpu").allocate(2)
-            buffer.device.upload([(buffer, 0, 2, lambda out, at: out.fill(65))])
+            fill_buffers(buffer.device, [(buffer, 0, 2, lambda out, at: out.fill(65))])
             print(buffer.read().decode())
 
         threading.Thread(target=work).start()

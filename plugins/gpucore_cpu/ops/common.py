@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpucore import Buffer, Device, Tensor, dtypes
-from gpucore.plugin import Array
+from gpucore import Device, Tensor, dtypes
+from gpucore.plugin import Array, lasting_buffer
 from gpucore_cpu.native import thread_count
 
 _WORTH_SHARING = 4096  # elements of light work that take about as long as handing them to another thread
@@ -26,7 +26,7 @@ def workspace(device: Device, purpose: Hashable, count: int) -> Array:
     room = rooms.get(max(rooms.copy(), default=0))
     if room is None or len(room) < count:
         nbytes, name = 4 << count.bit_length(), "workspace"
-        buffer = Buffer(device, device.pool.lease(nbytes, name), nbytes, name)  # not a recording's, which it reuses
+        buffer = lasting_buffer(device, nbytes, name)
         room = rooms[nbytes] = Tensor(buffer, (nbytes // 4,), dtypes.float32).view()
     return room
 

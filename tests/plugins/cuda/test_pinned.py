@@ -11,6 +11,6 @@ def test_large_copies_work_whether_or_not_the_driver_registers_pages(cuda, monke
     if refused:
         monkeypatch.setattr(pinned, "_PORTABLE", 1 << 20)  # no such flag
         monkeypatch.setattr(pinned, "allocate", lambda device, nbytes: np.empty(nbytes, np.uint8))
-    monkeypatch.setitem(vars(cuda), "stager", Stager(cuda))
+    monkeypatch.setitem(vars(cuda), "_stager", Stager(cuda))
     values = np.random.default_rng(0).integers(0, 1 << 62, 5 << 20)
     assert np.array_equal(cuda.asarray(values).numpy(), values)

@@ -19,7 +19,7 @@ def writable_cache(variable: str, default: str) -> Iterator[None]:
     if _can_write(before or default):
         yield
         return
-    os.environ[variable] = _spare().name
+    os.environ[variable] = _temporary_cache().name
     try:
         yield
     finally:
@@ -27,14 +27,14 @@ def writable_cache(variable: str, default: str) -> Iterator[None]:
         os.environ.update({} if before is None else {variable: before})
 
 
-def remove_spare() -> None:
+def remove_temporary_cache() -> None:
     """For a process that will skip the interpreter's own clean-up."""
-    if _spare.cache_info().currsize:
-        _spare().cleanup()
+    if _temporary_cache.cache_info().currsize:
+        _temporary_cache().cleanup()
 
 
 @functools.cache
-def _spare() -> "tempfile.TemporaryDirectory[str]":
+def _temporary_cache() -> "tempfile.TemporaryDirectory[str]":
     """It lasts as long as the process, since a driver reads its variable once and keeps the place."""
     import tempfile
 
