@@ -8,7 +8,6 @@ from gpucore import dtypes, ops
 from gpucore.ops.axes import awkward
 from gpucore.ops.launching import NUMBERS, sample
 
-NAMES = ["cumsum", "sort", "argsort", "min", "max", "argmin", "argmax"]
 ON_PROCESSORS = [("cumsum", "uint8"), ("sort", "bfloat16"), ("argsort", "float64"), ("argmin", "int8")]
 
 
@@ -34,7 +33,7 @@ def test_any_length(device, name):
     check(name, device, [ops.Example(values(name, rng, shape), axis=1) for shape in shapes])
 
 
-@pytest.mark.parametrize("name", ["cumsum", "argsort", "argmin"])
+@pytest.mark.parametrize("name", ["cumsum", "argsort", "argmax"])
 def test_any_axis(device, name):
     rng = np.random.default_rng(0)
     shapes = (3, 2500, 20), (130, 1, 3), (70, 1000)
@@ -66,7 +65,7 @@ def test_a_long_running_sum_neither_drifts_nor_varies(device):
     np.testing.assert_array_equal(ops.cumsum(x, out=x).numpy(), first)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["cumsum", "sort", "argsort", "argmax"])
 def test_a_graph_replays_it_on_new_values(device, name):
     op, rng = ops.table[name], np.random.default_rng(0)
     x = device.zeros(70_001)

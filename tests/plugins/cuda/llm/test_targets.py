@@ -12,6 +12,7 @@ FOLDER = Path(gpucore_cuda.__file__).parent
 
 # The ring alone, which is the same code whatever weight types a model specialises its users for.
 RING = """
+// targets: sm_90+
 #include "ring.cuh"
 KERNEL void stream(const uint8_t* from, uint8_t* to, int count) {
     extern __shared__ uint8_t slots[];
