@@ -17,16 +17,14 @@ from gpucore.core.errors import InvalidArgument
 @click.argument("model")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @generation_options
-def command(
-    model: str, system: str | None, context: int | None, device: str | None, encoding: str | None, **options: Any
-) -> None:
-    """Talk with MODEL (a GGUF file, or "owner/repository:file"), one line a message.
+def command(model: str, system: str | None, encoding: str | None, **options: Any) -> None:
+    """Talk with MODEL (a GGUF file, a Hugging Face folder or a hub name), one line a message.
 
     Ctrl-C cuts a reply short, /clear starts a new conversation, and Ctrl-D leaves.
     """
     opening = [] if system is None else [{"role": "system", "content": system}]
     messages = opening
-    with load(model, device, context, options) as llm:
+    with load(model, options) as llm:
         for line in _typed_lines() if sys.stdin.isatty() else input_lines(encoding):
             if not (line := line.rstrip("\r\n")).strip():
                 continue

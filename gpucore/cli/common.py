@@ -16,6 +16,9 @@ dtype_option = click.option(
     type=click.Choice(["float16", "float32"], case_sensitive=False),
     help="Of an embedding model's activations. Default: float16 on tensor cores, else float32.",
 )
+revision_option = click.option(
+    "--revision", metavar="NAME", help="The branch, tag or commit of a model from the hub. Default: main."
+)
 encoding_option = click.option(
     "--encoding", metavar="NAME", help="Of input that has no byte-order mark, such as cp1252. Default: UTF-8."
 )

@@ -58,4 +58,4 @@ def refuse_other_suffix(output: Path, what: str, format: str) -> None:
 
 def lasting_name(model: str) -> str:
     """A model's name that holds in any working directory."""
-    return str(as_path(model).resolve()) if as_path(model).is_dir() else model
+    return str(as_path(model).resolve()) if as_path(model).exists() else model

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from gpucore.cli.common import device_option, dtype_option, encoding_option, json_option, print_json, progress
+from gpucore.cli import common
+from gpucore.cli.common import print_json, progress
 from gpucore.cli.data_files import reading_options, refuse_overwriting
 from gpucore.core.files import as_path, replacing
 from gpucore.embedding import Embedder
@@ -26,24 +27,26 @@ _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that a
     "-o", "--output", required=True, type=as_path, metavar="OUT", help="A .npy or .parquet file, for a row a text."
 )
 @reading_options()
-@encoding_option
+@common.encoding_option
 @click.option("--prompt", metavar="TEXT", help='Goes before each text, such as "passage: ".')
 @click.option("--prompt-name", metavar="NAME", help="One of the model's own prompts.")
-@device_option
-@dtype_option
-@json_option
+@common.revision_option
+@common.device_option
+@common.dtype_option
+@common.json_option
 def command(
     model: str,
     file: str,
     output: Path,
     prompt: str | None,
     prompt_name: str | None,
+    revision: str | None,
     device: str | None,
     dtype: str | None,
     as_json: bool,
     **reading: Any,
 ) -> None:
-    """Embed the texts in FILE with MODEL (a folder or a hub name).
+    """Embed the texts in FILE with MODEL (a folder, a GGUF file or a hub name).
 
     FILE is text with one on each line, JSON Lines, JSON, CSV, TSV or Parquet. It may be compressed, or "-" for
     standard input.
@@ -52,7 +55,7 @@ def command(
     writer, texts = writer_for(output), partial(read_texts, file, **reading)
     total = sum(1 for _ in texts()) if can_read_twice(file) else None  # finds a bad line before any long work does
     counts = Counter(texts=0, tokens=0, truncated=0, empty=0)
-    with replacing(output) as out, Embedder.load(model, device, dtype=dtype) as embedder:
+    with replacing(output) as out, Embedder.load(model, device, dtype=dtype, revision=revision) as embedder:
         started = time.perf_counter()
         with writer(out, embedder.dimensions) as append, progress(f"Embedding {Path(file).name}", total) as advance:
             for some in grouped(texts(), _AT_ONCE, _CHARACTERS):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from gpucore.cli.common import device_option, encoding_option, json_option, print_json, progress
+from gpucore.cli.common import device_option, encoding_option, json_option, print_json, progress, revision_option
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.formats.data.source import STANDARD_INPUT, buffered, checked_lines, decoded
 from gpucore.llm import LLM, Generation, Options
@@ -24,6 +24,7 @@ _OPTIONS = [
     click.option("--seed", type=int, help="Makes the draws repeatable."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable."),
     click.option("--context", type=int, help="The most tokens in all. Default: the model's own, up to 8192."),
+    revision_option,
     device_option,
     encoding_option,
 ]
@@ -47,19 +48,14 @@ def generation_options(command: F) -> F:
 @generation_options
 @json_option
 def command(
-    model: str,
-    prompt: str,
-    chat: bool,
-    parse_special: bool,
-    context: int | None,
-    device: str | None,
-    encoding: str | None,
-    as_json: bool,
-    **options: Any,
+    model: str, prompt: str, chat: bool, parse_special: bool, encoding: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Continue PROMPT, or standard input if it is "-", with MODEL (a GGUF file, or "owner/repository:file")."""
+    """Continue PROMPT, or standard input if it is "-", with MODEL.
+
+    MODEL is a GGUF file, a Hugging Face folder, or a hub name: "owner/repository" or "owner/repository:Q4_K_M".
+    """
     prompt = "".join(input_lines(encoding)) if prompt == STANDARD_INPUT else prompt
-    with load(model, device, context, options) as llm:
+    with load(model, options) as llm:
         if chat:
             reply = llm.chat([{"role": "user", "content": prompt}], **options)
         else:
@@ -79,7 +75,9 @@ def input_lines(encoding: str | None) -> Iterator[str]:
         raise InvalidArgument(error.message) from None
 
 
-def load(model: str, device: str | None, context: int | None, options: dict[str, Any]) -> LLM:
+def load(model: str, options: dict[str, Any]) -> LLM:
+    """This takes what is for loading out of `options`, which leaves those for generating."""
+    loading = {name: options.pop(name) for name in ("revision", "device", "context")}
     Options(**options)  # a bad one should not wait for the load
     with progress(f"Loading {model}", 1) as advance:
         shares = [0.0]
@@ -88,7 +86,7 @@ def load(model: str, device: str | None, context: int | None, options: dict[str,
             advance(done / total - shares[-1])
             shares.append(done / total)
 
-        llm = LLM.load(model, device, context=context, max_sequences=1, progress=show)
+        llm = LLM.load(model, max_sequences=1, progress=show, **loading)
     click.secho(f"Loaded on {llm.device.id} in {llm.load_seconds:.2g} s. {llm.plan}.", err=True, dim=True)
     return llm
 

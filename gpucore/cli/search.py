@@ -7,7 +7,8 @@ import attrs
 import click
 import numpy as np
 
-from gpucore.cli.common import device_option, encoding_option, json_option, print_json, print_table, progress
+from gpucore.cli import common
+from gpucore.cli.common import print_json, print_table, progress
 from gpucore.cli.data_files import lasting_name, reading_options, refuse_other_suffix, refuse_overwriting
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
@@ -47,12 +48,13 @@ class _Rows:
     "--save", type=as_path, metavar="INDEX", help="Also write the index, to search again without building it."
 )
 @click.option("--model", help=f"Embeds texts and --query. Default: a saved index's own, or for texts {_MODEL}.")
+@common.revision_option
 @reading_options()
 @reading_options("QUERIES", "query-")
-@encoding_option
+@common.encoding_option
 @click.option("--prompt", metavar="TEXT", help='Goes before each text of FILE, such as "passage: ".')
-@device_option
-@json_option
+@common.device_option
+@common.json_option
 def command(
     file: str,
     queries: str | None,
@@ -61,6 +63,7 @@ def command(
     metric: str | None,
     save: Path | None,
     model: str | None,
+    revision: str | None,
     prompt: str | None,
     device: str | None,
     as_json: bool,
@@ -103,7 +106,8 @@ def command(
         from gpucore.cli.search_models import check_model, embed_whole  # searching vectors needs no tokenizer
         from gpucore.embedding import Embedder
 
-        with Embedder.load(model, device) as embedder, progress("Embedding", len(rows.texts)) as advance:
+        embedder = Embedder.load(model, device, revision=revision)
+        with embedder, progress("Embedding", len(rows.texts)) as advance:
             if index is not None:
                 check_model(index, file, embedder)
             if asked.texts:

@@ -47,7 +47,8 @@ def check_model(index: Index, file: str, embedder: Embedder) -> None:
         fingerprint = _fingerprint_by_name(str(index.model), file, embedder)
     if fingerprint != embedder.fingerprint:
         if given == index.model:
-            raise InvalidArgument(f"the model {given} has changed since it made {file}; build the index again")
+            remedy = "build the index again, or for a hub model give the --revision that made it"
+            raise InvalidArgument(f"the model {given} has changed since it made {file}; {remedy}")
         raise InvalidArgument(
             f"{file} was made by the model {index.model}, so queries from {given} would find the wrong rows; "
             "leave --model out, or build the index again"

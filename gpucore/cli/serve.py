@@ -13,8 +13,10 @@ from gpucore.registry import pick
 
 
 @click.command("serve")
-@click.option("--llm", metavar="FILE", help="A GGUF file, for completions and chat.")
-@click.option("--embedder", metavar="MODEL", help="A folder or a hub name, for embeddings.")
+@click.option("--llm", metavar="MODEL", help="A GGUF file, a folder or a hub name, for completions and chat.")
+@click.option("--embedder", metavar="MODEL", help="A folder, a GGUF file or a hub name, for embeddings.")
+@click.option("--revision", metavar="NAME", help="The hub's branch, tag or commit of --llm, or of a lone --embedder.")
+@click.option("--embedder-revision", metavar="NAME", help="The same for --embedder, beside an --llm.")
 @click.option("--golden", type=Path, metavar="FILE", help="Validate the embedder against this file before listening.")
 @click.option("--host", metavar="ADDRESS", help="Any but loopback needs an API key. Default: 127.0.0.1.")
 @click.option("--port", type=int, help="0 takes any free one. Default: 8000.")
@@ -34,6 +36,8 @@ from gpucore.registry import pick
 def command(
     llm: str | None,
     embedder: str | None,
+    revision: str | None,
+    embedder_revision: str | None,
     golden: Path | None,
     context: int | None,
     cache_tokens: int | None,
@@ -46,8 +50,10 @@ def command(
     if not (llm or embedder):
         raise click.UsageError("give --llm, --embedder or both")
     sizes: dict[str, Any] = {"context": context, "cache_tokens": cache_tokens, "max_sequences": max_sequences}
-    if not embedder and (golden or dtype or settings["truncate"]):
-        raise click.UsageError("--golden, --dtype and --truncate are for an embedding model, so they need --embedder")
+    if not embedder and (golden or dtype or embedder_revision or settings["truncate"]):
+        raise click.UsageError("--golden, --dtype, --truncate and --embedder-revision need --embedder")
+    if not llm:
+        embedder_revision = embedder_revision or revision
     if not llm and set(sizes.values()) != {None}:
         raise click.UsageError("--context, --cache-tokens and --max-sequences need --llm")
     from gpucore.embedding import Embedder, validate
@@ -65,7 +71,7 @@ def command(
         signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         # The embedder is first, since the language model plans its cache from the memory that is left.
-        vectors = Embedder.load(embedder, place, dtype=dtype) if embedder else None
+        vectors = Embedder.load(embedder, place, dtype=dtype, revision=embedder_revision) if embedder else None
         if vectors and golden:
             click.echo(str(validate(vectors, golden)), err=True)
-        server.run(LLM.load(llm, place, **sizes) if llm else None, vectors, announce)
+        server.run(LLM.load(llm, place, revision=revision, **sizes) if llm else None, vectors, announce)

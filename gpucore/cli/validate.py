@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 import click
 
-from gpucore.cli.common import device_option, dtype_option, json_option, print_json
+from gpucore.cli.common import device_option, dtype_option, json_option, print_json, revision_option
 from gpucore.cli.data_files import refuse_other_suffix
 from gpucore.core.files import as_path
 from gpucore.embedding import Golden, validate
@@ -26,6 +26,7 @@ from gpucore.embedding.validation import MIN_COSINE
 @click.option("--min-cosine", default=MIN_COSINE, show_default=True, help="To each golden vector.")
 @click.option("--max-latency-ms", type=float, help="For one short text.")
 @click.option("--dimensions", type=int, help="The width that the vectors must have.")
+@revision_option
 @device_option
 @dtype_option
 @json_option
@@ -36,6 +37,7 @@ def command(
     min_cosine: float,
     max_latency_ms: float | None,
     dimensions: int | None,
+    revision: str | None,
     device: str | None,
     dtype: str | None,
     as_json: bool,
@@ -46,11 +48,18 @@ def command(
             raise click.UsageError("name the file to write once: --write-golden FILE")
         golden = golden or as_path(write)
         refuse_other_suffix(golden, "a golden file is JSON", "json")
-        Golden.compute(model).write(golden)
+        Golden.compute(model, revision=revision).write(golden)
         click.echo(f"Wrote {golden}.", err=True)
     budget = None if max_latency_ms is None else max_latency_ms / 1000
     report = validate(
-        model, golden, device=device, dtype=dtype, min_cosine=min_cosine, max_latency=budget, dimensions=dimensions
+        model,
+        golden,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        min_cosine=min_cosine,
+        max_latency=budget,
+        dimensions=dimensions,
     )
     if as_json:
         print_json(attrs.asdict(report))

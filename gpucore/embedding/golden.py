@@ -36,11 +36,11 @@ TEXTS = (
 )
 
 
-def reference(model: PathLike, texts: Sequence[str]) -> Array:
+def reference(model: PathLike, texts: Sequence[str], revision: str | None = None) -> Array:
     """Run the model on a device that no backend or kernel serves, which leaves only the definitions."""
     memory = psutil.virtual_memory().total
     device = HostDevice(DeviceInfo(backend="numpy", name="NumPy", memory=memory, features=[Feature.HOST_VIEW]))
-    with Embedder.load(model, device) as embedder:
+    with Embedder.load(model, device, revision=revision) as embedder:
         vectors = embedder.encode(texts)
     device.release_cached()
     return vectors
@@ -54,8 +54,8 @@ class Golden:
     vectors: Array
 
     @classmethod
-    def compute(cls, model: PathLike) -> Self:
-        return cls(TEXTS, reference(model, TEXTS))
+    def compute(cls, model: PathLike, *, revision: str | None = None) -> Self:
+        return cls(TEXTS, reference(model, TEXTS, revision))
 
     @classmethod
     def read(cls, path: PathLike) -> Self:

@@ -53,6 +53,7 @@ def validate(
     model: Embedder | PathLike,
     golden: Golden | PathLike | None = None,
     *,
+    revision: str | None = None,
     device: Device | str | None = None,
     dtype: TypeLike | None = None,
     min_cosine: float = MIN_COSINE,
@@ -61,7 +62,7 @@ def validate(
 ) -> Validation:
     """Run a model, and raise the error of the first check that fails.
 
-    `device` and `dtype` are for one that is not loaded yet. `max_latency` is in seconds, for one short text.
+    `revision`, `device` and `dtype` are for one that is not loaded yet. `max_latency` is seconds for one short text.
     """
     if not -1 <= min_cosine <= 1 or not (max_latency is None or max_latency > 0):
         raise InvalidArgument(f"min_cosine lies in [-1, 1] and max_latency above 0, unlike {min_cosine}, {max_latency}")
@@ -73,7 +74,7 @@ def validate(
         device = (device is None and active()) or pick(device, strict=True)
     if device.info.mock:
         raise MockDevice(f"{device.id} is simulated, so it proves nothing; validate on a real device")
-    embedder = model if isinstance(model, Embedder) else Embedder.load(model, device, dtype=dtype)
+    embedder = model if isinstance(model, Embedder) else Embedder.load(model, device, dtype=dtype, revision=revision)
 
     texts = golden.texts if golden else TEXTS
     vectors = embedder.encode(texts)

@@ -179,14 +179,14 @@ def _around_text(path: Path, file: Json) -> tuple[list[int], list[int]]:
 
 
 def _listed_ids(sources: list[Settings], key: str, size: int) -> list[int]:
-    found = []
+    """From the first source that has `key`. A later one may only hold its class's default."""
     for source in sources:
-        value = source.take(key)
-        listed = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(index) is int for index in listed):
-            raise FileFormat(f"{key} in {source.origin} must be an id or a list of them, but is {value!r}")
-        found += [index for index in listed if 0 <= index < size]
-    return found
+        if (value := source.take(key)) is not None:
+            listed = value if isinstance(value, list) else [value]
+            if not all(type(index) is int for index in listed):
+                raise FileFormat(f"{key} in {source.origin} must be an id or a list of them, but is {value!r}")
+            return [index for index in listed if 0 <= index < size]
+    return []
 
 
 def _first(*ids: int | None) -> int | None:

@@ -117,7 +117,8 @@ class Snapshot:
             except Exception as error:
                 raise self._outdated() from error
             self._served = True
-        if commit := self._known_commit():
+        commit = self._known_commit()
+        if commit and (self._cache / "snapshots" / commit).is_dir():  # or it may be the commit that is absent
             with contextlib.suppress(OSError):
                 (note := self._cache / ".no_exist" / commit / name).parent.mkdir(parents=True, exist_ok=True)
                 note.touch()

@@ -12,5 +12,6 @@ def open_model(name: PathLike, revision: str | None = None) -> GGUF | Folder:
     folder = Folder.of(name, revision)
     if not any(folder.find(settings) for settings in ("config.json", "modules.json")):
         example = f"{name}:Q4_K_M" if folder.snapshot else f"{name}/model.gguf"
-        raise FileFormat(f"config.json is missing from {folder}; if it holds GGUF files, name one, as in {example}")
+        check = "check the revision, or " if revision else ""  # a mirror's answer is the same for a wrong one
+        raise FileFormat(f"config.json is missing from {folder}; {check}for GGUF files name one, as in {example}")
     return folder

@@ -10,6 +10,7 @@ pytest.importorskip("tokenizers")
 from gpucore.cli import main
 from gpucore.llm import LLM
 from support.gguf_models import write_random
+from support.hf_decoders import write_decoder_folder
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,29 @@ def test_generate_prints_the_text_alone_on_standard_output(model):
     assert "weights" in result.stderr and "tokens/s" in result.stderr
     report = json.loads(run("generate", model, "-", *options, "--json", input="hello").stdout)
     assert (report["text"], report["completion_tokens"], report["finish_reason"]) == (wanted, 9, "length")
+
+
+def test_a_folder_replies_as_its_twin_in_gguf(tmp_path):
+    twins = write_decoder_folder(tmp_path / "m", "llama"), write_random(tmp_path / "m.gguf", "llama")
+    from_folder, from_gguf = (run("chat", str(model), "-n", "5", input="hi\n").stdout for model in twins)
+    assert from_folder == from_gguf != ""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "generate {model} hi",
+        "chat {model}",
+        "embed {model} {texts} -o {texts}.npy",
+        "search {texts} --query a --model {model}",
+        "validate {model}",
+        "validate {model} --write-golden {texts}.json",
+    ],
+)
+def test_a_revision_reaches_the_loader(model, tmp_path, line):
+    (texts := tmp_path / "texts.txt").write_text("a line\n")
+    result = run(*(word.format(model=model, texts=texts) for word in line.split()), "--revision", "v1")
+    assert "revision is for hub names" in result.stderr
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared(model):

@@ -133,12 +133,13 @@ def test_an_added_run_of_spaces_decodes_as_spaces(tmp_path):
     assert Tokenizer.load(write(tmp_path, "gemma3", added=[added_token(SIZE, "▁▁")])).decode([SIZE]) == "  "
 
 
-def test_the_ends_come_from_every_file(tmp_path):
+def test_the_generation_config_overrules_the_models_ends(tmp_path):
     folder = write(tmp_path)
-    edit_json(folder / "generation_config.json", eos_token_id=[300, 10**6])
-    edit_json(folder / "config.json", eos_token_id=301, text_config={"eos_token_id": 302})
+    edit_json(folder / "config.json", text_config={"eos_token_id": 302})
+    assert Tokenizer.load(folder).end_ids == {EOS, IM_END, 302}
+    edit_json(folder / "generation_config.json", eos_token_id=[300, 301, 10**6])
     tokenizer = Tokenizer.load(folder)
-    assert (tokenizer.eos_id, tokenizer.end_ids) == (EOS, {EOS, IM_END, 300, 301, 302})
+    assert (tokenizer.eos_id, tokenizer.end_ids) == (EOS, {EOS, IM_END, 300, 301})
 
 
 @pytest.mark.parametrize(("processor", "expected"), [(None, [BOS]), (BYTE_LEVEL, [])])

@@ -85,6 +85,21 @@ def test_it_refuses_before_loading_anything(arguments, code, mock):
     assert CliRunner().invoke(main, ["serve", *arguments.split()], env={"GPUCORE_API_KEY": None}).exit_code == code
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--llm {llm} --revision v1",
+        "--embedder {embedder} --revision v1",
+        "--llm {llm} --embedder {embedder} --embedder-revision v1",
+    ],
+)
+def test_a_revision_reaches_its_model(gguf_path, encoder_path, line, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    arguments = [word.format(llm=gguf_path, embedder=encoder_path) for word in line.split()]
+    result = CliRunner().invoke(main, ["serve", *arguments, "--port", "0", "--device", "cpu"])
+    assert "revision is for hub names" in result.stderr
+
+
 def test_collections_skip_what_was_loaded_before_serving(gguf_path, monkeypatch, request):
     def run(server, llm, embedder, ready):
         with server.running(llm):
