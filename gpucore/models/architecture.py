@@ -24,7 +24,7 @@ _ACTIVATIONS = {  # by their names in transformers
 @attrs.frozen(kw_only=True, eq=False)
 class Architecture:
     name: str
-    causal: bool
+    causal: bool = False
     layers: int
     width: int
     feed_forward: int
@@ -35,76 +35,68 @@ class Architecture:
     heads: int
     kv_heads: int  # fewer than `heads` with grouped-query attention (GQA)
     head_size: int
-    attention_scale: float
+    own_attention_scale: float | None = None  # if it is not the usual one for the head size
     windows: tuple[int, ...]  # each layer's sliding window, or 0
 
-    epsilon: float
-    layer_norm: bool = False  # or else RMS norms
+    epsilon: float = 1e-12
+    layer_norm: bool = True  # or else RMS norms
     norm_offset: float = 0  # added to each norm's stored weight
-    attention_biases: Presence
-    feed_forward_biases: Presence
+    attention_biases: Presence = "required"
+    feed_forward_biases: Presence = "required"
+
+    @classmethod
+    def of_encoder(cls, config: Config) -> Self:
+        """As BERT has it: layer norms, biases throughout, and heads that split the width."""
+        plain = cls._read(config, "gelu")
+        if plain.width % plain.heads:
+            raise FileFormat(f"{config.origin} splits a width of {plain.width} among {plain.heads} heads, unevenly")
+        config.expect("attention.head_count_kv", plain.heads)
+        return attrs.evolve(plain, epsilon=config.get("attention.layer_norm_epsilon", float, plain.epsilon))
 
     @classmethod
     def of_decoder(cls, config: Config, *, activation: str = "silu", global_every: int | None = None) -> Self:
         """`activation` is the usual one, by its name in transformers. `global_every` is as for `Config.windows`."""
-        width, heads = config.count("embedding_length"), config.count("attention.head_count")
-        kv_heads = config.count("attention.head_count_kv", heads)
-        head_size = config.count("attention.key_length", width // heads)
-        if heads % kv_heads or head_size % 2 or not 0 < head_size < _MOST_HEAD_SIZE:
-            raise FileFormat(f"{config.origin} cannot have {heads} heads of {head_size} over {kv_heads} KV heads")
-        layers = config.count("block_count", limit=_MOST_LAYERS)
-        return cls(
-            name=config.name,
+        plain = cls._read(config, activation)
+        kv_heads = config.count("attention.head_count_kv", plain.heads)
+        size = config.count("attention.key_length", plain.head_size)
+        if plain.heads % kv_heads or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
+            raise FileFormat(f"{config.origin} cannot have {plain.heads} heads of {size} over {kv_heads} KV heads")
+        return attrs.evolve(
+            plain,
             causal=True,
-            layers=layers,
-            width=width,
-            feed_forward=config.count("feed_forward_length"),
-            vocabulary=config.vocabulary(),
-            trained_context=config.count("context_length"),
-            activation=_activation(config, activation),
-            heads=heads,
             kv_heads=kv_heads,
-            head_size=head_size,
-            attention_scale=1 / math.sqrt(head_size),
-            windows=config.windows(layers, global_every),
+            head_size=size,
+            windows=config.windows(plain.layers, global_every),
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
+            layer_norm=False,
             attention_biases="optional" if config.get("attention_bias", bool, True) else "none",
             feed_forward_biases="optional" if config.get("mlp_bias", bool, True) else "none",
         )
 
     @classmethod
-    def of_encoder(cls, config: Config) -> Self:
+    def _read(cls, config: Config, activation: str) -> Self:
         width, heads = config.count("embedding_length"), config.count("attention.head_count")
-        if width % heads:
-            raise FileFormat(f"{config.origin} splits a width of {width} among {heads} heads, which is not even")
-        config.expect("attention.head_count_kv", heads)
         layers = config.count("block_count", limit=_MOST_LAYERS)
+        if (activation := config.get("hidden_act", str, activation)) not in _ACTIVATIONS:
+            key = config.spelled("hidden_act")
+            raise UnsupportedModel(f"{config.origin} has {key} {activation!r}; gpucore runs {', '.join(_ACTIVATIONS)}")
         return cls(
             name=config.name,
-            causal=False,
             layers=layers,
             width=width,
             feed_forward=config.count("feed_forward_length"),
             vocabulary=config.vocabulary(),
             trained_context=config.count("context_length"),
-            activation=_activation(config, "gelu"),
+            activation=_ACTIVATIONS[activation],
             heads=heads,
             kv_heads=heads,
             head_size=width // heads,
-            attention_scale=1 / math.sqrt(width // heads),
             windows=(0,) * layers,
-            epsilon=config.get("attention.layer_norm_epsilon", float, 1e-12),
-            layer_norm=True,
-            attention_biases="required",
-            feed_forward_biases="required",
         )
+
+    @property
+    def attention_scale(self) -> float:
+        return self.own_attention_scale or 1 / math.sqrt(self.head_size)
 
     def window_of(self, layer: int) -> int:
         return self.windows[layer]
-
-
-def _activation(config: Config, usual: str) -> str:
-    if (name := config.get("hidden_act", str, usual)) not in _ACTIVATIONS:
-        key = config.spelled("hidden_act")
-        raise UnsupportedModel(f"{config.origin} has {key} {name!r}; gpucore runs {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]

@@ -1,13 +1,14 @@
 """A model, and its forward pass."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import attrs
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scratch, SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scope, Scratch, SummedEmbedding, TokenEmbedding
+from gpucore.models.config import Config
 from gpucore.models.residual import Residual
 from gpucore.models.state import Context, KVPages
 
@@ -25,6 +26,15 @@ class Model:
     embedding: TokenEmbedding | SummedEmbedding
     layers: Sequence[Layer]
     lm_head: LMHead | None = None
+
+    @classmethod
+    def decoder(
+        cls, architecture: Architecture, config: Config, layer: Callable[[Scope], Layer], embedding_scale: float = 1.0
+    ) -> Self:
+        """The usual embedding and head, round the layers that `layer` declares."""
+        embedding = TokenEmbedding.declare(architecture, scale=embedding_scale)
+        layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
+        return cls(architecture, embedding, layers, LMHead.declare(architecture, config, embedding))
 
     @property
     def states(self) -> list[KVPages]:

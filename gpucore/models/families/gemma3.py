@@ -5,7 +5,7 @@ import math
 import attrs
 
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import Attention, FeedForward, LMHead, Scope, TokenEmbedding
+from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
@@ -18,8 +18,8 @@ def build(config: Config) -> Model:
     # GGUF has no key for this. Only in the largest model, with 62 layers, is it not the head size.
     scalar = usual.width / usual.heads if usual.layers == 62 else usual.head_size
     scalar = config.number("query_pre_attn_scalar", scalar)
-    # The converter has already added 1 to the norms.
-    architecture = attrs.evolve(usual, attention_scale=1 / math.sqrt(scalar), norm_offset=0 if config.is_gguf else 1)
+    offset = 0 if config.is_gguf else 1  # the converter has already added it
+    architecture = attrs.evolve(usual, own_attention_scale=1 / math.sqrt(scalar), norm_offset=offset)
     ropes = config.ropes(architecture.head_size, sliding_base=1e4)
 
     def layer(scope: Scope) -> Layer:
@@ -28,9 +28,7 @@ def build(config: Config) -> Model:
             FeedForward.declare(scope, norm="ffn_norm", branch_norm="post_ffw_norm"),
         )
 
-    embedding = TokenEmbedding.declare(architecture, scale=architecture.width**0.5)
-    layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
-    return Model(architecture, embedding, layers, LMHead.declare(architecture, config, embedding))
+    return Model.decoder(architecture, config, layer, embedding_scale=architecture.width**0.5)
 
 
 # The models that also take images leave out whatever has these values.

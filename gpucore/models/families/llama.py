@@ -1,7 +1,7 @@
 """Llama, with Mistral and SmolLM: the plainest decoder."""
 
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import Attention, FeedForward, LMHead, Scope, TokenEmbedding
+from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
@@ -16,9 +16,7 @@ def build(config: Config) -> Model:
     def layer(scope: Scope) -> Layer:
         return Layer(Attention.declare(scope, ropes, norm="attn_norm"), FeedForward.declare(scope, norm="ffn_norm"))
 
-    embedding = TokenEmbedding.declare(architecture)
-    layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
-    return Model(architecture, embedding, layers, LMHead.declare(architecture, config, embedding))
+    return Model.decoder(architecture, config, layer)
 
 
 LLAMA = Family(

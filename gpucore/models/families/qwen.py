@@ -3,7 +3,7 @@
 from functools import partial
 
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import Attention, FeedForward, LMHead, Scope, TokenEmbedding
+from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
@@ -18,9 +18,7 @@ def build(config: Config, *, qk_norm: bool) -> Model:
         attention = Attention.declare(scope, ropes, norm="attn_norm", qk_norm=qk_norm)
         return Layer(attention, FeedForward.declare(scope, norm="ffn_norm"))
 
-    embedding = TokenEmbedding.declare(architecture)
-    layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
-    return Model(architecture, embedding, layers, LMHead.declare(architecture, config, embedding))
+    return Model.decoder(architecture, config, layer)
 
 
 _DEFAULTS = DECODER_DEFAULTS | {
