@@ -9,13 +9,12 @@ import numpy as np
 import gpucore
 from support.programs import values as v
 from support.programs.expressions import Helper, Level, Variable, is_scalar, parts
-from support.programs.statements import ATOMICS, COUNTERS, Context, Statements, declarator
+from support.programs.statements import ATOMICS, COUNTERS, TABLE, Context, Statements, declarator
 from support.programs.values import FLOAT, INT, UINT, ULONG, Array, Struct
 
 BLOCKS = [(1, 1, 1), (7, 1, 1), (32, 1, 1), (33, 1, 1), (64, 1, 1), (96, 1, 1), (100, 1, 1), (256, 1, 1)]
 BLOCKS += [(16, 4, 1), (5, 7, 1), (32, 3, 1), (4, 4, 4), (3, 5, 3), (1, 9, 2), (24, 4, 1)]
 GRIDS = [(1, 1, 1), (3, 1, 1), (5, 1, 1), (2, 3, 1), (2, 1, 2)]
-TABLE = 64  # the elements of each input that threads index at will
 CELLS = 3  # the elements of `cells` for each thread
 
 # Names that mean something in OpenCL C or to a compiler, but that CUDA leaves to the user.
@@ -71,7 +70,7 @@ class Program:
         self.shared_bytes, self.helpers, self.structs = 0, [], []
         self.counters = Variable("bid", INT, writable=False, level=Level.BLOCK, bounds=(0, math.prod(self.grid) - 1))
         self._numbers, self._awkward = itertools.count(), random.sample(AWKWARD_NAMES, 3)
-        self._lines = [f"#define THREADS {self.threads}", PRELUDE]
+        self._lines = [f"#define THREADS {self.threads}", f"#define TOTAL {self.total}", PRELUDE]
         self._everywhere = self._positions()
 
         self._record = self._struct(vectors=False)  # which NumPy lays out alike
@@ -154,7 +153,7 @@ class Program:
 
     def _kernel(self, generator):
         random, declared, variables = self.random, [], [*self._everywhere, self.counters]
-        self.arguments = []
+        self.arguments, rows = [], []
 
         def parameter(declaration, type, shape):
             declared.append(declaration)
@@ -167,12 +166,14 @@ class Program:
         for kind, (name, type) in enumerate(ATOMICS):
             if type.floating or name in ("Inc", "Dec"):
                 self.arguments[-1][kind * COUNTERS : (kind + 1) * COUNTERS] = 0
-        variables += [Variable(f"cells[{index * self.total} + gid]", cell, "global") for index in range(CELLS)]
+        layout = random.choice(["{} * TOTAL + gid", f"gid * {CELLS} + {{}}", "({} + 1) * TOTAL - 1 - gid"])
+        variables += [Variable(f"cells[{layout.format(index)}]", cell, "global") for index in range(CELLS)]
         variables.append(Variable("gid", INT, writable=False, bounds=(0, self.total - 1)))
         for type in [self._record, INT, *random.sample(v.SCALARS, 2)]:
             array, scalar = self.name(), self.name()
             parameter(f"const {type.name}* __restrict__ {array}", type, TABLE + self.total)
             parameter(f"{type.name} {scalar}", type, ())
+            rows.append(Variable(array, Array(type, TABLE + self.total)))
             variables += [
                 Variable(array, Array(type, TABLE), "global", writable=False, level=Level.BLOCK),
                 Variable(f"{array}[gid + {random.randrange(TABLE)}]", type, "global", writable=False),
@@ -180,6 +181,7 @@ class Program:
             ]
 
         body = Statements(self, variables, lambda body: "{ traces[gid] = trace; return; }")
+        body.rows = rows
         body.emit(*POSITION, "const int bid = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);")
         body.emit("const int gid = bid * THREADS + tid;")
         self._kernel_body(body)

@@ -14,6 +14,7 @@ ATOMICS = [
     *[(name, type) for name in ("Add", "Min", "Max", "And", "Or", "Xor") for type in (INT, UINT, ULONG)],
     *[("Min", LONG), ("Max", LONG), ("Sub", INT), ("Inc", UINT), ("Dec", UINT), ("Add", FLOAT), ("Add", DOUBLE)],
 ]
+TABLE = 64  # the elements of each input that threads index at will
 COUNTERS = 4  # for each atomic, in 64-bit slots
 
 
@@ -45,6 +46,7 @@ class Statements:
         self.program, self.random, self.leave = program, program.random, leave
         self.variables, self.lines, self._indent = list(variables), [], 1
         self.tiles = []  # arrays in shared memory, with an element for each thread
+        self.rows = []  # inputs that `stencil` reads
         self.shared_counters = False
 
     def emit(self, *lines):
@@ -76,6 +78,7 @@ class Statements:
             self.program.statements_left -= 1
             makers = {self.assign: 8, self.declare: 2, self.point: 1.5, self.copy: 1, self.call: 3, self.atomic: 1}
             makers |= {self.jump: 4 * (context.depth > 0), self.effects: 1.5}
+            makers |= {self.stencil: 3 * bool(self.rows)}
             if context.depth < 3 and self.program.statements_left > 0:
                 makers |= {self.branch: 5, self.loop: 5, self.switch: 1.5, self.walk: 0.7}
             if context.level >= Level.WARP and self.program.warps:
@@ -116,6 +119,32 @@ class Statements:
 
     def assign(self, context):
         self.emit(f"{self._assignment(self.random.randint(1, 3))};")
+
+    def _linear(self):
+        """An index as kernels usually make them, which a compiler may turn into one load for many threads."""
+        small = [each for each in self.variables if each.bounds]
+        index = v.number(self.random.randint(-9, 9))
+        for each in self.random.sample(small, self.random.randint(1, 3)):
+            term = Value(each.text, each.type, *each.bounds)
+            if symbol := self.random.choice(["", "", "", "*", "*", "/", "%", ">>", "<<", "&", "^"]):
+                term = v.binary(symbol, term, v.number(self.random.choice([1, 2, 3, 4, 8, 16])))
+            index = v.binary(self.random.choice("+++-"), *self.random.sample([index, term], 2))
+        return index
+
+    def stencil(self, context):
+        """Reads at an index that may wrap in its type, and that a test or a clamp keeps in bounds."""
+        row, name = self.random.choice(self.rows), self.program.name()
+        type, last = self.random.choice([INT, INT, *v.INTEGERS]), row.type.length - 1
+        self.emit(f"const {type.name} {name} = {self._linear()};")
+        element, index = row.type.element, v.any_of(type, name)
+        otherwise = v.cast(v.number(0), element) if is_scalar(element) else f"{row.text}[0]"
+        reads = [
+            f"{name} >= 0 && {name} <= {last} ? {row.text}[{name}] : {otherwise}",
+            f"{row.text}[min(max((int){name}, 0), {last})]",
+            f"{row.text}[{name} < 0 ? 0 : {name} > {last} ? {last} : {name}]",
+            f"{row.text}[{v.below(index, self.random.choice([TABLE, last]))}]",
+        ]
+        self._keep(element, self.random.choice(reads))
 
     def copy(self, context):
         make = self.make()
