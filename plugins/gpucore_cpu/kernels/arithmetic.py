@@ -43,6 +43,8 @@ def divide(lanes: Lanes, a: Value, b: Value, *, signed: bool) -> tuple[Value, Va
     """The quotient and the remainder."""
     kind, divisor = a.kind, b.constant or 0
     signed = signed and (a.limit is None or b.limit is None)
+    if a.stride == 1:
+        lanes.divisors.add(divisor)
     if divisor > 0 and a.constant is not None and a.constant >= 0:
         return constant(kind, a.constant // divisor), constant(kind, a.constant % divisor)
     if divisor > 0 and divisor.bit_count() == 1 and not signed:

@@ -1,8 +1,8 @@
 """From a kernel's tree to machine code."""
 
-import functools
 from collections.abc import Sequence
 
+import attrs
 import llvmlite.binding as llvm
 
 from gpucore.plugin import tree
@@ -10,33 +10,47 @@ from gpucore_cpu.kernels import maths
 from gpucore_cpu.kernels.frame import Built
 from gpucore_cpu.kernels.private import Demotions
 from gpucore_cpu.kernels.schedule import SIGNATURE
-from gpucore_cpu.kernels.translation import Translation
+from gpucore_cpu.kernels.survey import Survey
+from gpucore_cpu.kernels.translation import Job, Translation
 from gpucore_cpu.kernels.variants import Traits, Variant
 from gpucore_cpu.native import Form, machine
 
 _MAX_RETRIED = 5000  # instructions; a longer kernel takes too long to write several times
 # Rough weights, which pick the faster variant for sparse products, searches, scans and transposes on Zen 5.
 _LOOP_TURNS, _MATHS_COST, _SCATTERED_COST, _MARGIN = 8, 40, 16, 0.7
+_SCALAR_SHARE = 0.3  # about the least of its instructions that a kernel keeps with no masks to see to
 
 
-def translate(kernel: tree.Function, traits: Traits, variant: Variant, form: Form) -> Translation:
-    """Each try learns something that the next can use, until there is nothing more."""
-    demotions = Demotions()
-    attempt = functools.partial(Translation, kernel, traits, variant, form, demotions)
+def _translate(job: Job) -> Translation:
     count = -1
-    while count != demotions.count:
-        count, translation = demotions.count, attempt({})
-    tallied = translation.tallies.choose(translation.accessed)
-    return attempt(tallied) if tallied else translation
+    while count != job.demotions.count:
+        count, translation = job.demotions.count, Translation(job)
+    return translation
+
+
+def _best_translation(job: Job, others: Sequence[Variant]) -> Translation:
+    """The job's own, unless its gathers and scatters make another variant look much faster."""
+    best = _translate(job)
+    for variant in others:
+        if _might_gain(best, variant):
+            demotions = Demotions() if variant.width == 1 else job.demotions
+            other = _translate(attrs.evolve(job, variant=variant, demotions=demotions, carried={}))
+            best = other if _cost(other) < _MARGIN * _cost(best) else best
+    tallied = best.tallies.choose(best.accessed)
+    return _translate(attrs.evolve(best.job, tallied=tallied)) if tallied else best
+
+
+def _might_gain(translation: Translation, variant: Variant) -> bool:
+    """Whether a variant is worth the time to translate."""
+    if not _scattered(translation) or translation.code.size() > _MAX_RETRIED:
+        return False
+    if variant.width == 1:
+        return _SCALAR_SHARE * _instructions(translation) < _MARGIN * _cost(translation)
+    return variant.transposed or variant.width in translation.lanes.divisors
 
 
 def build(kernel: tree.Function, traits: Traits, variants: Sequence[Variant], form: Form) -> Built:
-    """As the first of the variants, unless its gathers and scatters make a later one look much faster."""
-    translation = translate(kernel, traits, variants[0], form)
-    for variant in variants[1:]:
-        if _scattered(translation) and translation.code.size() < _MAX_RETRIED:
-            other = translate(kernel, traits, variant, form)
-            translation = other if _cost(other) < _MARGIN * _cost(translation) else translation
+    translation = _best_translation(Job(kernel, traits, Survey(kernel), variants[0], form), variants[1:])
     blocks, reporter, tallies = translation.code.blocks, translation.reporter, translation.tallies
     target = machine.target_machine(form)
     # A context of its own, since one keeps every constant that it has ever seen.
@@ -67,14 +81,17 @@ def _scattered(translation: Translation) -> int:
     return sum(block.scattered * _LOOP_TURNS**block.depth for block in translation.code.blocks)
 
 
-def _cost(translation: Translation) -> float:
-    """A guess at a thread's time, in scalar instructions."""
-    instructions = sum(
+def _instructions(translation: Translation) -> int:
+    return sum(
         (_MATHS_COST if "@gpucore." in each.text else 1) * _LOOP_TURNS**block.depth
         for block in translation.code.blocks
         for each in block.body
     )
-    return instructions / translation.lanes.width + _SCATTERED_COST * _scattered(translation)
+
+
+def _cost(translation: Translation) -> float:
+    """A guess at a thread's time, in scalar instructions."""
+    return _instructions(translation) / translation.lanes.width + _SCATTERED_COST * _scattered(translation)
 
 
 def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:

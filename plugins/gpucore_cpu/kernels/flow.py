@@ -17,6 +17,7 @@ from gpucore_cpu.kernels.values import FALSE, TRUE, UNDEFINED, Shape, Value, con
 
 Cells: TypeAlias = dict[object, Value]  # each scalar of each variable, and the mask of the lanes that they belong to
 _Slot: TypeAlias = tuple[int, object]  # a group of lanes, and one of its cells
+Carried: TypeAlias = dict[tuple[object, ...], dict[_Slot, Shape]]  # what each loop changes, as far as is known
 
 _MASK = "mask"
 _RUNNING = -1  # the group that is not waiting; any other goes by the depth of its label
@@ -44,12 +45,12 @@ class Label:
 
 
 class Flow:
-    def __init__(self, lanes: Lanes, mask: Value) -> None:
+    def __init__(self, lanes: Lanes, mask: Value, carried: Carried) -> None:
         self.lanes, self.code = lanes, lanes.code
         self.reachable = True
         self._state = _State({_RUNNING: {_MASK: mask}}, occupied=True)
         self._labels: list[Label] = []
-        self._carried: dict[tuple[object, ...], dict[_Slot, Shape]] = {}  # by each loop, as far as is known
+        self._carried = carried
 
     @property
     def cells(self) -> Cells:
@@ -97,14 +98,20 @@ class Flow:
             self._aside(self.lanes.negation(self.lanes.any(self.mask)), self._resume)
         self._state.occupied = True
 
-    def repeat(self, iteration: Callable[[], None]) -> None:
+    def repeat(self, iteration: Callable[[], None], changing: Iterable[object]) -> None:
         """Loop until all lanes have left.
 
-        The iteration is written on the hope that nothing changes, and then again until all changes are allowed for.
+        The iteration is written on the hope that only the `changing` cells change, and keep their shapes. Then it is
+        written again, until all changes are allowed for.
         """
         code = self.code
         self.require_lanes()
         shapes = self._carried.setdefault(tuple(label.source for label in self._labels), {})
+        for slot in [slot for slot in shapes if slot[1] not in self.cells]:  # its variable has been demoted
+            del shapes[slot]
+        for cell in changing:
+            if self.cells[cell] is not UNDEFINED:
+                shapes.setdefault((_RUNNING, cell), Shape.of(self.cells[cell]))
         block, before, written = code.block, self._state, len(code.blocks)
         arrivals = [len(label.arrivals) for label in self._labels]
         while True:

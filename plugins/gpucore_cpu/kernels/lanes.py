@@ -21,6 +21,7 @@ class Lanes:
 
     def __init__(self, code: Code, width: int) -> None:
         self.code, self.width = code, width
+        self.divisors: set[int] = set()  # constants that consecutive numbers have been divided by
 
     def type(self, kind: str) -> str:
         return f"<{self.width} x {kind}>"
@@ -115,6 +116,8 @@ class Lanes:
             stride, multiple = None if b.constant is None else a.stride * b.constant, a.multiple * b.multiple
         elif name == "and" and b.constant is not None and self.within(a, self.width):
             stride = {0: 0, self.width - 1: a.stride}.get(b.constant % self.width)
+        if name == "and" and a.stride == 1 and b.constant:
+            self.divisors.add(b.constant + 1)
         if name == "and":
             multiple = max(a.multiple, b.multiple)
             limit = min((each.limit for each in (a, b) if each.limit is not None), default=None)
@@ -145,6 +148,8 @@ class Lanes:
             return constant(kind, (a.constant if name == "ashr" else a.constant % (1 << bits)) >> places)
         stride: int | None = None
         guard: Name = 1
+        if a.stride == 1:
+            self.divisors.add(1 << places)
         if self.within(a, 1 << places):
             stride = 0
         elif a.base is not None and 0 < (span := a.stride * (self.width - 1)) < 1 << places:

@@ -72,6 +72,9 @@ class CpuLauncher(Launcher):
         self.max_shared = _MAX_SHARED - static
         self._loaded: dict[tuple[Variant, ...], _Loaded] = {}
         self._plans: dict[Geometry, _Plan] = {}
+
+    def warm(self) -> None:
+        """For the default block."""
         self._load(variants_for(self._traits, (16, 16, 1) if self._traits.rows else (256, 1, 1)))
 
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:

@@ -14,6 +14,8 @@ import attrs
 from gpucore.plugin import tree
 from gpucore_cpu.kernels.arithmetic import convert, kind_of
 from gpucore_cpu.kernels.memory import Memory
+from gpucore_cpu.kernels.ssa import Block, Effect, Instruction
+from gpucore_cpu.kernels.survey import Survey
 from gpucore_cpu.kernels.values import BITS, TRUE, UNDEFINED, Value, constant
 
 Layout: TypeAlias = tuple[tuple[int, str], ...]  # the offset and kind of each scalar in a type
@@ -34,7 +36,6 @@ class Demotions:
     """What earlier tries have learnt."""
 
     storage: dict[tree.Variable, Storage] = attrs.Factory(dict)
-    across_barriers: set[tree.Variable] = attrs.Factory(set)
     temporaries: dict[tree.Compose, tree.Variable] = attrs.Factory(dict)
     untraced: bool = False  # some pointer may point into any variable whose address is taken
     count: int = 0
@@ -45,6 +46,8 @@ class _Home:
     offset: int  # in the frame
     address: Value
     storage: Storage
+    origin: Value  # where it starts in memory, if it is there
+    lasting: bool = False  # it is alive at a barrier
     mask: Value = TRUE  # where it was last declared
 
 
@@ -62,13 +65,11 @@ def layout_of(type: tree.Type) -> Layout:
 
 
 class Private:
-    def __init__(self, memory: Memory, context: Value, demotions: Demotions, addressed: set[tree.Variable]) -> None:
-        """`addressed` has the variables whose address is taken."""
+    def __init__(self, memory: Memory, context: Value, demotions: Demotions, survey: Survey) -> None:
         self.memory, self.flow, self.lanes, self.code = memory, memory.flow, memory.lanes, memory.code
-        self.context, self.demotions, self.addressed = context, demotions, addressed
-        self.context_bytes = 0
+        self.context, self.demotions, self.survey = context, demotions, survey
         self._homes: dict[tree.Variable, _Home] = {}
-        self._next_in_context, self._next_elsewhere = 16, 1 << 40  # no variable is at null
+        self._anonymous_end, self._traced_end = 16, 1 << 40  # no variable is at null
 
     def declare(self, variable: tree.Variable, *, initialised: bool) -> None:
         home = self._homes.get(variable) or self._settle(variable, initialised)
@@ -86,7 +87,7 @@ class Private:
         if home.storage is Storage.CELLS:
             self.flow.cells.update(((variable, at), constant(kind, 0)) for at, kind in layout_of(variable.type))
             return
-        arguments = ("ptr", self._origin(variable).scalar), ("i8", 0), ("i64", self._bytes(variable)), ("i1", 0)
+        arguments = ("ptr", home.origin.scalar), ("i8", 0), ("i64", self._bytes(variable)), ("i1", 0)
         self.code.call("void", "llvm.memset.p0.i64", *arguments)
 
     def address(self, variable: tree.Variable) -> Value:
@@ -94,9 +95,27 @@ class Private:
 
     def note_barrier(self) -> None:
         for cell in self.flow.cells:
-            if isinstance(cell, tree.Variable) and cell not in self.demotions.across_barriers:
-                self.demotions.across_barriers.add(cell)
-                self.demotions.count += 1
+            if isinstance(cell, tree.Variable):
+                self._homes[cell].lasting = True
+
+    def allot(self, turn: Block) -> int:
+        """Give room to those in memory, now that all is known. Returns the bytes that they take of the context.
+
+        The context outlasts barriers and has room for anything, but LLVM moves only the stack into registers.
+        """
+        end = self._anonymous_end * self.lanes.width
+        for variable, home in self._homes.items():
+            if home.storage is Storage.CELLS:
+                continue
+            origin, offset = str(home.origin.scalar), home.offset * self.lanes.width
+            if home.offset >= self._anonymous_end:
+                if not home.lasting and variable.type.size <= _MAX_STACK:
+                    self.code.allocate(origin, self._bytes(variable))
+                    continue
+                offset, end = end, end + tree.round_up(self._bytes(variable), 64)
+            text = f"getelementptr i8, ptr {self.context.scalar}, i64 {offset}"
+            turn.body.append(Instruction(origin, "ptr", text, Effect.NONE))
+        return end
 
     def load(self, pointer: Value, kind: str) -> Value:
         storage = self._storage(pointer)
@@ -150,21 +169,22 @@ class Private:
             self.code.store(*lanes.typed(value), place.scalar, "private")
 
     def _settle(self, variable: tree.Variable, initialised: bool) -> _Home:
-        demotions, type = self.demotions, variable.type
-        storage = demotions.storage.get(variable, Storage.CELLS)
+        type = variable.type
+        storage = self.demotions.storage.get(variable, Storage.CELLS)
         if isinstance(type, tree.Array) or type.size > 8 * _MAX_CELLS or len(layout_of(type)) > _MAX_CELLS:
-            storage = max(storage, Storage.UNIFORM if initialised or self.lanes.width == 1 else Storage.LANES)
-        anonymous = demotions.untraced and variable in self.addressed
-        storage = Storage.LANES if anonymous else storage
+            storage = max(storage, self._likely_storage(variable, initialised))
         size = tree.round_up(type.size, 16)
-        # The gang's context outlasts barriers and has room for anything, but LLVM leaves it in memory.
-        if anonymous or (storage is not Storage.CELLS and (variable in demotions.across_barriers or size > _MAX_STACK)):
-            offset, self._next_in_context = self._next_in_context, self._next_in_context + size
-            self.context_bytes = self._next_in_context * self.lanes.width
+        if self.demotions.untraced and variable in self.survey.addressed:  # its offset alone must find it
+            storage, offset, self._anonymous_end = Storage.LANES, self._anonymous_end, self._anonymous_end + size
         else:
-            offset, self._next_elsewhere = self._next_elsewhere, self._next_elsewhere + size
-        self._homes[variable] = _Home(offset, constant("i64", offset)._replace(root=variable), storage)
+            offset, self._traced_end = self._traced_end, self._traced_end + size
+        address = constant("i64", offset)._replace(root=variable)
+        self._homes[variable] = _Home(offset, address, storage, Value("ptr", self.code.new_register()))
         return self._homes[variable]
+
+    def _likely_storage(self, variable: tree.Variable, initialised: bool = True) -> Storage:
+        is_table = initialised and variable not in self.survey.assigned
+        return Storage.UNIFORM if is_table or self.lanes.width == 1 else Storage.LANES
 
     def _demote(self, variable: tree.Variable, storage: Storage) -> None:
         if storage > self.demotions.storage.get(variable, Storage.CELLS):
@@ -187,7 +207,7 @@ class Private:
             for offset, own in layout_of(variable.type):
                 if offset == at and BITS[own] == BITS[kind]:
                     return (variable, at), own
-        self._demote(variable, Storage.UNIFORM)
+        self._demote(variable, self._likely_storage(variable))
         return None
 
     def _alone(self, pointer: Value) -> bool:
@@ -199,18 +219,12 @@ class Private:
         copies = 1 if self._homes[variable].storage is Storage.UNIFORM else self.lanes.width
         return tree.round_up(variable.type.size, _WORD) * copies
 
-    def _origin(self, variable: tree.Variable) -> Value:
-        offset = self._homes[variable].offset
-        if offset < self._next_in_context:
-            return self.lanes.offset(self.context, offset * self.lanes.width)
-        return Value("ptr", self.code.slot(variable, self._bytes(variable)))
-
     def _within(self, pointer: Value, scale: int = 1) -> Value:
         """The real address for a private pointer, where each byte of its variable takes `scale`."""
         if pointer.root not in self._homes:
             return self.lanes.offset(self.context, pointer, scale)
         relative = self.lanes.binary("sub", pointer, self._homes[pointer.root].offset)
-        return self.lanes.offset(self._origin(pointer.root), relative, scale)
+        return self.lanes.offset(self._homes[pointer.root].origin, relative, scale)
 
     def _word(self, pointer: Value) -> tuple[Value, Value]:
         """The word around an address, and the bits that come before it there."""

@@ -94,7 +94,7 @@ class Schedule:
         for axis, position in zip(self._axes, (x, y, z), strict=True):
             self.positions[f"thread_{axis}"] = known(position, position.multiple, 1023)
         self.positions["lane"] = lanes.index  # a kernel that asks has gangs that are warps
-        self._dispatch, self._body = code.block, len(code.blocks)
+        self.dispatch, self._body = code.block, len(code.blocks)
         code.block = code.new_block()
         return mask
 
@@ -109,7 +109,7 @@ class Schedule:
         body, last = code.blocks[self._body :], code.block
         code.block = code.new_block()
         last.jump(code.block)
-        self._dispatch.jump(body[0])
+        self.dispatch.jump(body[0])
         gang, context, waiting, *thread = self._turns.values
         if stops := [block for block in body if block.barrier]:
             waiting = lanes.binary("or", waiting, self._suspend(stops, body[0], last))
@@ -140,14 +140,14 @@ class Schedule:
         points: dict[Block, Name] = {stop: number for number, stop in enumerate(stops, 1)}
         for stop in stops:
             stop.ending = f"br label %{joint.name}"  # it keeps its successor, along which registers stay alive
-        code.block = self._dispatch
+        code.block = self.dispatch
         noted = Value("i32", code.load("i32", self.context.scalar, "context"))
         point = self.lanes.select(self._rounds.values[0], constant("i32", 0), noted)
         targets = enumerate([first, *(stop.successors[0] for stop in stops)])
         cases = " ".join(f"i32 {number}, label %{target.name}" for number, target in targets)
         code.block.ending = f"switch i32 {point.scalar}, label %{joint.name} [{cases}]"
         code.block = joint
-        reached = code.phi(joint, "i32", points | {last: _ENDED, self._dispatch: _ENDED}).result
+        reached = code.phi(joint, "i32", points | {last: _ENDED, self.dispatch: _ENDED}).result
         code.store("i32", reached, self.context.scalar, "context")
         return self.lanes.compare("ne", Value("i32", reached), _ENDED)
 

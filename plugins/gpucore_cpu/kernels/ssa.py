@@ -121,9 +121,13 @@ class Code:
     def slot(self, key: object, size: int) -> str:
         """Room on the stack, which is the same for the same key."""
         if key not in self._slots:
-            result = self._slots[key] = self.new_register()
-            self.blocks[0].body.insert(0, Instruction(result, "ptr", f"alloca [{size} x i8], align 64", Effect.READS))
+            self._slots[key] = self.new_register()
+            self.allocate(self._slots[key], size)
         return self._slots[key]
+
+    def allocate(self, register: str, size: int) -> None:
+        """First of all, where LLVM is sure to take it for part of the frame."""
+        self.blocks[0].body.insert(0, Instruction(register, "ptr", f"alloca [{size} x i8], align 64", Effect.READS))
 
     def either(
         self, condition: Name, type: str, usual: Callable[[], Name | None], rare: Callable[[], Name | None]

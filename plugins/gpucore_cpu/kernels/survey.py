@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpucore.plugin import intrinsics, tree
@@ -37,16 +37,23 @@ def shared_layout(kernel: tree.Function) -> SharedLayout:
     return SharedLayout(offsets, size)
 
 
-def addressed(kernel: tree.Function) -> set[tree.Variable]:
-    """The variables whose address is taken."""
+class Survey:
+    def __init__(self, kernel: tree.Function) -> None:
+        everything = list(nodes(kernel))
+        self.shared = shared_layout(kernel).offsets
+        self.addressed, self.assigned = (_variables(everything, kind) for kind in (tree.AddressOf, tree.Assign))
+        loops = (node for node in everything if isinstance(node, tree.Loop))
+        self.assigned_in = {loop: _variables(tree.walk(loop), tree.Assign) for loop in loops}
+
+
+def _variables(among: Iterable[tree.Node], kind: type[tree.AddressOf | tree.Assign]) -> set[tree.Variable]:
+    """Those that the places of such nodes lie in."""
     found = set()
-    for node in nodes(kernel):
-        if isinstance(node, tree.AddressOf):
-            place = node.place
-            while isinstance(place, tree.Member | tree.Element):
-                place = place.base
-            if isinstance(place, tree.Variable):
-                found.add(place)
+    for place in (node.place for node in among if isinstance(node, kind)):
+        while isinstance(place, tree.Member | tree.Element):
+            place = place.base
+        if isinstance(place, tree.Variable):
+            found.add(place)
     return found
 
 

@@ -12,7 +12,7 @@ from gpucore.plugin import tree
 from gpucore_cpu.kernels.arithmetic import convert, is_signed, kind_of, operate
 from gpucore_cpu.kernels.atomics import Atomics, operation_of
 from gpucore_cpu.kernels.builtins import Builtins
-from gpucore_cpu.kernels.flow import Flow, Label
+from gpucore_cpu.kernels.flow import Carried, Flow, Label
 from gpucore_cpu.kernels.lanes import Lanes
 from gpucore_cpu.kernels.memory import Memory
 from gpucore_cpu.kernels.monitor import Event
@@ -20,7 +20,7 @@ from gpucore_cpu.kernels.private import Demotions, Private, layout_of
 from gpucore_cpu.kernels.reporting import Reporter
 from gpucore_cpu.kernels.schedule import Schedule
 from gpucore_cpu.kernels.ssa import Code
-from gpucore_cpu.kernels.survey import addressed, shared_layout
+from gpucore_cpu.kernels.survey import Survey
 from gpucore_cpu.kernels.tallies import Tallies, Update
 from gpucore_cpu.kernels.values import FLOATS, Value, constant
 from gpucore_cpu.kernels.variants import Traits, Variant
@@ -47,30 +47,36 @@ class _Scope:
     continued: Label | None = None
 
 
-class Translation:
-    """One try at a kernel. It stands if it has added nothing to `demotions`."""
+@attrs.frozen
+class Job:
+    """A kernel to translate, and what earlier tries have learnt of it."""
 
-    def __init__(
-        self,
-        kernel: tree.Function,
-        traits: Traits,
-        variant: Variant,
-        form: Form,
-        demotions: Demotions,
-        tallied: Mapping[tree.Variable, Update],
-    ) -> None:
+    kernel: tree.Function
+    traits: Traits
+    survey: Survey
+    variant: Variant
+    form: Form
+    demotions: Demotions = attrs.Factory(Demotions)
+    carried: Carried = attrs.Factory(dict)
+    tallied: Mapping[tree.Variable, Update] = attrs.Factory(dict)
+
+
+class Translation:
+    """One try at a kernel. It stands if it has added nothing to the job's demotions."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, kernel, traits, variant, form = job, job.kernel, job.traits, job.variant, job.form
         self.code = Code()
         self.lanes = Lanes(self.code, variant.width)
         self.schedule = Schedule(self.lanes, variant, traits)
-        self.tallies = Tallies(self.schedule, tallied)
-        self.flow = Flow(self.lanes, self.schedule.begin())
+        self.tallies = Tallies(self.schedule, job.tallied)
+        self.flow = Flow(self.lanes, self.schedule.begin(), job.carried)
         self.memory = Memory(self.flow, form, prefetches=not traits.streams)
-        self.private = Private(self.memory, self.schedule.context, demotions, addressed(kernel))
+        self.private = Private(self.memory, self.schedule.context, job.demotions, job.survey)
         self.atomics, self.builtins = Atomics(self.memory), Builtins(self.lanes, form)
         self.reporter = Reporter(self.flow, self.schedule, monitored=traits.monitored)
         self._statements = 0
         self.accessed: set[tree.Variable | None] = set()  # what global loads and stores point into
-        self._shared = shared_layout(kernel).offsets
         self._tables: dict[tree.Variable, str] = {}
         self._line = kernel.line  # the latest of the user's own
         with self.flow.region(kernel) as returned:
@@ -79,7 +85,7 @@ class Translation:
         if not self.flow.reachable:
             self.code.block = self.code.new_block()
         self.context_bytes = self.schedule.finish(
-            self.private.context_bytes, lambda: self.reporter.tell(Event.END_ROUND), self.tallies.merge
+            self.private.allot(self.schedule.dispatch), lambda: self.reporter.tell(Event.END_ROUND), self.tallies.merge
         )
 
     def _take_arguments(self, kernel: tree.Function) -> None:
@@ -187,8 +193,9 @@ class Translation:
                     self._run(node.body, attrs.evolve(scope, broken=broken, continued=continued))
                 self._run(node.step, attrs.evolve(scope, broken=broken))
 
+        assigned = self.job.survey.assigned_in[node]
         with flow.region(node) as broken:
-            flow.repeat(iteration)
+            flow.repeat(iteration, [cell for cell in flow.cells if isinstance(cell, tuple) and cell[0] in assigned])
 
     def _switch(self, node: tree.Switch, scope: _Scope) -> None:
         """Each case's body follows the end of a region, and the first case's region is the innermost."""
@@ -245,7 +252,9 @@ class Translation:
             case tree.Variable(space="private"):
                 return _Place(self.private.address(node), "private")
             case tree.Variable(space="shared"):
-                return _Place(self.lanes.offset(self.schedule.shared, self._shared[node]), "shared", node.volatile)
+                return _Place(
+                    self.lanes.offset(self.schedule.shared, self.job.survey.shared[node]), "shared", node.volatile
+                )
             case tree.Variable():
                 return _Place(Value("ptr", self._table(node)), "constant")
             case tree.Deref(pointer=pointer) if isinstance(pointer.type, tree.Pointer):
