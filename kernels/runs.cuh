@@ -8,7 +8,41 @@ enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q
 
 typedef GLOBAL const uint8_t* Bytes;
 
-// A Run is 16 floats, and a Sum gathers products of them.
+// A Run is 16 floats, and a Sum gathers products of them. Where threads are scalar, these are loops.
+#ifdef HAS_OPENCL_C
+
+typedef opencl_float16 Run;
+typedef opencl_float8 Sum;
+
+#define GIVE(Type, text, ...)                                                                                          \
+    Type made;                                                                                                         \
+    asm("%0 = " text : "=C"(made) : __VA_ARGS__);                                                                      \
+    return made
+
+DEVICE uint4 sixteen_bytes(Bytes p) { GIVE(uint4, "as_uint4(vload16(0, %1))", "C"(p)); }
+DEVICE Run run_from(const float* values) { GIVE(Run, "vload16(0, %1)", "C"(values)); }
+DEVICE void spill(Run run, float* values) { asm("vstore16(%0, 0, %1)" ::"C"(run), "C"(values)); }
+DEVICE Run run_of_floats(Bytes p) { return run_from((const float*)p); }
+DEVICE Run run_of_halves(Bytes p) { GIVE(Run, "vload_half16(0, (__global const half*)%1)", "C"(p)); }
+DEVICE Run run_of_bfloats(Bytes p) {
+    GIVE(Run, "as_float16(convert_uint16(vload16(0, %1)) << 16)", "C"((const ushort*)p));
+}
+DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
+    GIVE(Run, "convert_float16(as_uchar16(%1)) * %2 - %3", "C"(codes), "C"(scale), "C"(offset));
+}
+DEVICE Run no_run() { return {}; }
+DEVICE Run times(Run a, Run b) { GIVE(Run, "%1 * %2", "C"(a), "C"(b)); }
+DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) {
+    GIVE(Run, "%1 * %2 + %3 * %4", "C"(a), "C"(a_weight), "C"(b), "C"(b_weight));
+}
+DEVICE Sum no_sum() { return {}; }
+DEVICE Sum add_products(Sum sum, Run a, Run b) {
+    GIVE(Sum, "%2.hi * %3.hi + (%2.lo * %3.lo + %1)", "C"(sum), "C"(a), "C"(b));
+}
+DEVICE float total_of(Sum s) { return ((s.s0 + s.s4) + (s.s1 + s.s5)) + ((s.s2 + s.s6) + (s.s3 + s.s7)); }
+
+#else
+
 typedef struct {
     float at[RUN];
 } Run;
@@ -78,7 +112,7 @@ DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
 
 #else
 
-DEVICE uint word_at(Bytes p) { return *(GLOBAL const ushort*)p | (uint) * (GLOBAL const ushort*)(p + 2) << 16; }
+DEVICE uint word_at(Bytes p) { return ((GLOBAL const ushort*)p)[0] | (uint)((GLOBAL const ushort*)p)[1] << 16; }
 DEVICE uint4 sixteen_bytes(Bytes p) { return make_uint4(word_at(p), word_at(p + 4), word_at(p + 8), word_at(p + 12)); }
 DEVICE Run run_of_floats(Bytes p) { RUN_WHERE_EACH_IS(((GLOBAL const float*)p)[i]); }
 DEVICE Run run_of_halves(Bytes p) { RUN_WHERE_EACH_IS(load((GLOBAL const half*)p, i)); }
@@ -109,6 +143,8 @@ DEVICE Sum add_products(Sum sum, Run a, Run b) {
     return sum;
 }
 DEVICE float total_of(Sum sum) { return sum; }
+
+#endif
 
 DEVICE int block_bytes(int format) {
     switch (format) {

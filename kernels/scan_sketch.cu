@@ -7,7 +7,16 @@
 #define ROWS 4
 
 DEVICE int dot16(int4 a, int4 b, int sum) {
+#ifdef HAS_OPENCL_C // no instruction does it, but vectors come close. Codes stop at 127, so two products fit a short.
+    int4 fours;
+    asm("{ short16 products = convert_short16(as_char16(%1)) * convert_short16(as_char16(%2));"
+        "int8 pairs = convert_int8(products.lo + products.hi); %0 = pairs.lo + pairs.hi; }"
+        : "=C"(fours)
+        : "C"(a), "C"(b));
+    return sum + fours.x + fours.y + fours.z + fours.w;
+#else
     return dot4(a.x, b.x, dot4(a.y, b.y, dot4(a.z, b.z, dot4(a.w, b.w, sum))));
+#endif
 }
 
 KERNEL void scan_sketch(GLOBAL const int4* RESTRICT codes, GLOBAL const uint2* RESTRICT terms,

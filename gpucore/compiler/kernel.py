@@ -117,6 +117,10 @@ class Kernel(Sealed):
     def load(self, device: Device | str | None = None) -> Launcher:
         """Compile and load it now instead of at its first launch."""
         device = resolve(device)
+        device.call((launcher := self._launcher(device)).warm)
+        return launcher
+
+    def _launcher(self, device: Device) -> Launcher:
         if device not in self._loaded:
             if self.checked or self.program.asserts():
                 self._loaded[device] = self._load_guarded(device, self.checked)[0]
@@ -141,7 +145,7 @@ class Kernel(Sealed):
     def _prepare(self, device: Device | None, args: Sequence[Any] = ()) -> _Layout:
         """Loading comes first where it can, since a first compilation reads the signature while it waits."""
         if isinstance(device := next((each.device for each in args if type(each) is Tensor), device), Device):
-            self.load(device)
+            self._launcher(device)
         pointers = [(i, Accepted(p), p.alignment - 1) for i, p in enumerate(self.parameters) if p.pointer]
         reports = self.checked or self.program.asserts()
         self._layout = _Layout(len(self.parameters), pointers, packer(self.parameters), reports)
@@ -191,7 +195,7 @@ class Kernel(Sealed):
             geometry = geometries[threads, grid, block, shared]
         except (KeyError, TypeError):
             device = resolve(device)
-            launcher = self.load(device)
+            launcher = self._launcher(device)
             geometry = self._plan(self._loaded[device], threads, grid, block, shared)
         assert device
         _queue(device, self.name, launcher, geometry, arguments, leases)
@@ -200,7 +204,7 @@ class Kernel(Sealed):
         self, device: Device, *last: Any, threads: Extent = None, grid: Extent = None, block: Extent = None
     ) -> Callable[..., None]:
         """A launch that lacks only its first arguments. It leaves their types and devices for an op to check."""
-        launcher, request = self.load(device), (threads, grid, block, 0)
+        launcher, request = self._launcher(device), (threads, grid, block, 0)
         _, _, pack, reports = self._layout or self._prepare(device)
         geometry = self._plan(self._loaded[device], *request)
 

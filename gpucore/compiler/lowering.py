@@ -104,7 +104,10 @@ def _dtype(kind: tree.Type) -> dtypes.DType:
     if kind.library and (known := (_NARROW | _COMPLEX).get(kind.name)):
         return known
     fields = kind.fields[:1] if kind.union else kind.fields or (tree.Field("nothing", tree.UINT8, 0),)
-    layout = {"names": [each.name for each in fields], "offsets": [each.offset for each in fields]}
+    layout = {
+        "names": [each.name or f"at {each.offset}" for each in fields],
+        "offsets": [each.offset for each in fields],
+    }
     return dtypes.dtype_of(layout | {"formats": [_format(each.type) for each in fields], "itemsize": kind.size})  # type: ignore[arg-type]
 
 
@@ -143,7 +146,9 @@ def _prelude(toolchain: Toolchain, checked: bool) -> str:
     else:
         macros = re.findall(r"^#define (?:WARP|HAS_PTX) .*", toolchain.prelude, re.MULTILINE)
         prelude = "\n".join([*macros, _text_of("opencl.cuh")])
-    return prelude + "\n#undef HAS_PTX" * checked  # what assembly reads and writes cannot be checked
+    return (
+        prelude + "\n#undef HAS_PTX\n#undef HAS_OPENCL_C" * checked
+    )  # what assembly reads and writes cannot be checked
 
 
 @cache

@@ -160,7 +160,9 @@ class Program:
         def read() -> None:
             try:
                 self.interface()
-                if self.source.language is None:
+                if (
+                    self.source.language is None and "__OPENCL_VERSION__" not in self.source.code
+                ):  # or it is part native
                     _lowering().verify(self)
             except Exception as error:
                 refusals.append(error)

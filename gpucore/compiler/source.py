@@ -1,7 +1,9 @@
 """Kernel source: includes inlined, constants defined, and lines that still point at the user's own."""
 
 import hashlib
+import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -153,9 +155,11 @@ def _paths(folders: Folders) -> list[Path]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig", errors="replace")  # outside comments, source is ASCII in any encoding
+        data = path.read_bytes()
     except OSError as error:
         raise FileFormat(f"cannot read kernel source {path}: {error}") from error
+    # This heeds a byte-order mark. Without one, source is ASCII outside its comments in any encoding.
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def _inline(text: str, label: str, folders: list[Path], files: dict[str, str], within: tuple[Path, ...]) -> str:

@@ -268,7 +268,7 @@ class Print:
 
 @attrs.frozen(eq=False)
 class Assembly:
-    """Inline PTX, as GCC writes it. Only a toolchain whose prelude defines HAS_PTX meets one."""
+    """Inline PTX or OpenCL C. Only a toolchain whose prelude defines HAS_PTX or HAS_OPENCL_C meets one."""
 
     line: Line
     template: str

@@ -69,6 +69,9 @@ class Launcher(ABC):
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
         """Queue one run. A packed pointer is `raw_address` plus an offset; `leases` has each pointer's memory."""
 
+    def warm(self) -> None:  # noqa: B027
+        """Do now whatever the first launch would otherwise wait for."""
+
     def step(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> Callable[[], object]:
         """The same launch for later, as a graph records it."""
         return partial(self.launch, geometry, arguments, leases)

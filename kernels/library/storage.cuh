@@ -22,7 +22,15 @@ DEVICE void store(bf16* p, int64_t i, float v) { p[i].bits = float_to_bf16(v); }
     }
 
 GPUCORE_ONE_BY_ONE(bf16)
-#ifndef HAS_PTX
+#if defined(HAS_OPENCL_C)
+GPUCORE_ONE_BY_ONE(half)
+DEVICE float4 load4(const float* p, int64_t i) {
+    float4 v;
+    asm("%0 = vload4(0, %1)" : "=C"(v) : "C"(p + i));
+    return v;
+}
+DEVICE void store4(float* p, int64_t i, float4 v) { asm("vstore4(%0, 0, %1)" ::"C"(v), "C"(p + i)); }
+#elif !defined(HAS_PTX)
 GPUCORE_ONE_BY_ONE(float)
 GPUCORE_ONE_BY_ONE(half)
 #else

@@ -51,8 +51,9 @@ class OpenclBackend(Backend):
     def open(self, info: DeviceInfo) -> Device:
         from gpucore_opencl.device import OpenclDevice
 
-        # PoCL 7 would load a value from shared memory again after a barrier, when another thread may have changed it.
-        os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
+        if re.search(r"PoCL ([5-9]|\d\d)", info.runtime_version):
+            # Its default method gives wrong results, silently, for some right uses of barriers.
+            os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
         platform, device = info.address
         with _with_a_cache():
             import pyopencl.invoker  # noqa: F401  (it settles on its cache as it loads)

@@ -1,5 +1,6 @@
 """An OpenCL driver's own compiler."""
 
+import os
 from typing import Any
 
 import pyopencl as cl
@@ -15,6 +16,7 @@ class OpenclCompiler(Toolchain):
         self.context, self.device = context, device
         self.target = device.name.strip()
         self.version = f"{device.platform.version} {device.version} {device.driver_version}"
+        self.version += os.environ.get("POCL_WORK_GROUP_METHOD", "")
         self.max_threads = device.max_work_group_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.

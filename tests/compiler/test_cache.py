@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -36,6 +37,7 @@ def compiles(kernel, **settings):
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCORE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(bundle, "_binaries", {})
+    monkeypatch.setattr(bundle, "_formats", set())
     (tmp_path / "part.cuh").write_text("#ifndef N\n#define N 8\n#endif\n")
     (tmp_path / "a.cu").write_text('// variants: N=1,2\n#include "part.cuh"\nKERNEL void a(GLOBAL int* x) { *x = N; }')
     (tmp_path / "b.cu").write_text("// targets: sm_80+\nKERNEL void b() {}")
@@ -177,3 +179,33 @@ def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
 
     code = "import gpucore as g; x = g.pick().zeros((2, 64)); g.ops.norm(x, g.ops.Norm(x[0])); g.ops.softmax(x)"
     assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [1, 0, 0]
+
+
+FORMAT_1 = Path(__file__).with_name("bundle1")  # as gpucore 0.1.0 wrote it, with `--arch sm_90 -D BY=3`
+
+
+@pytest.mark.parametrize("name", ["scale", "native"])
+def test_a_bundle_of_format_1_still_serves_its_source(folder, name):
+    gpucore.load_bundle(FORMAT_1 / "format1.zip")
+    kernel, toolchain = Kernel.from_file(FORMAT_1 / f"{name}.cu", constants={"BY": 3}), Counting("sm_90")
+    binary = kernel.program.binary(toolchain)
+    assert (binary[:4], toolchain.calls, kernel.program.symbol(name, binary, toolchain)) == (b"\x7fELF", 0, name)
+    assert compiles(kernel.specialize(BY=4), target="sm_90") == 1
+
+
+def test_a_bundle_of_format_1_runs(cuda, folder, monkeypatch):
+    gpucore.load_bundle(FORMAT_1 / "format1.zip")
+    if cuda.level < (9, 0):
+        pytest.skip("it was built for sm_90")
+    monkeypatch.setattr(type(cuda.toolchain), "compile", None)
+    Kernel.from_file(FORMAT_1 / "scale.cu", constants={"BY": 3})(x := cuda.asarray([2.0], "float32"), grid=1, block=1)
+    assert x.numpy() == 6
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_what_gpucore_prints_for_cuda_compiles(checked):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from gpucore_cuda.toolchain import Nvrtc
+
+    text = "#include <stdio.h>\n" + Path(__file__).with_name("sources").joinpath("language.cu").read_text()
+    assert b"gpucore_structs" in Kernel(text, "structs").program.binary(Nvrtc("sm_90"), checked)

@@ -81,15 +81,15 @@ def test_the_variable_and_the_context_check_any_portable_kernel(kernel_device, m
         Kernel(FILL).specialize(N=1)(x[:4], grid=1, block=5)
     assert x.numpy().tolist() == [1] * 4 + [0] * 4
     assert [plain.checked, Kernel(FILL).checked, Kernel(FILL, checked=False).checked] == [False, True, False]
-    assert not Kernel("__global__ void native() { again: goto again; }").checked
+    assert not Kernel("__global__ void native() { [] {}(); }").checked
     monkeypatch.setenv("GPUCORE_CHECK", "maybe")
     with pytest.raises(gpucore.InvalidArgument, match="GPUCORE_CHECK is 1 or 0"):
         Kernel(FILL)
 
 
 def test_native_source_cannot_be_asked_to_be_checked(kernel_device):
-    with pytest.raises(gpucore.CompileFailed, match="`goto` is outside"):
-        Kernel("__global__ void native() { goto end; end:; }", checked=True).load(kernel_device)
+    with pytest.raises(gpucore.CompileFailed, match="a lambda is outside"):
+        Kernel("__global__ void native() { [] {}(); }", checked=True).load(kernel_device)
 
 
 def test_in_a_graph_the_fault_is_raised_at_the_next_wait(kernel_device):

@@ -97,7 +97,7 @@ def test_a_compile_error_points_at_the_users_line(kernel_device, tmp_path):
     with pytest.raises(gpucore.CompileFailed, match=r"source, line 4: x\[0\] = oops;"):
         Kernel(f'#include "good.cuh"\n{body}', include_dirs=[tmp_path]).load(kernel_device)
     with pytest.raises(gpucore.CompileFailed, match=r"bad.cuh, line 2: DEVICE int f"):
-        Kernel(f'#include "bad.cuh"\nKERNEL void k() {{}}', include_dirs=[tmp_path]).load(kernel_device)
+        Kernel('#include "bad.cuh"\nKERNEL void k() {}', include_dirs=[tmp_path]).load(kernel_device)
 
 
 def test_native_source_runs_on_its_own_backend_alone(kernel_device):

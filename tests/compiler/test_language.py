@@ -14,7 +14,7 @@ SOURCES = Path(__file__).with_name("sources")
 
 
 @pytest.mark.parametrize("checked", [False, True], ids=["plain", "checked"])
-@pytest.mark.parametrize("name", ["arithmetic", "control", "pointers", "structs", "intrinsics"])
+@pytest.mark.parametrize("name", ["arithmetic", "control", "pointers", "structs", "intrinsics", "old_c"])
 def test_it_means_what_it_does_in_cuda(kernel_device, name, checked):
     out = kernel_device.zeros((60, 3), np.float64)
     Kernel.from_file(SOURCES / "language.cu", name, checked=checked)(out, 1, grid=1, block=1)
@@ -72,7 +72,8 @@ __global__ void atomics(unsigned long long* wide, long long* below, double* real
     __syncthreads();
     update(wide, i), update(mine, i);
     atomicMin(below, -(long long)i), atomicAdd(&sum, 0.25), atomicAdd(real, 1 + 0x1p-40);
-    atomicInc(counts, 6), atomicDec(counts + 1, 6), atomicSub(counts + 2, 2), atomicCAS((unsigned short*)counts + 7, 0, 5);
+    atomicInc(counts, 6), atomicDec(counts + 1, 6), atomicSub(counts + 2, 2);
+    atomicCAS((unsigned short*)counts + 7, 0, 5);
     __syncthreads();
     if (threadIdx.x < 6) wide[6 + threadIdx.x] = mine[threadIdx.x], real[1] = sum;
 }"""
@@ -160,7 +161,8 @@ def test_complex_numbers(kernel_device, dtype):
         T z = x[threadIdx.x], sum = 1;
         sum += z * a, sum /= 2;
         sum.imag(sum.imag() + 1);
-        T all[] = {sum, a / z - 1, exp(z), log(z), sqrt(z), pow(z, 3), conj(z) * abs(z), sin(z), tanh(z), T(arg(z), z == a)};
+        T all[] = {sum, a / z - 1, exp(z), log(z), sqrt(z), pow(z, 3),
+                   conj(z) * abs(z), sin(z), tanh(z), T(arg(z), z == a)};
         for (int i = 0; i < 10; i++) out[i * blockDim.x + threadIdx.x] = all[i];
     }"""
     z, a, out = np.array([1 + 2j, -3 + 0.5j, -1 - 1j]), 1 + 2j, kernel_device.empty((10, 3), dtype)
@@ -252,6 +254,15 @@ def test_a_kernel_that_a_macro_writes_or_that_has_a_built_in_name(kernel_device)
     for name in ["plain", "exp", "größe"]:
         Kernel(source, constants={"NAME": name})(x, grid=1, block=1)
     assert x.numpy() == 9
+
+
+def test_a_pasted_kernel_takes_none_where_it_tests_for_null(kernel_device):
+    source = "__global__ void f(int* x, int* bias, int* flag) { *x += bias != NULL ? *bias : 5; *x += *flag == 0; }"
+    add, x = Kernel(source), kernel_device.zeros(1, np.int32)
+    add(x, None, x, grid=1, block=1)
+    assert x.numpy() == 5
+    with pytest.raises(gpucore.InvalidArgument, match="flag` takes a Tensor"):
+        add(x, x, None, grid=1, block=1)
 
 
 def test_a_sum_of_thousands_of_terms(kernel_device):

@@ -26,6 +26,15 @@ def is_null(node: Expression) -> bool:
     return isinstance(node, Constant) and node.value == 0 and (isinstance(node.type, Pointer) or node.type.integer)
 
 
+def paths_in(kind: tree.Type) -> dict[str, tuple[int, ...]]:
+    """The position of each field, through any inner struct or union that has no name."""
+    paths = {}
+    for index, field in enumerate(kind.fields if isinstance(kind, Struct) else ()):
+        inner = {field.name: ()} if field.name else paths_in(field.type)
+        paths |= {name: (index, *path) for name, path in inner.items()}
+    return paths
+
+
 def alike(first: tree.Type, second: tree.Type) -> bool:
     """The same type, but for where its pointers point."""
     if isinstance(first, Pointer) and isinstance(second, Pointer):
@@ -109,11 +118,11 @@ class Conversions(Declarations):
         return self.address(tree.Element(value.type.element, value, Constant(tree.INT32, 0)), line)
 
     def member(self, base: Expression, name: str, line: Line) -> Expression:
-        fields = base.type.fields if isinstance(base.type, Struct) else ()
-        index = next((index for index, field in enumerate(fields) if field.name == name), None)
-        if index is None:
+        if not (path := paths_in(base.type).get(name)):
             raise Refusal(line, f"{describe(base.type)} has no field `{name}`")
-        return self.field(base, index, line)
+        for index in path:
+            base = self.field(base, index, line)
+        return base
 
     def field(self, base: Expression, index: int, line: Line) -> Expression:
         assert isinstance(base.type, Struct)
@@ -146,16 +155,18 @@ class Conversions(Declarations):
             raise outside(line, f"one pointer into both {first.space} and {second.space} memory", "use one for each")
         self.unify(first.target, second.target, line)
 
-    def reinterpret(self, value: Expression, kind: tree.Type) -> Expression | None:
+    def reinterpret(self, value: Expression, kind: tree.Type, line: Line) -> Expression | None:
         """The casts that involve a pointer, and that only a cast makes."""
         given = value.type
         if isinstance(kind, Pointer) and isinstance(given, Pointer):
             return folding.convert(value, adopted(kind, given))  # type: ignore[arg-type]
         if isinstance(kind, Scalar) and kind.integer and isinstance(given, Pointer):
+            self.unit.numbered_spaces.add(given.space)
             return folding.convert(folding.convert(value, UINT64), kind)
         if isinstance(kind, Pointer) and isinstance(given, Scalar) and given.integer:
             sources = (each.operand.type for each in tree.walk(value) if isinstance(each, tree.Convert))
             source = next((each for each in sources if isinstance(each, Pointer)), None)
-            if source or is_null(value):
-                return folding.convert(folding.convert(value, UINT64), adopted(kind, source or kind))  # type: ignore[arg-type]
+            if not source and not is_null(value):
+                self.unit.bare_addresses.append(line)
+            return folding.convert(folding.convert(value, UINT64), adopted(kind, source or kind))  # type: ignore[arg-type]
         return None

@@ -99,7 +99,9 @@ class Declarations(ABC):
         if meaning is not None:
             return meaning
         reason = f"`{name.text}` is not defined, here or in the portable language"
-        if unread := self.unit.unread.get(name.text):
+        if name.text.startswith("curand"):
+            reason += "; its random numbers come from random_bits, random_uniform and random_normal"
+        elif unread := self.unit.unread.get(name.text):
             reason += f"; the code that mentions it was passed over, since at {unread}"
         raise Refusal(name.line, reason)
 
@@ -109,10 +111,10 @@ class Declarations(ABC):
         if name not in made:
             element, count = vector_parts(name) or ("", 0)
             scalar = _C_NAMES[element]
-            alignment = 1 if count == 3 else min(16, scalar.size * count)
-            made[name] = tree.lay_out(
-                Struct(name, vector=True), [(axis, scalar, 1) for axis in "xyzw"[:count]], alignment
-            )
+            axes, alignment = [*"xyzw"[:count]], 1 if count == 3 else min(16, scalar.size * count)
+            if count > 4:  # OpenCL's own, for inline OpenCL C
+                axes, alignment = [f"s{index:x}" for index in range(count)], scalar.size * count
+            made[name] = tree.lay_out(Struct(name, vector=True), [(axis, scalar, 1) for axis in axes], alignment)
             self.unit.records[made[name]] = Record(self.unit.library.child())
         return made[name]
 
@@ -250,7 +252,7 @@ class Declarations(ABC):
                 kind = inside.resolve(member.type)
                 if kind.reference or kind.volatile:
                     raise outside(member.line, f"a {'reference' if kind.reference else 'volatile field'} in a struct")
-                if any(member.name == earlier for earlier, _, _ in members):
+                if member.name and any(member.name == earlier for earlier, _, _ in members):
                     raise Refusal(member.line, f"`{member.name}` is defined twice")
                 inside.size_of(kind.type, member.line)
                 members.append(

@@ -32,22 +32,22 @@ _SPECIFIERS = _QUALIFIERS | {
 _ATTRIBUTES = {"__attribute__", "__align__", "alignas", "__launch_bounds__", "__declspec"}
 _TAGS = {"struct", "class", "union", "enum"}
 _STARTS_TYPE = _SCALAR_WORDS | _SPECIFIERS | _ATTRIBUTES | _TAGS | {"auto", "decltype"}
-_OUTSIDE = {"goto", "new", "delete", "throw", "try", "virtual", "dynamic_cast", "typeid", "asm", "__asm", "__asm__"}
+_OUTSIDE = {"new", "delete", "throw", "try", "virtual", "dynamic_cast", "typeid", "asm", "__asm", "__asm__"}
 _KEYWORDS = {
     *("if", "else", "for", "while", "do", "switch", "case", "default", "break", "continue", "return", "sizeof"),
-    *("template", "namespace", "using", "true", "false", "nullptr"),
+    *("goto", "template", "namespace", "using", "true", "false", "nullptr"),
     *_STARTS_TYPE,
     *_OUTSIDE,
 }
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
-_VECTOR = re.compile(r"(u?(?:char|short|int|long|longlong)|float|double)([1-4])")
+_VECTOR = re.compile(r"(u?(?:char|short|int|long|longlong)|float|double)([1-4])|opencl_(float)(8|16)")
 NULL = tree.Constant(tree.Pointer(tree.VOID, "global"), 0)
 
 
 def vector_parts(name: str) -> tuple[str, int] | None:
     """("float", 4) for float4."""
     found = _VECTOR.fullmatch(name)
-    return (found[1], int(found[2])) if found else None
+    return (found[1] or found[3], int(found[2] or found[4])) if found else None
 
 
 class ExpressionParser:
@@ -404,6 +404,8 @@ class ExpressionParser:
             self.at += 1
             return syntax.Literal(line, folding.constant(tree.INT8, ord(letter)))
         if self.accept("("):
+            if self.token.text == "{":
+                raise outside(line, "a statement within an expression")
             return self.enclosed(")")
         if text in ("true", "false", "nullptr"):
             self.at += 1
@@ -422,7 +424,7 @@ class ExpressionParser:
                 raise Refusal(line, f"{text} needs a condition")
             return syntax.Assert(line, arguments[0], spell(self.tokens[start + 1 : self.at - 1]), text != "assert")
         if text == "[":
-            raise outside(line, "a lambda")
+            raise outside(line, "`[index] =` in a list" if self.peek(3).text == "=" else "a lambda")
         if self.at_type():
             target = self.specifiers()
             if self.token.text not in ("(", "{"):

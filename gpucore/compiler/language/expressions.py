@@ -70,7 +70,7 @@ class Expressions(Initializers):
             case syntax.Assert():
                 return self._assert(node)
         if isinstance(node, syntax.String):
-            raise outside(line, "a string, anywhere but in printf and assert,")
+            raise outside(line, "a string, anywhere but in printf, assert and an array's first value,")
         raise Refusal(line, "a list in braces needs a type before it here")
 
     def perform(self, node: syntax.Expression) -> None:
@@ -235,6 +235,8 @@ class Expressions(Initializers):
     def _subscript(self, base: Expression, index: Expression, line: Line) -> Expression:
         if isinstance(base.type, Struct) and (result := self._overloaded("[]", [base, index], line)):
             return result
+        if is_number(base.type) and isinstance(index.type, Array | Pointer):
+            base, index = index, base
         if isinstance(base.type, Array):
             return tree.Element(
                 base.type.element, base if is_place(base) else self.hold(base, line), self._index(index, line)

@@ -1,10 +1,12 @@
-"""Makes the tree's arithmetic nodes, as constants wherever their operands are."""
+"""Makes the tree's nodes: arithmetic as constants wherever its operands are, and a few common statements."""
 
 import math
 import operator
 import struct
 from collections.abc import Callable
 from typing import Any
+
+import attrs
 
 from gpucore.compiler import tree
 from gpucore.compiler.tree import BOOL, FLOAT32, INT32, Constant, Expression, Pointer, Scalar
@@ -153,3 +155,18 @@ def stores(place: Expression, value: Expression, line: tree.Line) -> list[tree.S
     more = binary("<", index, Constant(tree.INT32, kind.length))
     step = tree.Assign(line, index, binary("+", index, Constant(tree.INT32, 1)))
     return [tree.Declare(line, index, Constant(tree.INT32, 0)), tree.Loop(line, more, tuple(copy), (step,))]
+
+
+def hoisted(node: tree.Statement) -> tuple[list[tree.Statement], list[tree.Statement]]:
+    """The statement as declarations, and the rest, which can then stand under a condition."""
+    if isinstance(node, tree.Declare):
+        return [tree.Declare(node.line, node.variable)], stores(
+            node.variable, node.value, node.line
+        ) if node.value else []
+    if isinstance(node, tree.Call | tree.Effect) and node.result:
+        own = tree.Variable("", node.result.type)
+        return [tree.Declare(node.line, node.result)], [
+            attrs.evolve(node, result=own),
+            tree.Assign(node.line, node.result, own),
+        ]
+    return [], [node]

@@ -21,6 +21,7 @@ from gpucore.core.locking import cached_property
 
 _T = TypeVar("_T")
 MAX_CHARACTERS = 4_000_000
+MAX_FIELDS = 2048
 
 
 class Declared(NamedTuple):
@@ -84,7 +85,9 @@ class Translation:
     def signatures(self) -> dict[str, list[Declared]]:
         """Each kernel's parameters, for which no body is read."""
         return self._attempt(
-            lambda checker: {name: _declared(checker, each) for name, each in self._kernels(checker).items()}
+            lambda checker: {
+                name: _declared(checker, each, self._pasted) for name, each in self._kernels(checker).items()
+            }
         )
 
     def module(self, asserts: bool = True) -> tree.Module:
@@ -103,6 +106,9 @@ class Translation:
                 declaration = overload.declaration
                 if "__device__" in declaration.result.words and not (overload in used or declaration.template):
                     _instantiate(checker, _plain(checker, overload), unused=True)
+            if checker.unit.bare_addresses and checker.unit.numbered_spaces - {"global"}:
+                what = "a pointer made from an integer that may not be a global address"
+                raise outside(checker.unit.bare_addresses[0], what, "add an offset to a pointer instead")
             return tree.Module(tuple(kernels))
 
         return self._attempt(check)
@@ -183,30 +189,36 @@ def _plain(checker: Checker, overload: Overload) -> Candidate:
     return Candidate(overload, overload.scope, (), checker.parameters_of(overload, overload.scope))
 
 
-def _declared(checker: Checker, kernel: Candidate) -> list[Declared]:
+def _declared(checker: Checker, kernel: Candidate, pasted: bool = False) -> list[Declared]:
     declaration, found = kernel.overload.declaration, []
     for written, kind in zip(declaration.parameters, kernel.parameters, strict=True):
         held = kind.type.target if isinstance(kind.type, tree.Pointer) else kind.type
-        if kind.reference or _holds_pointer(held):
+        if kind.reference or _holds_pointer(held, written.line):
             what = f"{declaration.name} cannot be given `{written.written}`: a reference, or a pointer kept in memory,"
             raise outside(written.line, what, "pass each tensor as a parameter of its own")
         if held is not tree.VOID:
             checker.size_of(held, written.line)
-        found.append(Declared(written.name, written.written, kind.type, "__optional__" in written.type.words))
+        optional = "__optional__" in written.type.words or (pasted and _tests_for_null(declaration, written.name))
+        found.append(Declared(written.name, written.written, kind.type, optional))
     return found
 
 
-def _holds_pointer(kind: tree.Type) -> bool:
-    pending, seen = [kind], set()
-    while pending:
-        if isinstance(kind := pending.pop(), tree.Array):
-            pending.append(kind.element)
-        elif isinstance(kind, tree.Struct) and kind not in seen:
-            seen.add(kind)
-            pending += [field.type for field in kind.fields]
-        elif isinstance(kind, tree.Pointer):
-            return True
-    return False
+def _tests_for_null(kernel: syntax.Function, name: str) -> bool:
+    """Which says OPTIONAL, in source that was written without that word."""
+    tests = r"NAME [!=]= (nullptr|0) |nullptr [!=]= NAME |if \( (! )?NAME (\)|&&|\|\|)|[(=] NAME \?"
+    return bool(name and re.search(tests.replace("NAME", rf"(?<![*.>] )\b{name}"), " ".join(kernel.words)))
+
+
+def _holds_pointer(kind: tree.Type, line: tree.Line) -> bool:
+    parts = [kind]
+    for part in parts:
+        if isinstance(part, tree.Array):
+            parts.append(part.element)
+        elif isinstance(part, tree.Struct):
+            parts += [field.type for field in part.fields]
+        if len(parts) > MAX_FIELDS:
+            raise Refusal(line, f"a parameter's struct has at most {MAX_FIELDS} fields, with those of inner ones")
+    return any(isinstance(part, tree.Pointer) for part in parts)
 
 
 def _instantiate(checker: Checker, function: Candidate, unused: bool = False) -> tree.Function:

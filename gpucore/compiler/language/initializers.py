@@ -14,12 +14,23 @@ from gpucore.compiler.tree import Array, Expression, Line, Struct
 _Items = deque[Expression | syntax.Braces]
 
 
+def _letters(string: syntax.String, length: int = 0) -> syntax.Braces:
+    """As a list, which ends with a zero if there is room."""
+    line, codes = string.line, [*map(ord, string.text), 0]
+    if max(codes) > 127:
+        raise outside(line, "an array made from a string that is not ASCII")
+    codes = codes[:-1] if length == len(codes) - 1 else codes
+    return syntax.Braces(line, tuple(syntax.Literal(line, tree.Constant(tree.INT8, code)) for code in codes))
+
+
 class Initializers(Overloads):
     def initial(self, kind: tree.Type, node: syntax.Expression | None, line: Line) -> Expression | None:
         if node is None:
             return self._default(kind, line)
         if isinstance(node, syntax.Braces):
             return self.construct(kind, node)
+        if isinstance(kind, Array) and isinstance(node, syntax.String):
+            return self.construct(kind, _letters(node, kind.length))
         if isinstance(kind, Array):
             raise Refusal(line, "an array starts from a list in braces")
         return self.coerce(self.value(node), kind, line)
@@ -50,6 +61,7 @@ class Initializers(Overloads):
         """From left to right: each item keeps the value that it had before the effects of the next."""
         items, ends = list[Expression | syntax.Braces](), []
         for item in braces.items:
+            item = _letters(item) if isinstance(item, syntax.String) else item
             items.append(item if isinstance(item, syntax.Braces) else self.value(item))
             ends.append(len(self.out))
         last = len(self.out)

@@ -16,7 +16,7 @@ from gpucore.compiler.source import PORTABLE_KERNELS
 
 _FOLDER = PORTABLE_KERNELS / "library"
 _POSITIONS = {"threadIdx": "thread", "blockIdx": "block", "blockDim": "block_size", "gridDim": "grid_size"}
-TARGET_MACROS = ("WARP", "HAS_PTX", "__CUDA_ARCH__")  # what users' source sees of a prelude
+TARGET_MACROS = ("WARP", "HAS_PTX", "HAS_OPENCL_C", "__CUDA_ARCH__")  # what users' source sees of a prelude
 
 
 @cache
@@ -53,7 +53,7 @@ class Library:
     """The library, as a toolchain's prelude shapes it."""
 
     def __init__(self, prelude: str) -> None:
-        reader = Preprocessor()
+        reader = Preprocessor(trusted=True)
         reader.run(lines_of(_texts()["macros.cuh"], "macros.cuh"))
         self.macros: dict[str, Macro] = dict(reader.macros)  # for users' source
         self._prelude = parse(reader.run(lines_of(prelude, "prelude")), self.names()).declarations

@@ -16,7 +16,6 @@ from gpucore.compiler.language.conversions import (
     adopted,
     alike,
     is_null,
-    is_number,
     is_place,
     standard_fit,
 )
@@ -92,11 +91,9 @@ class Overloads(Conversions):
     def coerce(self, value: Expression, kind: tree.Type, line: Line, explicit: bool = False) -> Expression:
         value = self.decayed(value, line)
         if standard_fit(value, kind) is None:
-            if explicit and (cast := self.reinterpret(value, kind)):
+            if explicit and (cast := self.reinterpret(value, kind, line)):
                 return cast
             if not (converter := self._converter(value, kind, line, explicit)):
-                if explicit and isinstance(kind, Pointer) and is_number(value.type):
-                    raise outside(line, "a pointer made from a bare number", "add an offset to a pointer instead")
                 raise Refusal(line, f"{describe(value.type)} does not convert to {describe(kind)}")
             value = self.invoke(converter, [value], line)
         return self.standard(value, kind, line)

@@ -20,7 +20,7 @@ from gpucore.compiler.language.expression_parser import (
 from gpucore.compiler.language.syntax import Declaration, Expression, Statement, TemplateParameter, TypeName
 from gpucore.compiler.language.tokens import Refusal, Token, outside, spell
 
-GUARDED_ASM = "__guarded_asm"  # what the preprocessor makes of `asm` where only a device that takes PTX will see it
+GUARDED_ASM = "__guarded_asm"  # what the preprocessor makes of `asm` where only a device that takes it will see it
 _Template = tuple[TemplateParameter, ...] | None
 
 
@@ -146,7 +146,7 @@ class Parser(ExpressionParser):
         if self.accept(";"):
             if isinstance(base.base, syntax.Struct):
                 if struct and not base.base.name:
-                    raise outside(base.line, "a struct or union with no name, as a member")
+                    return [syntax.Variable(base.line, "", base)]
                 base.base.template = template
             return found
         while True:
@@ -227,6 +227,7 @@ class Parser(ExpressionParser):
                     function.body = lambda: syntax.Block(function.line, ())
             elif self.token.text == "{":
                 tokens, names = self.skip_brackets(), self.names
+                function.words = tuple(token.text for token in tokens)
                 tokens.append(Token("end", "the end of the function", tokens[-1].line))
                 function.body = cache(lambda: Parser(tokens, names).block())
         return function
@@ -308,7 +309,13 @@ class Parser(ExpressionParser):
             self.skip_brackets()
             return self._statement()
         if self.at_identifier() and self.peek().text == ":":
-            raise outside(line, "a label for `goto`")
+            self.at += 2
+            place = syntax.Goto(line, text, arrives=True)
+            return syntax.Block(line, (place,) if self.token.text == "}" else (place, self._statement()), scoped=False)
+        if self.accept("goto"):
+            goto = syntax.Goto(line, self.identifier(), arrives=False)
+            self.expect(";")
+            return goto
         return self._simple_statement()
 
     def _simple_statement(self) -> Statement:

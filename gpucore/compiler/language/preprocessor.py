@@ -13,6 +13,7 @@ from gpucore.compiler.tree import BOOL, INT64, UINT64, Constant, Line
 
 MAX_TOKENS = 1_000_000  # that macros may make; a few lines can ask for more than memory holds
 _ASM = ("asm", "__asm", "__asm__")
+_GUARDS = ("HAS_PTX", "HAS_OPENCL_C")
 
 
 class Macro(NamedTuple):
@@ -28,16 +29,20 @@ class _Group:
     line: Line
     active: bool
     taken: bool  # one of its branches has been active, or none may be
-    tests_ptx: bool
+    guards: bool  # a condition names a macro that says which assembly the device takes
 
 
 class Preprocessor:
     """`read_header` gives the text of an `#include`, or None for one that holds nothing of use to a kernel."""
 
     def __init__(
-        self, macros: dict[str, Macro] | None = None, read_header: Callable[[str], str | None] = lambda _: None
+        self,
+        macros: dict[str, Macro] | None = None,
+        read_header: Callable[[str], str | None] = lambda _: None,
+        trusted: bool = False,
     ) -> None:
         self.macros = dict(macros or {})
+        self._given = self.macros if trusted else set(self.macros)  # users cannot define a guard for themselves
         self._read_header = read_header
         self._included: set[str] = set()
         self._groups: list[_Group] = []
@@ -65,7 +70,7 @@ class Preprocessor:
 
     def _flush(self, tokens: list[Token]) -> list[Token]:
         tokens = self._expand(tokens)
-        if "HAS_PTX" in self.macros and any(group.tests_ptx for group in self._groups):
+        if any(group.guards for group in self._groups):
             return [token._replace(text=GUARDED_ASM) if token.text in _ASM else token for token in tokens]
         return tokens
 
@@ -102,7 +107,7 @@ class Preprocessor:
         if name == "endif":
             self._groups.pop()
             return
-        group.tests_ptx |= any(token.text == "HAS_PTX" for token in rest)
+        group.guards |= any(token.text in _GUARDS and token.text in self._given for token in rest)
         if group.taken or name == "else":
             group.active = not group.taken
         elif name in ("ifdef", "ifndef"):
@@ -119,10 +124,7 @@ class Preprocessor:
                     name, _ = next(rest, token), next(rest, token)
                 token = Token("number", str(int(name.text in self.macros)), line)
             tokens.append(token)
-        tokens = [
-            Token("number", str(int(token.text == "true")), line) if token.kind == "name" else token
-            for token in self._expand(tokens)
-        ]
+        tokens = [*map(_as_long, self._expand(tokens))]
         parser = ExpressionParser([*tokens, Token("end", "the end of the line", line)])
         expression = parser.expression()
         parser.expect("the end of the line")
@@ -189,9 +191,9 @@ class Preprocessor:
 
     def _special(self, token: Token, stack: list[Token]) -> list[Token]:
         if token.text == "__LINE__":
-            return [Token("number", str(token.line.number), token.line)]
+            return [Token("number", str(token.line.number), token.line, token.spaced)]
         if token.text == "__FILE__":
-            return [Token("string", f'"{token.line.file}"', token.line)]
+            return [Token("string", f'"{token.line.file}"', token.line, token.spaced)]
         arguments, _ = self._arguments(token, Macro(("text",), []), stack)
         words = next(lines_of(spell(self._expand(arguments["text"]))[1:-1]), [])
         return self._pragma([word._replace(line=token.line) for word in words], token.line)
@@ -248,6 +250,13 @@ class Preprocessor:
                 self._spend(len(joined := made[-1].text + piece[0].text) // 8, name)
                 made[-1:] = [*next(lines_of(joined), made[-1:]), *piece[1:]]
         return made
+
+
+def _as_long(token: Token) -> Token:
+    """In a condition every number has 64 bits, and a name that is no macro is 0."""
+    if token.kind == "name":
+        return Token("number", "1" if token.text == "true" else "0", token.line)
+    return token._replace(text=f"{token.text}l") if token.kind == "number" and "l" not in token.text.lower() else token
 
 
 def _evaluate(node: syntax.Expression) -> Constant:

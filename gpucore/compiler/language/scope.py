@@ -119,6 +119,8 @@ class Unit:
     functions: dict[Hashable, tree.Function | None] = attrs.Factory(dict)  # None while it is being checked
     references: set[tree.Function] = attrs.Factory(set)  # those whose result stands for what it points at
     statics: dict[Hashable, tree.Variable] = attrs.Factory(dict)
+    numbered_spaces: set[tree.Space] = attrs.Factory(set)  # of the pointers that are cast to integers
+    bare_addresses: list[Line] = attrs.Factory(list)  # casts back from an integer whose pointer is not in sight
     read_only: set[tree.Variable] = attrs.Factory(set)
     temporaries: set[tree.Variable] = attrs.Factory(set)
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from gpucore.compiler import tree
-from gpucore.compiler.language import folding, syntax
-from gpucore.compiler.language.conversions import adopted, is_null
+from gpucore.compiler.language import folding, jumps, syntax
+from gpucore.compiler.language.conversions import adopted, is_null, paths_in
 from gpucore.compiler.language.declarations import describe
 from gpucore.compiler.language.expressions import Expressions
 from gpucore.compiler.language.overloads import Candidate, takes_object
@@ -78,6 +78,7 @@ class Checker(Expressions):
             self._set_result(self.resolve(marks), declaration)
 
         self._statements(block.statements)
+        self.out = jumps.without_gotos(self.out)
         if made.result is not VOID and not (self.out and isinstance(self.out[-1], tree.Return)):
             self.out.append(tree.Return(line, self._constructed or folding.zero(made.result)))
         made.body = tuple(self.out)
@@ -88,8 +89,8 @@ class Checker(Expressions):
     def _enter_object(self, place: Expression, line: Line) -> None:
         assert isinstance(place.type, tree.Struct)
         self.scope.names["this"] = self.address(place, line)
-        for field in place.type.fields:
-            self.scope.names[field.name] = tree.Member(field.type, place, field)
+        for name in paths_in(place.type):
+            self.scope.names[name] = self.member(place, name, line)
         self.scope = self.scope.child()
 
     def _initialize_fields(self, made: tree.Variable, constructor: syntax.Function) -> None:
@@ -159,6 +160,8 @@ class Checker(Expressions):
                     self.out.append(tree.Break(line) if keyword == "break" else tree.Continue(line))
                 case syntax.Label():
                     raise outside(node.line, "a `case` that is not directly within its switch")
+                case syntax.Goto(line, label, arrives):
+                    self.out.append((jumps.Label if arrives else jumps.Goto)(line, label))  # type: ignore[arg-type]
                 case syntax.Assembly():
                     self._assembly(node)
                 case _:

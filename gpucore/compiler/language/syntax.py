@@ -198,6 +198,7 @@ class Function:
     template: tuple[TemplateParameter, ...] | None
     const: bool = False  # of a method
     initializers: tuple[tuple[str, Braces], ...] = ()  # of a constructor
+    words: tuple[str, ...] = ()  # the text of each token of its body
     body: "Callable[[], Block] | None" = None  # parses it when first called, so host code is never read
 
 
@@ -248,6 +249,14 @@ class Jump(NamedTuple):
     value: Expression | None
 
 
+class Goto(NamedTuple):
+    """`goto label;`, or if it `arrives`, the `label:` itself."""
+
+    line: Line
+    label: str
+    arrives: bool
+
+
 class Assembly(NamedTuple):
     line: Line
     template: str
@@ -257,4 +266,4 @@ class Assembly(NamedTuple):
     volatile: bool
 
 
-Statement: TypeAlias = Block | If | Loop | Label | Switch | Jump | Assembly | Declaration | Expression
+Statement: TypeAlias = Block | If | Loop | Label | Switch | Jump | Goto | Assembly | Declaration | Expression

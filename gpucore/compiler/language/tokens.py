@@ -20,7 +20,7 @@ def outside(line: Line, what: str, advice: str = "") -> Refusal:
 
 
 class Token(NamedTuple):
-    kind: str  # name, number, string, character, symbol, pragma or end
+    kind: str  # name, number, string, character, symbol, unclosed, pragma or end
     text: str
     line: Line
     spaced: bool = False  # white space comes before it
@@ -34,6 +34,7 @@ _TOKEN = re.compile(
     |(?P<newline>\n|\Z)
     |(?P<string>"(?:\\.|[^"\\\n])*+")
     |(?P<character>'(?:\\.|[^'\\\n])++')
+    |(?P<unclosed>["'][^\n]*)
     |(?P<symbol>\.\.\.|<<=|>>=|->|\+\+|--|<<|>>|&&|\|\||::|\#\#|[-+*/%&|^<>=!]=|.))""",
     re.VERBOSE | re.DOTALL,
 )

@@ -32,6 +32,7 @@ from gpucore.compiler.tree import (
     Variable,
 )
 
+_FAR = 2**40  # bytes each way, for a pointer whose bounds are not known
 _REPORT = Pointer(UINT64, "global")
 _STATE = tree.lay_out(
     Struct("state"), [("report", _REPORT, 1), ("program", UINT64, 1), ("shared", INT64, 1), ("failed", BOOL, 1)]
@@ -279,10 +280,13 @@ class _Rewriter:
         return binary("+", convert(_member(pointer, 0), UINT64), convert(_member(pointer, 1), UINT64))
 
     def _from_number(self, number: Expression) -> Expression:
-        """It keeps the bounds of the pointer that the number was made from."""
+        """It keeps the bounds of the pointer that the number was made from, if that is in sight."""
         operands = (each.operand for each in tree.walk(number) if isinstance(each, tree.Convert))
-        source = next(each for each in operands if isinstance(each.type, Pointer))
+        source = next((each for each in operands if isinstance(each.type, Pointer)), None)
         address = self._value(number)
+        if source is None:
+            start = convert(binary("-", address, Constant(UINT64, _FAR)), Pointer(tree.INT8, "global"))
+            return self._moved(self._bounds(start, _wide(2 * _FAR), ""), _wide(_FAR), 1)
         pointer = self._settled(self._value(source))
         return self._moved(pointer, binary("-", address, self._number(pointer)), 1)
 

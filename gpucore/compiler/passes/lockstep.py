@@ -85,15 +85,9 @@ class _Rewriter:
     def _stretch(self, statements: list[Statement], targets: _Targets) -> list[Statement]:
         line, declared, inside = statements[0].line, list[Statement](), list[Statement]()
         for node in statements:
-            if isinstance(node, tree.Declare):
-                declared.append(tree.Declare(node.line, node.variable))
-                inside += folding.stores(node.variable, node.value, node.line) if node.value else []
-            elif isinstance(node, tree.Call | tree.Effect) and node.result:
-                declared.append(tree.Declare(node.line, node.result))
-                own = Variable("", node.result.type)
-                inside += [attrs.evolve(node, result=own), tree.Assign(node.line, node.result, own)]
-            else:
-                inside += self._jumps(node, targets)
+            declarations, rest = folding.hoisted(node)
+            declared += declarations
+            inside += [each for statement in rest for each in self._jumps(statement, targets)]
         once = tree.Loop(line, folding.TRUE, (*inside, tree.Break(line)))  # which a jump can break out of
         jumps = any(isinstance(node, tree.Break) for node in tree.walk(*inside))
         return [*declared, tree.If(line, self._active, (once,) if jumps else tuple(inside))]

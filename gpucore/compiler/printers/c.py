@@ -238,7 +238,7 @@ class Printer(ABC):
             case tree.Print():
                 return [self._print(node)]
             case tree.Assembly():
-                return [self._assembly(node)]
+                return [self.assembly(node)]
         raise AssertionError(f"{node} should have been lowered")
 
     def _assignment(self, node: tree.Assign) -> str:
@@ -261,7 +261,7 @@ class Printer(ABC):
             text += conversion[:-1] + length + conversion[-1] + after.replace("%", "%%")
         return f"printf({', '.join([quoted(text), *self.operands(node.arguments)])});"
 
-    def _assembly(self, node: tree.Assembly) -> str:
+    def assembly(self, node: tree.Assembly) -> str:
         texts = self.operands(node.outputs + node.arguments)
         operands = [f"{quoted(constraint)}({text})" for constraint, text in zip(node.constraints, texts, strict=True)]
         sections = [operands[: len(node.outputs)], operands[len(node.outputs) :], [*map(quoted, node.clobbers)]]

@@ -4,6 +4,7 @@ A sub-buffer must be aligned, so each pointer of a kernel is followed by its off
 one more parameter at the end. Only a kernel may declare shared memory, so helpers get pointers to what they use.
 """
 
+import re
 from functools import cache
 
 from gpucore.compiler import tree
@@ -72,7 +73,7 @@ class OpenclPrinter(Printer):
         return f"__attribute__((aligned({alignment})))"
 
     def native_vector(self, kind: Struct) -> str | None:
-        native = len(kind.fields) in (2, 4) and kind.size == kind.alignment
+        native = len(kind.fields) in (2, 4, 8, 16) and kind.size == kind.alignment
         return f"{self.type(kind.fields[0].type)}{len(kind.fields)}" if native else None
 
     def _shared_pointer(self, variable: Variable) -> str:
@@ -147,6 +148,12 @@ class OpenclPrinter(Printer):
             name = f"as_{self.type(node.type)}"
         name = {"half_to_float": "from_half", "float_to_half": "to_half"}.get(name, name)
         return f"{name}({', '.join(arguments)})"
+
+    def assembly(self, node: tree.Assembly) -> str:
+        if not any("C" in constraint for constraint in node.constraints):
+            return super().assembly(node)
+        operands = {str(index): f"({text})" for index, text in enumerate(self.operands(node.outputs + node.arguments))}
+        return re.sub(r"%(\d+)", lambda found: operands.get(found[1], found[0]), node.template) + ";"
 
     def effect(self, node: tree.Effect, arguments: list[str]) -> str:
         if node.name in ("barrier", "fence"):

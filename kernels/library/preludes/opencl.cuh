@@ -35,4 +35,6 @@ DEVICE uint __builtin_active_lanes() {
 DEVICE void __builtin_sync_warp(uint mask) { asm volatile("bar.warp.sync %0;" ::"r"(mask) : "memory"); }
 DEVICE void __builtin_warp_step() { __builtin_sync_warp(__builtin_active_lanes()); }
 DEVICE void __builtin_fence() { asm volatile("membar.gl;" ::: "memory"); }
+#else
+#define HAS_OPENCL_C 1 // `asm` may hold OpenCL C, with the constraint "C"
 #endif

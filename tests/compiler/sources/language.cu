@@ -190,3 +190,48 @@ extern "C" __global__ void intrinsics(double* out, int one) {
     IS(isnan(0.0f / (one - 1)) + 2 * isinf(1.0 / (one - 1)) + 4 * (signbit(-0.0f * one) != 0), 7);
     IS(__fadd_rn(__fmul_rn(4097.0f * one, 4097.0f), -16785408.0f), 0);
 }
+
+__device__ int find(int wanted) {
+    int steps = 0, found;
+    for (int i = 0; i < 4; i++)
+        for (int j = 0; j < 4; j++) {
+            if (i * j == wanted) {
+                found = 10 * i + j;
+                goto done;
+            }
+            if (j > i) goto next;
+            steps++;
+        next:;
+        }
+    return -steps;
+done:
+    return 100 * steps + found;
+}
+struct Tagged {
+    int tag;
+    union {
+        int whole;
+        float real;
+    };
+};
+__constant__ char DIGITS[] = "0123456789abcdef";
+
+extern "C" __global__ void old_c(double* out, int one) {
+    int n = 0, total = 0, tries;
+    IS(find(6 * one), 623), IS(find(5 * one), -10), IS(find(one - 1), 0), IS(find(9 * one), 933);
+    for (int i = 0; i < 9; i++) {
+        tries = 0;
+    again:
+        if (i == one) continue;
+        if (i == 4) break;
+        total += i + 10;
+        if (++tries < 2) goto again;
+        total += 100;
+    }
+    IS(total, 370);
+    Tagged tagged = {1, {0x3f800000 * one}};
+    char names[2][4] = {"ab", "cde"};
+    IS(tagged.real, 1), IS(DIGITS[10 * one] + sizeof DIGITS, 114), IS(one[names][2] + names[0][2], 'e');
+    size_t address = (size_t)out + 8 * one;
+    IS(((double*)address)[1], 623);
+}

@@ -1,0 +1,1 @@
+KERNEL void scale(GLOBAL float* x) { x[thread_index()] *= BY; }
