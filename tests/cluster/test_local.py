@@ -25,7 +25,7 @@ from gpucore.llm import LLM
 from gpucore.search import Index
 from gpucore.serve.access import is_loopback
 from support.encoder_models import write_model
-from support.gguf_models import write_random
+from support.hf_decoders import write_decoder_folder
 from support.sharding import assert_same, kill, process_of, tied_vectors
 
 QUERIES = tied_vectors(5, seed=1)
@@ -253,7 +253,7 @@ def test_workers_share_out_the_gpus(monkeypatch, gpus, asked, count, share):
 
 
 def test_stages_give_the_librarys_results(tmp_path, monkeypatch):
-    encoder, decoder = write_model(tmp_path / "bert"), write_random(tmp_path / "tiny.gguf", "llama")
+    encoder, decoder = write_model(tmp_path / "bert"), write_decoder_folder(tmp_path / "tiny", "llama")
     texts = [f"text number {number}" for number in range(9)] + ["word " * 60]
     rows = [{"id": n, "text": text, "chat": [{"role": "user", "content": text}]} for n, text in enumerate(texts)]
     monkeypatch.chdir(tmp_path)
