@@ -1,11 +1,15 @@
 """Options and output that commands share."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import click
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 device_option = click.option(
@@ -22,6 +26,11 @@ revision_option = click.option(
 encoding_option = click.option(
     "--encoding", metavar="NAME", help="Of input that has no byte-order mark, such as cp1252. Default: UTF-8."
 )
+
+
+def combined(*options: Decorator) -> Decorator:
+    """One decorator that adds them all, in this order."""
+    return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 def print_json(report: object) -> None:

@@ -3,26 +3,22 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
+from gpucore.cli.common import Decorator, combined
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.files import as_path
 from gpucore.formats.data import FORMATS, format_of_name
 from gpucore.formats.data.source import PACKED_SUFFIXES, STANDARD_INPUT
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _OTHER_SUFFIXES = (*PACKED_SUFFIXES, ".safetensors", ".yaml", ".yml", ".xlsx", ".pt", ".pkl", ".h5", ".faiss", ".arrow")
 
 
-def reading_options(of: str = "FILE", prefix: str = "") -> Callable[[F], F]:
+def reading_options(of: str = "FILE", prefix: str = "") -> Decorator:
     """The options that say how to read the argument called `of`."""
-    options = [
+    return combined(
         click.option(
             f"--{prefix}field",
             metavar="NAME",
@@ -36,8 +32,7 @@ def reading_options(of: str = "FILE", prefix: str = "") -> Callable[[F], F]:
         click.option(
             f"--{prefix}header/--{prefix}no-header", default=None, help=f"Whether {of}'s first row names its columns."
         ),
-    ]
-    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+    )
 
 
 def refuse_overwriting(output: Path, flag: str, *inputs: str | None) -> None:

@@ -13,7 +13,7 @@ from gpucore.registry import explain, pick
 from gpucore.search import Index
 
 _WIDTH, _K = 384, 10
-_ROUNDING = 2e-6
+_ROUNDING = 2e-6  # between float32 cosines that are summed in different orders
 
 
 @click.command("demo")

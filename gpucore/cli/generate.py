@@ -2,19 +2,25 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
-from gpucore.cli.common import device_option, encoding_option, json_option, print_json, progress, revision_option
+from gpucore.cli.common import (
+    combined,
+    device_option,
+    encoding_option,
+    json_option,
+    print_json,
+    progress,
+    revision_option,
+)
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.formats.data.source import STANDARD_INPUT, buffered, checked_lines, decoded
 from gpucore.llm import LLM, Generation, Options
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_OPTIONS = [
+generation_options = combined(
     click.option("-n", "--max-tokens", type=int, help="Default: until the turn or the context ends."),
     click.option("-t", "--temperature", type=float, default=0.0, help="Default: 0, which takes the likeliest token."),
     click.option("--top-k", type=int, default=0, help="Draw from only this many tokens."),
@@ -27,13 +33,7 @@ _OPTIONS = [
     revision_option,
     device_option,
     encoding_option,
-]
-
-
-def generation_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 @click.command("generate")

@@ -29,7 +29,7 @@ KERNEL void read_all(GLOBAL const int4* pieces, GLOBAL int* largest, int threads
 }"""
 
 # Each thread counts in 4 chains of multiply-adds that do not wait for one another.
-_STEPS = 4096
+_STEPS = 4096  # beside which a launch and one store take no time
 _COUNT = """
 KERNEL void count_up(GLOBAL float* totals, float one) {
     float a = 0, b = 1, c = 2, d = 3;
@@ -49,7 +49,8 @@ def reading(device: Device, nbytes: int) -> float | None:
         return words.nbytes / _read_on_the_host(device, words)
     if not device.supports(Feature.KERNELS):
         return None
-    x, largest, count, kernel = device.asarray(words), device.zeros(1, np.int32), len(words) // 32, Kernel(_READ)
+    x, largest = device.asarray(words), device.zeros(1, np.int32)
+    kernel, count = Kernel(_READ), len(words) // 32
     seconds = fastest(device, lambda: kernel(x, largest, count, threads=count), repeat=8)
     expect(largest.numpy()[0] == _MARK, "reading")
     return words.nbytes / seconds

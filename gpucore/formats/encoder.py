@@ -79,9 +79,11 @@ class Encoder:
         *,
         patterns: Sequence[str] = (),
         byte_level: bool = False,
-        **options: Any,
+        ignore_merges: bool = False,
+        unk_token: str | None = None,
     ) -> Self:
-        """Byte-pair encoding of the words that `patterns` cut a text into; `options` go to the library's BPE model."""
+        """Byte-pair encoding of the words that `patterns` cut a text into, over bytes or else falling back on them."""
+        options = {"ignore_merges": ignore_merges, "unk_token": unk_token, "byte_fallback": not byte_level}
         library = require("tokenizers")
         steps = [library.pre_tokenizers.Split(library.Regex(pattern), "isolated") for pattern in patterns]
         if byte_level and _is_1x():

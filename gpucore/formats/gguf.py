@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 MAX_HEADER_BYTES = 128 << 20  # a vocabulary of 262,144 tokens with its merges takes 16 MiB
 
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY = 8, 9  # types of metadata
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _REQUIRED: Any = object()
 
@@ -67,7 +67,8 @@ class GGUFTensor:
             return self._mapped.read_into(self.offset + position, out)
         rows = np.frombuffer(self._mapped, np.uint8, self.nbytes, self.offset).reshape(math.prod(self.shape[:-1]), -1)
         size = self.dtype.nbytes(self.shape[-1:])
-        expanded = _expand(rows[position // size : -(-(position + out.size) // size)], self.rare_type)
+        first, end = position // size, math.ceil((position + out.size) / size)
+        expanded = _expand(rows[first:end], self.rare_type)
         return np.copyto(out, expanded.reshape(-1).view(np.uint8)[position % size :][: out.size])
 
     def values(self) -> Array:
@@ -185,7 +186,8 @@ class _Header:
         if dtype := _DTYPES.get(type_id):
             rare, block, itemsize = None, dtype.block, dtype.itemsize
         else:
-            dtype, (rare, block, itemsize) = dtypes.float16, self.rare_type(name, type_id)
+            dtype = dtypes.float16
+            rare, block, itemsize = self.rare_type(name, type_id)
         if (shape[-1] if shape else 1) % block or math.prod(size or 1 for size in shape) >> 48:
             self.damaged(f"the {rare or dtype} tensor {name[:100]!r} cannot have the shape {shape}")
         return GGUFTensor(name, dtype, shape, offset, math.prod(shape) // block * itemsize, rare, self.data)
@@ -227,7 +229,8 @@ class _Header:
     def strings(self, count: int) -> list[str]:
         """`string`, `count` times over. Vocabularies make this loop nearly all of the reading time."""
         self.need(8 * count)
-        data, at, last, length_at = self.data, self.at, self.limit - 8, struct.Struct("<Q").unpack_from
+        data, at, last = self.data, self.at, self.limit - 8
+        length_at = struct.Struct("<Q").unpack_from
         found = []
         for _ in range(count):
             start = at + 8

@@ -120,4 +120,4 @@ def _sentencepiece_encoder(table: TokenTable, ids: dict[str, int], unknown: int 
         if (right := piece[cut:]) in known and (left := piece[:cut]) in known
     ]
     unk_token = None if unknown is None else tokens[unknown]
-    return Encoder.from_merges(table.path, ids, merges, byte_fallback=True, unk_token=unk_token)
+    return Encoder.from_merges(table.path, ids, merges, unk_token=unk_token)

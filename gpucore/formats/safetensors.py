@@ -18,7 +18,7 @@ from gpucore.core.tensor import Shape, shape_of
 from gpucore.formats.files import MappedFile, PathLike, check_size, map_file
 
 MAX_HEADER = 100_000_000  # the format's own limit
-_MAX_RANK, _MAX_SIZE = 32, 1 << 48
+_MAX_RANK, _MAX_SIZE = 32, 1 << 48  # beyond any real tensor, and within what NumPy can describe
 _METADATA = "__metadata__"
 _TYPES = {
     "BOOL": dtypes.bool_,

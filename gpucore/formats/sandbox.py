@@ -24,9 +24,9 @@ from gpucore.formats.growth import ITEM, most_made
 
 SECONDS, CHARACTERS = 2.0, 1 << 22  # allowed besides what the input's size earns
 _MAX_SOURCE, _MAX_NODES = 1 << 18, 30_000  # characters and syntax nodes: over any real template, but quick to compile
-_SECONDS_A_CHARACTER, _GROWTH = 2e-6, 16
+_SECONDS_A_CHARACTER, _GROWTH = 2e-6, 16  # what each character of input earns: seconds, and characters
 _BYTES_A_CHARACTER = 16  # of the size limit, for all values together: four of the largest, in the widest encoding
-_MAX_BITS = 4096
+_MAX_BITS = 4096  # of a whole number, which keeps any one operation on it quick
 _COUNTING = "join", "sort", "groupby"  # filters whose bound needs the number of items
 _LOOPING = "select", "reject", "selectattr", "rejectattr", "sum"  # and those that may work long with nothing to show
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any, Self
 
-import attrs
 import numpy as np
 
 from gpucore import ops
@@ -115,7 +114,7 @@ class Index(Sealed):
         matrix, lone = as_matrix(queries, self.device, "queries", self.width)
         if where is not None:
             where = as_filter(where, snapshot.next_id)
-            chosen = self._with(snapshot, segments.filtered(snapshot.segments, where, snapshot.next_id))
+            chosen = snapshot.with_segments(segments.filtered(snapshot.segments, where, snapshot.next_id))
         shape = len(matrix), min(k, chosen.count)
 
         found: tuple[Matrix, Matrix] | None = None
@@ -156,7 +155,7 @@ class Index(Sealed):
                     kept[number] = segment.keeping(keep)
             if missing.any():
                 raise InvalidArgument(f"id {ids[missing][0]} was already removed")
-            self._publish(self._with(snapshot, [segment.compacted() for segment in kept if segment.count]))
+            self._publish(snapshot.with_segments([segment.compacted() for segment in kept if segment.count]))
 
     def save(self, path: PathLike) -> None:
         """Write one file that loads on any backend. If this fails, a file that was at `path` stays as it was."""
@@ -179,7 +178,8 @@ class Index(Sealed):
         return index
 
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:
-        device, kept, step = self.device, list(self._snapshot.segments), segments.max_rows(self.device, self.width)
+        device, kept = self.device, list(self._snapshot.segments)
+        step = segments.max_rows(device, self.width)
         refuse_recording(device, "change an index")
         needed = segments.bytes_for(*matrix.shape) + (8 * len(ids) if segments.has_gaps(ids) else 0)
         pool_of(device).require(needed, f"an index of {len(matrix):,} × {self.width} vectors")
@@ -199,9 +199,6 @@ class Index(Sealed):
                 live = np.concatenate([*(segment.live() for segment in older), np.ones(len(rows), bool)])
                 kept[-1] = kept[-1].keeping(live)
         self._publish(Snapshot(self.metric, tuple(kept), next_id))
-
-    def _with(self, snapshot: Snapshot, kept: list[Segment]) -> Snapshot:
-        return attrs.evolve(snapshot, segments=tuple(segment for segment in kept if segment.count))
 
     def _publish(self, snapshot: Snapshot) -> None:
         wait_for_stream(self.device)  # other threads search on other streams

@@ -25,19 +25,19 @@ class LaterPieces:
         """Turn the nearest of `rows` by their first vectors, in `scores` and `ids`, into the nearest by any."""
         pieces = segments.filtered(self.snapshot.segments, self.within(rows), len(self.owners))
         pieces = [segment for segment in pieces if segment.count]
-        k, total, metric = scores.shape[1], sum(segment.count for segment in pieces), rows.metric
+        k, total = scores.shape[1], sum(segment.count for segment in pieces)
         for start in range(0, len(queries) if total else 0, _BATCH):
             batch, depth = slice(start, start + _BATCH), k
             while True:
                 depth = min(_GROWTH * depth, total)
                 shape = len(scores[batch]), depth
                 nearest, places = np.empty(shape, np.float32), np.empty(shape, np.int64)
-                search(pieces, metric, queries[batch], nearest, places)
+                search(pieces, rows.metric, queries[batch], nearest, places)
                 owners = self.owners[places]
                 if depth == total or np.count_nonzero(~_repeats(owners), axis=1).min() >= k:
                     break
             both = np.hstack([scores[batch], nearest]), np.hstack([ids[batch], owners])
-            scores[batch], ids[batch] = best_of_each(*both, k, metric)
+            scores[batch], ids[batch] = best_of_each(*both, k, rows.metric)
 
     def within(self, rows: Snapshot) -> Array:
         """A mask of the pieces that belong to `rows`."""

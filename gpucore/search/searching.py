@@ -124,6 +124,9 @@ class Snapshot:
     def _count(self) -> int:
         return sum(segment.count for segment in self.segments)
 
+    def with_segments(self, kept: Sequence[Segment]) -> "Snapshot":
+        return attrs.evolve(self, segments=tuple(segment for segment in kept if segment.count))
+
     def replay(self, queries: Array, k: int, chosen: "Snapshot") -> tuple[Array, Array] | None:
         """The results, if searches of this shape keep coming and no other thread is using their recording.
 

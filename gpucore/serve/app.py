@@ -34,7 +34,8 @@ class App:
     def __init__(self, llm: LLM | None, embedder: Embedder | None, settings: Settings, public: bool) -> None:
         if not (llm or embedder):
             raise InvalidArgument("there is nothing to serve; give a language model, an embedder or both")
-        self._llm, self._settings, self._metrics, self._created = llm, settings, Metrics(), int(time.time())
+        self._llm, self._settings = llm, settings
+        self._metrics, self._created = Metrics(), int(time.time())
         self.services: list[Service[Any, Any]] = []
         self._endpoints: dict[str, Endpoint] = {}
         self._routes = [

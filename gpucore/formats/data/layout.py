@@ -10,7 +10,7 @@ from gpucore.formats.data.separators import SPACES, Row, sample_rows
 from gpucore.formats.data.table import matches, numbered
 
 _SEPARATORS = "\t;|,"  # rarest in text first, which settles ties
-_MAX_TITLES = 10
+_MAX_TITLES = 10  # rows that may come before the table itself
 _MIN_LABELLED = 5  # cells, from which on a word and then numbers are a word vector
 _MIN_COUNTED = 4  # cells, from which on 0, 1, 2, ... over fractions is no chance
 _NAME = re.compile(r"(?!\d)[\w.-]{1,40}")

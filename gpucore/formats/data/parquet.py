@@ -43,7 +43,8 @@ class Parquet(Table):
             if rows.shape[1] != vectors.shape[1]:
                 return super().vectors(columns)
             with np.errstate(over="ignore"):
-                vectors[done : (done := done + len(rows))] = rows
+                vectors[done : done + len(rows)] = rows
+                done += len(rows)
         assert vectors is not None
         return vectors
 
