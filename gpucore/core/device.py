@@ -37,7 +37,7 @@ _FIXED = {"info", "id", "backend", "index", "name", "level", "features", "driver
 class Device(Driver):
     """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
 
-    _in_use = False  # its backend has handed it over
+    _handed_over = False  # by its backend, which may set anything until then
 
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)
@@ -187,7 +187,7 @@ class Device(Driver):
     if not TYPE_CHECKING:  # or they would accept any attribute
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if self._in_use and not name.startswith("_") and name != "problem":
+            if self._handed_over and not name.startswith("_") and name != "problem":
                 if name == "budget" and not hasattr(self, name):
                     raise AttributeError("a device's budget is set with device.set_budget(...)", name=name, obj=self)
                 if self.sealed or name in _FIXED:
@@ -215,9 +215,9 @@ def pool_of(device: Device) -> Pool:
     return device._block_pool
 
 
-def put_in_use(device: Device) -> Device:
+def hand_over(device: Device) -> Device:
     """From now on, an assignment that would have no effect raises."""
-    device._in_use = True
+    device._handed_over = True
     return device
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import attrs
 
-from gpucore.core.device import Device, put_in_use
+from gpucore.core.device import Device, hand_over
 from gpucore.core.errors import NotInitialized, PluginError
 from gpucore.core.info import DeviceInfo
 from gpucore.core.locking import awaited_by_forks
@@ -50,7 +50,7 @@ def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
                 device = backend.open(info)
                 if not isinstance(device, Device):
                     raise PluginError(f"open returned {device!r}, not a Device")
-                probed.opened[info.index] = put_in_use(device)
+                probed.opened[info.index] = hand_over(device)
             except FAILURES as error:
                 reason, fix = (error.reason, error.fix) if isinstance(error, Unavailable) else (describe(error), "")
                 failed = Verdict(backend.name, info, f"failed to open: {reason}", fix, faulty=info.kind != "cpu")
