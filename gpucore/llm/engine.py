@@ -53,7 +53,7 @@ class Engine:
         """Let it run until it has so many tokens."""
         before, sequence.wanted = sequence.wanted, max(sequence.wanted, tokens)
         if sequence.caller is None:
-            sequence.caller = sequence.number if caller is None else caller
+            sequence.claim(caller)
         if len(sequence.tokens) >= before:  # tested last, since another thread may be pausing it
             self._note(sequence)
 

@@ -14,8 +14,8 @@ _Line: TypeAlias = OrderedDict[Sequence, None]  # unlike a dict's, its start is 
 class Queue:
     """Each call that is being read has a line, and the lines take turns at the places in the batch.
 
-    Sequences that nobody has asked for yet fill the places left, since programs often start many and then read them
-    in order. They are passed over once a later one is read instead, until the reader comes back for one of them.
+    Programs often start many sequences and then read them in order. So when one is first asked for, those that were
+    made since it was fill the places left. Earlier ones are passed over, until the reader comes back for one of them.
     Any thread may call `note` and `unfinished`.
     """
 
@@ -25,7 +25,8 @@ class Queue:
         self._lines: dict[Hashable, _Line] = {}  # by caller
         self._unasked = _Line()
         self._passed_over = _Line()
-        self._latest_asked = -1
+        self._latest_asked = -1  # the highest number of any that was asked for
+        self._asked_at = -1  # the last time that one was first asked for
 
     def note(self, sequence: Sequence) -> None:
         """It is new, has finished, or is wanted more or less than it was."""
@@ -44,7 +45,8 @@ class Queue:
             self._file(self._changed[0])
             self._changed.popleft()  # only now, so that an interrupt loses nothing
         turns = itertools.chain.from_iterable(itertools.zip_longest(*itertools.islice(self._lines.values(), count)))
-        return list(itertools.islice(itertools.chain(filter(None, turns), self._unasked), count))
+        likely = itertools.takewhile(lambda sequence: sequence.number < self._asked_at, self._unasked)
+        return list(itertools.islice(itertools.chain(filter(None, turns), likely), count))
 
     def leads(self, sequence: Sequence) -> bool:
         """Whether it is the first that its caller is waiting for."""
@@ -75,6 +77,7 @@ class Queue:
             del self._lines[caller]
 
     def _follow_reader(self, asked: Sequence) -> None:
+        self._asked_at = max(self._asked_at, asked.asked_at)
         if asked in self._passed_over:
             self._unasked, self._passed_over = self._passed_over | self._unasked, _Line()
         elif asked.number > self._latest_asked:

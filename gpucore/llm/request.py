@@ -113,6 +113,7 @@ class Sequence:
 
         self.number = next(_numbers)  # in order of arrival
         self.caller: Hashable | None = None  # the same for all of one call; None until somebody asks for it
+        self.asked_at = 0  # when that first happened, on the count of `number`
         self.given = 0  # tokens that its reader has taken
         self.wanted: float = 0  # once asked for, it pauses at so many tokens
         self.overtaken = 0  # by later sequences, while it waited for pages
@@ -146,6 +147,11 @@ class Sequence:
     def paused(self) -> bool:
         """Whether it has run as far ahead of its reader as it may."""
         return len(self.tokens) >= self.wanted and self.caller is not None
+
+    def claim(self, caller: Hashable | None) -> None:
+        """Somebody asks for it for the first time."""
+        self.asked_at = next(_numbers)
+        self.caller = self.number if caller is None else caller
 
     def accept(self, ids: list[int], logprobs: list[float]) -> None:
         """Take a row of what `ops.sample` gave."""

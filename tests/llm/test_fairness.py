@@ -143,6 +143,14 @@ def test_generations_that_nobody_reads_hold_up_nothing_and_can_go_on(tiny, devic
             assert_its_own(llm, random_ids(30, seed), generation.tokens)
 
 
+def test_generations_made_while_one_is_being_read_wait_for_their_own_reader(host_llm, pieces):
+    stream = host_llm.generate("hi", max_tokens=30, **SAMPLED)
+    next(stream)
+    later = [host_llm.generate(random_ids(30, seed), max_tokens=5, **SAMPLED) for seed in range(9)]
+    assert pieces(stream.wait) == 29 and not any(each.tokens for each in later)
+    assert later[0].wait().completion_tokens == 5 and all(each.tokens for each in later)
+
+
 @pytest.mark.parametrize("order", [list, reversed, "by turns"])
 def test_generations_that_are_started_together_and_then_read_share_their_steps(host_llm, pieces, order):
     generations = [host_llm.generate(random_ids(5, seed), max_tokens=30, **SAMPLED) for seed in range(12)]
