@@ -209,7 +209,8 @@ class Kernel(Sealed):
         geometry = self._plan(self._loaded[device], *request)
 
         def launch(*first: Any) -> None:
-            values, leases = [], list[Lease | None]()
+            values = []
+            leases: list[Lease | None] = []
             for value in first:
                 if type(value) is Tensor:
                     leases.append(lease := value.buffer.lease or value.buffer.hold())

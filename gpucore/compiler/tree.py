@@ -10,7 +10,6 @@ cannot hold give any value, but should not trap.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import attrs
@@ -379,15 +378,17 @@ _CHILDREN = {
     *("variable", "result", "pointer", "base", "index", "place", "operand", "left", "right", "condition", "then"),
     *("otherwise", "items", "outputs", "arguments", "value", "body", "step", "cases"),
 }
+_SLOTS: dict[type, tuple[str, ...]] = {Variable: (), Constant: ()}
 
 
-@cache
 def _slots(kind: Any) -> tuple[str, ...]:
-    return () if kind in (Variable, Constant) else tuple(f.name for f in attrs.fields(kind) if f.name in _CHILDREN)
+    if kind not in _SLOTS:
+        _SLOTS[kind] = tuple(field.name for field in attrs.fields(kind) if field.name in _CHILDREN)
+    return _SLOTS[kind]
 
 
 def children(node: Node) -> Iterator[Node]:
-    for name in _slots(node.__class__):
+    for name in _slots(type(node)):
         child = getattr(node, name)
         if type(child) is tuple:
             yield from child
@@ -406,7 +407,7 @@ def walk(*nodes: Node) -> Iterator[Node]:
 def rebuild(node: _N, change: Callable[[Any], Any]) -> _N:
     """`node` with `change(child)` for each child. Within a tuple, a child may become a list of any number."""
     changed: dict[str, Any] = {}
-    for name in _slots(node.__class__):
+    for name in _slots(type(node)):
         child = getattr(node, name)
         if type(child) is tuple:
             changed[name] = tuple(each for new in map(change, child) for each in (new if type(new) is list else [new]))

@@ -6,7 +6,7 @@ __global__ void feature(float* out, float two) {
 #if defined(USE_FP64)
     double tiny = two * 0x1p-40; // lost in float32
     result = (float)((1 + tiny - 1) * 0x3p40);
-#elif defined(USE_FP16) && !defined(__CUDA_ARCH__)
+#elif defined(USE_FP16) && !defined(__CUDACC_VER_MAJOR__) // not NVIDIA's compiler
     half x = two;
     result = x * x + x;
 #elif defined(USE_FP16)

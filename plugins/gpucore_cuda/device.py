@@ -18,6 +18,8 @@ runtime = cupy.cuda.runtime
 _DLPACK_CUDA = 2
 _LEGACY_STREAM, _NO_STREAM = 1, -1  # as DLPack numbers them
 _DEVICE_MEMORY = 2
+# About 40 µs. An idle host takes 10 to 35 to queue an event, a kernel and another event.
+_SPIN = 'extern "C" __global__ void spin() { for (long long start = clock64(); clock64() - start < 80000;) {} }'
 
 
 class CudaDevice(Device):
@@ -164,6 +166,16 @@ class CudaDevice(Device):
 
     def raw_elapsed(self, start: Any, end: Any) -> float:
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+    def raw_delay(self) -> None:
+        if self._spinner:
+            self._spinner.launch((1, 1, 1, 1, 1, 1, 0), b"", ())
+
+    @cached_property
+    def _spinner(self) -> CudaLauncher | None:
+        with contextlib.suppress(Error):  # a machine that runs from a bundle may have no compiler
+            return self.raw_load(self.toolchain.compile(_SPIN, ()), Entry("spin", ()))
+        return None
 
     # DLPack.
 

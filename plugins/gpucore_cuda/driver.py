@@ -8,8 +8,8 @@ from typing import Self
 import attrs
 
 from gpucore.plugin import Unavailable, ask_driver
-from gpucore_cuda import scout
-from gpucore_cuda.scout import LIBRARY
+from gpucore_cuda import list_cards
+from gpucore_cuda.list_cards import LIBRARY
 
 UPDATE = "install the current driver from https://www.nvidia.com/drivers"
 _STUB_LIBRARY, _NO_DEVICE, _DRIVER_MISMATCH = 34, 100, 803  # CUresult, from cuda.h
@@ -43,7 +43,7 @@ class Driver:
             raise Unavailable("hidden by CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES")
         if not _may_be_installed():
             raise _no_driver()
-        report = ask_driver("cuda", Path(scout.__file__))
+        report = ask_driver("cuda", Path(list_cards.__file__))
         if "failure" in report:
             raise _in_plain_words(*report["failure"])
         return cls(report["release"], report["cuda"], [Card(**card) for card in report["cards"]])

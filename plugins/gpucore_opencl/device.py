@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from gpucore import DeviceLost, DriverError, Error, LaunchFailed, OutOfMemory
+from gpucore import CompileFailed, DeviceLost, DriverError, Error, LaunchFailed, OutOfMemory
 from gpucore.plugin import Array, Device, DeviceInfo, Entry, Geometry, Launcher, Lease, cached_property
 from gpucore_opencl.toolchain import OpenclCompiler
 
@@ -165,7 +165,10 @@ class _Launcher(Launcher):
         count = len(self._values) + len(self._memories)
         self._shared = count if kernel.num_args > count else None
         static = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.native)
-        self.max_shared = max(0, device.native.local_mem_size - static)
+        self.max_shared = device.native.local_mem_size - static
+        if self.max_shared < 0:
+            limit = device.native.local_mem_size
+            raise CompileFailed(f"the kernel declares {static} bytes of shared memory, and {device.id} has {limit}")
 
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
         x, y, z, block_x, block_y, block_z, shared = geometry

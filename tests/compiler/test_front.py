@@ -98,6 +98,7 @@ def test_each_device_refuses_the_same_by_name_and_line(kernel_device, before, bo
         ("__device__ int total; DEVICE int f() { return total; }", "`total`, a variable that outlasts a launch"),
         ("__constant__ int t[4]; DEVICE int f() { return t[0]; }", "`t`, a constant that the host fills"),
         ("struct A {}; struct B : A {};", "inheritance is outside"),
+        ("namespace a { DEVICE void f(int) {} } DEVICE void f(float) {}", "`f`, for functions in two namespaces"),
         ("#pragma pack(1)", "`#pragma pack` is outside"),
         ('#define HAS_PTX 1\n#if HAS_PTX\nDEVICE void f() { asm("exit;"); }\n#endif', "`asm` is outside"),
         ("#if WARP == 32\n#define T int\n#else\n#define T char\n#endif\nKERNEL void j(T x) {}", "depend on the device"),

@@ -230,7 +230,11 @@ PASTED = """
 #define CHECK(call) do { if ((call) != cudaSuccess) exit(1); } while (0)
 const int WARP = 3;
 class Timer : public Base { std::vector<float> laps; public: ~Timer() {} };
-template <class T, int BY> __global__ void scale(T* x) { x[threadIdx.x] *= BY; }
+template <class T, int BY> __global__ void scale(T* x) {
+#if __CUDA_ARCH__ >= 600
+    x[threadIdx.x] *= BY;
+#endif
+}
 __device__ float clamp(float local, float global) { return local < global ? local : global; }
 __global__ void step(float* kernel, float constant) { int half = WARP; kernel[threadIdx.x] = clamp(constant, half); }
 int main(int argc, char** argv) {

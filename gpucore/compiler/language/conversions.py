@@ -28,7 +28,7 @@ def is_null(node: Expression) -> bool:
 
 def paths_in(kind: tree.Type) -> dict[str, tuple[int, ...]]:
     """The position of each field, through any inner struct or union that has no name."""
-    paths = {}
+    paths: dict[str, tuple[int, ...]] = {}
     for index, field in enumerate(kind.fields if isinstance(kind, Struct) else ()):
         inner = {field.name: ()} if field.name else paths_in(field.type)
         paths |= {name: (index, *path) for name, path in inner.items()}

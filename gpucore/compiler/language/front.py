@@ -65,6 +65,8 @@ class Translation:
                 defines = before.text == "define" and (self._pasted or token.text.startswith("M_"))
                 if token.text in macros and (defines or after.text == "="):
                     del macros[token.text]
+        if self._pasted and "__CUDA_ARCH__" not in macros:  # or code for devices alone would silently be left out
+            lines[:0] = lines_of("#define __CUDA_ARCH__ 700")
         reader = Preprocessor(macros, self._header)
         tokens = _bounded(lambda: reader.run(lines))
         self._debugging, self._macros = "NDEBUG" not in reader.macros, reader.macros

@@ -27,7 +27,7 @@ class Label:
 
 
 def without_gotos(body: list[Any]) -> list[Statement]:
-    labels = [node for node in tree.walk(*body) if isinstance(node, Label)]
+    labels = _all(Label, body)
     if not labels and not _targets(body):
         return body
     lowering = _Lowering()
@@ -43,8 +43,12 @@ def without_gotos(body: list[Any]) -> list[Statement]:
     return [tree.Declare(body[0].line, lowering.jumping, Constant(INT32, 0)), *made]
 
 
+def _all(kind: type, nodes: Any) -> list[Any]:
+    return [node for node in tree.walk(*nodes) if isinstance(node, kind)]
+
+
 def _targets(nodes: Any) -> set[object]:
-    return {node.label for node in tree.walk(*nodes) if isinstance(node, Goto)}
+    return {node.label for node in _all(Goto, nodes)}
 
 
 class _Lowering:

@@ -47,7 +47,8 @@ class Parser(ExpressionParser):
     # The top level.
 
     def file(self, host_code: bool) -> File:
-        file, opened = File([], {}), list[Token]()
+        file, opened = File([], {}), list[Token]()  # each open brace, or its namespace's name
+        homes: dict[str, list[str]] = {}  # the namespace of each function
         while self.token.kind != "end":
             start = self.at
             if self.token.text == "extern" and self.peek().kind == "string":
@@ -55,17 +56,25 @@ class Parser(ExpressionParser):
                 if self.token.text == "{":
                     opened.append(self.take())
             elif self.token.text == "namespace" and "{" in (self.peek().text, self.peek(2).text):
-                self.at += 1 if self.peek().text == "{" else 2
-                opened.append(self.take())
+                opened.append(self.peek())
+                self._skip_past("{")
             elif opened and self.accept("}"):
                 opened.pop()
             else:
                 try:
-                    file.declarations.extend(self._declaration(top=True))
+                    declarations = self._declaration(top=True)
                 except Refusal as refusal:
                     if not host_code:
                         raise
                     self._pass_over(start, refusal, file)
+                    continue
+                file.declarations.extend(declarations)
+                home = [token.text for token in opened if token.kind == "name"]
+                for each in declarations:
+                    if isinstance(each, syntax.Function) and "__device__" in each.result.words:
+                        pooled = homes.setdefault(each.name, home) != home  # a call might get the other one
+                        if pooled and each.name.isidentifier():
+                            raise outside(each.line, f"one name, `{each.name}`, for functions in two namespaces")
         if opened:
             raise Refusal(opened[-1].line, "this `{` is never closed")
         return file
