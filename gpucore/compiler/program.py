@@ -66,7 +66,7 @@ class Program:
         return _interface(_Keyed(self, cache.fingerprint(self.interface_key, cache.own_version())))
 
     def parameters(self, name: str) -> tuple[Parameter, ...]:
-        if self.source.declared("targets"):  # most likely native, so the front end is spared
+        if self.source.own or self.source.declared("targets"):  # a cold start on CUDA is spared the front end
             with contextlib.suppress(CompileFailed):
                 return native.parameters_of(self.source.text, name, self.constants)
         if name in (kernels := self.interface().kernels):
@@ -87,7 +87,8 @@ class Program:
         if self.source.language == "opencl" or self.source.declared("targets"):
             return False
         try:
-            _lowering().verify(self)
+            if not self.source.own:
+                _lowering().verify(self)
         except NotPortable:
             return False
         return True
@@ -151,6 +152,9 @@ class Program:
             return self._from_tree(toolchain, checked)
         if self.source.declared("targets"):
             return self._as_written(toolchain)
+        if self.source.own:
+            with contextlib.suppress(CompileFailed):
+                return self._as_written(toolchain)
         return self._for_cuda(toolchain)
 
     def _for_cuda(self, toolchain: Toolchain) -> bytes:

@@ -56,6 +56,7 @@ class Source:
     label: str
     text: str
     files: Mapping[str, str]  # each part as written, by label
+    own: bool = False  # one of gpucore's portable kernels, which its tests have shown to be in the language
 
     @classmethod
     def from_string(cls, text: str, include_dirs: Folders = (), label: str = "source") -> Self:
@@ -66,7 +67,8 @@ class Source:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], include_dirs: Folders = ()) -> Self:
         path = as_path(path)
-        return cls.from_string(read_text(path), [path.parent, *_paths(include_dirs)], path.name)
+        source = cls.from_string(read_text(path), [path.parent, *_paths(include_dirs)], path.name)
+        return attrs.evolve(source, own=path.is_relative_to(PORTABLE_KERNELS))
 
     @property
     def code(self) -> str:

@@ -4,15 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import attrs
 import pytest
 
 import gpucore
 from gpucore import Kernel
-from gpucore.compiler import tree
+from gpucore.compiler import ahead, lowering, tree
 from gpucore.compiler.language.front import Translation, translate
 from gpucore.compiler.language.tokens import spell
 from gpucore.compiler.passes.divergence import needs_lockstep
 from gpucore.compiler.printers.cuda import CudaPrinter
+from gpucore.compiler.source import PORTABLE_KERNELS
+from gpucore.plugin import Toolchain
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,15 @@ def test_declarations_that_are_refused(source, reason):
         Kernel(f"{source}\nKERNEL void k() {{}}", "k").load("cpu")
 
 
+def test_with_ptx_the_prelude_supplies_every_function_of_warps():
+    class Nvidia(Toolchain):
+        language, prelude, compile = "opencl", "#define WARP 32\n#define HAS_PTX 900", None
+
+    source = "KERNEL void k() { volatile __shared__ int s[1]; s[0] = __shfl(__ballot(1), 0); __syncwarp(); }"
+    text = lowering.text(Kernel(source).program, Nvidia(), False)
+    assert all(word in text for word in ["shfl.sync", "vote.sync", "bar.warp.sync"]) and "barrier(" not in text
+
+
 def test_a_call_sees_only_the_overloads_before_it():
     source = (
         "DEVICE int f(double) { return 1; } KERNEL void k(int* x) { *x = f(1.0f); } DEVICE int f(float) { return 2; }"
@@ -132,6 +144,18 @@ def test_a_call_sees_only_the_overloads_before_it():
 def test_only_kernels_whose_threads_may_part_ways_run_in_lockstep(body, needed):
     [kernel] = translate(f"KERNEL void k(int* x, int n) {{ {body} }}").kernels
     assert needs_lockstep(kernel) == needed
+
+
+def test_our_own_kernels_are_in_the_language_and_read_alike_without_the_front_end():
+    def essentials(parameters):
+        return [attrs.evolve(each, declared="", lanes=1) for each in parameters]
+
+    programs = [program for path in PORTABLE_KERNELS.rglob("*.cu") for program in ahead.programs_in(path, {})]
+    assert len(programs) > 30
+    for program in programs:
+        lowering.verify(program)
+        for name, parameters in lowering.interface(program).kernels.items():
+            assert essentials(program.parameters(name)) == essentials(parameters), program.source.label
 
 
 def test_noise_gets_compile_failed_within_a_cap_on_memory_and_time():

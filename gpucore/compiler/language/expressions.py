@@ -341,8 +341,11 @@ class Expressions(Initializers):
         in_step = tree.is_volatile(place) and tree.space_of(place) == "shared"
         if wanted or in_step:
             value = self.hold(value, line)
-        step = [tree.Effect(line, None, "warp_step", ())] * in_step
-        self.out += [*step, tree.Assign(line, place, value), *step]
+        if in_step:
+            self.intrinsic("warp_step", [], line)
+        self.out.append(tree.Assign(line, place, value))
+        if in_step:
+            self.intrinsic("warp_step", [], line)
         return value
 
     def check_writable(self, place: Expression, line: Line) -> None:
