@@ -90,7 +90,8 @@ def _lay_out(parameters: list[Declared]) -> Iterator[Parameter]:
         element, lanes = kind.target, 1
         while isinstance(element, tree.Array):
             element = element.element
-        alignment = min(16, element.alignment) if isinstance(element, tree.Struct) else 1
+        plain = not isinstance(element, tree.Struct) or (element.library and element.name in _NARROW)
+        alignment = 1 if plain else min(16, element.alignment)  # a tensor is aligned for its own type already
         if isinstance(element, tree.Struct) and element.vector:
             lanes, element = len(element.fields), element.fields[0].type
         dtype = None if element is tree.VOID or getattr(element, "union", False) else _dtype(element)
