@@ -206,6 +206,7 @@ def rows(device, peers):
     if device.backend != "cpu":
         return
     numba.set_num_threads(min(thread_count(), numba.config.NUMBA_NUM_THREADS))
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loopvec")  # PoCL's own default, which our backend replaces
     found = [info.id for info in gpucore.devices() if peers and (info.backend, info.kind) == ("opencl", "cpu")]
     pocl = gpucore.pick(found[0]) if found else None
     yield from group("Kernels", jobs(), device, pocl, target=4)

@@ -98,4 +98,7 @@ def _optimise(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(target, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    llvm.newpassmanagers.NewPassManager._dispose(manager)  # its own `close` reaches another base's, which frees nothing
+    manager.detach()

@@ -21,7 +21,7 @@ def test_a_graph_replays_kernels_in_one_call_and_outlives_them(monkeypatch):
         kernel(x, threads=256)
     del kernel
     gc.collect()
-    gpucore.Kernel(DOUBLE).load(cpu).warm()  # which unloads what has been dropped
+    gpucore.Kernel(DOUBLE).load(cpu)  # which unloads what has been dropped
     calls, run = [], native.tasks.run
     monkeypatch.setattr(native.tasks, "run", lambda frames, count: calls.append(count) or run(frames, count))
     graph.replay()
@@ -29,10 +29,10 @@ def test_a_graph_replays_kernels_in_one_call_and_outlives_them(monkeypatch):
 
 
 def test_dropped_kernels_are_unloaded():
-    gpucore.Kernel(DOUBLE).load("cpu").warm()
+    gpucore.Kernel(DOUBLE).load("cpu")
     gc.collect()
     engines = list(launcher._dropped)
-    gpucore.Kernel(DOUBLE).load("cpu").warm()
+    gpucore.Kernel(DOUBLE).load("cpu")
     assert engines and all(engine.closed for engine in engines)
 
 
@@ -70,4 +70,4 @@ def test_what_is_too_big_is_refused(monkeypatch, body, message):
     helpers = "".join(f"__device__ void f{n + 1}(float* x) {{ f{n}(x); f{n}(x); }}\n" for n in range(9))
     source = f"__device__ void f0(float* x) {{ x[0] += 1; }}\n{helpers}__global__ void k(float* x) {{ {body} }}"
     with pytest.raises(gpucore.CompileFailed, match=message):
-        gpucore.Kernel(source).load("cpu").warm()
+        gpucore.Kernel(source).load("cpu")
