@@ -5,10 +5,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import attrs
+
 from gpucore import Error
-from gpucore.plugin import Array, Device, DeviceInfo, Entry, Step, cached_property, drain, on_queue
+from gpucore.plugin import Array, Device, DeviceInfo, Entry, Launcher, Step, cached_property, drain, on_queue
 from gpucore_cuda import pinned
 from gpucore_cuda.launcher import CudaLauncher, Module
+from gpucore_cuda.overlap import OverlappingLauncher
 from gpucore_cuda.runtime import Event, Owner, Stream, checked, cu, cupy, translate
 from gpucore_cuda.toolchain import Nvrtc
 
@@ -115,7 +118,7 @@ class CudaDevice(Device):
     def toolchain(self) -> Nvrtc:
         return Nvrtc("sm_{}{}".format(*self.level))
 
-    def raw_load(self, binary: bytes, entry: Entry) -> CudaLauncher:
+    def raw_load(self, binary: bytes, entry: Entry) -> Launcher:
         if self._dropped and not self.local.recording:
             count = len(self._dropped)
             drain(self)  # their last launches may still be queued
@@ -125,7 +128,10 @@ class CudaDevice(Device):
             native.load(binary)
             module = self._modules[binary] = Module(Owner(self, native))
             weakref.finalize(module, self._dropped.append, module.owner).atexit = False
-        return CudaLauncher(self, module, entry)
+        waiting = CudaLauncher(self, module, attrs.evolve(entry, overlap=False))
+        if entry.overlap and self.supports("cuda.dependent_launch"):
+            return OverlappingLauncher(self, entry, CudaLauncher(self, module, entry), waiting)
+        return waiting
 
     def raw_capture(self, steps: Sequence[Step]) -> Step:
         stream = self.raw_queue()

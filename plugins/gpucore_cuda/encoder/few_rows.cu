@@ -9,7 +9,7 @@
 
 constexpr int STEPS = (INPUTS / 32 + WARPS - 1) / WARPS;
 
-KERNEL void MAX_THREADS(WARPS * 32) few_rows(const half* x, const half* weight, OPTIONAL const float* bias,
+KERNEL void MAX_THREADS(WARPS * 32) few_rows(const half* x, EARLY const half* weight, OPTIONAL const float* bias,
                                              OPTIONAL const half* residual, half* out, int tokens, int outputs) {
     SHARED float partial[WARPS][16][16];
     release_next_kernel();

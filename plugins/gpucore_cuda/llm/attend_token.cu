@@ -3,7 +3,6 @@
 //
 // Each warp takes 16 cached tokens at a time through its own shared memory, as the rows of mma, with the queries as its
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
-// Positions and tables are read before the wait, so a kernel that writes them must not release the next one early.
 // targets: sm_75+
 // variants: SIZE=128 SLICE=64 GROUP=4 INTERLEAVED=0 WARPS=8 ASYNC=1 REHEARSE=1
 #include "heads.cuh"
@@ -87,18 +86,16 @@ DEVICE void mix(float (&sums)[SLICE / 16][4], const uint8_t* values, const float
     }
 }
 
-// If no earlier launch can still be writing to the cache, it is `settled`, and is read before the wait as well.
 // A short sequence takes about as long as fetching the instructions, so with REHEARSE a dry run does that beforehand.
 KERNEL void __maxnreg__(112)
-    attend_token(const float* qkv, half* keys, half* values, int cache_pages, int kv_heads, const int* positions,
-                 const int* tables, int table_width, const float* frequencies, float magnitude, float scale,
-                 OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                 int window, float* out, float* scratch, int settled) {
+    attend_token(const float* qkv, EARLY half* keys, EARLY half* values, int cache_pages, int kv_heads,
+                 EARLY const int* positions, EARLY const int* tables, int table_width, EARLY const float* frequencies,
+                 float magnitude, float scale, OPTIONAL const float* q_norm, float q_epsilon,
+                 OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
     SHARED bool last_block;
-    if (!settled) await_previous_kernel();
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), split = blockIdx.y, slice = blockIdx.x % SLICES * SLICE;
     int kv_head = blockIdx.x / SLICES / TEAMS, member = blockIdx.x / SLICES % TEAMS * TEAM;
@@ -155,7 +152,7 @@ KERNEL void __maxnreg__(112)
     };
 
 #pragma unroll 1
-    for (bool real = !(REHEARSE && settled && splits == 1);; real = true) {
+    for (bool real = !(REHEARSE && splits == 1);; real = true) {
         chunk = first_chunk, page = first_page, next_page = second_page;
         fetch_keys(page, chunk), fetch_values(page, chunk);
         if (chunk + stride < end) {

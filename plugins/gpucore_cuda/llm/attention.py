@@ -1,9 +1,8 @@
 """`attention` on tensor cores: split over the cache for single tokens, and flash attention for prompts."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from gpucore import Buffer, Tensor, dtypes, ops
+from gpucore import Tensor, dtypes, ops
 from gpucore.ops import PAGE, Batch, KVCache, Norm, Rope
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
 
@@ -12,7 +11,6 @@ _CHUNK, _TEAM = 16, 8  # as in attend_token.cu
 _SLICE, _FEW_BLOCKS = 64, 8  # fewer blocks than that each take a slice of the values
 _MAX_SPLITS = 64  # one block merges them all
 
-_last_positions: WeakKeyDictionary[Buffer, int] = WeakKeyDictionary()  # the address, for each cache
 _attend_token = kernel("attend_token.cu")
 _place, _attend_prompt = (kernel("attend_prompt.cu", name) for name in ("place", "attend_prompt"))
 
@@ -45,16 +43,6 @@ def on_tensor_cores(
         (_tokens if batch.starts is None else _prompts)(heads, shape, cache, batch, window, out)
 
 
-def _settled(cache: KVCache, batch: Batch) -> bool:
-    """Whether the slots before these positions are sure to be written by the time that the kernel starts.
-
-    Launches overlap, but not with whatever changes a tensor of positions. So they are, unless it is another tensor.
-    """
-    last, now = _last_positions.get(cache.keys.buffer), batch.positions.address
-    _last_positions[cache.keys.buffer] = now
-    return last in (None, now)
-
-
 def _tokens(
     heads: tuple[Any, ...], shape: dict[str, int], cache: KVCache, batch: Batch, window: int, out: Tensor
 ) -> None:
@@ -73,7 +61,7 @@ def _tokens(
     rehearse = len(out) == 1 and device.supports("cuda.dependent_launch")
     method = {"ASYNC": device.supports("async_copy"), "REHEARSE": rehearse}
     variant(_attend_token, device, **shape, **method, SLICE=width, WARPS=warps)(
-        *(*heads, window, out, scratch, _settled(cache, batch)),
+        *(*heads, window, out, scratch),
         grid=(teams, splits, len(out)),
         shared=warps * warp_bytes,
         block=32 * warps,

@@ -88,8 +88,9 @@ def _footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
     """A block's warps, and the least and most shared memory that it may take; best first.
 
     A kernel should share each multiprocessor with the next, which fills its rings meanwhile, but never with another
-    of its own blocks, which would double its time. In a decoder, products with a norm alternate with those without.
-    So the former take over half of the registers, with spare warps, and the latter over half of the shared memory.
+    of its own blocks, which would double its time. So products with a norm take over half of the registers, with spare
+    warps, and those without take over half of the shared memory. This suits a decoder, where the two kinds alternate.
+    In any other order a kernel starts later, which costs only time: overlap.py alone decides what is safe.
     """
     if device.supports("cuda.dependent_launch"):
         half = shared_bytes(device, 2)

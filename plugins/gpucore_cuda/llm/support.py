@@ -6,6 +6,7 @@ from typing import Any
 
 from gpucore import Device, Feature, Kernel, Tensor, ops
 from gpucore_cuda.launcher import CudaLauncher
+from gpucore_cuda.overlap import OverlappingLauncher
 
 GATE: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES], "min_level": (7, 5)}
 FLOAT16_ARITHMETIC = 4e-3  # as a tolerance: rounding both factors to float16 in NumPy errs by up to 2.5e-3
@@ -22,8 +23,9 @@ def variant(kernel: Kernel, device: Device, **constants: Any) -> Kernel:
     The driver would set aside only what one kernel needs, and the next could not start beside it.
     """
     special = kernel.specialize(**constants)
-    if isinstance(launcher := special.load(device), CudaLauncher) and device.supports("cuda.dependent_launch"):
-        device.call(launcher.prefer_shared_memory)
+    launcher = special.load(device)
+    if isinstance(launcher, OverlappingLauncher) and isinstance(launcher.overlapping, CudaLauncher):
+        device.call(launcher.overlapping.prefer_shared_memory)
     return special
 
 

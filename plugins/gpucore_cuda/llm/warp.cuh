@@ -2,6 +2,7 @@
 #pragma once
 
 #define METHOD __device__ __forceinline__
+#define EARLY GLOBAL // marks a pointer that is read before await_previous_kernel(); see overlap.py
 #define UNROLL _Pragma("unroll")
 
 constexpr uint ALL_LANES = ~0u;
