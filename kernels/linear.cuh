@@ -1,6 +1,7 @@
 // What the kernels of `linear` share: which rows of up to three weights a share of the work takes, and what follows
 // their products. A share is two halves of `size` rows: one after the other, or the same ones of gate and up.
 #pragma once
+#include "activations.cuh"
 #include "runs.cuh"
 
 #define X_FORMAT (sizeof(T) == 4 ? F32 : F16)
@@ -28,18 +29,17 @@ DEVICE Bytes row_of(Bytes matrix, int format, int row, int rows, int width) {
     return matrix + (uint64_t)(uint)min(row, rows - 1) * bytes_of(format, width);
 }
 
-// Numbered as in gpucore/ops/linear.py.
 DEVICE float activated(float x, int activation) {
     switch (activation) {
-    case 1:
+    case SILU:
         return x / (1 + expf(-x));
-    case 2:
+    case GELU:
         return x / 2 * (1 + erff(x * 0.70710678f));
-    case 3:
+    case GELU_TANH:
         return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-    case 4:
+    case RELU:
         return x < 0 ? 0 : x;
-    case 5:
+    case TANH:
         return tanhf(x);
     default:
         return x;

@@ -9,8 +9,8 @@ from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scope, Scratch, SummedEmbedding, TokenEmbedding
 from gpucore.models.config import Config
-from gpucore.models.residual import Residual
 from gpucore.models.state import Context, KVPages
+from gpucore.ops.linear_pair import ResidualStream
 
 
 class Layer(NamedTuple):
@@ -52,7 +52,7 @@ class Model:
 
     def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range, scratch: Scratch = NO_SCRATCH) -> Tensor:
         """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context."""
-        stream = Residual(x)
+        stream = ResidualStream(x)
         for block in blocks:
             layer, half = divmod(block, 2)
             self.layers[layer][half](stream, contexts[layer], scratch)

@@ -1,5 +1,6 @@
 """Operations that run on any device, and what it takes to add your own."""
 
+from gpucore.ops import linear_portable as linear_portable
 from gpucore.ops.admit_rows import admit_rows
 from gpucore.ops.attention import PAGE, Batch, KVCache, Rope, attention
 from gpucore.ops.axes import Axis
@@ -10,10 +11,11 @@ from gpucore.ops.elementwise import add, multiply
 from gpucore.ops.embedding_sum import embedding_sum
 from gpucore.ops.encode_queries import encode_queries
 from gpucore.ops.encoder_attention import encoder_attention
+from gpucore.ops.epilogue import ACTIVATIONS, Epilogue
 from gpucore.ops.extremes import argmax, argmin, max, min
 from gpucore.ops.implementation import Call, Choice
-from gpucore.ops.linear import linear
-from gpucore.ops.linear_pair import Projection, linear_pair
+from gpucore.ops.linear import Projection, fusing, linear
+from gpucore.ops.linear_pair import linear_pair
 from gpucore.ops.lookup import lookup
 from gpucore.ops.matmul import matmul
 from gpucore.ops.merge_topk import merge_topk
@@ -34,12 +36,14 @@ from gpucore.ops.table import OpTable, table
 from gpucore.ops.topk import topk
 
 __all__ = [
+    "ACTIVATIONS",
     "PAGE",
     "PLAIN",
     "Axis",
     "Batch",
     "Call",
     "Choice",
+    "Epilogue",
     "Example",
     "KVCache",
     "Norm",
@@ -66,6 +70,7 @@ __all__ = [
     "encode_queries",
     "encoder_attention",
     "expect",
+    "fusing",
     "linear",
     "linear_pair",
     "lookup",

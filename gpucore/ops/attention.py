@@ -152,7 +152,7 @@ def _result(
     for name, norm in [("q_norm", q_norm), ("k_norm", k_norm)]:
         if norm is not None:
             expect_norm(name, norm, size)
-            if norm.centered or norm.bias is not None:
+            if not norm.is_rms:
                 raise InvalidArgument(f"{name} must be an RMS norm, with no bias")
     return Spec((tokens, width - 2 * kv_heads * size), dtypes.float32)
 

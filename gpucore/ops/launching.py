@@ -1,5 +1,6 @@
 """What the portable implementations share."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,12 @@ WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that
 
 def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
     return Kernel.from_file(PORTABLE_KERNELS / file, name, **settings)
+
+
+def kernel_enum(file: str) -> tuple[str, ...]:
+    """The names in a header's enum, by number, so that Python and the kernels cannot disagree."""
+    (members,) = re.findall(r"^enum \{(.*?)\}", (PORTABLE_KERNELS / file).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return tuple(members.replace(",", " ").split())
 
 
 def arithmetic_type(dtype: DType) -> DType:

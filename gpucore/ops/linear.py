@@ -1,9 +1,10 @@
 """`linear`: the matrix products of a transformer, with everything round them that an implementation may fuse."""
 
-import math
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from gpucore.core import dtypes, quants
@@ -12,28 +13,16 @@ from gpucore.core.errors import InvalidArgument, ShapeMismatch, suggest
 from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.elementwise import add
-from gpucore.ops.launching import is_gpu, portable_kernel, sample
-from gpucore.ops.norm import Norm, expect_norm, rms_arguments
+from gpucore.ops.epilogue import ACTIVATION_FUNCTIONS, ACTIVATION_NUMBERS, Epilogue
+from gpucore.ops.implementation import Run
+from gpucore.ops.launching import sample
+from gpucore.ops.norm import Norm, expect_norm
 from gpucore.ops.norm import norm as normalize
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
-from gpucore.ops.prepare import FORMATS, PLAIN, Weight, ragged
+from gpucore.ops.prepare import Weight
 
 _ROWS_AT_ONCE = 4096  # bounds the definition's dequantised copy
-_FEW_TOKENS = 24  # up to which a GPU goes by rows, not by tiles
-_AT_ONCE = 3  # weights in a launch
-_MAX_TEAM = 128  # as in linear_rows.cu
-_by_rows, _by_tiles = portable_kernel("linear_rows.cu"), portable_kernel("linear_tiles.cu")
-_erf = np.vectorize(math.erf, otypes=[np.float32])
-
-ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
-    None: lambda x: x,
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
-    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-}
 
 
 def _definition(
@@ -50,15 +39,15 @@ def _definition(
 ) -> Array:
     """x [tokens, inputs] times each weight, side by side. With `gated`, the first of two weights gates the second."""
     x = norm.apply(x) if norm else x.astype(np.float32)
-    runs = ((w, slice(row, row + _ROWS_AT_ONCE)) for w in weights for row in range(0, w.shape[0], _ROWS_AT_ONCE))
-    y = np.hstack([x @ weight.values(rows).T for weight, rows in runs])
+    slices = ((w, slice(row, row + _ROWS_AT_ONCE)) for w in weights for row in range(0, w.shape[0], _ROWS_AT_ONCE))
+    y = np.hstack([x @ weight.values(rows).T for weight, rows in slices])
     if bias is not None:
         y += bias
     if gated:
         gate, up = np.split(y, 2, axis=1)
-        y = ACTIVATIONS[activation](gate) * up
+        y = ACTIVATION_FUNCTIONS[activation](gate) * up
     else:
-        y = ACTIVATIONS[activation](y)
+        y = ACTIVATION_FUNCTIONS[activation](y)
     if branch_norm:
         y = branch_norm.apply(y)
     if residual is not None:
@@ -88,8 +77,8 @@ def _result(
         raise ShapeMismatch(f"x is {inputs} wide, but the weights have the shapes {shapes}")
     if gated and (len(shapes) != 2 or shapes[0] != shapes[1]):
         raise ShapeMismatch(f"gating takes two weights of one shape, not {shapes}")
-    if activation not in ACTIVATIONS:
-        raise InvalidArgument(suggest("activation", str(activation), filter(None, ACTIVATIONS)))
+    if activation not in ACTIVATION_FUNCTIONS:
+        raise InvalidArgument(suggest("activation", str(activation), filter(None, ACTIVATION_FUNCTIONS)))
     products = sum(shape[0] for shape in shapes)
     width = products // 2 if gated else products
     if bias is not None:
@@ -137,70 +126,82 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 linear = Op("linear", _definition, _result, examples=_examples, in_place=["residual"])
 
 
-@linear.portable(when=lambda call: all(weight.layout == PLAIN for weight in call.weights))
-def as_stored(
-    x: Tensor,
-    weights: tuple[Weight, ...],
-    *,
-    norm: Norm | None,
-    bias: Tensor | None,
-    activation: str | None,
-    gated: bool,
-    branch_norm: Norm | None,
-    residual: Tensor | None,
-    post_norm: Norm | None,
-    out: Tensor,
-) -> None:
-    if not out.size:
-        return
-    if norm and (norm.centered or norm.bias is not None or _tiled(x)):
-        x, norm = normalize(x, norm), None
-    branch = x.device.empty(out.shape, out.dtype, "branch") if branch_norm and residual is not None else out
-    for first in range(0, len(weights), _AT_ONCE):
-        column = sum(weight.shape[0] for weight in weights[:first])
-        biases, added, target = (_from(column, part) for part in (bias, residual if branch is out else None, branch))
-        ending = biases, list(ACTIVATIONS).index(activation), gated, added, target, out.shape[1]
-        _multiply(x, weights[first : first + _AT_ONCE], norm, gated, ending)
-    if branch_norm:
-        normalize(branch, branch_norm, out=branch)
-    if branch is not out:
-        add(residual, branch, out=out)
-    if post_norm:
-        normalize(out, post_norm, out=out)
+@attrs.frozen(slots=False)
+class Projection:
+    """The arguments of `linear` that stay the same from call to call. Calling it calls `linear`."""
+
+    weights: tuple[Weight, ...]
+    norm: Norm | None = None
+    bias: Any = None
+    activation: str | None = None
+    gated: bool = False
+    branch_norm: Norm | None = None
+    post_norm: Norm | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return vars(self).copy()
+
+    @property
+    def epilogue(self) -> Epilogue:
+        number = ACTIVATION_NUMBERS[self.activation]
+        return Epilogue(self.bias, number, self.gated, None, self.branch_norm, self.post_norm)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        y: Tensor = linear(x, **self.arguments, residual=residual, out=out)
+        return y
 
 
-def _tiled(x: Tensor) -> bool:
-    return is_gpu(x.device) and len(x) > _FEW_TOKENS
+Fuses: TypeAlias = bool | Callable[[Tensor, Norm], bool]  # always, never, or for which x and norm
+Fused: TypeAlias = Callable[[Tensor, tuple[Weight, ...], Norm | None, Epilogue, Tensor], None]
 
 
-def _from(element: int, tensor: Tensor | None) -> Tensor | None:
-    return tensor.reshape(-1)[element:] if element and tensor is not None else tensor
+def fusing(*, norm: Fuses = False, branch_norm: Fuses = False, post_norm: Fuses = False) -> Callable[[Fused], Run]:
+    """Makes an implementation of `linear` from `multiply(x, weights, norm, epilogue, out)`.
+
+    That always fuses the bias, activation, gating and residual. It gets only the norms that it is declared to fuse, and
+    never an empty `out`. The other norms run as ops before and after it.
+    """
+    fuses_norm, fuses_branch_norm, fuses_post_norm = map(_as_test, (norm, branch_norm, post_norm))
+
+    def decompose(multiply: Fused) -> Run:
+        @functools.wraps(multiply)
+        def run(
+            x: Tensor,
+            weights: tuple[Weight, ...],
+            *,
+            norm: Norm | None,
+            bias: Tensor | None,
+            activation: str | None,
+            gated: bool,
+            branch_norm: Norm | None,
+            residual: Tensor | None,
+            post_norm: Norm | None,
+            out: Tensor,
+        ) -> None:
+            if not out.size:
+                return
+            if norm and not fuses_norm(x, norm):
+                x, norm = normalize(x, norm), None
+            number = ACTIVATION_NUMBERS[activation]
+            if branch_norm and not fuses_branch_norm(x, branch_norm):
+                branch = out if residual is None else out.device.empty(out.shape, out.dtype, "branch")
+                multiply(x, weights, norm, Epilogue(bias, number, gated), branch)
+                normalize(branch, branch_norm, out=branch)
+                if residual is not None:
+                    add(residual, branch, out=out)
+            elif post_norm and fuses_post_norm(x, post_norm):
+                multiply(x, weights, norm, Epilogue(bias, number, gated, residual, branch_norm, post_norm), out)
+                return
+            else:
+                multiply(x, weights, norm, Epilogue(bias, number, gated, residual, branch_norm), out)
+            if post_norm:
+                normalize(out, post_norm, out=out)
+
+        return run
+
+    return decompose
 
 
-def _multiply(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, gated: bool, ending: tuple[Any, ...]) -> None:
-    (tokens, width), spare = x.shape, _AT_ONCE - len(weights)
-    tensors, rows = [weight.parts[0] for weight in weights], [weight.shape[0] for weight in weights]
-    formats = [FORMATS[weight.dtype] for weight in (*weights, *weights[:1] * spare)]
-    matrices = *tensors, *[None] * spare, *rows, *[0] * spare, formats[0] | formats[1] << 8 | formats[2] << 16
-    constants = {"T": x.dtype, "RAGGED": ragged(width, x, rms_arguments(norm)[0], *tensors)}
-
-    def jobs(tokens_each: int, rows_each: int) -> int:
-        return -(-tokens // tokens_each) * sum(-(-count // (rows_each >> gated)) for count in rows[gated:])
-
-    if _tiled(x):
-        _by_tiles.specialize(**constants)(x, *x.shape, *matrices, *ending, grid=jobs(128, 128), block=256)
-        return
-    tokens_each = 1 if tokens == 1 else 4
-    geometry: dict[str, Any]
-    if is_gpu(x.device):
-        # More rows to a block spare it reading x, as long as there are blocks enough to fill the device.
-        units, most = x.device.info.units, 8 if tokens == 1 else 4
-        half = most if jobs(tokens_each, 2 * most) >= 12 * units else 4 if jobs(tokens_each, 8) >= 3 * units else 2
-        shares = max(-(-width // (32 if tokens == 1 else 16)), 1)  # of the inputs, each for one thread at a time
-        rounds = -(-shares // _MAX_TEAM)
-        constants |= {f"FORMAT{index}": number for index, number in enumerate(formats)}
-        geometry = {"grid": jobs(tokens_each, 2 * half), "block": 32 * -(-shares // (32 * rounds))}
-    else:
-        half, geometry = 1, {"threads": jobs(tokens_each, 2), "block": 32}
-    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, TEAM=is_gpu(x.device))
-    kernel(x, *x.shape, half, *rms_arguments(norm), *matrices, *ending, **geometry)
+def _as_test(fuses: Fuses) -> Callable[[Tensor, Norm], bool]:
+    return fuses if callable(fuses) else lambda x, norm: fuses

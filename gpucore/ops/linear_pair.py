@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 
 from gpucore.core import dtypes
@@ -13,32 +12,11 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.checking import Example
 from gpucore.ops.implementation import Call
 from gpucore.ops.launching import sample
-from gpucore.ops.linear import linear
+from gpucore.ops.linear import Projection, linear
 from gpucore.ops.norm import Norm
 from gpucore.ops.op import Op
 from gpucore.ops.operands import Spec, expect
 from gpucore.ops.prepare import Weight
-
-
-@attrs.frozen
-class Projection:
-    """The arguments of `linear` that stay the same from call to call. Calling it calls `linear`."""
-
-    weights: tuple[Weight, ...]
-    norm: Norm | None = None
-    bias: Any = None
-    activation: str | None = None
-    gated: bool = False
-    branch_norm: Norm | None = None
-    post_norm: Norm | None = None
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        y: Tensor = linear(x, **self.arguments, residual=residual, out=out)
-        return y
 
 
 def _definition(x: Array, first: Projection, residual: Array, second: Projection) -> tuple[Array, Array]:
@@ -83,3 +61,38 @@ def _tolerance(call: Call) -> float:
 @linear_pair.implement(tolerance=_tolerance)
 def one_by_one(x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]) -> None:
     second(first(x, residual, out[0]), out=out[1])
+
+
+class ResidualStream:
+    """A transformer's residual stream, which branches read with `project` and write with `add`.
+
+    A branch that ends in a norm is put off until the stream is next read, so that `linear_pair` can fuse the two.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        """It may overwrite `x`."""
+        self._x = x
+        self._pending: tuple[Tensor, Projection] | None = None
+
+    def project(self, projection: Projection, out: Tensor | None = None) -> Tensor:
+        """`projection` of the stream."""
+        if not self._pending or out is not None:  # `out` may share its memory with the pending branch
+            return projection(self.tensor(), out=out)
+        product: Tensor
+        self._x, product = linear_pair(*self._pending, self._x, projection)
+        self._pending = None
+        return product
+
+    def add(self, projection: Projection, y: Tensor) -> None:
+        """Add `projection(y)` to the stream. `y` must keep its values until the stream is next used."""
+        self.tensor()
+        self._pending = y, projection
+        if projection.post_norm or not projection.branch_norm:
+            self.tensor()
+
+    def tensor(self) -> Tensor:
+        """The stream with every branch added, which is all that a paused pass needs to keep."""
+        if self._pending:
+            (y, projection), self._pending = self._pending, None
+            projection(y, residual=self._x, out=self._x)
+        return self._x

@@ -27,6 +27,11 @@ class Norm:
     epsilon: float = 1e-5
     centered: bool = False
 
+    @property
+    def is_rms(self) -> bool:
+        """Whether it only scales, which is what most kernels can fuse."""
+        return not self.centered and self.bias is None
+
     def apply(self, x: Array) -> Array:
         """The definition, for a Norm of arrays."""
         x = x.astype(np.float32, copy=False)

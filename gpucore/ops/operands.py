@@ -33,7 +33,7 @@ def _is_record(value: Any) -> bool:
 def _members(value: Any) -> tuple[Any, ...] | list[Any] | None:
     if isinstance(value, _SEQUENCES):
         return value
-    return attrs.astuple(value, recurse=False) if _is_record(value) else None
+    return [getattr(value, field.name) for field in value.__attrs_attrs__] if _is_record(value) else None
 
 
 def signature(value: Any, any_float: bool = False) -> Any:

@@ -9,9 +9,9 @@ from gpucore.core.errors import UnsupportedModel
 from gpucore.models.blocks.block import Scratch
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Ropes
-from gpucore.models.residual import Residual
 from gpucore.models.state import Context, KVPages, Packed
 from gpucore.ops import Norm, Projection, Rope
+from gpucore.ops.linear_pair import ResidualStream
 
 
 @attrs.frozen(kw_only=True)
@@ -79,7 +79,7 @@ class Attention:
     def inner_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
-    def __call__(self, x: Residual, context: Context, scratch: Scratch) -> None:
+    def __call__(self, x: ResidualStream, context: Context, scratch: Scratch) -> None:
         qkv = x.project(self.qkv, out=scratch.inner.get(self.inner_width))
         if isinstance(context, Packed):
             attended = ops.encoder_attention(qkv, context.spans, self.heads, self.relative_bias, out=scratch.attended)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from gpucore.core.tensor import Tensor
-from gpucore.models.residual import Residual
 from gpucore.models.state import Context, KVPages
+from gpucore.ops.linear_pair import ResidualStream
 
 
 class Scratch(NamedTuple):
@@ -29,5 +29,5 @@ class Block(Protocol):
     def inner_width(self) -> int:
         """How many values a token has within it, which is the scratch that it needs."""
 
-    def __call__(self, x: Residual, context: Context, scratch: Scratch) -> None:
+    def __call__(self, x: ResidualStream, context: Context, scratch: Scratch) -> None:
         """Queue its work, which adds to `x`."""

@@ -2,22 +2,22 @@
 
 import math
 
+from gpucore.ops import ACTIVATIONS
 from gpucore_cpu.native import Tile, inline, jit, simd
 
-NAMES = (None, "silu", "gelu", "gelu_tanh", "relu", "tanh")
-_SILU, _GELU, _GELU_TANH, _RELU, _TANH = range(1, 6)
+_IDENTITY, _SILU, _GELU, _RELU, _TANH = map(ACTIVATIONS.index, ["IDENTITY", "SILU", "GELU", "RELU", "TANH"])
 # The logarithm of the normal distribution's tail from 0 to 6, fitted so that GELU is within 1.2e-7.
 _LOG_TAIL = (1.9641904e-05, -0.00050394869, 0.0055036147, -0.036869006, -0.31811243, -0.7979135, -0.69314639)
 
 
 @jit
 def activate(x: Tile, activation: int) -> Tile:
-    """`activation` is an index into NAMES."""
+    """`activation` is an index into ACTIVATIONS."""
     if activation == _GELU:
         return _gelu(x)
     if activation == _RELU:
         return simd.maximum(0, x)  # type: ignore[no-any-return]
-    if activation == 0:
+    if activation == _IDENTITY:
         return x
     logistic = 1 / (1 + simd.exp(x * -2 if activation == _TANH else -x if activation == _SILU else -_cubic(x)))
     return logistic * 2 - 1 if activation == _TANH else logistic * x

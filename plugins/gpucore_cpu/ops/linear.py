@@ -8,7 +8,6 @@ import numpy as np
 
 from gpucore import Tensor, dtypes, ops
 from gpucore_cpu.native import Pointer, Program, Step, Tile, in_turn, inline, side_by_side, simd, task, thread_count
-from gpucore_cpu.ops import activations
 from gpucore_cpu.ops.activations import activate
 from gpucore_cpu.ops.common import ceil_div, optional
 from gpucore_cpu.ops.inputs import Arranged, arrange
@@ -20,6 +19,7 @@ _INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, an
 _CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that starting a new run of reads is cheap
 # Up to so many tokens, and bytes of weights for each thread, evening out the work costs more than it saves.
 _FEW_TOKENS, _SMALL_SHARE = 128, 2 << 20
+_NO_ACTIVATION = ops.ACTIVATIONS.index("IDENTITY")
 _NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
 
 
@@ -30,19 +30,11 @@ def _serves(call: ops.Call, quantized: bool) -> bool:
 
 @ops.linear.implement(backend="cpu", when=lambda call: _serves(call, quantized=False))
 @ops.linear.implement(backend="cpu", when=lambda call: _serves(call, quantized=True), tolerance=_INT8_ERROR)
+@ops.fusing(norm=True, branch_norm=True, post_norm=True)
 def by_panels(
-    x: Tensor,
-    weights: tuple[ops.Weight, ...],
-    *,
-    norm: ops.Norm | None,
-    bias: Tensor | None,
-    activation: str | None,
-    gated: bool,
-    branch_norm: ops.Norm | None,
-    residual: Tensor | None,
-    post_norm: ops.Norm | None,
-    out: Tensor,
+    x: Tensor, weights: tuple[ops.Weight, ...], norm: ops.Norm | None, epilogue: ops.Epilogue, out: Tensor
 ) -> None:
+    bias, activation, gated, residual, branch_norm, post_norm = epilogue
     device, final = x.device, out
     if x.dtype != dtypes.float32:
         x, out = ops.cast(x, dtypes.float32), device.empty(out.shape)
@@ -55,17 +47,17 @@ def by_panels(
     # The residual may be `out`, so whatever comes before it is added needs room of its own.
     early = device.empty(out.shape) if residual is not None and (gated or branch_norm) else out
     target, added = (early, None) if branch_norm else (out, residual)
-    ending = _Ending(optional(None), activations.NAMES.index(activation), optional(None), optional(added), target)
     products: list[Step] = []
     column, grain = 0, _grain(weights, gated, len(x), list(arranged.values()))
+    none = optional(None)
     for weight, layout in zip(weights, layouts, strict=True):
-        own = ending._replace(
-            bias=optional(bias if bias is None or not column else bias[column:]), column=0 if gated else column
-        )
-        if gated and products:
-            own = own._replace(activation=0, factor=early)
-        elif gated:
-            own = own._replace(residual=optional(None), out=early)
+        biases = optional(bias if bias is None or not column else bias[column:])
+        if not gated:
+            own = _Epilogue(biases, activation, none, optional(added), target, column)
+        elif not products:  # the gate
+            own = _Epilogue(biases, activation, none, none, early)
+        else:
+            own = _Epilogue(biases, _NO_ACTIVATION, early, optional(added), target)
         products.append(_product(weight, layout, arranged[layout.record], own, out.shape, grain))
         column += weight.shape[0]
     if not gated:
@@ -118,8 +110,8 @@ class _Tokens(NamedTuple):
     batch: int
 
 
-class _Ending(NamedTuple):
-    """`out`, from `column` on, becomes `activation(product + bias) * factor + residual`."""
+class _Epilogue(NamedTuple):
+    """One weight's part: `out`, from `column` on, is `activation(product + bias) * factor + residual`."""
 
     bias: Any
     activation: int
@@ -130,19 +122,20 @@ class _Ending(NamedTuple):
 
 
 def _product(
-    weight: ops.Weight, layout: Layout, x: Arranged, ending: _Ending, shape: tuple[int, ...], grain: int
+    weight: ops.Weight, layout: Layout, x: Arranged, epilogue: _Epilogue, shape: tuple[int, ...], grain: int
 ) -> Step:
     panels, batch = weight.parts[0], _batch(x)
     matrix = _Matrix(panels, panels.shape[1], *weight.shape)
     tokens = _Tokens(x.records, x.words, shape[0], batch)
     items = ceil_div(tokens.total, batch) * len(panels)
-    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, ending, shape[1], grain=grain)
+    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, epilogue, shape[1], grain=grain)
 
 
 @attrs.frozen(cache_hash=True)
 class _Tiling:
     layout: Layout
     height: int
+    activations: tuple[str, ...] = ops.ACTIVATIONS  # their numbers are compiled in, so the cache must know them
 
     @property
     def lines(self) -> int:
@@ -160,7 +153,7 @@ def _accumulate(layout: Layout, sums: Tile, panel: Pointer, step: Any, records: 
 
 @task
 def _multiply(
-    start: int, stop: int, tiling: _Tiling, matrix: _Matrix, x: _Tokens, ending: _Ending, stride: int
+    start: int, stop: int, tiling: _Tiling, matrix: _Matrix, x: _Tokens, epilogue: _Epilogue, stride: int
 ) -> None:
     """An item is one panel times one batch of tokens, in a pass for each tile. The passes fetch the next panel."""
     layout, height, width = tiling.layout, tiling.height, tiling.layout.width
@@ -178,14 +171,14 @@ def _multiply(
                 simd.prefetch(ahead, tiling.lines, 2)
                 sums = _accumulate(layout, sums, panel, step, x.records + token * x.words)
                 ahead += pace
-            if simd.present(ending.bias):
-                sums += simd.load(ending.bias + column, width, count=count)
+            if simd.present(epilogue.bias):
+                sums += simd.load(epilogue.bias + column, width, count=count)
             simd.store(results, sums, width)
             for row in range(simd.minimum(height, x.total - token)):
-                values = activate(simd.load(results + row * width, width), ending.activation)
-                at = (token + row) * stride + ending.column + column
-                if simd.present(ending.factor):
-                    values *= simd.load(ending.factor + at, width, count=count)
-                if simd.present(ending.residual):
-                    values += simd.load(ending.residual + at, width, count=count)
-                simd.store(ending.out + at, values, count=count)
+                values = activate(simd.load(results + row * width, width), epilogue.activation)
+                at = (token + row) * stride + epilogue.column + column
+                if simd.present(epilogue.factor):
+                    values *= simd.load(epilogue.factor + at, width, count=count)
+                if simd.present(epilogue.residual):
+                    values += simd.load(epilogue.residual + at, width, count=count)
+                simd.store(epilogue.out + at, values, count=count)

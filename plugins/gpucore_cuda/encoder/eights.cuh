@@ -1,6 +1,6 @@
 // Eight neighbouring columns of a row: 16 bytes as float16, which is the most that a lane moves at once.
 #pragma once
-#include "../llm/ending.cuh"
+#include "../llm/epilogue.cuh"
 
 // x times the normal distribution function, whose tail is 2 to a fitted polynomial. It is within 5e-7 of the exact
 // value, in a third of the instructions that erff takes.

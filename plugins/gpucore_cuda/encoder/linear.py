@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucore import DType, Feature, Kernel, Tensor, dtypes, ops
+from gpucore.ops import ACTIVATIONS, Epilogue, Norm, Weight
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div
 from gpucore_cuda.runtime import checked, cu
 
@@ -22,10 +23,10 @@ _TENSOR_CORES: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_
 @ops.prepare.implement(
     **_TENSOR_CORES, when=lambda call: call.activations == dtypes.float16 and call.weight.dtype.floating
 )
-def as_float16(weight: Tensor, activations: DType) -> ops.Weight:
+def as_float16(weight: Tensor, activations: DType) -> Weight:
     matrix = weight if weight.dtype is dtypes.float16 else ops.cast(weight, dtypes.float16)
     weight.device.event().synchronize()  # kernels read it without waiting for the one ahead, which must not be this one
-    return ops.Weight(ops.PLAIN, matrix.dtype, matrix.shape, (matrix,))
+    return Weight(ops.PLAIN, matrix.dtype, matrix.shape, (matrix,))
 
 
 def _serves(call: ops.Call, multiple: int = 8) -> bool:
@@ -42,13 +43,14 @@ def _serves(call: ops.Call, multiple: int = 8) -> bool:
 
 
 @ops.linear.implement(**_TENSOR_CORES, when=_serves, tolerance=FLOAT16_ARITHMETIC)
-def by_cublas(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+@ops.fusing(post_norm=True)
+def by_cublas(x: Tensor, weights: tuple[Weight, ...], _: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     from gpucore_cuda.cublas import plan_gemm  # slow to load, and not needed on Hopper
 
-    sums = out if rest["residual"] is None else x.device.empty(out.shape, out.dtype, "sums")
+    sums = out if epilogue.residual is None else x.device.empty(out.shape, out.dtype, "sums")
     matrix = weights[0].parts[0]
     plan_gemm(x, matrix, transpose_b=True)(x, matrix, sums)
-    _finish_rows(sums, out, rest["post_norm"], rest["bias"], rest["activation"], rest["residual"])
+    _run_epilogue(sums, epilogue, out)
 
 
 @ops.linear.implement(
@@ -57,21 +59,22 @@ def by_cublas(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest
     when=lambda call: _serves(call, 32) and (call.activation is None or call.residual is None),
     tolerance=FLOAT16_ARITHMETIC,
 )
-def many_rows(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+@ops.fusing(post_norm=True)
+def many_rows(x: Tensor, weights: tuple[Weight, ...], _: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     (tokens, inputs), outputs, matrix = x.shape, out.shape[1], weights[0].parts[0]
     x_map = _tensor_map(x, [(tokens, 1, ROWS)])
     # Row 8t + 2j + c of each 32 lands at 8j + 2t + c, which is a column that wgmma gives to lane t of each four.
     weight_map = _tensor_map(matrix, [(2, 1, 2), (4, 8, 4), (4, 2, 4), (outputs // 32, 32, COLUMNS // 32 // CLUSTER)])
     tiles = ceil_div(tokens, ROWS * CLUSTER) * ceil_div(outputs, COLUMNS)
-    kernel = _many.specialize(ACTIVATION=_activation(rest["activation"]))
+    kernel = _many.specialize(ACTIVATION=ACTIVATIONS[epilogue.activation])
     kernel(
-        *(x_map, weight_map, x, matrix, rest["bias"], rest["residual"], out, tokens, inputs, outputs),
+        *(x_map, weight_map, x, matrix, epilogue.bias, epilogue.residual, out, tokens, inputs, outputs),
         grid=min(tiles, x.device.info.units // CLUSTER) * CLUSTER,
         block=384,
         shared=SLOTS * (ROWS + COLUMNS) * DEPTH * 2,
     )
-    if rest["post_norm"]:
-        _finish_rows(out, out, rest["post_norm"])
+    if epilogue.post_norm:
+        _run_epilogue(out, Epilogue(post_norm=epilogue.post_norm), out)
 
 
 def _is_few(call: ops.Call) -> bool:
@@ -81,39 +84,31 @@ def _is_few(call: ops.Call) -> bool:
 
 
 @ops.linear.implement(**GATE, when=_is_few, tolerance=FLOAT16_ARITHMETIC)
-def few_rows(x: Tensor, weights: tuple[ops.Weight, ...], *, out: Tensor, **rest: Any) -> None:
+@ops.fusing(post_norm=True)
+def few_rows(x: Tensor, weights: tuple[Weight, ...], _: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
     warps = min(max(inputs // 96, 4), 16)
-    kernel = _few.specialize(INPUTS=inputs, WARPS=warps, ACTIVATION=_activation(rest["activation"]))
+    kernel = _few.specialize(INPUTS=inputs, WARPS=warps, ACTIVATION=ACTIVATIONS[epilogue.activation])
     grid = outputs // 16, ceil_div(tokens, 16)
-    kernel(x, weights[0].parts[0], rest["bias"], rest["residual"], out, tokens, outputs, grid=grid, block=32 * warps)
-    if rest["post_norm"]:
-        _finish_rows(out, out, rest["post_norm"])
+    kernel(x, weights[0].parts[0], epilogue.bias, epilogue.residual, out, tokens, outputs, grid=grid, block=32 * warps)
+    if epilogue.post_norm:
+        _run_epilogue(out, Epilogue(post_norm=epilogue.post_norm), out)
 
 
-def _finish_rows(
-    sums: Tensor,
-    out: Tensor,
-    norm: ops.Norm | None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-) -> None:
-    rows, width = out.shape
-    kernel = (_finish_normed if norm else _finish).specialize(COLUMNS=width, ACTIVATION=_activation(activation))
+def _run_epilogue(sums: Tensor, epilogue: Epilogue, out: Tensor) -> None:
+    """In a launch of its own."""
+    (rows, width), norm = out.shape, epilogue.post_norm
+    kernel = _finish_normed if norm else _finish
+    kernel = kernel.specialize(COLUMNS=width, ACTIVATION=ACTIVATIONS[epilogue.activation])
+    arguments = sums, epilogue.bias, epilogue.residual, out, rows
     if norm:
-        settings = norm.weight, norm.bias, norm.epsilon, norm.centered
-        kernel(sums, bias, residual, out, rows, *settings, threads=32 * rows, block=128)
+        kernel(*arguments, norm.weight, norm.bias, norm.epsilon, norm.centered, threads=32 * rows, block=128)
     else:
-        kernel(sums, bias, residual, out, rows, threads=out.size // 8)
-
-
-def _activation(name: str | None) -> str:
-    return (name or "identity").upper()
+        kernel(*arguments, threads=out.size // 8)
 
 
 def _tensor_map(matrix: Tensor, axes: Sequence[tuple[int, int, int]]) -> bytes:
-    """How the copy engine fetches slabs of `matrix`. An axis over its rows is (size, step in rows, size in a slab)."""
+    """How TMA fetches slabs of `matrix`. An axis over its rows is (size, step in rows, size in a slab)."""
     width = matrix.shape[1]
     sizes, steps, slab = zip(*axes, strict=True)
     described = matrix.device.call(

@@ -1,7 +1,7 @@
 // The passes of `linear` before and after its products.
 // targets: sm_75+
 // variants: VECTORS=1
-#include "ending.cuh"
+#include "epilogue.cuh"
 
 constexpr int SLAB = 128;
 
@@ -84,7 +84,7 @@ KERNEL void finish(const float* products, int splits, OPTIONAL const float* bias
         product += *part;
         if (gated) up += part[width];
     }
-    out[at] = Ending(bias, activation, gated, column, width, true)(product, up, addend);
+    out[at] = Epilogue(bias, activation, gated, column, width, true)(product, up, addend);
 }
 
 // A block a token: out = residual + the RMS norm of x.

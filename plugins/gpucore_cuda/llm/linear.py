@@ -1,32 +1,16 @@
-"""`linear` over tiled weights: one launch for a token, and staging, products and ending for more."""
+"""`linear` over tiled weights: one launch for a token, and staging, products and epilogue for more."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpucore import Tensor, dtypes, ops
-from gpucore.ops import Norm, Weight
+from gpucore.ops import Epilogue, Norm, Weight
 from gpucore_cuda.llm.layout import LAYOUT, SLAB, Tiling
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
 
-_ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "tanh")  # as ending.cuh numbers them
-
-
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
-
-
-class Ending(NamedTuple):
-    """What follows the products, as the kernels take it."""
-
-    bias: Tensor | None = None
-    activation: int = 0
-    gated: bool = False
-    residual: Tensor | None = None
-
-    @classmethod
-    def of(cls, bias: Tensor | None, activation: str | None, gated: bool, residual: Tensor | None = None) -> "Ending":
-        return cls(bias, _ACTIVATIONS.index(activation), gated, residual)
 
 
 class Join(NamedTuple):
@@ -46,39 +30,23 @@ def tiled(x: Tensor, weights: Sequence[Weight]) -> bool:
 @ops.linear.implement(
     **GATE, when=lambda call: tiled(call.x, call.weights), tolerance=lambda call: FLOAT16_ARITHMETIC * (1 + call.gated)
 )
-def over_tiles(
-    x: Tensor,
-    weights: tuple[Weight, ...],
-    *,
-    norm: Norm | None,
-    bias: Tensor | None,
-    activation: str | None,
-    gated: bool,
-    branch_norm: Norm | None,
-    residual: Tensor | None,
-    post_norm: Norm | None,
-    out: Tensor,
-) -> None:
-    if not out.size:
+@ops.fusing(norm=lambda x, norm: norm.is_rms, branch_norm=lambda x, norm: norm.is_rms)
+def over_tiles(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
+    if not epilogue.branch_norm:
+        _multiply(x, weights, norm, epilogue, out)
         return
-    if norm and not is_rms(norm):
-        x, norm = ops.norm(x, norm), None
-    branch = out.device.empty(out.shape, name="branch") if branch_norm else out
-    ending = Ending.of(bias, activation, gated, None if branch_norm else residual)
-    job = Job.of(weights, gated)
+    branch = out.device.empty(out.shape, name="branch")
+    _multiply(x, weights, norm, Epilogue(epilogue.bias, epilogue.activation, epilogue.gated), branch)
+    _join(branch, epilogue.branch_norm, epilogue.residual, out)
+
+
+def _multiply(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
+    job = Job.of(weights, epilogue.gated)
     single = len(x) == 1 and job.fuses and in_vectors(x, norm)
     if single and (plan := plan_vector(x.device, job, norm is not None)):
-        multiply_vector(x, weights, norm, ending, branch, plan, Join())
+        multiply_vector(x, weights, norm, epilogue, out, plan, Join())
     else:
-        _multiply_matrix(x, weights, norm, ending, branch)
-    if branch_norm:
-        _join(branch, branch_norm, residual, out)
-    if post_norm:
-        ops.norm(out, post_norm, out=out)
-
-
-def is_rms(norm: Norm) -> bool:
-    return not norm.centered and norm.bias is None
+        _multiply_matrix(x, weights, norm, epilogue, out)
 
 
 def in_vectors(x: Tensor, norm: Norm | None) -> bool:
@@ -88,14 +56,9 @@ def in_vectors(x: Tensor, norm: Norm | None) -> bool:
 
 def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
     tokens, width = out.shape
-    if is_rms(norm):
-        vectors = out.aligned and in_vectors(branch if residual is None else residual, norm)
-        join = variant(_join_branch, out.device, VECTORS=vectors)
-        join(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4)))
-    elif residual is None:
-        ops.norm(branch, norm, out=out)
-    else:
-        ops.add(residual, ops.norm(branch, norm, out=branch), out=out)
+    vectors = out.aligned and in_vectors(branch if residual is None else residual, norm)
+    join = variant(_join_branch, out.device, VECTORS=vectors)
+    join(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4)))
 
 
 def _block_for(items: int) -> int:
@@ -111,11 +74,17 @@ def _matrices(weights: Sequence[Weight]) -> tuple[dict[str, str], list[Any]]:
 
 
 def multiply_vector(
-    x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: Ending, out: Tensor, plan: VectorPlan, join: Join
+    x: Tensor,
+    weights: Sequence[Weight],
+    norm: Norm | None,
+    epilogue: Epilogue,
+    out: Tensor,
+    plan: VectorPlan,
+    join: Join,
 ) -> None:
     constants, matrices = _matrices(weights)
     variant(_matvec, x.device, **constants, JOINS=join.out is not None)(
-        *(x, x.size, *join, *rms_arguments(norm), *matrices, *ending, out),
+        *(x, x.size, *join, *rms_arguments(norm), *matrices, *epilogue.elementwise, out),
         *(plan.strips, plan.workers, plan.ring_bytes, *plan.paces),
         grid=plan.blocks,
         block=32 * plan.warps,
@@ -123,8 +92,8 @@ def multiply_vector(
     )
 
 
-def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ending: Ending, out: Tensor) -> None:
-    device, (tokens, inputs), job = x.device, x.shape, Job.of(weights, ending.gated)
+def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
+    device, (tokens, inputs), job = x.device, x.shape, Job.of(weights, epilogue.gated)
     plan = plan_matrix(device, job, tokens)
     tiles, splits = ceil_div(tokens, plan.tile), ceil_div(job.slabs, plan.split_slabs)
     staged = device.empty(tiles * plan.tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
@@ -132,23 +101,23 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, en
     stage = variant(_stage, device, VECTORS=in_vectors(x, norm))
     stage(x, inputs, *rms_arguments(norm), staged, scales, plan.tile, grid=tokens, block=_block_for(8 * job.slabs))
 
-    def multiply(some: Sequence[Weight], ending: Ending, target: Tensor, width: int) -> None:
+    def multiply(some: Sequence[Weight], epilogue: Epilogue, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
-        strips = plan.strips << (job.gated and not ending.gated)
+        strips = plan.strips << (job.gated and not epilogue.gated)
         variant(_matmul, device, **constants, TOKENS=plan.tile, WGMMA=plan.wgmma)(
-            *(staged, scales, tokens, inputs, *matrices, *ending, target, width),
+            *(staged, scales, tokens, inputs, *matrices, *epilogue.elementwise, target, width),
             *(strips, plan.split_slabs, plan.warp_slabs, plan.ring_bytes, plan.depth),
-            grid=(tiles, Job.of(some, ending.gated).shares(strips), splits),
+            grid=(tiles, Job.of(some, epilogue.gated).shares(strips), splits),
             block=32 * plan.warps,
             shared=plan.shared,
         )
 
     width, columns = out.shape[1], sum(job.rows)
     if job.fuses and splits == 1:
-        multiply(weights, ending, out, width)
+        multiply(weights, epilogue, out, width)
         return
     products = device.empty(splits * tokens * columns, name="products")
     for first in range(0, len(weights), AT_ONCE):
-        multiply(weights[first : first + AT_ONCE], Ending(), products[sum(job.rows[:first]) :], columns)
+        multiply(weights[first : first + AT_ONCE], Epilogue(), products[sum(job.rows[:first]) :], columns)
     finish = variant(_finish, device, VECTORS=True)
-    finish(products, splits, *ending, out, width, grid=(tokens, ceil_div(width, 256)), block=256)
+    finish(products, splits, *epilogue.elementwise, out, width, grid=(tokens, ceil_div(width, 256)), block=256)

@@ -4,7 +4,7 @@ import attrs
 
 from gpucore import Tensor, ops
 from gpucore.ops import Projection
-from gpucore_cuda.llm.linear import Ending, Join, in_vectors, is_rms, multiply_vector, tiled
+from gpucore_cuda.llm.linear import Join, in_vectors, multiply_vector, tiled
 from gpucore_cuda.llm.plans import MAX_JOINED, Job, VectorPlan, plan_vector
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, rms_arguments
 
@@ -21,7 +21,7 @@ def _serves(call: ops.Call) -> bool:
         len(residual) == 1
         and tiled(residual, second.weights)
         and not (call.first.post_norm or second.branch_norm or second.post_norm)
-        and all(norm and is_rms(norm) and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm))
+        and all(norm and norm.is_rms and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm))
         and (call.out is None or call.out[0].aligned)
         and _plan(residual, second) is not None
     )
@@ -33,6 +33,5 @@ def joining_on_the_way(
 ) -> None:
     branch, plan = attrs.evolve(first, branch_norm=None)(x), _plan(residual, second)
     assert plan
-    ending = Ending.of(second.bias, second.activation, second.gated)
     join = Join(*rms_arguments(first.branch_norm), residual, out[0])
-    multiply_vector(branch, second.weights, second.norm, ending, out[1], plan, join)
+    multiply_vector(branch, second.weights, second.norm, second.epilogue, out[1], plan, join)

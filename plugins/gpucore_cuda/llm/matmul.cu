@@ -7,7 +7,7 @@
 // targets: sm_75+
 // variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=BULK TOKENS=32 WGMMA=1
 // variants: FORMAT0=Q8_0 FORMAT1=Q8_0 FORMAT2=Q8_0 COPY=BULK TOKENS=8 WGMMA=0
-#include "ending.cuh"
+#include "epilogue.cuh"
 #include "matrices.cuh"
 #include "products.cuh"
 #include "ring.cuh"
@@ -107,7 +107,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     if (!warp) x.fill();
     int first_token = blockIdx.x * TOKENS, here = min(TOKENS, tokens - first_token);
     float token_scale = threadIdx.x < here ? token_scales[first_token + threadIdx.x] : 0;
-    // For the ending.
+    // For the epilogue.
     int columns = strips * STRIP, mine = threadIdx.x % columns, row = share.first_strip * STRIP + mine;
     int column = share.matrix.first_column + row;
     int64_t corner = ((int64_t)blockIdx.z * tokens + first_token) * width + column;
@@ -134,7 +134,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     constexpr int AT_ONCE = TOKENS < 32 ? 4 : 16;
     int step = blockDim.x / columns;
     if (row >= matrix.rows) return;
-    Ending ending(bias, activation, gated, column, rows0, true);
+    Epilogue epilogue(bias, activation, gated, column, rows0, true);
 #pragma unroll 1
     for (int first = threadIdx.x / columns; first < here; first += AT_ONCE * step) {
         float addends[AT_ONCE];
@@ -149,7 +149,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
             float product = *part, up = gated ? part[columns] : 0;
             for (int other = team; RESIDENT && other < warps; other += team)
                 product += part[other * STRIP], up += gated ? part[other * STRIP + columns] : 0;
-            out[corner + token * width] = ending(product * scales[token], up * scales[token], addends[i]);
+            out[corner + token * width] = epilogue(product * scales[token], up * scales[token], addends[i]);
         }
     }
 }

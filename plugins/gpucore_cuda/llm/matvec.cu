@@ -10,7 +10,7 @@
 //
 // targets: sm_75+
 // variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=BULK JOINS=0,1
-#include "ending.cuh"
+#include "epilogue.cuh"
 #include "matrices.cuh"
 #include "ring.cuh"
 
@@ -321,7 +321,7 @@ KERNEL void __maxnreg__(56)
     await_previous_kernel(); // for warps with nothing to stage
     if (!JOINS && !threadIdx.x) alarm.sound();
     float addend = residual && row.exists ? residual[row.column] : 0;
-    Ending ending(bias, activation, gated, row.column, rows0, row.exists);
+    Epilogue epilogue(bias, activation, gated, row.column, rows0, row.exists);
     __syncthreads();
     if (norm && warp == warps - 1) {
         float4 sums = {};
@@ -338,14 +338,14 @@ KERNEL void __maxnreg__(56)
         const float2* from = partials + row.first_partial;
         float product = add_up(from, row.warps) * rms * row.scale;
         float up = gated ? add_up(from + up_partials, row.warps) * rms * row.up_scale : 0;
-        out[row.column] = ending(product, up, addend);
+        out[row.column] = epilogue(product, up, addend);
     };
     if (!row.exists) return;
     finish();
 #pragma unroll 1
     for (int i = threadIdx.x + blockDim.x; i < block_rows && (row = row_at(i)).exists; i += blockDim.x) {
         addend = residual ? residual[row.column] : 0;
-        ending = Ending(bias, activation, gated, row.column, rows0, true);
+        epilogue = Epilogue(bias, activation, gated, row.column, rows0, true);
         finish();
     }
 }

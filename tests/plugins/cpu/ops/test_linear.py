@@ -4,7 +4,7 @@ import pytest
 import gpucore
 from gpucore import dtypes, ops
 from gpucore.core import quants
-from gpucore.ops.linear import ACTIVATIONS
+from gpucore.ops.epilogue import ACTIVATION_FUNCTIONS
 
 FLOATS = dtypes.float32, dtypes.float16, dtypes.bfloat16
 
@@ -56,12 +56,12 @@ def test_any_number_of_tokens(cpu, tokens):
     check_product(cpu, dtypes.float32, tokens, (70, 301))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATION_FUNCTIONS)
 def test_activations_hold_over_their_whole_range(cpu, activation):
     values = np.float32([*np.linspace(-12, 12, 999), -1e4, -100, 0, 100, 1e4, np.nan])[:, None]
     got = ops.linear(cpu.asarray([[1]], "float32"), (ops.prepare(cpu.asarray(values)),), activation=activation)
     with np.errstate(over="ignore", invalid="ignore"):
-        np.testing.assert_allclose(got.numpy().T, ACTIVATIONS[activation](values), rtol=1e-6, atol=5e-7)
+        np.testing.assert_allclose(got.numpy().T, ACTIVATION_FUNCTIONS[activation](values), rtol=1e-6, atol=5e-7)
 
 
 @pytest.mark.parametrize("second", [dtypes.q4_0, dtypes.float32], ids=str)

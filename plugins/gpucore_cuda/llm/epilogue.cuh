@@ -1,8 +1,7 @@
 // What follows a product in `linear`: bias, activation, gating and residual.
 #pragma once
+#include "activations.cuh"
 #include "warp.cuh"
-
-enum Activation { IDENTITY, SILU, GELU_TANH, GELU, RELU, TANH }; // as in linear.py
 
 static __device__ __noinline__ float rare_activation(float x, int kind) {
     return kind == GELU ? x / 2 * (1 + erff(x * 0.70710678f)) : kind == TANH ? tanhf(x) : x < 0 ? 0 : x;
@@ -10,18 +9,19 @@ static __device__ __noinline__ float rare_activation(float x, int kind) {
 
 DEVICE float activate(float x, int kind) {
     if (kind == IDENTITY) return x;
+    static_assert(SILU < GELU_TANH && GELU > GELU_TANH && RELU > GELU_TANH && TANH > GELU_TANH);
     if (kind > GELU_TANH) return rare_activation(x, kind);
     float slope = kind == SILU ? 1 : 1.5957691f + 0.07135482f * x * x;
     return __fdividef(x, 1 + __expf(-slope * x));
 }
 
 // For one column of the result.
-struct Ending {
+struct Epilogue {
     int activation;
     bool gated;
     float bias = 0, up_bias = 0;
 
-    METHOD Ending(const float* biases, int activation, bool gated, int column, int width, bool exists)
+    METHOD Epilogue(const float* biases, int activation, bool gated, int column, int width, bool exists)
         : activation(activation), gated(gated) {
         if (biases && exists) bias = biases[column], up_bias = gated ? biases[column + width] : 0;
     }
