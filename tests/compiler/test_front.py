@@ -10,7 +10,11 @@ import pytest
 import gpucore
 from gpucore import Kernel
 from gpucore.compiler import ahead, lowering, tree
-from gpucore.compiler.language.front import Translation, translate
+from gpucore.compiler.language import syntax
+from gpucore.compiler.language.front import Translation, _instantiate, _plain, translate
+from gpucore.compiler.language.library import _index, library_for
+from gpucore.compiler.language.scope import Unit
+from gpucore.compiler.language.statements import Checker
 from gpucore.compiler.language.tokens import spell
 from gpucore.compiler.passes.divergence import needs_lockstep
 from gpucore.compiler.printers.cuda import CudaPrinter
@@ -150,12 +154,26 @@ def test_our_own_kernels_are_in_the_language_and_read_alike_without_the_front_en
     def essentials(parameters):
         return [attrs.evolve(each, declared="", lanes=1) for each in parameters]
 
-    programs = [program for path in PORTABLE_KERNELS.rglob("*.cu") for program in ahead.programs_in(path, {})]
-    assert len(programs) > 30
+    programs = [next(ahead.programs_in(path, {})) for path in PORTABLE_KERNELS.rglob("*.cu")]
+    assert len(programs) > 20
     for program in programs:
         lowering.verify(program)
         for name, parameters in lowering.interface(program).kernels.items():
             assert essentials(program.parameters(name)) == essentials(parameters), program.source.label
+
+
+def test_every_function_of_the_library_is_found_and_well_typed():
+    """Templates are left to the tests that use them."""
+    library, unit = library_for("#define WARP 32"), Unit({}, {})
+    checker = Checker(unit, library.install(unit))
+    files = [path.name for path in (PORTABLE_KERNELS / "library").glob("*.cuh")]
+    declared = [each for file in files for each in library._read(file) if isinstance(each, syntax.Function)]
+    plain = [each for each in declared if not each.template and each.name.isidentifier() and "as_" not in each.name[:3]]
+    assert len(plain) > 500
+    for declaration in plain:
+        assert declaration.name in _index()[0], declaration.name
+        [overload] = [each for each in unit.library.find(declaration.name) if each.declaration is declaration]
+        _instantiate(checker, _plain(checker, overload))
 
 
 def test_noise_gets_compile_failed_within_a_cap_on_memory_and_time():

@@ -186,6 +186,22 @@ def test_halves_of_cuda_fp16(kernel_device):
     assert (x.numpy().tolist(), out.numpy().tolist()) == ([2, 4], [2048, -0.5, 2, 1.5])
 
 
+def test_bfloat16_cucomplex_and_the_rest_of_the_library(kernel_device):
+    source = """
+    #include <cuda_bf16.h>
+    #include <cuComplex.h>
+    extern "C" __global__ void f(float* x) {
+        __nv_bfloat162 pair = __hmul2(__floats2bfloat162_rn(x[0], 257), __float2bfloat162_rn(2));
+        cuFloatComplex z = cuCdivf(cuCmulf(make_cuComplex(1, x[0]), make_cuComplex(0, 2)), make_cuComplex(2, 0));
+        unsigned bits;
+        memcpy(&bits, x, 4);
+        x[1] = __low2float(pair), x[2] = __high2float(__hneg2(pair)), x[3] = cuCrealf(z), x[4] = bits >> 22;
+        sincospif(__ldg(x) / 2, x + 5, x + 6);
+    }"""
+    Kernel(source)(x := kernel_device.asarray(np.float32([3, 0, 0, 0, 0, 0, 9])), grid=1, block=1)
+    assert x.numpy().tolist() == [3, 6, -512, -3, 257, -1, 0]
+
+
 def philox(counter, key):
     (a, b, c, d), (k, m) = counter, key
     for _ in range(10):

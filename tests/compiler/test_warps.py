@@ -102,3 +102,18 @@ def test_cooperative_groups(kernel_device):
     out[block.thread_rank()] = v + tile.thread_rank();"""
     expected = np.repeat(VALUES.reshape(4, 16).sum(1), 16) + LANES % 16
     np.testing.assert_array_equal(run(kernel_device, body, helpers=helpers)[0], expected)
+
+
+def test_matches_and_reductions_within_a_mask(kernel_device):
+    body = """
+    out[i] = __match_any_sync(~0u, v % 3);
+    if (i % 32 >= 8) return;
+    out[64 + i] = __reduce_add_sync(0xff, v) + 1000 * __reduce_max_sync(0xff, v);"""
+    if kernel_device.backend == "cuda" and kernel_device.level < (8, 0):
+        pytest.skip("needs compute capability 8.0")
+    same, reduced = run(kernel_device, body, rows=2)
+    kinds, first = (VALUES % 3).reshape(2, 32), VALUES.reshape(2, 32)[:, :8]
+    np.testing.assert_array_equal(
+        same.view(np.uint32), ((kinds[:, :, None] == kinds[:, None]) << np.arange(32)).sum(2).ravel()
+    )
+    np.testing.assert_array_equal(reduced, np.repeat(first.sum(1) + 1000 * first.max(1), 32) * (LANES < 8))
