@@ -15,7 +15,7 @@ from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
 from gpucore.formats.data import ReadOptions, Wanted, format_given, open_rows
 from gpucore.formats.data.source import STANDARD_INPUT
-from gpucore.ops.scoring import METRICS
+from gpucore.ops.search.scoring import METRICS
 from gpucore.search import Index
 from gpucore.search.inputs import as_matrix
 from gpucore.search.pieces import best_of_each

@@ -11,7 +11,7 @@ import ray
 
 from gpucore.core.errors import DeviceNotFound, InvalidArgument
 from gpucore.core.locking import postponing_forks
-from gpucore.ops.scoring import expect_count
+from gpucore.ops.search.scoring import expect_count
 
 
 def connect(address: str | None = None, **options: Any) -> None:

@@ -21,8 +21,8 @@ from gpucore.core.errors import FileFormat, InvalidArgument, NotInitialized
 from gpucore.core.files import as_path, clear_drafts
 from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
-from gpucore.ops.admit_rows import faults_of
-from gpucore.ops.scoring import expect_count, expect_metric
+from gpucore.ops.search.admit_rows import faults_of
+from gpucore.ops.search.scoring import expect_count, expect_metric
 from gpucore.search.inputs import as_filter, as_ids, as_mask, on_host, refuse_faults, rows_at_once
 from gpucore.search.pieces import best_of_each
 

@@ -14,7 +14,7 @@ from attrs.validators import deep_iterable, ge, in_, instance_of, matches_re
 from gpucore.core.errors import FileFormat
 from gpucore.core.files import replacing
 from gpucore.formats.files import read_json
-from gpucore.ops.scoring import METRICS
+from gpucore.ops.search.scoring import METRICS
 
 FILE = "index.json"
 FORMAT = "gpucore.cluster.ShardedIndex 1"

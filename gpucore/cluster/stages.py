@@ -15,7 +15,7 @@ from gpucore.embedding import Embedder
 from gpucore.formats.files import PathLike
 from gpucore.llm import LLM, Generation, Options
 from gpucore.llm.request import from_keywords
-from gpucore.ops.scoring import expect_count
+from gpucore.ops.search.scoring import expect_count
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -21,7 +21,7 @@ from gpucore.embedding.pipeline import Inputs, Pipeline
 from gpucore.embedding.tokens import Tokens
 from gpucore.embedding.turns import Turns
 from gpucore.models.blocks import Scratch
-from gpucore.ops.encoder_attention import spans_of
+from gpucore.ops.transformer.encoder_attention import spans_of
 
 _CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache
 _UNIT_BATCH = 128  # tokens for each of a GPU's multiprocessors, so that tiles share out evenly among them

@@ -17,8 +17,8 @@ from gpucore.llm.request import Sequence
 from gpucore.models.model import Model
 from gpucore.models.state import Paged
 from gpucore.ops import Batch, KVCache, Sampler, Weight
-from gpucore.ops.prepare import PLAIN
-from gpucore.ops.sample import OPTIONS
+from gpucore.ops.transformer.prepare import PLAIN
+from gpucore.ops.transformer.sample import OPTIONS
 
 _COLDEST = 1e-20  # below this a temperature is 0, so that no score overflows
 

@@ -18,7 +18,7 @@ from gpucore.models.config.huggingface import HuggingFaceConfig
 from gpucore.models.family import Family
 from gpucore.models.model import Model
 from gpucore.models.parameters import Stored
-from gpucore.ops.launching import FLOATS
+from gpucore.ops.dispatch.launching import FLOATS
 
 FileTensor: TypeAlias = GGUFTensor | Entry
 

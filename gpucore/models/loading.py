@@ -14,7 +14,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
 from gpucore.models.checkpoint import FileTensor, Tensors
 from gpucore.models.parameters import Computed, Matrix
-from gpucore.ops.operands import leaves, transform
+from gpucore.ops.dispatch.operands import leaves, transform
 
 Progress: TypeAlias = Callable[[int, int], object]  # gets the bytes done, and the bytes in all
 Record = TypeVar("Record")

@@ -10,7 +10,7 @@ from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scope, Scratch, SummedEmbedding, TokenEmbedding
 from gpucore.models.config import Config
 from gpucore.models.state import Context, KVPages
-from gpucore.ops.linear_pair import ResidualStream
+from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
 class Layer(NamedTuple):

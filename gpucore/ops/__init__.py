@@ -1,39 +1,39 @@
 """Operations that run on any device, and what it takes to add your own."""
 
-from gpucore.ops import linear_portable as linear_portable
-from gpucore.ops.admit_rows import admit_rows
-from gpucore.ops.attention import PAGE, Batch, KVCache, Rope, attention
-from gpucore.ops.axes import Axis
-from gpucore.ops.cast import cast
-from gpucore.ops.checking import Example, Report, Typed
-from gpucore.ops.cumsum import cumsum
-from gpucore.ops.elementwise import add, multiply
-from gpucore.ops.embedding_sum import embedding_sum
-from gpucore.ops.encode_queries import encode_queries
-from gpucore.ops.encoder_attention import encoder_attention
-from gpucore.ops.epilogue import ACTIVATIONS, Epilogue
-from gpucore.ops.extremes import argmax, argmin, max, min
-from gpucore.ops.implementation import Call, Choice
-from gpucore.ops.linear import Projection, fusing, linear
-from gpucore.ops.linear_pair import linear_pair
-from gpucore.ops.lookup import lookup
-from gpucore.ops.matmul import matmul
-from gpucore.ops.merge_topk import merge_topk
-from gpucore.ops.norm import Norm, norm
-from gpucore.ops.op import Op
-from gpucore.ops.operands import Spec, expect
-from gpucore.ops.pool import pool
-from gpucore.ops.prepare import PLAIN, Weight, prepare
-from gpucore.ops.rescore import rescore
-from gpucore.ops.sample import Sampler, sample
-from gpucore.ops.scan_sketch import scan_sketch
-from gpucore.ops.similarity import cosine_similarity, similarity
-from gpucore.ops.sketch_rows import Sketch, sketch_rows
-from gpucore.ops.softmax import softmax
-from gpucore.ops.sort import argsort, sort
-from gpucore.ops.sum import sum
-from gpucore.ops.table import OpTable, table
-from gpucore.ops.topk import topk
+from gpucore.ops.dispatch.checking import Example, Report, Typed
+from gpucore.ops.dispatch.implementation import Call, Choice
+from gpucore.ops.dispatch.op import Op
+from gpucore.ops.dispatch.operands import Spec, expect
+from gpucore.ops.dispatch.table import OpTable, table
+from gpucore.ops.everyday.axes import Axis
+from gpucore.ops.everyday.cast import cast
+from gpucore.ops.everyday.cumsum import cumsum
+from gpucore.ops.everyday.elementwise import add, multiply
+from gpucore.ops.everyday.extremes import argmax, argmin, max, min
+from gpucore.ops.everyday.matmul import matmul
+from gpucore.ops.everyday.softmax import softmax
+from gpucore.ops.everyday.sort import argsort, sort
+from gpucore.ops.everyday.sum import sum
+from gpucore.ops.search.admit_rows import admit_rows
+from gpucore.ops.search.encode_queries import encode_queries
+from gpucore.ops.search.merge_topk import merge_topk
+from gpucore.ops.search.rescore import rescore
+from gpucore.ops.search.scan_sketch import scan_sketch
+from gpucore.ops.search.similarity import cosine_similarity, similarity
+from gpucore.ops.search.sketch_rows import Sketch, sketch_rows
+from gpucore.ops.search.topk import topk
+from gpucore.ops.transformer import linear_portable as linear_portable
+from gpucore.ops.transformer.attention import PAGE, Batch, KVCache, Rope, attention
+from gpucore.ops.transformer.embedding_sum import embedding_sum
+from gpucore.ops.transformer.encoder_attention import encoder_attention
+from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
+from gpucore.ops.transformer.linear import Projection, fusing, linear
+from gpucore.ops.transformer.linear_pair import linear_pair
+from gpucore.ops.transformer.lookup import lookup
+from gpucore.ops.transformer.norm import Norm, norm
+from gpucore.ops.transformer.pool import pool
+from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
+from gpucore.ops.transformer.sample import Sampler, sample
 
 __all__ = [
     "ACTIVATIONS",

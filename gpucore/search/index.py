@@ -14,7 +14,7 @@ from gpucore.core.locking import ForkSafeLock
 from gpucore.core.queues import refuse_recording, wait_for_stream
 from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
-from gpucore.ops.scoring import expect_count, expect_metric
+from gpucore.ops.search.scoring import expect_count, expect_metric
 from gpucore.registry.picking import resolve
 from gpucore.search import segments, storage
 from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, fill, on_host, refuse_faults

@@ -11,7 +11,7 @@ from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
-from gpucore.ops.admit_rows import NOT_FINITE
+from gpucore.ops.search.admit_rows import NOT_FINITE
 
 Matrix: TypeAlias = Array | Tensor  # real numbers of any type; an array may have any strides
 

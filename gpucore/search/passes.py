@@ -12,8 +12,8 @@ from gpucore import ops
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
-from gpucore.ops.merge_topk import Ranked
-from gpucore.ops.scan_sketch import BUCKET_STEP, MAX_DEPTH
+from gpucore.ops.search.merge_topk import Ranked
+from gpucore.ops.search.scan_sketch import BUCKET_STEP, MAX_DEPTH
 from gpucore.search.segments import Segment
 
 _Bytes = TypeVar("_Bytes", Array, Tensor)

@@ -11,8 +11,8 @@ from gpucore import ops
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
-from gpucore.ops.scan_sketch import MAX_ROWS
-from gpucore.ops.scoring import as_bits
+from gpucore.ops.search.scan_sketch import MAX_ROWS
+from gpucore.ops.search.scoring import as_bits
 from gpucore.search.inputs import as_mask, rows_at_once
 
 Ids: TypeAlias = range | Array  # ascending

@@ -14,7 +14,7 @@ from gpucore.core.errors import DtypeMismatch, FileFormat
 from gpucore.core.tensor import Shape
 from gpucore.formats import safetensors
 from gpucore.formats.files import PathLike
-from gpucore.ops.scoring import METRICS
+from gpucore.ops.search.scoring import METRICS
 from gpucore.search.pieces import LaterPieces
 from gpucore.search.searching import Snapshot
 

@@ -6,7 +6,7 @@
 // targets: sm_60+
 // variants: FROM=float TO=float WIDE=float
 // variants: FROM=int32_t,int64_t TO=int64_t WIDE=int64_t
-#include "scan.cuh"
+#include "everyday/scan.cuh"
 
 constexpr int GROUP = THREADS / 2, WORDS = sizeof(WIDE) / 4;
 

@@ -1,10 +1,10 @@
-// kernels/scan_sketch.cu on tensor cores. A block has 16 TILES queries in shared memory. Each warp walks down 4
+// kernels/search/scan_sketch.cu on tensor cores. A block has 16 TILES queries in shared memory. Each warp walks down 4
 // buckets, 2 PAIRS depths at a time, and multiplies their codes straight from global memory, 64 bytes of each row in a
 // step. A dot product takes its bytes in any order, so a lane's 16 neighbouring bytes serve as its share of two
 // products.
 // variants: TILES=1,2,4 PAIRS=4,8
 // targets: sm_75+
-#include "search.cuh"
+#include "search/search.cuh"
 
 // sums [16 queries, 8 rows] += queries [16, 32] times rows [8, 32].
 DEVICE void multiply(int (&sums)[4], int4 queries, int rows_low, int rows_high) {

@@ -5,8 +5,8 @@ import pytest
 
 import gpucore
 from gpucore import dtypes, ops
-from gpucore.ops.axes import awkward
-from gpucore.ops.launching import NUMBERS, sample
+from gpucore.ops.dispatch.launching import NUMBERS, sample
+from gpucore.ops.everyday.axes import awkward
 
 ON_PROCESSORS = [("cumsum", "uint8"), ("sort", "bfloat16"), ("argsort", "float64"), ("argmin", "int8")]
 

@@ -7,7 +7,7 @@ import pytest
 
 import gpucore
 from gpucore import dtypes, ops
-from gpucore.ops.launching import sample
+from gpucore.ops.dispatch.launching import sample
 from support.wild import WITH_EXAMPLES, run_on_extremes
 
 

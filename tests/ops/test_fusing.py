@@ -7,7 +7,7 @@ import pytest
 
 from gpucore import ops
 from gpucore.ops import PLAIN, Norm, Projection, Weight
-from gpucore.ops.linear_pair import ResidualStream
+from gpucore.ops.transformer.linear_pair import ResidualStream
 from support.decoders import plain_device
 
 NORMS = ("norm", "branch_norm", "post_norm")

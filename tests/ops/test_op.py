@@ -5,7 +5,7 @@ import pytest
 
 import gpucore
 from gpucore import dtypes, ops
-from gpucore.ops.launching import sample
+from gpucore.ops.dispatch.launching import sample
 
 cpu = gpucore.pick("cpu")
 

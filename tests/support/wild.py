@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpucore import ops
-from gpucore.ops.operands import leaves, transform
+from gpucore.ops.dispatch.operands import leaves, transform
 
 WITH_EXAMPLES = [
     name

@@ -11,7 +11,7 @@ from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Ropes
 from gpucore.models.state import Context, KVPages, Packed
 from gpucore.ops import Norm, Projection, Rope
-from gpucore.ops.linear_pair import ResidualStream
+from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
 @attrs.frozen(kw_only=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.state import Context, KVPages
-from gpucore.ops.linear_pair import ResidualStream
+from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
 class Scratch(NamedTuple):

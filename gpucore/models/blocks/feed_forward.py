@@ -8,7 +8,7 @@ from gpucore.models.blocks.block import Scratch
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.state import Context
 from gpucore.ops import Projection
-from gpucore.ops.linear_pair import ResidualStream
+from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@
 // It never releases the next kernel early, because attention reads positions without waiting.
 // targets: sm_75+
 // variants: CLUSTER=8
-#include "sampling.cuh"
+#include "transformer/sampling.cuh"
 #include "warp.cuh"
 
 constexpr int THREADS = 1024, DIGIT = 11, BINS = 1 << DIGIT;

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gpucore import Kernel, dtypes, ops
-from gpucore.ops.encoder_attention import spans_of
-from gpucore.ops.launching import sample
+from gpucore.ops.dispatch.launching import sample
+from gpucore.ops.transformer.encoder_attention import spans_of
 
 HALF = dtypes.float16
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpucore import dtypes, ops
-from gpucore.ops.axes import awkward
+from gpucore.ops.everyday.axes import awkward
 from gpucore_cpu.ops import sort
 
 

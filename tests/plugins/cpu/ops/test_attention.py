@@ -3,7 +3,7 @@ import pytest
 
 import gpucore
 from gpucore import ops
-from gpucore.ops.attention import _example
+from gpucore.ops.transformer.attention import _example
 from gpucore_cpu.native import usable_forms, use_form
 
 # The conformance suite runs every example in the best form. Beside dot products, forms differ only in their lanes.

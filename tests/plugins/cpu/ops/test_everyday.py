@@ -4,7 +4,7 @@ import pytest
 import gpucore
 from gpucore import dtypes, ops
 from gpucore.ops import Example, Typed
-from gpucore.ops.launching import FLOATS, sample
+from gpucore.ops.dispatch.launching import FLOATS, sample
 
 rng = np.random.default_rng(0)
 

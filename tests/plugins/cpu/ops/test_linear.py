@@ -4,7 +4,7 @@ import pytest
 import gpucore
 from gpucore import dtypes, ops
 from gpucore.core import quants
-from gpucore.ops.epilogue import ACTIVATION_FUNCTIONS
+from gpucore.ops.transformer.epilogue import ACTIVATION_FUNCTIONS
 
 FLOATS = dtypes.float32, dtypes.float16, dtypes.bfloat16
 

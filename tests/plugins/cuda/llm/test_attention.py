@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpucore import ops
-from gpucore.ops.attention import _example
+from gpucore.ops.transformer.attention import _example
 
 SHAPES = [(8, 2, 128), (3, 1, 64), (4, 1, 256), (12, 1, 128)]
 

@@ -1,0 +1,73 @@
+"""What the portable implementations share."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from gpucore.compiler.kernel import Kernel
+from gpucore.compiler.source import PORTABLE_KERNELS
+from gpucore.core import dtypes
+from gpucore.core.device import Device
+from gpucore.core.dtypes import DType
+from gpucore.core.features import Feature
+from gpucore.core.tensor import Tensor
+from gpucore.ops.dispatch.checking import Typed
+from gpucore.ops.dispatch.implementation import Call
+from gpucore.ops.dispatch.operands import leaves
+
+FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)  # those that `load` and `store` take
+NUMBERS = tuple(dtype for dtype in dtypes.ALL if not dtype.quantized and dtype is not dtypes.bool_)
+WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that index nothing
+
+
+def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
+    return Kernel.from_file(PORTABLE_KERNELS / file, name, **settings)
+
+
+def kernel_enum(file: str) -> tuple[str, ...]:
+    """The names in a header's enum, by number, so that Python and the kernels cannot disagree."""
+    (members,) = re.findall(r"^enum \{(.*?)\}", (PORTABLE_KERNELS / file).read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return tuple(members.replace(",", " ").split())
+
+
+def arithmetic_type(dtype: DType) -> DType:
+    """The type in which kernels compute on elements of `dtype`."""
+    return dtypes.float32 if dtype in FLOATS else dtype
+
+
+def types_fit(call: Call) -> bool:
+    """False if the call has float64 in it, and the device does not."""
+    types = (getattr(leaf, "dtype", leaf) for leaf in leaves(tuple(vars(call).values())))
+    return Feature.FP64 in call.device.features or dtypes.float64 not in types
+
+
+def is_gpu(device: Device) -> bool:
+    """Whether threads should share their work. On a CPU a barrier costs far more than it saves."""
+    return device.info.kind != "cpu"
+
+
+def repays_compiling(x: Tensor) -> bool:
+    """Whether x is so large that a faster kernel is worth the wait, where NumPy could start at once."""
+    return x.size >= 1 << 16
+
+
+def slow_in_numpy(call: Call) -> bool:
+    """For `beats_numpy`: NumPy converts 16-bit floats one at a time, and a kernel is 4 to 9 times as fast."""
+    return call.x.dtype in (dtypes.float16, dtypes.bfloat16) and repays_compiling(call.x)
+
+
+def group_size(device: Device, width: int, each: int) -> int:
+    """The fewest threads, a power of two up to a block's 256, that have at most `each` elements of a row apiece."""
+    return min(256, 1 << (max(width - 1, 0) // each).bit_length()) if is_gpu(device) else 1
+
+
+def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
+    """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
+    group = 1 if not is_gpu(device) else 256 if width > 1024 else 32 if width > 16 else 4
+    return group, {"threads": rows * group, "block": max(group, 64)}
+
+
+def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:
+    """Random values for an example."""
+    return Typed(rng.standard_normal(shape) if dtype.floating else rng.integers(0, 100, shape), dtype)

@@ -1,0 +1,1 @@
+"""Arithmetic, reductions, sorting and matrix products on any tensor."""

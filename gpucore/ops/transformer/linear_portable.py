@@ -1,0 +1,87 @@
+"""`linear` over weights as they are stored, on the portable kernels."""
+
+from typing import Any, NamedTuple
+
+from gpucore.core.tensor import Tensor
+from gpucore.ops.dispatch.launching import is_gpu, portable_kernel
+from gpucore.ops.transformer.epilogue import Epilogue
+from gpucore.ops.transformer.linear import fusing, linear
+from gpucore.ops.transformer.norm import Norm, rms_arguments
+from gpucore.ops.transformer.prepare import FORMATS, PLAIN, Weight, ragged
+
+_FEW_TOKENS = 24  # up to which a GPU goes by rows, since a tile would be mostly padding
+_AT_ONCE = 3  # weights in a launch: enough for Q, K and V
+_MAX_TEAM = 128  # as in linear_rows.cu
+_TILE = 128  # as in linear_tiles.cu
+_by_rows, _by_tiles = portable_kernel("transformer/linear_rows.cu"), portable_kernel("transformer/linear_tiles.cu")
+
+
+class _Matrices(NamedTuple):
+    """The weights of one launch. Its spare places have no tensor and no rows."""
+
+    tensors: list[Tensor | None]
+    rows: list[int]
+    formats: list[int]
+
+    @classmethod
+    def of(cls, weights: tuple[Weight, ...]) -> "_Matrices":
+        spare = _AT_ONCE - len(weights)
+        tensors = [weight.parts[0] for weight in weights] + [None] * spare
+        rows = [weight.shape[0] for weight in weights] + [0] * spare
+        formats = [FORMATS[weight.dtype] for weight in weights + weights[:1] * spare]
+        return cls(tensors, rows, formats)
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self.tensors, *self.rows, int.from_bytes(self.formats, "little")]  # a byte for each format
+
+
+def _tiled(x: Tensor) -> bool:
+    return is_gpu(x.device) and len(x) > _FEW_TOKENS
+
+
+@linear.portable(when=lambda call: all(weight.layout == PLAIN for weight in call.weights))
+@fusing(norm=lambda x, norm: norm.is_rms and not _tiled(x))
+def as_stored(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
+    _multiply(x, _Matrices.of(weights[:_AT_ONCE]), norm, epilogue, out, out.shape[1])
+    for first in range(_AT_ONCE, len(weights), _AT_ONCE):
+        column = sum(weight.shape[0] for weight in weights[:first])
+        bias, residual = (None if part is None else _from(column, part) for part in (epilogue.bias, epilogue.residual))
+        rest = epilogue._replace(bias=bias, residual=residual)
+        _multiply(x, _Matrices.of(weights[first : first + _AT_ONCE]), norm, rest, _from(column, out), out.shape[1])
+
+
+def _from(element: int, tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1)[element:]
+
+
+def _multiply(x: Tensor, matrices: _Matrices, norm: Norm | None, epilogue: Epilogue, out: Tensor, columns: int) -> None:
+    (tokens, width), gated, on_gpu = x.shape, epilogue.gated, is_gpu(x.device)
+    norm_weight, epsilon = rms_arguments(norm)
+    constants = {"T": x.dtype, "RAGGED": ragged(width, x, norm_weight, *matrices.tensors)}
+    arguments = *matrices.arguments, *epilogue.elementwise, out, columns
+
+    def jobs(tokens_each: int, rows_each: int) -> int:
+        """With gating, half of a job's rows are the gate's."""
+        row_jobs = sum(-(-count // (rows_each >> gated)) for count in matrices.rows[gated:])
+        return -(-tokens // tokens_each) * row_jobs
+
+    if _tiled(x):
+        _by_tiles.specialize(**constants)(x, tokens, width, *arguments, grid=jobs(_TILE, _TILE), block=256)
+        return
+    tokens_each = 1 if tokens == 1 else 4
+    geometry: dict[str, Any]
+    if on_gpu:
+        # More rows to a block spare it reading x, as long as there are blocks enough to fill the device.
+        units, most = x.device.info.units, 8 if tokens == 1 else 4
+        half_rows = 4 if jobs(tokens_each, 8) >= 3 * units else 2
+        if jobs(tokens_each, 2 * most) >= 12 * units:
+            half_rows = most
+        shares = max(-(-width // (32 if tokens == 1 else 16)), 1)  # of the inputs, each for one thread at a time
+        rounds = -(-shares // _MAX_TEAM)
+        constants |= {f"FORMAT{index}": number for index, number in enumerate(matrices.formats)}
+        geometry = {"grid": jobs(tokens_each, 2 * half_rows), "block": 32 * -(-shares // (32 * rounds))}
+    else:
+        half_rows, geometry = 1, {"threads": jobs(tokens_each, 2), "block": 32}
+    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, TEAM=on_gpu)
+    kernel(x, tokens, width, half_rows, norm_weight, epsilon, *arguments, **geometry)

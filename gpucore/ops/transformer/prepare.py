@@ -1,0 +1,86 @@
+"""`prepare`: a weight matrix, put once into the layout that its backend multiplies fastest."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gpucore.core import dtypes, quants
+from gpucore.core.dtypes import Array, DType
+from gpucore.core.errors import DtypeMismatch, FeatureNotSupported
+from gpucore.core.tensor import Tensor
+from gpucore.ops.dispatch.checking import Typed
+from gpucore.ops.dispatch.launching import FLOATS
+from gpucore.ops.dispatch.op import Op
+from gpucore.ops.dispatch.operands import expect
+
+# The element types, as kernels/runs.cuh numbers them.
+FORMATS = {
+    dtypes.dtype_of(name): number
+    for number, name in enumerate(
+        "float32 float16 bfloat16 q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl q2_k q3_k q4_k q5_k q6_k iq4_xs".split()  # noqa: SIM905
+    )
+}
+PLAIN = "plain"  # the layout whose one part is the tensor as it was given
+
+
+@attrs.frozen
+class Weight:
+    """A matrix [outputs, inputs]. A backend that makes its own `layout` serves it in every op that takes a Weight."""
+
+    layout: str
+    dtype: DType  # as it was given
+    shape: tuple[int, ...]
+    parts: tuple[Any, ...]  # tensors, and whatever else the layout needs
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts if isinstance(part, Tensor))
+
+    def values(self, rows: Any = slice(None)) -> Array:
+        """For definitions, which get a Weight of arrays: some of its rows as float32."""
+        if self.layout != PLAIN:
+            raise FeatureNotSupported(f"NumPy definitions cannot read a weight in the layout {self.layout!r}")
+        stored = self.parts[0][rows]
+        return quants.dequantize(self.dtype, stored) if self.dtype.quantized else np.asarray(stored, np.float32)
+
+    def expect(self, name: str) -> None:
+        """Anyone may make a plain one, and kernels read as much as its shape and type say."""
+        if self.layout == PLAIN:
+            expect(f"{name}'s tensor", self.parts[0], self.shape, self.dtype)
+
+    def placed(self) -> Any:
+        """In an example, what this becomes once its values are on a device."""
+        return prepare(*self.parts)
+
+    @classmethod
+    def sample(
+        cls, rng: np.random.Generator, shape: tuple[int, int], dtype: DType, activations: DType = dtypes.float32
+    ) -> "Weight":
+        spread = shape[1] ** -0.5
+        values = quants.random_blocks(dtype, shape, rng, spread) if dtype.quantized else rng.normal(0, spread, shape)
+        return cls(PLAIN, dtype, shape, (Typed(values, dtype), activations))
+
+
+def _definition(weight: Array, activations: DType = dtypes.float32) -> Any:
+    """The Weight for a tensor [outputs, inputs] that will multiply activations of this type. It may keep the tensor."""
+
+
+def _result(weight: Tensor, activations: DType) -> None:
+    expect("weight", weight, (None, None), *FLOATS, *quants.QUANTIZED)
+    if (dtype := dtypes.dtype_of(activations)) not in FLOATS:
+        raise DtypeMismatch(f"activations is {dtype}, but must be {' or '.join(map(str, FLOATS))}")
+
+
+prepare = Op("prepare", _definition, _result)
+
+
+@prepare.implement(priority=1)
+def as_it_is(weight: Tensor, activations: DType) -> Weight:
+    # Kernels read quantised blocks by whole words, and a view of bytes may start anywhere.
+    return Weight(PLAIN, weight.dtype, weight.shape, (weight if weight.aligned else weight.copy(),))
+
+
+def ragged(width: int, *tensors: Tensor | None) -> bool:
+    """Whether kernels/runs.cuh must read float rows of this width one element at a time."""
+    return bool(width % 32) or not all(tensor is None or tensor.aligned for tensor in tensors)
