@@ -172,6 +172,14 @@ def test_complex_numbers(kernel_device, dtype):
     np.testing.assert_allclose(out.numpy(), expected, *[30 * np.finfo(dtype).eps] * 2)
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, PARTICLE])
+def test_ops_refuse_complex_and_structured_types(dtype):
+    cpu = gpucore.pick("cpu")
+    for x, target in [(cpu.zeros(1), dtype), (cpu.zeros(1, dtype), np.float32)]:
+        with pytest.raises(gpucore.DtypeMismatch):
+            gpucore.ops.cast(x, target)
+
+
 def test_halves_of_cuda_fp16(kernel_device):
     source = """
     #include <cuda_fp16.h>

@@ -38,6 +38,8 @@ def _result(x: Tensor, dtype: TypeLike) -> Spec:
     expect("x", x, None, *NUMBERS, dtypes.bool_)
     if dtype_of(dtype).quantized:
         raise DtypeMismatch(f"it does not quantise, so cannot make {dtype}")
+    if dtype_of(dtype) not in dtypes.ALL:
+        raise DtypeMismatch(f"only kernels take complex and structured types, so it cannot make {dtype_of(dtype)}")
     return Spec(x.shape, dtype)
 
 
