@@ -1,12 +1,14 @@
 """What a model's settings say: its encoder, and the steps that sentence-transformers puts round it."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
-from gpucore.core.errors import FileFormat, UnsupportedModel
-from gpucore.embedding import inert, jobs
+from gpucore.core.errors import FileFormat, ShapeMismatch, UnsupportedModel
+from gpucore.embedding import jobs
 from gpucore.embedding.tokenizer_settings import read_tokenizer_settings
 from gpucore.formats.encoder import Encoder
 from gpucore.formats.files import Folder, read_json
@@ -15,6 +17,8 @@ from gpucore.formats.settings import LOADING, Settings
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import SummedEmbedding
 from gpucore.models.checkpoint import Checkpoint
+from gpucore.models.parameters import Computed, Matrix, Stored, vector
+from gpucore.ops import Norm, Projection
 
 _DENSE_ACTIVATIONS = {
     "torch.nn.modules.linear.Identity": None,
@@ -29,18 +33,12 @@ _TEXT_ONLY = {"text": {"method": "forward", "method_output_name": "last_hidden_s
 _ON_POOLED = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
 
 
-@attrs.frozen
-class Dense:
-    folder: str
-    inputs: int
+class Step(NamedTuple):
+    """A module that follows pooling."""
+
+    declared: Projection | Norm  # a Dense module, or Normalize
     outputs: int
-    bias: bool
-    activation: str | None
-
-
-@attrs.frozen
-class Normalize:
-    pass
+    folder: str = ""  # that holds a Dense module's weights
 
 
 @attrs.frozen(kw_only=True)
@@ -51,7 +49,7 @@ class Description:
     stated_limit: int | None  # of tokens in a text
     open_encoder: Callable[[int], Encoder]  # gives the tokenizer, which cuts texts to so many tokens
     pooling: str
-    head: tuple[Dense | Normalize, ...]  # what follows pooling
+    head: tuple[Step, ...]
     pools_prompt: bool = True
     prompts: Mapping[str, str] = attrs.Factory(dict)
     default_prompt_name: str = ""
@@ -79,7 +77,7 @@ class Description:
     @property
     def dimensions(self) -> int:
         """The width after the last step."""
-        return [self.architecture.width, *(step.outputs for step in self.head if isinstance(step, Dense))][-1]
+        return self.head[-1].outputs if self.head else self.architecture.width
 
 
 def describe(source: GGUF | Folder) -> Description:
@@ -102,7 +100,7 @@ def _describe_gguf(file: GGUF) -> Description:
         stated_limit=None,
         open_encoder=lambda limit: encoder_from_gguf(file, limit),
         pooling=_GGUF_POOLINGS[pooling],
-        head=(Normalize(),),
+        head=(_normalize(checkpoint.model.architecture.width),),
     )
 
 
@@ -121,7 +119,7 @@ def _describe_folder(folder: Folder) -> Description:
     config = config.overruled_by(_arguments(wrapper, "config_args", "config_kwargs"))
     jobs.refuse_architecture(folder, config.get("architectures", list, []), bare)
     named_class = config.get("tokenizer_class", str, "")
-    checkpoint = Checkpoint.of_folder(folder, within, config, causal=False)
+    checkpoint = Checkpoint.of(folder, within, config, causal=False)
     tokenizer_class, words = named_class or checkpoint.family.tokenizer, checkpoint.model.architecture.vocabulary
     arguments = _arguments(wrapper, "tokenizer_args", "processor_kwargs")
     tokenizer = read_tokenizer_settings(folder, within, wrapper, arguments, tokenizer_class, words, bare)
@@ -138,7 +136,7 @@ def _describe_folder(folder: Folder) -> Description:
         ),
         pooling=_pooling(pooling),
         pools_prompt=pooling.get("include_prompt", bool, True),
-        head=tuple(_dense(folder, path) if kind == "Dense" else _normalize(folder, path) for kind, path in later[1:]),
+        head=tuple(_head(folder, later[1:], checkpoint.model.architecture.width)),
         prompts=prompts,
         default_prompt_name=general.choose("default_prompt_name", {name: name for name in ("", *prompts)}, ""),
         kept_dimensions=general.count("truncate_dim") if general.take("truncate_dim") else None,
@@ -146,9 +144,10 @@ def _describe_folder(folder: Folder) -> Description:
     if not 0 < description.most_tokens <= description.architecture.trained_context:
         raise FileFormat(f"pad_token_id in {config.origin} leaves no positions for a text")
     _arguments(wrapper, "model_args", "model_kwargs").refuse_unread(LOADING)
-    wrapper.refuse_unread(inert.WRAPPER)
-    pooling.refuse_unread(inert.POOLING)
-    general.refuse_unread(inert.GENERAL)
+    # What is left may only be keys that cannot change a vector in sentence-transformers 6.3.
+    wrapper.refuse_unread("unpad_inputs | backend")
+    pooling.refuse_unread("(word_)?embedding_dimension")
+    general.refuse_unread("__version__ | requirements | similarity_fn_name")
     return description
 
 
@@ -170,7 +169,7 @@ def _modules(folder: Folder) -> list[tuple[str, str]]:
         raise FileFormat(f"{path} gives two modules one name")
     steps = [(kind, module.get("path", str, "")) for kind, module in zip(kinds, modules, strict=True)]
     for module in modules:
-        module.refuse_unread(inert.MODULE)
+        module.refuse_unread("idx | kwargs")  # kwargs only names what a caller may pass
     return steps
 
 
@@ -199,19 +198,30 @@ def _pooling(settings: Settings) -> str:
     return Settings(settings.origin, {"pooling": mode}).choose("pooling", _POOLINGS)
 
 
-def _dense(folder: Folder, within: str) -> Dense:
-    config = Settings.read(folder, within, "config.json")
-    config.only(use_residual=False, **_ON_POOLED)
+def _head(folder: Folder, modules: list[tuple[str, str]], width: int) -> Iterator[Step]:
+    for kind, within in modules:
+        # A Normalize module seldom has settings, and with no subfolder the file would be the encoder's.
+        has_file = within or kind == "Dense"
+        config = Settings.read(folder, within, "config.json", rare=kind != "Dense") if has_file else Settings("")
+        config.only(**_ON_POOLED)
+        step = _dense(config, within, width) if kind == "Dense" else _normalize(width)
+        config.refuse_unread()
+        width = step.outputs
+        yield step
+
+
+def _dense(config: Settings, within: str, width: int) -> Step:
+    config.only(use_residual=False)
     activation = config.choose("activation_function", _DENSE_ACTIVATIONS, "torch.nn.modules.activation.Tanh")
     inputs, outputs = config.count("in_features"), config.count("out_features")
-    dense = Dense(within, inputs, outputs, config.get("bias", bool, True), activation)
-    config.refuse_unread()
-    return dense
+    if inputs != width:
+        raise ShapeMismatch(f"{within} takes vectors {inputs} wide, but is given {width}")
+    weight: Any = Matrix((Stored("linear.weight", (outputs, inputs)),))
+    bias = vector("linear.bias", outputs) if config.get("bias", bool, True) else None
+    return Step(Projection((weight,), bias=bias, activation=activation), outputs, within)
 
 
-def _normalize(folder: Folder, within: str) -> Normalize:
-    if within:  # or the file would be the encoder's
-        config = Settings.read(folder, within, "config.json", rare=True)
-        config.only(**_ON_POOLED)
-        config.refuse_unread()
-    return Normalize()
+def _normalize(width: int) -> Step:
+    """A vector of unit length is one whose root mean square is 1 / sqrt(width)."""
+    weight = Computed((), lambda: np.full(width, width**-0.5), "normalize")  # made only once tensors bear out `width`
+    return Step(Norm(weight, epsilon=1e-24 / width), width)

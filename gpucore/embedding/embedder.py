@@ -17,7 +17,7 @@ from gpucore.core.locking import ForkSafeLock
 from gpucore.core.queues import drain, refuse_recording
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
-from gpucore.embedding.description import Description, Normalize, describe
+from gpucore.embedding.description import Description, describe
 from gpucore.embedding.fingerprint import Fingerprint
 from gpucore.embedding.pipeline import load_pipeline
 from gpucore.embedding.runner import Runner, plan_runner
@@ -29,6 +29,7 @@ from gpucore.formats.sources import open_model
 from gpucore.formats.text_lists import check_texts
 from gpucore.formats.weights import leaving_nothing
 from gpucore.models.loading import tensors_in
+from gpucore.ops import Norm
 from gpucore.registry import resolve
 
 
@@ -53,7 +54,8 @@ class Embedder(Sealed):
     ) -> None:
         self.name, self.device, self.dtype = name, device, dtype
         self.dimensions = min(description.dimensions, description.kept_dimensions or description.dimensions)
-        self.normalized = description.head[-1:] == (Normalize(),) and self.dimensions == description.dimensions
+        ends_in_norm = bool(description.head) and isinstance(description.head[-1].declared, Norm)
+        self.normalized = ends_in_norm and self.dimensions == description.dimensions
         self._description, self._prompts, self._load_seconds = description, dict(description.prompts), 0.0
         self._tokenizer = Tokenizer(description)
         self._changing, self._this_thread = ForkSafeLock(), _Calls()
@@ -215,7 +217,7 @@ class Embedder(Sealed):
 
     def _weights(self) -> list[Tensor]:
         pipeline = self._open().pipeline
-        return tensors_in((pipeline.model, pipeline.pooler))
+        return tensors_in((pipeline.model, pipeline.head))
 
     def _prompt(self, prompt: str | None, name: str | None) -> str:
         if prompt is not None:

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from gpucore.core.errors import FileFormat, NotInitialized
-from gpucore.embedding.description import Dense, Description
+from gpucore.embedding.description import Description
 from gpucore.formats.encoder import Encoder
 from gpucore.models.checkpoint import FileTensor
+from gpucore.ops import Norm
 
 _READ, _SUMMED = 1 << 19, 1 << 10  # bytes at a time
 # Shows what a tokenizer does to case, accents, spaces, ideographs and compatibility forms, whatever its file's layout.
@@ -42,7 +43,7 @@ class Fingerprint:
         about, tensors, encoder = self._description, self._tensors, self._encoder
         if not tensors:
             raise NotInitialized(f"{about.origin} was closed before its fingerprint was taken; load it again")
-        head = [step.activation if isinstance(step, Dense) else "normalize" for step in about.head]
+        head = ["normalize" if isinstance(step.declared, Norm) else step.declared.activation for step in about.head]
         architecture = about.architecture
         encoding = [architecture.heads, architecture.activation, architecture.epsilon, about.padding_id]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]

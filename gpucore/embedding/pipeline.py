@@ -1,21 +1,19 @@
 """An embedding model on a device: the encoder, then pooling and the steps that follow it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
-import numpy as np
 
+from gpucore import ops
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import DType
-from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.embedding import jobs
-from gpucore.embedding.description import Dense, Description
-from gpucore.models.blocks import Pooler, Scratch
+from gpucore.embedding.description import Description
+from gpucore.models.blocks.block import Scratch
 from gpucore.models.checkpoint import FileTensor, Tensors
 from gpucore.models.loading import Loader
 from gpucore.models.model import Model
-from gpucore.models.parameters import Matrix, Stored, constant, vector
 from gpucore.models.state import Packed
 from gpucore.ops import Norm, Projection
 
@@ -35,7 +33,7 @@ class Pipeline:
     device: Device
     dtype: DType  # of the activations
     model: Model
-    pooler: Pooler
+    head: tuple[Projection | Norm, ...]  # what follows pooling
     stored: list[dict[str, FileTensor]]  # the tensors that it was made of, for each module that has any
 
     def forward(self, inputs: Inputs, x: Tensor, scratch: Scratch, out: Tensor, blocks: range) -> None:
@@ -45,7 +43,10 @@ class Pipeline:
             model.embedding(inputs.ids, inputs.positions, out=x)
         model.forward(x, [Packed(inputs.spans)] * len(model.layers), blocks, scratch)
         if model.blocks[-1] in blocks:
-            self.pooler(x, inputs.pooled, out)
+            vectors = ops.pool(x, inputs.pooled, self.description.pooling, out=None if self.head else out)
+            for step in self.head:
+                target = out if step is self.head[-1] else None
+                vectors = ops.norm(vectors, step, out=target) if isinstance(step, Norm) else step(vectors, out=target)
 
 
 def load_pipeline(description: Description, device: Device, dtype: DType) -> Pipeline:
@@ -54,34 +55,16 @@ def load_pipeline(description: Description, device: Device, dtype: DType) -> Pip
     if description.bare:
         jobs.refuse_task_head(description.origin, tensors.by_name)
     encoder = Loader(checkpoint.model, tensors, dtype)
-    if checkpoint.is_gguf:  # in a folder, the others belong to heads that are never run
+    if tensors.is_gguf:  # in a folder, the others belong to heads that are never run
         tensors.refuse_unused(description.architecture.name)
 
-    stored, width = [tensors.used], description.architecture.width
-    steps: list[Loader[Any]] = []
+    stored, steps = [tensors.used], []
     for step in description.head:
-        if isinstance(step, Dense):
+        if isinstance(step.declared, Projection):
             tensors = Tensors(checkpoint.source, step.folder)
-            steps.append(Loader(_dense(step, width), tensors))
             stored.append(tensors.used)
-            width = step.outputs
-        else:
-            steps.append(Loader(_normalize(width), tensors))
+        steps.append(Loader(step.declared, tensors))
 
     pool_of(device).require(encoder.least_bytes, description.origin)
     model = encoder.load(device)
-    pooler = Pooler(description.pooling, tuple(step.load(device) for step in steps))
-    return Pipeline(description, device, dtype, model, pooler, stored)
-
-
-def _dense(step: Dense, width: int) -> Projection:
-    if step.inputs != width:
-        raise ShapeMismatch(f"{step.folder} takes vectors {step.inputs} wide, but is given {width}")
-    weight: Any = Matrix((Stored("linear.weight", (step.outputs, width)),))
-    bias = vector("linear.bias", step.outputs) if step.bias else None
-    return Projection((weight,), bias=bias, activation=step.activation)
-
-
-def _normalize(width: int) -> Norm:
-    """A vector of unit length is one whose root mean square is 1 / sqrt(width)."""
-    return Norm(constant("normalize", np.full(width, width**-0.5)), epsilon=1e-24 / width)
+    return Pipeline(description, device, dtype, model, tuple(step.load(device) for step in steps), stored)

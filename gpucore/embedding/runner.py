@@ -20,7 +20,7 @@ from gpucore.embedding.pace import Pace
 from gpucore.embedding.pipeline import Inputs, Pipeline
 from gpucore.embedding.tokens import Tokens
 from gpucore.embedding.turns import Turns
-from gpucore.models.blocks import Scratch
+from gpucore.models.blocks.block import Scratch
 from gpucore.ops.transformer.encoder_attention import spans_of
 
 _CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache

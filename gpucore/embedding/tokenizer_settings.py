@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 
 from gpucore.core.errors import FileFormat, UnsupportedModel
-from gpucore.embedding import inert
 from gpucore.formats.files import Folder
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.formats.tokenizer_files import (
@@ -25,6 +24,12 @@ from gpucore.formats.tokenizer_files import (
     template_of,
 )
 
+# In tokenizer_config.json: padding, which is never done; decoding; offsets; and what only the slow tokenizers heeded.
+_INERT = """
+    padding(_side)? | pad_to_multiple_of | pad_token_type_id | model_input_names
+    | max_length | stride | truncation(_strategy)? | clean_up_tokenization_spaces | errors | trim_offsets
+    | do_basic_tokenize | never_split | sp_model_kwargs | keep_accents
+"""
 _SQUARE = {role: f"[{role.upper()}]" for role in ROLES[2:]}
 _ANGLED = {role: f"<{role}>" for role in ROLES} | {"bos": "<s>", "cls": "<s>", "eos": "</s>", "sep": "</s>"}
 
@@ -140,7 +145,7 @@ def read_tokenizer_settings(
         states_side=config.take("truncation_side") is not None,
         tokens=ConfiguredTokens.read(folder, within, config),
     )
-    config.refuse_unread(inert.TOKENIZER, LOADING, only=COMPUTING)
+    config.refuse_unread(_INERT, LOADING, only=COMPUTING)
     return settings
 
 

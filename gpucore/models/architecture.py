@@ -69,8 +69,8 @@ class Architecture:
             windows=config.windows(plain.layers, global_every),
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
             layer_norm=False,
-            attention_biases="optional" if config.get("attention_bias", bool, True) else "none",
-            feed_forward_biases="optional" if config.get("mlp_bias", bool, True) else "none",
+            attention_biases="optional" if config.get("attention_bias", bool, config.is_gguf) else "none",
+            feed_forward_biases="optional" if config.get("mlp_bias", bool, config.is_gguf) else "none",
         )
 
     @classmethod

@@ -33,7 +33,7 @@ class Tensors:
     def __init__(self, source: GGUF | Folder, within: str = "", family: Family | None = None) -> None:
         self.used: dict[str, FileTensor] = {}
         self.by_name: Mapping[str, FileTensor]
-        self._is_gguf = isinstance(source, GGUF)
+        self.is_gguf = isinstance(source, GGUF)
         if isinstance(source, GGUF):
             self._origin, self.by_name, self._spellings = str(source.path), source.tensors, {}
         else:
@@ -51,12 +51,12 @@ class Tensors:
                 return None
             raise FileFormat(f"the tensor {name} is missing from {self._origin}")
         if tensor.dtype not in _WEIGHT_TYPES:
-            error = UnsupportedModel if self._is_gguf else DtypeMismatch
+            error = UnsupportedModel if self.is_gguf else DtypeMismatch
             raise error(f"{name} in {tensor.path} is {tensor.dtype}, which is no type for weights")
         sizes = zip(stored.shape, (*tensor.shape, 0, 0), strict=False)
         wanted = tuple(max(has, 1) if size is None else size for size, has in sizes)
         if tensor.shape != wanted or not all(wanted):
-            mismatch = FileFormat if self._is_gguf else ShapeMismatch
+            mismatch = FileFormat if self.is_gguf else ShapeMismatch
             raise mismatch(f"{name} in {tensor.path} has the shape {tensor.shape}, but the settings call for {wanted}")
         self.used[name] = tensor
         return tensor
@@ -78,28 +78,18 @@ class Checkpoint:
     model: Model  # as it is declared
 
     @classmethod
-    def of(cls, source: GGUF | Folder, *, causal: bool) -> Self:
-        """`causal` asks for a decoder, or else an encoder."""
-        if isinstance(source, Folder):
-            return cls.of_folder(source, "", Settings.read(source, "config.json"), causal=causal)
-        config = GGUFConfig(source, causal=causal)
+    def of(cls, source: GGUF | Folder, within: str = "", settings: Settings | None = None, *, causal: bool) -> Self:
+        """`causal` asks for a decoder, or else an encoder. A folder's `settings` take the place of its config.json."""
+        config: GGUFConfig | HuggingFaceConfig
+        if isinstance(source, GGUF):
+            config = GGUFConfig(source, causal=causal)
+        else:
+            if (adapter := Settings.read(source, within, "adapter_config.json", rare=True)).values:
+                raise UnsupportedModel(f"{adapter.origin} describes a PEFT adapter; merge it into the weights first")
+            config = HuggingFaceConfig(settings or Settings.read(source, within, "config.json"), causal=causal)
         model = config.family.build(config)
         config.refuse_unread(model.architecture)
-        return cls(source, "", config.family, model)
-
-    @classmethod
-    def of_folder(cls, folder: Folder, within: str, settings: Settings, *, causal: bool) -> Self:
-        """`settings` is config.json, with whatever overrules it."""
-        config = HuggingFaceConfig(settings, causal=causal)
-        model = config.family.build(config)
-        config.refuse_unread()
-        if (adapter := Settings.read(folder, within, "adapter_config.json", rare=True)).values:
-            raise UnsupportedModel(f"{adapter.origin} describes a PEFT adapter; merge it into the weights first")
-        return cls(folder, within, config.family, model)
-
-    @property
-    def is_gguf(self) -> bool:
-        return isinstance(self.source, GGUF)
+        return cls(source, within, config.family, model)
 
     def open_tensors(self) -> Tensors:
         return Tensors(self.source, self.within, self.family)

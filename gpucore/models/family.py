@@ -11,6 +11,7 @@ from gpucore.core.errors import UnsupportedModel
 from gpucore.models import families
 from gpucore.models.config import Config
 from gpucore.models.model import Model
+from gpucore.models.names import DECODER_TENSORS, KEYS
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -26,10 +27,10 @@ class Family:
 
     # In a Hugging Face folder.
     model_type: str
-    keys: Mapping[str, str]  # what config.json calls each setting
+    keys: Mapping[str, str] = KEYS  # what config.json calls each setting
     defaults: Mapping[str, Any] = attrs.Factory(dict)  # what transformers takes for a key that is left out
     fixed: Mapping[str, Any] = attrs.Factory(dict)  # and what it takes whatever config.json says
-    tensors: Mapping[str, str]  # what each part of a tensor's name is called, between its dots
+    tensors: Mapping[str, str] = DECODER_TENSORS  # what each part of a tensor's name is called, between its dots
     prefix: str = r"(model\.|language_model\.)+"  # the pattern of what may come before a tensor's name
     tokenizer: str = ""  # an encoder's class in transformers, unless its files name another
 

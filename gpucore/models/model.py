@@ -7,7 +7,8 @@ import attrs
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import NO_SCRATCH, Block, LMHead, Scope, Scratch, SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks.block import NO_SCRATCH, Block, Scratch
 from gpucore.models.config import Config
 from gpucore.models.state import Context, KVPages
 from gpucore.ops.transformer.linear_pair import ResidualStream

@@ -1,27 +1,18 @@
 """What transformers usually calls GGUF's settings and tensors. A family adds to these where it differs."""
 
-from typing import Any
-
-_SIZES = {
+KEYS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
     "block_count": "num_hidden_layers",
     "attention.head_count": "num_attention_heads",
     "context_length": "max_position_embeddings",
-}
-
-DECODER_KEYS = _SIZES | {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
 }
-WINDOW_KEYS = {"attention.sliding_window": "sliding_window"}  # for the families that heed it
-DECODER_DEFAULTS: dict[str, Any] = {
-    "rms_norm_eps": 1e-6,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "tie_word_embeddings": False,
-}
+WINDOW_KEYS = KEYS | {"attention.sliding_window": "sliding_window"}  # for the families that heed it
+
 DECODER_TENSORS = {
     "token_embd": "embed_tokens",
     "blk": "layers",
@@ -40,7 +31,6 @@ DECODER_TENSORS = {
     "output": "lm_head",
 }
 
-ENCODER_KEYS = _SIZES | {"attention.layer_norm_epsilon": "layer_norm_eps"}
 ENCODER_TENSORS = {
     "token_embd": "embeddings.word_embeddings",
     "position_embd": "embeddings.position_embeddings",

@@ -18,16 +18,15 @@ from gpucore.ops.transformer.linear_pair import ResidualStream
 class Attention:
     qkv: Projection
     output: Projection
+    inner_width: int
+    state: KVPages | None
 
     heads: int
-    kv_heads: int
-    head_size: int
     scale: float
     q_norm: Norm | None
     k_norm: Norm | None
 
     # The mask, and how a token's position counts.
-    causal: bool
     window: int  # 0 for none
     rope: Rope | None
     relative_bias: Any
@@ -59,25 +58,16 @@ class Attention:
             output=scope.projection(
                 {"attn_output": about.width}, queries, biases, branch_norm=branch_norm, post_norm=post_norm
             ),
+            inner_width=sum(rows.values()),
+            state=KVPages(about.kv_heads, about.head_size, scope.window) if about.causal else None,
             heads=about.heads,
-            kv_heads=about.kv_heads,
-            head_size=about.head_size,
             scale=about.attention_scale,
             q_norm=scope.norm("attn_q_norm", about.head_size) if qk_norm else None,
             k_norm=scope.norm("attn_k_norm", about.head_size) if qk_norm else None,
-            causal=about.causal,
             window=scope.window,
             rope=None if ropes is None else ropes.sliding if scope.window else ropes.full,
             relative_bias=relative_bias,
         )
-
-    @property
-    def state(self) -> KVPages | None:
-        return KVPages(self.kv_heads, self.head_size, self.window) if self.causal else None
-
-    @property
-    def inner_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
 
     def __call__(self, x: ResidualStream, context: Context, scratch: Scratch) -> None:
         qkv = x.project(self.qkv, out=scratch.inner.get(self.inner_width))

@@ -1,4 +1,4 @@
-"""A model's last step, from the residual stream to its outputs."""
+"""A decoder's last step, from the residual stream to logits."""
 
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from gpucore.models.blocks.embeddings import TokenEmbedding
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Config
 from gpucore.models.parameters import Matrix, Stored
-from gpucore.ops import Norm, Projection
+from gpucore.ops import Projection
 
 
 @attrs.frozen
@@ -24,7 +24,8 @@ class LMHead:
     @classmethod
     def declare(cls, architecture: Architecture, config: Config, embedding: TokenEmbedding) -> Self:
         """A model with tied embeddings may still hold a matrix of its own, which then counts."""
-        cap, tied = config.number("final_logit_softcapping", 0), config.get("tie_word_embeddings", bool, True)
+        cap = config.number("final_logit_softcapping", 0)
+        tied = config.get("tie_word_embeddings", bool, config.is_gguf)
         stored = Stored("output.weight", (architecture.vocabulary, architecture.width), optional=tied)
         weight: Any = Matrix((stored,), tied_to=embedding.words)
         norm = Scope(architecture).norm("output_norm", divisor=cap or 1)
@@ -35,17 +36,3 @@ class LMHead:
         if self.soft_cap:
             ops.multiply(out, self.soft_cap, out=out)
         return out
-
-
-@attrs.frozen
-class Pooler:
-    """A vector for each text, from those of its tokens."""
-
-    mode: str
-    steps: tuple[Projection | Norm, ...]  # that follow
-
-    def __call__(self, x: Tensor, spans: Tensor, out: Tensor) -> None:
-        vectors = ops.pool(x, spans, self.mode, out=None if self.steps else out)
-        for step in self.steps:
-            target = out if step is self.steps[-1] else None
-            vectors = ops.norm(vectors, step, out=target) if isinstance(step, Norm) else step(vectors, out=target)

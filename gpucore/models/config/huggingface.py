@@ -6,6 +6,7 @@ import attrs
 
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
+from gpucore.models.architecture import Architecture
 from gpucore.models.config import Config, Ropes, periodic, rope
 from gpucore.models.family import find_family
 from gpucore.models.parameters import constant
@@ -90,7 +91,7 @@ class HuggingFaceConfig(Config):
             self._rope(sliding, self.number("rope_local_base_freq", sliding_base), head_size, interleaved),
         )
 
-    def refuse_unread(self) -> None:
+    def refuse_unread(self, architecture: Architecture) -> None:
         self._settings.refuse_unread(_HARMLESS, LOADING, only=COMPUTING)
 
     def _rope(self, parameters: Settings, base: float, head_size: int, interleaved: bool) -> Rope:

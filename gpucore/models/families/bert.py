@@ -10,7 +10,7 @@ from gpucore.models.blocks import Attention, FeedForward, Scope, SummedEmbedding
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
-from gpucore.models.names import ENCODER_KEYS, ENCODER_TENSORS
+from gpucore.models.names import ENCODER_TENSORS
 from gpucore.models.parameters import Presence
 
 
@@ -43,7 +43,6 @@ BERT = Family(
     causal=False,
     architecture="bert",
     model_type="bert",
-    keys=ENCODER_KEYS,
     tensors=ENCODER_TENSORS,
     prefix=r"bert\.",
     tokenizer="BertTokenizer",

@@ -4,7 +4,7 @@ from gpucore.models.config import Config
 from gpucore.models.families import bert
 from gpucore.models.family import Family
 from gpucore.models.model import Model
-from gpucore.models.names import ENCODER_KEYS, ENCODER_TENSORS
+from gpucore.models.names import ENCODER_TENSORS, KEYS
 
 _KEYS = {
     "embedding_length": "dim",
@@ -28,7 +28,7 @@ _TENSORS = {
 
 def build(config: Config) -> Model:
     for key in ("embedding_length", "block_count", "attention.head_count"):  # transformers takes BERT's names too
-        config.expect(ENCODER_KEYS[key], config.count(key))
+        config.expect(KEYS[key], config.count(key))
     return bert.build(config, token_types="none")
 
 
@@ -36,7 +36,7 @@ DISTILBERT = Family(
     build=build,
     causal=False,
     model_type="distilbert",
-    keys=ENCODER_KEYS | _KEYS,
+    keys=KEYS | _KEYS,
     fixed={"layer_norm_eps": 1e-12},
     tensors=ENCODER_TENSORS | _TENSORS,
     prefix=r"distilbert\.",

@@ -9,7 +9,7 @@ from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
-from gpucore.models.names import DECODER_DEFAULTS, DECODER_KEYS, DECODER_TENSORS, WINDOW_KEYS
+from gpucore.models.names import DECODER_TENSORS, WINDOW_KEYS
 
 
 def build(config: Config) -> Model:
@@ -36,6 +36,7 @@ _DEFAULTS = {
     "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
     "max_position_embeddings": 131072, "sliding_window": 4096, "rope_theta": 1e6, "tie_word_embeddings": True,
+    "rms_norm_eps": 1e-6,
 }  # fmt: skip
 _KEYS = {"hidden_act": "hidden_activation", "attention.sliding_window_pattern": "sliding_window_pattern"}
 _NORMS = {
@@ -47,7 +48,7 @@ GEMMA3 = Family(
     build=build,
     architecture="gemma3",
     model_type="gemma3_text",
-    keys=DECODER_KEYS | WINDOW_KEYS | _KEYS,
-    defaults=DECODER_DEFAULTS | _DEFAULTS,
+    keys=WINDOW_KEYS | _KEYS,
+    defaults=_DEFAULTS,
     tensors=DECODER_TENSORS | _NORMS,
 )

@@ -5,7 +5,7 @@ from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
-from gpucore.models.names import DECODER_DEFAULTS, DECODER_KEYS, DECODER_TENSORS, WINDOW_KEYS
+from gpucore.models.names import WINDOW_KEYS
 
 
 def build(config: Config) -> Model:
@@ -19,18 +19,11 @@ def build(config: Config) -> Model:
     return Model.decoder(architecture, config, layer)
 
 
-LLAMA = Family(
-    build=build,
-    architecture="llama",
-    model_type="llama",
-    keys=DECODER_KEYS,
-    defaults=DECODER_DEFAULTS | {"max_position_embeddings": 2048},
-    tensors=DECODER_TENSORS,
-)
+_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
+LLAMA = Family(build=build, architecture="llama", model_type="llama", defaults=_DEFAULTS)
 MISTRAL = Family(  # in GGUF it is a llama
     build=build,
     model_type="mistral",
-    keys=DECODER_KEYS | WINDOW_KEYS,
-    defaults=DECODER_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    tensors=DECODER_TENSORS,
+    keys=WINDOW_KEYS,
+    defaults=_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )

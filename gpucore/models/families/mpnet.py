@@ -9,7 +9,7 @@ from gpucore.models.config import Config
 from gpucore.models.families import bert
 from gpucore.models.family import Family
 from gpucore.models.model import Model
-from gpucore.models.names import ENCODER_KEYS, ENCODER_TENSORS
+from gpucore.models.names import ENCODER_TENSORS
 from gpucore.models.parameters import Computed, Stored
 
 _BUCKETS, _REACH = 32, 128
@@ -42,7 +42,6 @@ MPNET = Family(
     build=build,
     causal=False,
     model_type="mpnet",
-    keys=ENCODER_KEYS,
     fixed={"pad_token_id": 1},
     tensors=ENCODER_TENSORS | _TENSORS,
     prefix=r"mpnet\.",

@@ -7,7 +7,7 @@ from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
-from gpucore.models.names import DECODER_DEFAULTS, DECODER_KEYS, DECODER_TENSORS, WINDOW_KEYS
+from gpucore.models.names import WINDOW_KEYS
 
 
 def build(config: Config, *, qk_norm: bool) -> Model:
@@ -21,7 +21,8 @@ def build(config: Config, *, qk_norm: bool) -> Model:
     return Model.decoder(architecture, config, layer)
 
 
-_DEFAULTS = DECODER_DEFAULTS | {
+_DEFAULTS = {
+    "rms_norm_eps": 1e-6,
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
     "use_sliding_window": False,
@@ -33,16 +34,14 @@ QWEN2 = Family(
     architecture="qwen2",
     harmless=("use_parallel_residual",),  # early converters wrote that, untruly
     model_type="qwen2",
-    keys=DECODER_KEYS | WINDOW_KEYS,
+    keys=WINDOW_KEYS,
     defaults=_DEFAULTS,
     fixed={"attention_bias": True},
-    tensors=DECODER_TENSORS,
 )
 QWEN3 = Family(
     build=partial(build, qk_norm=True),
     architecture="qwen3",
     model_type="qwen3",
-    keys=DECODER_KEYS | WINDOW_KEYS,
+    keys=WINDOW_KEYS,
     defaults=_DEFAULTS | {"head_dim": 128},
-    tensors=DECODER_TENSORS,
 )
