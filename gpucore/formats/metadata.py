@@ -18,7 +18,7 @@ class Section:
 
     def __init__(self, file: GGUF, prefix: str) -> None:
         self.file, self.prefix = file, prefix
-        self._unread = {key.removeprefix(prefix) for key in file.metadata if key.startswith(prefix)}
+        self.unread = {key.removeprefix(prefix) for key in file.metadata if key.startswith(prefix)}
 
     @overload
     def get(self, key: str, kind: type[T], default: None, /) -> T | None: ...
@@ -26,7 +26,7 @@ class Section:
     def get(self, key: str, kind: type[T], default: T = ..., /) -> T: ...
     def get(self, key: str, kind: type[T], /, *default: Any) -> T | None:
         """As `GGUF.get`."""
-        self._unread.discard(key)
+        self.unread.discard(key)
         return self.file.get(self.prefix + key, kind, *default)
 
     def is_array(self, key: str) -> bool:
@@ -34,14 +34,14 @@ class Section:
 
     def expect(self, key: str, *allowed: object) -> None:
         """Refuse the file if it has `key` with any other value, or with an array that holds any other."""
-        self._unread.discard(key)
+        self.unread.discard(key)
         value = self.file.metadata.get(self.prefix + key, [])
         if not all(item in allowed for item in (value if isinstance(value, list | np.ndarray) else [value])):
             raise self._refusal(key, f"gpucore needs it to be {allowed[0]!r}")
 
     def refuse_unread(self, harmless: Iterable[str] = ()) -> None:
         """`harmless` has glob patterns for the keys that cannot change a result."""
-        unknown = self._unread.difference(*(fnmatch.filter(self._unread, pattern) for pattern in harmless))
+        unknown = self.unread.difference(*(fnmatch.filter(self.unread, pattern) for pattern in harmless))
         if unknown:
             raise self._refusal(min(unknown), "that may change the model's output, and gpucore does not implement it")
 

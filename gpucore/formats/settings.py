@@ -3,6 +3,7 @@
 import posixpath
 import re
 import sys
+import textwrap
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 LOADING = """
     subfolder | token | cache_dir | revision | local_files_only | trust_remote_code | use_safetensors | use_fast
     | (torch_)?dtype | _?attn_implementation.* | device_map | low_cpu_mem_usage | add_pooling_layer
+    | _flash_attn_2_enabled | use_flash_attention_2
 """
 
 # config.json and tokenizer_config.json also hold free notes, which transformers keeps and never acts on. A key there
@@ -61,6 +63,8 @@ class Settings:
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = default if self.take(key) is None else self.values[key]
+        if value is None:
+            raise FileFormat(f"{key} is missing from {self._home(key)}")
         if type(value) is not kind:
             raise FileFormat(f"{key} in {self._home(key)} must be {kind.__name__}, but is {value!r}")
         return value
@@ -105,4 +109,5 @@ class Settings:
         return self.overruling.origin if self.overruling and key in self.overruling.values else self.origin
 
     def _refusal(self, key: str) -> UnsupportedModel:
-        return UnsupportedModel(f"{self._home(key)} has {key} {self.values[key]!r}, which gpucore does not run")
+        shown = textwrap.shorten(repr(self.values[key]), 200)  # a quantization_config may list every layer
+        return UnsupportedModel(f"{self._home(key)} has {key} {shown}, which gpucore does not run")

@@ -41,8 +41,13 @@ class Architecture:
     epsilon: float = 1e-12
     layer_norm: bool = True  # or else RMS norms
     norm_offset: float = 0  # added to each norm's stored weight
-    attention_biases: Presence = "required"
+    qkv_biases: Presence = "required"
+    output_biases: Presence = "required"  # of attention's last product
     feed_forward_biases: Presence = "required"
+
+    embedding_scale: float = 1.0
+    tied_embeddings: bool = False  # whether the head may share the embedding's matrix
+    logit_cap: float = 0  # a soft cap, or 0 for none
 
     @classmethod
     def of_encoder(cls, config: Config) -> Self:
@@ -61,6 +66,7 @@ class Architecture:
         size = config.count("attention.key_length", plain.head_size)
         if plain.heads % kv_heads or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
             raise FileFormat(f"{config.origin} cannot have {plain.heads} heads of {size} over {kv_heads} KV heads")
+        qkv_biases = _biases(config, "attention_bias")
         return attrs.evolve(
             plain,
             causal=True,
@@ -69,8 +75,10 @@ class Architecture:
             windows=config.windows(plain.layers, global_every),
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
             layer_norm=False,
-            attention_biases="optional" if config.get("attention_bias", bool, config.is_gguf) else "none",
-            feed_forward_biases="optional" if config.get("mlp_bias", bool, config.is_gguf) else "none",
+            qkv_biases=qkv_biases,
+            output_biases="none" if qkv_biases == "none" else "optional",  # Qwen2 has only the others
+            feed_forward_biases=_biases(config, "mlp_bias"),
+            tied_embeddings=config.is_gguf or config.get("tie_word_embeddings", bool, False),
         )
 
     @classmethod
@@ -100,3 +108,10 @@ class Architecture:
 
     def window_of(self, layer: int) -> int:
         return self.windows[layer]
+
+
+def _biases(config: Config, key: str) -> Presence:
+    """A GGUF file has no such key, so only its tensors tell."""
+    if config.is_gguf:
+        return "optional"
+    return "required" if config.get(key, bool, False) else "none"

@@ -12,6 +12,7 @@ from gpucore.formats.files import Folder
 from gpucore.formats.gguf import GGUF, GGUFTensor
 from gpucore.formats.safetensors import Entry
 from gpucore.formats.settings import Settings
+from gpucore.formats.sources import refuse_adapter
 from gpucore.formats.weights import find_weights
 from gpucore.models.config.gguf import GGUFConfig
 from gpucore.models.config.huggingface import HuggingFaceConfig
@@ -38,14 +39,13 @@ class Tensors:
             self._origin, self.by_name, self._spellings = str(source.path), source.tensors, {}
         else:
             self._origin, self._spellings = str(source), dict(family.tensors) if family else {}
-            prefix = re.compile(f"^{family.prefix if family else ''}")
-            self.by_name = {_modern(prefix.sub("", name)): each for name, each in find_weights(source, within).items()}
+            self.by_name = _plainly_named(find_weights(source, within), family.prefix if family else "")
 
     def find(self, stored: Stored) -> FileTensor | None:
         """None if it is optional and absent."""
-        name = stored.name
-        if self._spellings:
-            name = ".".join([self._spellings.get(part, part) for part in name.split(".")])
+        name = self._spelled(stored.name)
+        if name not in self.by_name and not self.is_gguf and self._spelled(stored.twin) in self.by_name:
+            name = self._spelled(stored.twin)
         if (tensor := self.by_name.get(name)) is None:
             if stored.optional:
                 return None
@@ -67,6 +67,9 @@ class Tensors:
                 f"{self._origin} has the tensor {min(unused)}, which gpucore's {architecture} cannot use"
             )
 
+    def _spelled(self, name: str) -> str:
+        return ".".join([self._spellings.get(part, part) for part in name.split(".")]) if self._spellings else name
+
 
 @attrs.frozen(eq=False)
 class Checkpoint:
@@ -84,8 +87,7 @@ class Checkpoint:
         if isinstance(source, GGUF):
             config = GGUFConfig(source, causal=causal)
         else:
-            if (adapter := Settings.read(source, within, "adapter_config.json", rare=True)).values:
-                raise UnsupportedModel(f"{adapter.origin} describes a PEFT adapter; merge it into the weights first")
+            refuse_adapter(source, within)
             config = HuggingFaceConfig(settings or Settings.read(source, within, "config.json"), causal=causal)
         model = config.family.build(config)
         config.refuse_unread(model.architecture)
@@ -95,6 +97,13 @@ class Checkpoint:
         return Tensors(self.source, self.within, self.family)
 
 
-def _modern(name: str) -> str:
-    """The first BERTs have TensorFlow's names for a norm's tensors."""
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+def _plainly_named(entries: Mapping[str, Entry], prefix: str) -> dict[str, Entry]:
+    """Without the `prefix`, and without TensorFlow's names for a norm's tensors, which the first BERTs have."""
+    named: dict[str, Entry] = {}
+    start = re.compile(f"^{prefix}")
+    for name, entry in entries.items():
+        plain = start.sub("", name).replace("LayerNorm.gamma", "LayerNorm.weight")
+        plain = plain.replace("LayerNorm.beta", "LayerNorm.bias")
+        if named.setdefault(plain, entry) is not entry:
+            raise FileFormat(f"{entry.path} has both {named[plain].name} and {name}, which name the same tensor")
+    return named

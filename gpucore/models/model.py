@@ -9,7 +9,6 @@ from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
 from gpucore.models.blocks.block import NO_SCRATCH, Block, Scratch
-from gpucore.models.config import Config
 from gpucore.models.state import Context, KVPages
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
@@ -29,13 +28,11 @@ class Model:
     lm_head: LMHead | None = None
 
     @classmethod
-    def decoder(
-        cls, architecture: Architecture, config: Config, layer: Callable[[Scope], Layer], embedding_scale: float = 1.0
-    ) -> Self:
+    def decoder(cls, architecture: Architecture, layer: Callable[[Scope], Layer]) -> Self:
         """The usual embedding and head, round the layers that `layer` declares."""
-        embedding = TokenEmbedding.declare(architecture, scale=embedding_scale)
+        embedding = TokenEmbedding.declare(architecture)
         layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
-        return cls(architecture, embedding, layers, LMHead.declare(architecture, config, embedding))
+        return cls(architecture, embedding, layers, LMHead.declare(architecture, embedding))
 
     @property
     def states(self) -> list[KVPages]:

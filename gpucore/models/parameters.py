@@ -18,6 +18,7 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int | None, ...]  # None for any size
     optional: bool = False
+    twin: str = ""  # a tensor that is tied to it; a safetensors file may keep either of the two
 
 
 @dataclass(eq=False)

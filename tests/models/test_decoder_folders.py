@@ -55,6 +55,7 @@ def test_each_family_matches_transformers(write, variant):
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, []),
         ("llama", {"rope_parameters": YARN | {"attention_factor": 1.5, "beta_fast": 8, "truncate": False}}, []),
         ("llama", {"hidden_act": "relu", "notes": "free", "rope_interleaved": False, "pretraining_tp": 2}, []),
+        ("llama", {"_flash_attn_2_enabled": True}, []),
         ("mistral", {"sliding_window": 8}, []),
         ("qwen2", {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 0}, []),
         ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}, []),
@@ -109,6 +110,10 @@ def test_shards_on_a_device_give_what_the_gguf_does(tmp_path, device, family, dt
         ({"sliding_window": 8}, UnsupportedModel, "sliding_window"),
         ({"layer_types": ["linear_attention"] * 2}, UnsupportedModel, "'linear_attention'"),
         ({"attn_logit_softcapping": 50.0}, UnsupportedModel, "attn_logit_softcapping"),
+        ({"final_logit_softcapping": 2.0}, UnsupportedModel, "final_logit_softcapping"),
+        ({"model_type": "other", "text_config": {"model_type": "llama"}}, UnsupportedModel, "model_type 'other'"),
+        ({"quantization_config": {"skip": ["layer"] * 900}}, UnsupportedModel, "quantization_config .{,200}, which"),
+        ({"hidden_size": None}, FileFormat, "hidden_size is missing"),
         ({"residual_multiplier": 0.2}, UnsupportedModel, "residual_multiplier"),
         ({"num_local_experts": 8}, UnsupportedModel, "num_local_experts"),
         ({"is_causal": False}, UnsupportedModel, "is_causal"),
@@ -130,6 +135,8 @@ def test_settings_are_refused_by_name_before_any_weights_are_needed(write, confi
         ({"lm_head.weight": None}, FileFormat, "lm_head.weight is missing"),
         ({"model.norm.weight": np.ones(5, np.float32)}, gpucore.ShapeMismatch, r"norm.weight .* \(5,\)"),
         ({"model.norm.weight": np.ones(96, np.int8)}, gpucore.DtypeMismatch, "norm.weight .* is int8"),
+        ({"model.embed_tokens.weight": None}, FileFormat, "embed_tokens.weight is missing"),
+        ({"norm.weight": np.ones(96, np.float32)}, FileFormat, "norm.weight, which name the same tensor"),
         ({"score.weight": np.ones((1, 96), np.float32)}, UnsupportedModel, "tensor score.weight"),
         ({"model.layers.0.mlp.up_proj.bias": np.ones(64, np.float32)}, UnsupportedModel, "up_proj.bias"),
     ],
@@ -138,6 +145,35 @@ def test_tensors_are_refused_by_name_before_a_device_is_needed(write, tensors, e
     edit_tensors(folder := write("llama"), tensors)
     with pytest.raises(error, match=message):
         LLM.load(folder, "no such device")
+
+
+def test_a_bias_that_the_settings_call_for_is_not_taken_for_zero(write):
+    edit_tensors(folder := write("qwen2"), {"model.layers.1.self_attn.k_proj.bias": None})
+    with pytest.raises(FileFormat, match=r"k_proj\.bias is missing"):
+        LLM.load(folder, plain_device())
+
+
+def test_a_tied_matrix_may_be_saved_under_either_name(write):
+    folder = write("gemma3")
+    wanted = defined_logits(folder, IDS)
+    words = safetensors.Safetensors.open(folder / "model.safetensors").array("model.embed_tokens.weight").copy()
+    edit_tensors(folder, {"model.embed_tokens.weight": None, "lm_head.weight": words})
+    np.testing.assert_array_equal(defined_logits(folder, IDS), wanted)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_adapter_is_refused_with_its_model_or_alone(write, alone):
+    write_json((folder := write("llama")) / "adapter_config.json", {"peft_type": "LORA"})
+    if alone:
+        (folder / "config.json").unlink()
+    with pytest.raises(UnsupportedModel, match="PEFT adapter; merge it"):
+        LLM.load(folder, plain_device())
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_one_file_of_a_folder_points_to_the_folder(write, name):
+    with pytest.raises(FileFormat, match="name its folder"):
+        LLM.load(write("llama") / name, plain_device())
 
 
 def test_a_mutated_config_is_read_or_refused(write):

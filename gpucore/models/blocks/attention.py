@@ -44,7 +44,7 @@ class Attention:
         relative_bias: Any = None,
     ) -> Self:
         """It computes `post_norm(x + branch_norm(attention(norm(x))))`, with those norms that are named."""
-        about, biases = scope.architecture, scope.architecture.attention_biases
+        about = scope.architecture
         # What the two attention ops lack.
         if about.causal and (relative_bias or not ropes):
             raise UnsupportedModel(f"{about.name}: gpucore's causal attention takes rope, and no relative bias")
@@ -54,9 +54,9 @@ class Attention:
         rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         return cls(
             # An encoder's products are large, and fastest as one. A decoder's keep their own quantisation.
-            qkv=scope.projection(rows, about.width, biases, stacked=not about.causal, norm=norm),
+            qkv=scope.projection(rows, about.width, about.qkv_biases, stacked=not about.causal, norm=norm),
             output=scope.projection(
-                {"attn_output": about.width}, queries, biases, branch_norm=branch_norm, post_norm=post_norm
+                {"attn_output": about.width}, queries, about.output_biases, branch_norm=branch_norm, post_norm=post_norm
             ),
             inner_width=sum(rows.values()),
             state=KVPages(about.kv_heads, about.head_size, scope.window) if about.causal else None,

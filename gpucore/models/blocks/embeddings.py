@@ -20,8 +20,8 @@ class TokenEmbedding:
     scale: float
 
     @classmethod
-    def declare(cls, architecture: Architecture, *, scale: float = 1.0) -> Self:
-        return cls(Matrix((_words(architecture),)), scale)
+    def declare(cls, architecture: Architecture) -> Self:
+        return cls(Matrix((_words(architecture),)), architecture.embedding_scale)
 
     def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         x: Tensor = ops.lookup(ids, self.words, self.scale, out=out)
@@ -53,4 +53,5 @@ class SummedEmbedding:
 
 
 def _words(architecture: Architecture) -> Stored:
-    return Stored("token_embd.weight", (architecture.vocabulary, architecture.width))
+    twin = "output.weight" if architecture.tied_embeddings else ""
+    return Stored("token_embd.weight", (architecture.vocabulary, architecture.width), twin=twin)

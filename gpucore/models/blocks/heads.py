@@ -9,7 +9,6 @@ from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks.embeddings import TokenEmbedding
 from gpucore.models.blocks.scope import Scope
-from gpucore.models.config import Config
 from gpucore.models.parameters import Matrix, Stored
 from gpucore.ops import Projection
 
@@ -22,11 +21,10 @@ class LMHead:
     soft_cap: float  # 0 for none
 
     @classmethod
-    def declare(cls, architecture: Architecture, config: Config, embedding: TokenEmbedding) -> Self:
+    def declare(cls, architecture: Architecture, embedding: TokenEmbedding) -> Self:
         """A model with tied embeddings may still hold a matrix of its own, which then counts."""
-        cap = config.number("final_logit_softcapping", 0)
-        tied = config.get("tie_word_embeddings", bool, config.is_gguf)
-        stored = Stored("output.weight", (architecture.vocabulary, architecture.width), optional=tied)
+        cap, shape = architecture.logit_cap, (architecture.vocabulary, architecture.width)
+        stored = Stored("output.weight", shape, optional=architecture.tied_embeddings)
         weight: Any = Matrix((stored,), tied_to=embedding.words)
         norm = Scope(architecture).norm("output_norm", divisor=cap or 1)
         return cls(Projection((weight,), norm, activation="tanh" if cap else None), cap)

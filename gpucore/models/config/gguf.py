@@ -17,7 +17,7 @@ from gpucore.ops import Rope
 
 T = TypeVar("T")
 
-# Keys for what gpucore does not implement, each with the values that turn it off.
+# Keys for what gpucore does not implement unless a family reads them, each with the values that turn it off.
 _OFF = {
     "attention.rope_pattern": (True,),
     "attention.max_alibi_bias": (0,),
@@ -106,8 +106,8 @@ class GGUFConfig(Config):
             self._keys.expect(f"{key}_swa", architecture.head_size, 0)
         self._keys.expect("attention.causal", architecture.causal)
         self._keys.expect("attention.scale", float(np.float32(architecture.attention_scale)), 0)
-        for key, values in _OFF.items():
-            self._keys.expect(key, *values)
+        for key in sorted(self._keys.unread.intersection(_OFF)):
+            self._keys.expect(key, *_OFF[key])
         self._keys.refuse_unread(_HARMLESS + self.family.harmless)
         for prefix in _EXTENSIONS:
             Section(self._file, prefix).refuse_unread()

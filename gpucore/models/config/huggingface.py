@@ -31,6 +31,7 @@ _HARMLESS = """
     | .*_token_ids? | type_vocab_size | embedding_size | sinusoidal_pos_embds | intermediate_size | hidden_act
     | _sliding_window_pattern
 """
+_WITH_IMAGES = ("gemma3",)  # model types that are their text_config where there is only text
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn")}
 
@@ -40,7 +41,7 @@ class HuggingFaceConfig(Config):
 
     def __init__(self, settings: Settings, *, causal: bool) -> None:
         settings.only(**_OFF)
-        if causal and settings.take("text_config"):  # the language model of one that also takes images
+        if causal and settings.get("model_type", str) in _WITH_IMAGES:
             settings = settings.part("text_config")
         self.name, self.origin = settings.get("model_type", str), settings.origin
         self.family = find_family(self.origin, "model_type", self.name, causal=causal)
@@ -65,6 +66,7 @@ class HuggingFaceConfig(Config):
     def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
         """`layer_types` says which layers have the window. Older files have a period, or the first layer that does."""
         window = self.count("attention.sliding_window", 0)
+        # These two keys are Qwen's, and count only in a family that has defaults for them.
         first = self.get("max_window_layers", int, 0) if "max_window_layers" in self.family.defaults else 0
         if "use_sliding_window" in self.family.defaults and not self.get("use_sliding_window", bool, False):
             window = 0

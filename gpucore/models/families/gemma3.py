@@ -18,8 +18,13 @@ def build(config: Config) -> Model:
     # GGUF has no key for this. Only in the largest model, with 62 layers, is it not the head size.
     scalar = usual.width / usual.heads if usual.layers == 62 else usual.head_size
     scalar = config.number("query_pre_attn_scalar", scalar)
-    offset = 0 if config.is_gguf else 1  # the converter has already added it
-    architecture = attrs.evolve(usual, own_attention_scale=1 / math.sqrt(scalar), norm_offset=offset)
+    architecture = attrs.evolve(
+        usual,
+        own_attention_scale=1 / math.sqrt(scalar),
+        norm_offset=0 if config.is_gguf else 1,  # the converter has already added it
+        embedding_scale=usual.width**0.5,
+        logit_cap=config.number("final_logit_softcapping", 0),
+    )
     ropes = config.ropes(architecture.head_size, sliding_base=1e4)
 
     def layer(scope: Scope) -> Layer:
@@ -28,7 +33,7 @@ def build(config: Config) -> Model:
             FeedForward.declare(scope, norm="ffn_norm", branch_norm="post_ffw_norm"),
         )
 
-    return Model.decoder(architecture, config, layer, embedding_scale=architecture.width**0.5)
+    return Model.decoder(architecture, layer)
 
 
 # The models that also take images leave out whatever has these values.

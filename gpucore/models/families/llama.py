@@ -16,7 +16,7 @@ def build(config: Config) -> Model:
     def layer(scope: Scope) -> Layer:
         return Layer(Attention.declare(scope, ropes, norm="attn_norm"), FeedForward.declare(scope, norm="ffn_norm"))
 
-    return Model.decoder(architecture, config, layer)
+    return Model.decoder(architecture, layer)
 
 
 _DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}

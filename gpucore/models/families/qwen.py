@@ -18,7 +18,7 @@ def build(config: Config, *, qk_norm: bool) -> Model:
         attention = Attention.declare(scope, ropes, norm="attn_norm", qk_norm=qk_norm)
         return Layer(attention, FeedForward.declare(scope, norm="ffn_norm"))
 
-    return Model.decoder(architecture, config, layer)
+    return Model.decoder(architecture, layer)
 
 
 _DEFAULTS = {
