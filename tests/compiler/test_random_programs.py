@@ -25,7 +25,7 @@ def cpu():
     return gpucore.pick("cpu")
 
 
-@seeds(8, 15, 17)
+@seeds(0, 1, 2, 3)
 def test_a_device_agrees_with_the_cpu(driver_device, seeds):
     for program in map(Program, seeds):
         assert program.run(driver_device) == program.run(cpu()), program.seed
@@ -42,7 +42,7 @@ def test_gpus_agree_with_the_cpu(seed):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-@seeds(18, 19, 23, 24)
+@seeds(4, 5, 6, 7, 8)
 def test_the_cpu_agrees_with_a_cpp_compiler(seeds, tmp_path):
     forms = usable_forms()
     for program in map(Program, seeds):
@@ -50,7 +50,7 @@ def test_the_cpu_agrees_with_a_cpp_compiler(seeds, tmp_path):
             assert program.run(cpu()) == run_on_host(program, tmp_path), program.seed
 
 
-@seeds(8)
+@seeds(2)
 def test_checked_mode_changes_nothing(kernel_device, seeds):
     for program in map(Program, seeds):
         assert program.run(kernel_device, checked=True) == program.run(kernel_device), program.seed

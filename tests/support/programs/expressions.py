@@ -92,7 +92,8 @@ class Expressions:
         while not wanted(place.type):
             selector, type = self.random.choice([part for part in parts(place.type) if holds(part[1], wanted)])
             if isinstance(place.type, Array) and depth > 0 and self.random.random() < 0.7:
-                selector = f"[{v.below(self.integer(depth - 1), place.type.length)}]"
+                index = self.random.choice([self, self, Expressions(self.random, self.variables, [], Level.BLOCK)])
+                selector = f"[{v.below(index.integer(depth - 1), place.type.length)}]"
             place = place._replace(text=place.text + selector, type=type)
         return place
 
@@ -246,7 +247,7 @@ class Expressions:
             )
         x, whole = self.floating(depth - 1), self.integer(depth - 1)
         bound = x.magnitude + 1
-        match self.random.randrange(12):
+        match self.random.randrange(13):
             case 0 | 1 | 2:
                 return v.binary(self.random.choice("+-"), x, self.scalar(depth - 1))
             case 3:
@@ -272,6 +273,9 @@ class Expressions:
             case 10:
                 odd = v.binary("|", v.below(whole, 64), v.number(3))  # a power of two would become a product
                 return Value(f"sqrt(fabs({v.binary('/', v.cast(x, DOUBLE), odd)}))", DOUBLE, 0, bound)
+            case 11:
+                narrow = self.random.choice(["half", "bf16"])
+                return Value(f"{narrow}_to_float(float_to_{narrow}(fmodf({x}, 60000.0f)))", FLOAT, -65536, 65536)
             case _ if self.random.random() < 0.2:
                 return Value(f"random_uniform({whole}, {self.integer(0)})", FLOAT, 0, 1)
         return v.binary("*", x, v.number(self.random.choice([2, -4])))

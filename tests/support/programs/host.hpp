@@ -56,6 +56,16 @@ u32 __brev(u32 x) {
     return reversed;
 }
 
+// These pass rounded floats, where gpucore's pass bits, since programs only chain them.
+float rounded(float x, int digits, int least_exponent) {
+    int exponent = max(std::ilogb(x), least_exponent) - digits + 1;
+    return std::ldexp(rint(std::ldexp(x, -exponent)), exponent);
+}
+float float_to_half(float x) { return rounded(x, 11, -14); }
+float float_to_bf16(float x) { return rounded(x, 8, -126); }
+float half_to_float(float x) { return x; }
+float bf16_to_float(float x) { return x; }
+
 uint4 random_bits(u64 seed, u64 index, u64 draw = 0) { // Philox4x32-10
     uint4 c = make_uint4(index, index >> 32, draw, draw >> 32);
     for (u32 i = 0; i < 10; i++) {

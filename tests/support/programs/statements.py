@@ -25,6 +25,7 @@ class Context(NamedTuple):
     returns: Level | None
     breaks: Level | None = None
     continues: Level | None = None
+    gotos: tuple[tuple[str, Level], ...] = ()
     depth: int = 0
 
     def inside(self, level, **jumps):
@@ -80,7 +81,7 @@ class Statements:
             makers |= {self.jump: 4 * (context.depth > 0), self.effects: 1.5}
             makers |= {self.stencil: 3 * bool(self.rows)}
             if context.depth < 3 and self.program.statements_left > 0:
-                makers |= {self.branch: 5, self.loop: 5, self.switch: 1.5, self.walk: 0.7}
+                makers |= {self.branch: 5, self.loop: 5, self.switch: 1.5, self.walk: 0.7, self.labelled: 1.5}
             if context.level >= Level.WARP and self.program.warps:
                 makers |= {self.shuffle: 3, self.vote: 2}
             if context.level is Level.BLOCK and self.program.barriers:
@@ -215,7 +216,9 @@ class Statements:
 
     def jump(self, context):
         jumps = [("break;", context.breaks), ("continue;", context.continues), (None, context.returns)]
-        jumps = [(text, level) for text, level in jumps if level is not None and level <= context.level]
+        jumps = [
+            (text, level) for text, level in [*jumps, *context.gotos] if level is not None and level <= context.level
+        ]
         if jumps:
             text, level = self.random.choice([jump for jump in jumps for _ in range(3 if jump[0] else 1)])
             condition = self.make(level).condition(1)
@@ -247,6 +250,16 @@ class Statements:
                 self.emit(f"{type.name} {name} = 0;")
                 self.block("for (;;)", inner, counter, first=[f"if (++{name} > ({count})) break;"])
                 self.variables.append(counter)
+
+    def labelled(self, context):
+        """A block that `goto` leaves early, and may run again."""
+        level, name = self._level(context), self.program.name()
+        inner = context.inside(level, gotos=(*context.gotos, (f"goto after_{name};", level)))
+        self.emit(f"int {name} = 0;", f"before_{name}:")
+        self.block("", inner)
+        self.emit(f"after_{name}:", f"mix(trace, ++{name});")
+        if self.random.random() < 0.4:
+            self.emit(f"if ({name} < ({v.below(self.make(level).integer(1), 4)})) goto before_{name};")
 
     def walk(self, context):
         """Over an array, by a pointer."""
