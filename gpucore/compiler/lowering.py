@@ -129,14 +129,16 @@ def text(program: "Program", toolchain: Toolchain, checked: bool) -> str:
     with _refusing(program):
         module, _ = _guarded(program, toolchain, checked)
         if isinstance(toolchain, Emitter):
-            return toolchain.emit(module)
+            return toolchain.emit(toolchain.mend(module))
         if toolchain.language == "cuda":
             from gpucore.compiler.printers.cuda import CudaPrinter
 
-            return CudaPrinter().module(module)
+            return CudaPrinter().module(toolchain.mend(module))
         from gpucore.compiler.printers.opencl import OpenclPrinter
 
-        return OpenclPrinter().module(module if "HAS_PTX" in toolchain.prelude else _in_lockstep(module, toolchain))
+        if "#define HAS_PTX" not in toolchain.prelude:
+            module = _in_lockstep(module, toolchain)
+        return OpenclPrinter().module(toolchain.mend(module))
 
 
 def _prelude(toolchain: Toolchain, checked: bool) -> str:

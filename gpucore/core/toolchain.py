@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -27,6 +27,10 @@ class Toolchain(ABC):
     @abstractmethod
     def compile(self, source: str, options: tuple[str, ...]) -> bytes:
         """A binary for `source`, or raise CompileFailed with the compiler's log."""
+
+    def mend(self, module: Any) -> Any:
+        """A last rewrite of the typed tree before it becomes text, to steer round a fault of this compiler."""
+        return module
 
     def serves(self, claim: str) -> bool:
         """Whether this target is among those that a source's `// targets:` line claims, such as "sm_80+"."""

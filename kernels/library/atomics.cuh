@@ -25,6 +25,12 @@ BY_ORDER(atomicMin, min)
 BY_ORDER(atomicMax, max)
 AS(atomicAdd, add, float, float)
 AS(atomicAdd, add, double, double)
+SWAPPING(atomicCAS_block, int, uint)
+SWAPPING(atomicCAS_block, uint, uint)
+SWAPPING(atomicCAS_block, ulong, ulong)
+SWAPPING(atomicCAS_system, int, uint)
+SWAPPING(atomicCAS_system, uint, uint)
+SWAPPING(atomicCAS_system, ulong, ulong)
 SWAPPING(atomicCAS, int, uint)
 SWAPPING(atomicCAS, uint, uint)
 SWAPPING(atomicCAS, long, ulong)
@@ -76,4 +82,5 @@ template <typename T> DEVICE T add_narrow(T* p, T value) {
     return old;
 }
 DEVICE half atomicAdd(half* p, half value) { return add_narrow(p, value); }
+DEVICE half2 atomicAdd(half2* p, half2 value) { return {atomicAdd(&p->x, value.x), atomicAdd(&p->y, value.y)}; }
 DEVICE bf16 atomicAdd(bf16* p, bf16 value) { return add_narrow(p, value); }

@@ -19,6 +19,8 @@
     DEVICE bool name(double x) { return holds; }
 
 TEST(isnan, x != x)
+TEST(__isnanf, x != x)
+TEST(__isinff, isinf(x))
 TEST(isinf, fabs(x) == INFINITY)
 TEST(isfinite, fabs(x) < INFINITY)
 TEST(signbit, copysign(decltype(x)(1), x) < 0)

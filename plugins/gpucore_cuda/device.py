@@ -178,7 +178,7 @@ class CudaDevice(Device):
             self._spinner.launch((1, 1, 1, 1, 1, 1, 0), b"", ())
 
     @cached_property
-    def _spinner(self) -> CudaLauncher | None:
+    def _spinner(self) -> Launcher | None:
         with contextlib.suppress(Error):  # a machine that runs from a bundle may have no compiler
             return self.raw_load(self.toolchain.compile(_SPIN, ()), Entry("spin", ()))
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpucore import CompileFailed
-from gpucore.plugin import Toolchain
+from gpucore.plugin import Toolchain, postponing_forks
 
 
 class OpenclCompiler(Toolchain):
@@ -16,12 +16,20 @@ class OpenclCompiler(Toolchain):
         self.context, self.device = context, device
         self.target = device.name.strip()
         self.version = f"{device.platform.version} {device.version} {device.driver_version}"
-        self.version += os.environ.get("POCL_WORK_GROUP_METHOD", "")
+        self._method = os.environ.get("POCL_WORK_GROUP_METHOD", "") if "PoCL" in self.version else ""
+        self.version += f" {self._method}"
         self.max_threads = device.max_work_group_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
             level = device.compute_capability_major_nv * 100 + device.compute_capability_minor_nv * 10
             self.prelude = f"#define WARP 32\n#define HAS_PTX {level}"
+
+    def mend(self, module: Any) -> Any:
+        if self._method != "cbs":
+            return module
+        with postponing_forks():
+            from gpucore_opencl.pocl import hide_private_addresses
+        return hide_private_addresses(module)
 
     def compile(self, source: str, options: tuple[str, ...]) -> bytes:
         program = self._build(cl._cl._Program(self.context, source), options)

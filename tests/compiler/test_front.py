@@ -71,6 +71,7 @@ REFUSED = [
     ("", "auto f = [] { return 1; };", "a lambda is outside"),
     ("", 'asm("exit;");', "`asm` is outside .* HAS_PTX"),
     ("", "float a[n];", "the length of an array must be an integer constant"),
+    ("", "x[0] = tex1D<float>(n, 1);", "the template `tex1D` is not defined"),
     ("", "long double d;", "the type `long double` is outside"),
     ("", "curandState state;", "the type `curandState` is not defined"),
     ("", "float a[2]; for (float v : a) {}", "a `for` over a range is outside"),

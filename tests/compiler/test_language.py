@@ -293,6 +293,30 @@ def test_a_pasted_kernel_takes_none_where_it_tests_for_null(kernel_device):
         add(x, x, None, grid=1, block=1)
 
 
+def test_numeric_limits(kernel_device):
+    kinds = {"float": np.finfo("f4"), "double": np.finfo("f8"), "short": np.iinfo("i2"), "unsigned": np.iinfo("u4")}
+    body = "".join(f"*x++ = std::numeric_limits<{kind}>::{end}();" for kind in kinds for end in ["lowest", "max"])
+    Kernel(f"#include <limits>\n__global__ void k(double* x) {{ {body} }}")(
+        x := kernel_device.zeros(8, "f8"), grid=1, block=1
+    )
+    assert x.numpy().tolist() == [float(end) for limits in kinds.values() for end in (limits.min, limits.max)]
+
+
+def test_each_thread_keeps_its_own_arrays_across_barriers(kernel_device):
+    source = """struct Bytes { unsigned char first, rest[2]; };
+    __global__ void k(int* out, const int* index, Bytes given) {
+        int t = threadIdx.x, i = *index, grid[2][2] = {t, t, t, 7};
+        Bytes own = {(unsigned char)t, {(unsigned char)t, 7}};
+        __syncthreads();
+        grid[1][i] += 1, own.rest[i] += 1, given.rest[i] += 1;
+        __syncthreads();
+        out[t] = grid[1][1] * 100 + own.rest[1] * 10 + given.rest[1];
+    }"""
+    out, index = kernel_device.zeros(8, np.int32), kernel_device.asarray([1], np.int32)
+    Kernel(source)(out, index, (0, (0, 7)), grid=1, block=8)
+    assert out.numpy().tolist() == [888] * 8
+
+
 def test_a_sum_of_thousands_of_terms(kernel_device):
     terms = " + ".join(f"x[{i % 2}]" for i in range(3000))
     Kernel(f"KERNEL void sum(int* x) {{ x[0] = {terms}; }}")(

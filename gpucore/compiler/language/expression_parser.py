@@ -431,7 +431,10 @@ class ExpressionParser:
                 raise self.unexpected("`(` after a type")
             return syntax.Cast(line, target, self.braces())
         if self.at_identifier() or text == "::":
-            return self.name()
+            name = self.name()
+            if self.token.text == "<" and self.peek().text in _SCALAR_WORDS and self.peek(2).text != "(":
+                raise Refusal(line, f"the template `{name.text}` is not defined, here or in the portable language")
+            return name
         raise self.unexpected("an expression")
 
     def string(self) -> str:

@@ -102,8 +102,13 @@ class OpenclPrinter(Printer):
 
     def kernel(self, function: Function, symbol: str) -> list[str]:
         parameters, lines = [], []
+        nodes = tree.walk(*function.body)
+        changed = {tree.root_of(node.place) for node in nodes if isinstance(node, tree.Assign | tree.AddressOf)}
         for parameter in function.parameters:
             parameters.append(self.declaration(parameter))
+            if isinstance(parameter.type, Struct) and parameter in changed:  # PoCL's threads would share one copy
+                lines.append(f"{parameters[-1]} = {self.name(parameter)}_given;")
+                parameters[-1] += "_given"
             if isinstance(parameter.type, Pointer):
                 name = self.name(parameter)
                 parameters.append(f"ulong {name}_at")
