@@ -1,7 +1,7 @@
 // Paged attention, but for the kernel that a GPU attends with. Queries are [tokens, heads, size].
 #include "attention.cuh"
 
-#define MAX_RUNS 32
+#define MAX_VECS 32
 
 // Norms and turns each head, by `group` threads: queries go to `queries`, scaled, and keys and values to the cache.
 KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, int cache_pages,
@@ -48,32 +48,32 @@ KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, G
                          int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
                          int window, int ragged, GLOBAL float* out) {
     int64_t index = thread_index();
-    int token = index / heads, kv_head = index % heads / (heads / kv_heads), runs = (size + RUN - 1) / RUN;
+    int token = index / heads, kv_head = index % heads / (heads / kv_heads), vecs = (size + VEC - 1) / VEC;
     if (token >= tokens) return;
     Place place = place_of(token, cache_pages, positions, tables, sequences, pages, starts);
     int position = place.position;
 
-    Run query[MAX_RUNS], mixed[MAX_RUNS];
-    for (int r = 0; r < runs; r++) {
-        query[r] = position < 0 ? no_run() : run_at(F32, (Bytes)(queries + index * size), r * RUN, size, ragged);
-        mixed[r] = no_run();
+    Vec16 query[MAX_VECS], mixed[MAX_VECS];
+    for (int r = 0; r < vecs; r++) {
+        query[r] = position < 0 ? zero_vec() : vec_at(FLOAT32, (Bytes)(queries + index * size), r * VEC, size, ragged);
+        mixed[r] = zero_vec();
     }
     float best = -INFINITY, total = position < 0;
     for (int seen = first_seen(position, window); seen <= position; seen++) {
         int64_t slot = slot_of(place, seen, kv_head, kv_heads, size);
-        Sum sum = no_sum();
-        for (int r = 0; r < runs; r++)
-            sum = add_products(sum, query[r], run_at(F16, (Bytes)(keys + slot), r * RUN, size, ragged));
+        Sum sum = zero_sum();
+        for (int r = 0; r < vecs; r++)
+            sum = add_products(sum, query[r], vec_at(FLOAT16, (Bytes)(keys + slot), r * VEC, size, ragged));
         float score = total_of(sum), lesser = expf(-fabsf(score - best));
         float kept = score > best ? lesser : 1, weight = score > best ? 1 : lesser;
         best = fmaxf(best, score), total = total * kept + weight;
-        for (int r = 0; r < runs; r++)
-            mixed[r] = blend(mixed[r], kept, run_at(F16, (Bytes)(values + slot), r * RUN, size, ragged), weight);
+        for (int r = 0; r < vecs; r++)
+            mixed[r] = blend(mixed[r], kept, vec_at(FLOAT16, (Bytes)(values + slot), r * VEC, size, ragged), weight);
     }
-    for (int r = 0; r < runs; r++) {
-        float some[RUN];
+    for (int r = 0; r < vecs; r++) {
+        float some[VEC];
         spill(mixed[r], some);
-        for (int i = 0; i < min(RUN, size - r * RUN); i++) out[index * size + r * RUN + i] = some[i] / total;
+        for (int i = 0; i < min(VEC, size - r * VEC); i++) out[index * size + r * VEC + i] = some[i] / total;
     }
 }
 

@@ -1,6 +1,6 @@
 // Finding a token's keys and values in the paged cache, which is [pages, KV heads, PAGE, head size].
 #pragma once
-#include "runs.cuh"
+#include "dequantize.cuh"
 
 #define PAGE 64
 

@@ -1,36 +1,36 @@
 // Attention on a GPU. A block takes HEADS queries of one token and KV head through tiles of keys: first a thread
-// scores a key, then it mixes one run of some of the values. The grid is (tokens, heads / HEADS, splits). With several
-// splits they take tiles in turn, and `out` gets each one's sums, its best score and its total weight.
+// scores a key, then it mixes one vector of some of the values. The grid is (tokens, heads / HEADS, splits). With
+// several splits they take tiles in turn, and `out` gets each one's sums, its best score and its total weight.
 // variants: SIZE=128 HEADS=1,4 RAGGED=0
 // variants: SIZE=100 HEADS=3 RAGGED=1
 #include "attention.cuh"
 
 #define TILE 128 // keys, and threads
-#define RUNS ((SIZE + RUN - 1) / RUN)
-#define LANES (TILE / RUNS)
+#define VECS ((SIZE + VEC - 1) / VEC)
+#define LANES (TILE / VECS)
 
 KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const half* keys,
                                               GLOBAL const half* values, int cache_pages, GLOBAL const int* positions,
                                               GLOBAL const int* tables, int sequences, int pages,
                                               OPTIONAL GLOBAL const int* starts, int kv_heads, int window,
                                               GLOBAL float* out) {
-    SHARED float query[HEADS][RUNS * RUN];
+    SHARED float query[HEADS][VECS * VEC];
     SHARED float weights[HEADS][TILE];
-    SHARED float lanes[LANES][RUNS * RUN];
+    SHARED float lanes[LANES][VECS * VEC];
     SHARED float scratch[TILE];
     int token = gridDim.x - 1 - blockIdx.x; // the longest first
     Place place = place_of(token, cache_pages, positions, tables, sequences, pages, starts);
     int position = place.position;
     int heads = gridDim.y * HEADS, kv_head = blockIdx.y * HEADS / (heads / kv_heads), splits = gridDim.z;
-    int me = threadIdx.x, run = me % RUNS, lane = me / RUNS;
+    int me = threadIdx.x, vec = me % VECS, lane = me / VECS;
     int64_t index = (int64_t)token * heads + blockIdx.y * HEADS;
 
-    Run mixed[HEADS];
+    Vec16 mixed[HEADS];
     float best[HEADS], total[HEADS];
 #pragma unroll
     for (int h = 0; h < HEADS; h++) {
-        mixed[h] = no_run(), best[h] = -FLT_MAX, total[h] = 0;
-        for (int i = me; i < RUNS * RUN; i += TILE)
+        mixed[h] = zero_vec(), best[h] = -FLT_MAX, total[h] = 0;
+        for (int i = me; i < VECS * VEC; i += TILE)
             query[h][i] = i < SIZE && position >= 0 ? queries[(index + h) * SIZE + i] : 0;
     }
 
@@ -40,16 +40,16 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
         Bytes key = (Bytes)(keys + slot_of(place, start + min(me, count - 1), kv_head, kv_heads, SIZE));
         Sum scores[HEADS];
 #pragma unroll
-        for (int h = 0; h < HEADS; h++) scores[h] = no_sum();
+        for (int h = 0; h < HEADS; h++) scores[h] = zero_sum();
 #pragma unroll 8
-        for (int r = 0; r < RUNS; r++) {
-            Run some = run_at(F16, key, r * RUN, SIZE, RAGGED);
+        for (int r = 0; r < VECS; r++) {
+            Vec16 some = vec_at(FLOAT16, key, r * VEC, SIZE, RAGGED);
 #pragma unroll
             for (int h = 0; h < HEADS; h++) {
-                float asked[RUN];
+                float asked[VEC];
 #pragma unroll
-                for (int i = 0; i < RUN; i++) asked[i] = query[h][r * RUN + i];
-                scores[h] = add_products(scores[h], run_from(asked), some);
+                for (int i = 0; i < VEC; i++) asked[i] = query[h][r * VEC + i];
+                scores[h] = add_products(scores[h], vec_from(asked), some);
             }
         }
 #pragma unroll
@@ -58,15 +58,15 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
                   kept = expf(best[h] - top);
             weights[h][me] = me < count ? expf(score - top) : 0;
             best[h] = top, total[h] = total[h] * kept + weights[h][me];
-            mixed[h] = blend(mixed[h], kept, no_run(), 0);
+            mixed[h] = blend(mixed[h], kept, zero_vec(), 0);
         }
         __syncthreads();
         for (int first = lane; first < count && lane < LANES; first += 4 * LANES) {
-            Run some[4];
+            Vec16 some[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int64_t slot = slot_of(place, start + min(first + i * LANES, count - 1), kv_head, kv_heads, SIZE);
-                some[i] = run_at(F16, (Bytes)(values + slot), run * RUN, SIZE, RAGGED);
+                some[i] = vec_at(FLOAT16, (Bytes)(values + slot), vec * VEC, SIZE, RAGGED);
             }
 #pragma unroll
             for (int i = 0; i < 4 * HEADS; i++) {
@@ -78,17 +78,17 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
 
 #pragma unroll
     for (int h = 0; h < HEADS; h++) {
-        float some[RUN], all = block_sum(total[h], scratch);
+        float some[VEC], all = block_sum(total[h], scratch);
         spill(mixed[h], some);
 #pragma unroll
-        for (int i = 0; i < RUN; i++)
-            if (lane < LANES) lanes[lane][i * RUNS + run] = some[i];
+        for (int i = 0; i < VEC; i++)
+            if (lane < LANES) lanes[lane][i * VECS + vec] = some[i];
         __syncthreads();
         GLOBAL float* result =
             out + (splits > 1 ? ((index + h) * splits + blockIdx.z) * (SIZE + 2) : (index + h) * SIZE);
         for (int i = me; i < SIZE; i += TILE) {
             float sum = 0;
-            for (int other = 0; other < LANES; other++) sum += lanes[other][i % RUN * RUNS + i / RUN];
+            for (int other = 0; other < LANES; other++) sum += lanes[other][i % VEC * VECS + i / VEC];
             result[i] = splits > 1 || position < 0 ? sum : sum / all;
         }
         if (splits > 1 && me == 0) result[SIZE] = best[h], result[SIZE + 1] = all;

@@ -2,9 +2,9 @@
 // their products. A share is two halves of `size` rows: one after the other, or the same ones of gate and up.
 #pragma once
 #include "activations.cuh"
-#include "runs.cuh"
+#include "dequantize.cuh"
 
-#define X_FORMAT (sizeof(T) == 4 ? F32 : F16)
+#define X_FORMAT (sizeof(T) == 4 ? FLOAT32 : FLOAT16)
 
 typedef struct {
     int which;         // weight, of the first half
@@ -47,8 +47,8 @@ DEVICE float activated(float x, int activation) {
 }
 
 // Stores the products a and b of row `i` of each half. `line` is where the token's result starts.
-DEVICE void finish(float a, float b, Share share, int i, GLOBAL const float* bias, int activation, int gated,
-                   GLOBAL const T* residual, GLOBAL T* out, int64_t line) {
+DEVICE void store_epilogue(float a, float b, Share share, int i, GLOBAL const float* bias, int activation, int gated,
+                           GLOBAL const T* residual, GLOBAL T* out, int64_t line) {
     for (int side = 0; side < 2 - gated; side++) {
         int row = (side ? share.second : share.first) + i, column = share.column + row;
         if (row >= share.rows) return;

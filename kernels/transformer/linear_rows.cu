@@ -6,7 +6,7 @@
 #include "linear.cuh"
 
 #define MAX_TEAM 128
-#define TWINS (TEAM && TOKENS == 1 ? 2 : 1) // runs that a thread takes at once; two share their bytes
+#define TWINS (TEAM && TOKENS == 1 ? 2 : 1) // vectors that a thread takes at once; two share their bytes
 #define ROWS 2                              // that it takes at once, one from each half
 #define SQUARES(size) (2 * (size) * TOKENS) // where x's own squares are among the sums, after those of the rows
 
@@ -15,7 +15,7 @@
 #define PITCH (MAX_TEAM + 8)
 typedef LOCAL float* Sums;
 DEVICE void keep(Sums sums, int i, Sum sum) { sums[i * PITCH] += total_of(sum); }
-DEVICE Sum so_far(Sums sums, int i) { return no_sum(); }
+DEVICE Sum so_far(Sums sums, int i) { return zero_sum(); }
 #else
 #define MAX_SUMS (SQUARES(1) + TOKENS)
 typedef Sum* Sums;
@@ -37,21 +37,21 @@ DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const flo
                      Bytes a, int a_format, Bytes b, int b_format) {
     prefetch_rows(a, a_format, share.first, size, share.rows, width);
     prefetch_rows(b, b_format, share.second, size, share.rows, width);
-    uint apart = twin_distance(a_format), stride = TEAM ? blockDim.x * RUN : RUN;
-    for (uint at = TEAM ? threadIdx.x * RUN : 0; at * TWINS < width; at += stride) {
-        uint start = TWINS == 1 ? at : (at & -apart) * 2 | (at & (apart - 1) & -RUN);
-        Run inputs[TWINS * TOKENS];
+    uint apart = twin_distance(a_format), stride = TEAM ? blockDim.x * VEC : VEC;
+    for (uint at = TEAM ? threadIdx.x * VEC : 0; at * TWINS < width; at += stride) {
+        uint start = TWINS == 1 ? at : (at & -apart) * 2 | (at & (apart - 1) & -VEC);
+        Vec16 inputs[TWINS * TOKENS];
 #pragma unroll
         for (int i = 0; i < TWINS * TOKENS; i++) {
             Bytes token = row_of(x, X_FORMAT, i / TWINS, tokens, width);
-            inputs[i] = run_at(X_FORMAT, token, start | i % TWINS * apart, width, RAGGED);
+            inputs[i] = vec_at(X_FORMAT, token, start | i % TWINS * apart, width, RAGGED);
         }
         if (norm) {
 #pragma unroll
             for (int i = 0; i < TWINS * TOKENS; i++) {
                 int squares = SQUARES(size) + i / TWINS;
                 keep(sums, squares, add_products(so_far(sums, squares), inputs[i], inputs[i]));
-                inputs[i] = times(inputs[i], run_at(F32, (Bytes)norm, start | i % TWINS * apart, width, RAGGED));
+                inputs[i] = times(inputs[i], vec_at(FLOAT32, (Bytes)norm, start | i % TWINS * apart, width, RAGGED));
             }
         }
 #pragma unroll 1
@@ -64,7 +64,7 @@ DEVICE void multiply(Sums sums, Bytes x, int tokens, int width, GLOBAL const flo
                 int r = i / TWINS, twin = i % TWINS, format = r ? b_format : a_format;
                 int row = (r ? share.second : share.first) + done / 2;
                 Bytes bytes = row_of(r ? b : a, format, row, share.rows, width);
-                Run weights = run_at(format, bytes, start | twin * apart, width, RAGGED);
+                Vec16 weights = vec_at(format, bytes, start | twin * apart, width, RAGGED);
 #pragma unroll
                 for (int t = 0; t < TOKENS; t++)
                     some[r * TOKENS + t] = add_products(some[r * TOKENS + t], weights, inputs[t * TWINS + twin]);
@@ -96,7 +96,7 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
 #else
     if (share.first >= share.rows) return;
     Sum sums[MAX_SUMS];
-    for (int i = 0; i < count; i++) sums[i] = no_sum();
+    for (int i = 0; i < count; i++) sums[i] = zero_sum();
 #endif
 
     Bytes inputs = (Bytes)(x + (int64_t)top * width);
@@ -139,7 +139,7 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
         int row = i / TOKENS, t = i % TOKENS;
         float scale = norm ? rsqrtf(totals[SQUARES(size) + t] / width + epsilon) : 1;
         if (top + t < tokens)
-            finish(scale * totals[2 * row * TOKENS + t], scale * totals[(2 * row + 1) * TOKENS + t], share, row, bias,
-                   activation, gated, residual, out, (int64_t)(top + t) * columns);
+            store_epilogue(scale * totals[2 * row * TOKENS + t], scale * totals[(2 * row + 1) * TOKENS + t], share, row,
+                           bias, activation, gated, residual, out, (int64_t)(top + t) * columns);
     }
 }

@@ -6,13 +6,13 @@
 
 #define TILE 128
 #define HALF 64
-#define DEPTH (2 * RUN)
+#define DEPTH (2 * VEC)
 
-DEVICE void stage(Run run, LOCAL float* column) {
-    float values[RUN];
-    spill(run, values);
+DEVICE void stage(Vec16 vec, LOCAL float* column) {
+    float values[VEC];
+    spill(vec, values);
 #pragma unroll
-    for (int i = 0; i < RUN; i++) column[i * TILE] = values[i];
+    for (int i = 0; i < VEC; i++) column[i * TILE] = values[i];
 }
 
 DEVICE void take_eight(LOCAL const float* line, float* values) {
@@ -31,8 +31,8 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
     int groups = (tokens + TILE - 1) / TILE, top = blockIdx.x % groups * TILE;
     Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
 
-    // A thread stages one run of a token, and one of a row.
-    int mine = threadIdx.x % TILE, deep = threadIdx.x / TILE * RUN;
+    // A thread stages one vector of a token, and one of a row.
+    int mine = threadIdx.x % TILE, deep = threadIdx.x / TILE * VEC;
     int which = gated ? mine / HALF : share.which, format = formats >> 8 * which & 255;
     Bytes matrix = (Bytes)(which == 0 ? w0 : which == 1 ? w1 : w2);
     Bytes row = row_of(matrix, format, (mine < HALF ? share.first : share.second) + mine % HALF, share.rows, width);
@@ -43,8 +43,8 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
 
     float sums[8][8] = {{0}};
     for (int start = 0; start < width; start += DEPTH) {
-        Run some_inputs = run_at(X_FORMAT, token, start + deep, width, RAGGED);
-        Run some_weights = run_at(format, row, start + deep, width, RAGGED);
+        Vec16 some_inputs = vec_at(X_FORMAT, token, start + deep, width, RAGGED);
+        Vec16 some_weights = vec_at(format, row, start + deep, width, RAGGED);
         __syncthreads();
         stage(some_inputs, inputs + deep * TILE + mine);
         stage(some_weights, weights + deep * TILE + mine);
@@ -71,7 +71,7 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
         }
         __syncthreads();
         for (int t = threadIdx.x / HALF, i = threadIdx.x % HALF; t < min(HALF, tokens - top - part * HALF); t += 4)
-            finish(slabs[t * TILE + i], slabs[t * TILE + HALF + i], share, i, bias, activation, gated, residual, out,
-                   (int64_t)(top + part * HALF + t) * columns);
+            store_epilogue(slabs[t * TILE + i], slabs[t * TILE + HALF + i], share, i, bias, activation, gated, residual,
+                           out, (int64_t)(top + part * HALF + t) * columns);
     }
 }

@@ -19,7 +19,7 @@ from gpucore.ops.dispatch.operands import Spec, leaves, transform
 from gpucore.ops.dispatch.table import table
 from gpucore.registry import resolve
 
-GUARD = 256
+GUARD = 256  # bytes on each side of a tensor, which leave it as aligned as a new one
 POISON = 0xFF  # NaN in every float type
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 

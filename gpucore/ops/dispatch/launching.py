@@ -31,6 +31,14 @@ def kernel_enum(file: str) -> tuple[str, ...]:
     return tuple(members.replace(",", " ").split())
 
 
+FORMATS = {dtypes.dtype_of(name.lower()): number for number, name in enumerate(kernel_enum("dequantize.cuh"))}
+
+
+def ragged(width: int, *tensors: Tensor | None) -> bool:
+    """Whether dequantize.cuh must read float rows of this width one element at a time."""
+    return bool(width % 32) or not all(tensor is None or tensor.aligned for tensor in tensors)
+
+
 def arithmetic_type(dtype: DType) -> DType:
     """The type in which kernels compute on elements of `dtype`."""
     return dtypes.float32 if dtype in FLOATS else dtype

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 PORTABLE, TUNED = 10, 20  # default priorities; the NumPy definition has 0
-_MAX_PLANS = 8192
+_MAX_PLANS = 8192  # bounds the memory of a program whose shapes never repeat
 _PLAIN = frozenset([int, bool, str, type, type(None), DType])  # values that are their own signature
 _NUMBERS = (float, np.generic, np.dtype)  # nor do these hold a tensor
 

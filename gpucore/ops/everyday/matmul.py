@@ -10,10 +10,18 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, arithmetic_type, by_rows, is_gpu, portable_kernel, sample, types_fit
+from gpucore.ops.dispatch.launching import (
+    FLOATS,
+    FORMATS,
+    arithmetic_type,
+    by_rows,
+    is_gpu,
+    portable_kernel,
+    sample,
+    types_fit,
+)
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
-from gpucore.ops.transformer.prepare import FORMATS
 
 _tiles, _strips, _narrow = (portable_kernel(f"everyday/matmul{kind}.cu") for kind in ("", "_strips", "_narrow"))
 _TILE, _STRIP = 64, (8, 16)  # as in the kernels

@@ -15,7 +15,7 @@ from gpucore.ops.search.scoring import by_wide_groups
 
 NOT_FINITE, TOO_LARGE = 1, 2
 
-_LIMIT = 1e15
+_LIMIT = 1e15  # on an element, so that sums of squares stay far within float32
 _kernel = portable_kernel("search/admit_rows.cu")
 
 

@@ -14,7 +14,7 @@ from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.scoring import LINEAR_METRICS, by_wide_groups, expect_metric
 
 _kernel = portable_kernel("search/encode_queries.cu")
-_TINY = 2.0**-55
+_TINY = 2.0**-55  # a floor for lengths and steps, whose square is still a normal float32
 
 
 def _definition(queries: Array, centre: Array, metric: str, ratio: int = 128) -> tuple[Array, Array]:

@@ -20,8 +20,8 @@ from gpucore.ops.search.sketch_rows import Sketch
 
 Bounds: TypeAlias = tuple[Tensor, Tensor, Tensor]  # best, rest and depths, each [queries, buckets]
 MAX_DEPTH = 256  # rows in a bucket
-MAX_ROWS = 1 << 30
-BUCKET_STEP = 16
+MAX_ROWS = 1 << 30  # kernels number rows in int32
+BUCKET_STEP = 16  # the buckets of a block
 
 _kernel = portable_kernel("search/scan_sketch.cu")
 

@@ -16,8 +16,8 @@ from gpucore.ops.search.scoring import METRICS, as_bits, expect_metric, expect_o
 
 _by_pair, _by_tile = (portable_kernel("search/similarity.cu", name) for name in ("by_pair", "by_tile"))
 _mend = portable_kernel("search/mend_cosines.cu")
-_FEW_QUERIES = 2
-_TILE_ROWS = 128
+_FEW_QUERIES = 2  # up to which a tile of queries would be nearly all padding
+_TILE_ROWS = 128  # as in similarity.cu
 _AT_ONCE = 1 << 20  # elements that the definition widens
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -12,16 +12,15 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import WILD, by_rows, is_gpu, portable_kernel, sample
+from gpucore.ops.dispatch.launching import WILD, by_rows, is_gpu, portable_kernel, ragged, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.norm import Norm, expect_norm, rms_arguments
-from gpucore.ops.transformer.prepare import ragged
 
 PAGE = 64  # tokens in a page of the cache
 _QUERIES_AT_ONCE = 256  # bounds the definition's scores
 _LARGEST_HEAD = 512  # for the portable kernels
-_UNSPLIT_PAGES = 8
+_UNSPLIT_PAGES = 8  # a cache this short is not split between blocks, which would take a second launch to merge
 
 _place, _alone, _join = (
     portable_kernel("transformer/attention.cu", name) for name in ("place_heads", "attend_alone", "join_splits")
@@ -44,7 +43,7 @@ class KVCache:
 class Batch:
     """Which sequence each token belongs to, and where that sequence's pages are. All are int32.
 
-    Without `starts`, token i is the next one of sequence i. With it the call is a prompt: sequence s has the tokens
+    Without `starts`, token i is the next one of sequence i (decode). With it (prefill), sequence s has the tokens
     from `starts[s]` up to `starts[s + 1]`, which may be none. A start below an earlier one counts as that one.
 
     A token is padding if it is in no sequence, or if its table has no entry for its position, such as -1. Padding
@@ -91,7 +90,7 @@ def _definition(
 
     A row of qkv, float32, holds the token's query heads, then its key heads, then its value heads. Queries and keys
     get an RMS norm, if given, and then rope. Keys and values go into the cache. Neighbouring query heads share a KV
-    head. Scores are multiplied by `scale`. With a `window`, a token sees only that many, itself included.
+    head (GQA). Scores are multiplied by `scale`. With a `window`, a token sees only that many, itself included.
     """
     pages, kv_heads, _, size = cache.keys.shape
     q, k, v = np.split(qkv.reshape(len(qkv), -1, size), [-2 * kv_heads, -kv_heads], axis=1)
@@ -167,7 +166,7 @@ def _example(
     window: int = 0,
     **rope: Any,
 ) -> Example:
-    """Sequences with `cached` tokens each, or -1 for padding, that get one more or a prompt of `new`."""
+    """Sequences with `cached` tokens each, or -1 for padding, that get one more or a prefill of `new`."""
     heads, kv_heads, size = shape
     counts = new or [1] * len(cached)
     needed = [-(-(old + count) // PAGE) for old, count in zip(cached, counts, strict=True)]
@@ -216,6 +215,19 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 attention = Op("attention", _definition, _result, examples=_examples)
 
 
+class _Paged(NamedTuple):
+    """The cache and its page tables, as the portable kernels take them."""
+
+    keys: Tensor
+    values: Tensor
+    cache_pages: int
+    positions: Tensor
+    tables: Tensor
+    sequences: int
+    table_width: int
+    starts: Tensor | None
+
+
 @attention.portable(when=lambda call: call.cache.keys.shape[3] <= _LARGEST_HEAD, tolerance=1e-3)  # a key's last bit
 def place_then_attend(
     qkv: Tensor,
@@ -229,14 +241,17 @@ def place_then_attend(
     k_norm: Norm | None,
     out: Tensor,
 ) -> None:
-    device, (_, kv_heads, _, size), pages = qkv.device, cache.keys.shape, batch.tables.shape[1]
-    tokens, heads = len(qkv), out.shape[1] // size
-    tables = batch.tables, *batch.tables.shape
-    paged = cache.keys, cache.values, len(cache.keys), batch.positions, *tables, batch.starts
-    turning = rope.frequencies, rope.interleaved, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm)
+    device, tokens, pages = qkv.device, len(qkv), batch.tables.shape[1]
+    cache_pages, kv_heads, _, size = cache.keys.shape
+    heads = out.shape[1] // size
+    paged = _Paged(
+        cache.keys, cache.values, cache_pages, batch.positions, batch.tables, len(batch.tables), pages, batch.starts
+    )
+    rotation = rope.frequencies, rope.interleaved, rope.magnitude
+    norms = rms_arguments(q_norm) + rms_arguments(k_norm)
     queries = device.empty(out.shape, name="queries")
     group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads), size)
-    _place(qkv, *paged, tokens, heads, kv_heads, size, *turning, queries, group, **geometry)
+    _place(qkv, *paged, tokens, heads, kv_heads, size, *rotation, scale, *norms, queries, group, **geometry)
 
     uneven = ragged(size, cache.keys, cache.values)
     if not is_gpu(device):
@@ -246,7 +261,8 @@ def place_then_attend(
     wanted = 4 * device.info.units
     few = pages <= _UNSPLIT_PAGES and tokens * heads < wanted
     together = 1 if few else max(count for count in range(1, 5) if heads // kv_heads % count == 0)
-    splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, wanted * together // max(tokens * heads, 1)), 1)
+    to_fill = wanted * together // max(tokens * heads, 1)
+    splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, to_fill), 1)
     parts = device.empty((tokens * heads, splits, size + 2), name="attention splits") if splits > 1 else out
     kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven)
     kernel(queries, *paged, kv_heads, window, parts, grid=(tokens, heads // together, splits), block=128)

@@ -101,7 +101,7 @@ def _examples(rng: np.random.Generator) -> Iterator[Example]:
 
     for dtype in (*quants.QUANTIZED, dtypes.float32, dtypes.float16, dtypes.bfloat16):
         yield Example(sample(rng, (1, 512)), weights(512, (37, dtype)))
-    for tokens in (1, 5, 70):  # a decoder's calls, for a token, a batch and a prompt
+    for tokens in (1, 5, 70):  # a decoder's calls, for a token, a batch and a prefill
         mixed = weights(256, (64, dtypes.q4_k), (32, dtypes.q4_k), (32, dtypes.q6_k))
         yield Example(sample(rng, (tokens, 256)), mixed, norm=Norm.sample(rng, 256), bias=sample(rng, (128,)))
         pair = weights(96, (72, dtypes.q5_0), (72, dtypes.q5_0))

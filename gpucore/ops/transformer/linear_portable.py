@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import is_gpu, portable_kernel
+from gpucore.ops.dispatch.launching import FORMATS, is_gpu, portable_kernel, ragged
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import fusing, linear
 from gpucore.ops.transformer.norm import Norm, rms_arguments
-from gpucore.ops.transformer.prepare import FORMATS, PLAIN, Weight, ragged
+from gpucore.ops.transformer.prepare import PLAIN, Weight
 
 _FEW_TOKENS = 24  # up to which a GPU goes by rows, since a tile would be mostly padding
 _AT_ONCE = 3  # weights in a launch: enough for Q, K and V

@@ -9,10 +9,10 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, WILD, portable_kernel
+from gpucore.ops.dispatch.launching import FLOATS, FORMATS, WILD, portable_kernel, ragged
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
-from gpucore.ops.transformer.prepare import FORMATS, PLAIN, Weight, ragged
+from gpucore.ops.transformer.prepare import PLAIN, Weight
 
 _kernel = portable_kernel("transformer/lookup.cu")
 

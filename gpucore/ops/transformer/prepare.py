@@ -14,13 +14,6 @@ from gpucore.ops.dispatch.launching import FLOATS
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import expect
 
-# The element types, as kernels/runs.cuh numbers them.
-FORMATS = {
-    dtypes.dtype_of(name): number
-    for number, name in enumerate(
-        "float32 float16 bfloat16 q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl q2_k q3_k q4_k q5_k q6_k iq4_xs".split()  # noqa: SIM905
-    )
-}
 PLAIN = "plain"  # the layout whose one part is the tensor as it was given
 
 
@@ -79,8 +72,3 @@ prepare = Op("prepare", _definition, _result)
 def as_it_is(weight: Tensor, activations: DType) -> Weight:
     # Kernels read quantised blocks by whole words, and a view of bytes may start anywhere.
     return Weight(PLAIN, weight.dtype, weight.shape, (weight if weight.aligned else weight.copy(),))
-
-
-def ragged(width: int, *tensors: Tensor | None) -> bool:
-    """Whether kernels/runs.cuh must read float rows of this width one element at a time."""
-    return bool(width % 32) or not all(tensor is None or tensor.aligned for tensor in tensors)

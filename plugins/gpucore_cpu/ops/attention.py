@@ -1,4 +1,4 @@
-"""`attention` over the paged cache: one kernel for prompts, and one for a token of each sequence."""
+"""`attention` over the paged cache: one kernel for prefill, and one for decode."""
 
 import math
 
@@ -42,7 +42,7 @@ def by_pages(
     else:
         flash = Flash(head.size)
         runs = ceil_div(len(qkv) * paged.group, flash.width)
-        steps.append(_prompt.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out))
+        steps.append(_prefill.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out))
     qkv.device.submit(Program(steps))
 
 
@@ -72,7 +72,7 @@ class _Head:
 
 
 @task
-def _prompt(
+def _prefill(
     start: int, stop: int, flash: Flash, head: _Head, paged: Paged, window: int, runs: int, out: Pointer
 ) -> None:
     """A sequence's queries, by token and then by head, are cut into tiles.

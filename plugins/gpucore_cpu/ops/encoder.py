@@ -8,7 +8,7 @@ import numpy as np
 from gpucore import DType, Tensor, dtypes, ops
 from gpucore_cpu.native import Pointer, Program, inline, jit, simd, task
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
-from gpucore_cpu.ops.flash import LARGEST_HEAD, RUN, Flash, absorb, begin, finish, new_state, score
+from gpucore_cpu.ops.flash import KEY_BLOCK, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
 from gpucore_cpu.ops.layouts import widen
 from gpucore_cpu.ops.norm import norm_step
 
@@ -73,8 +73,8 @@ def _attend(
                 targets[lane] = (token + simd.minimum(lane, count - 1)) * stride
                 sources[lane] = 3 * targets[lane]
             begin(flash, state, queries, sources, scale)
-            for key in range(first, end, RUN):
-                run, keys = simd.minimum(end - key, RUN), queries + (3 * key + 1) * stride
+            for key in range(first, end, KEY_BLOCK):
+                run, keys = simd.minimum(end - key, KEY_BLOCK), queries + (3 * key + 1) * stride
                 score(flash, state, keys, 3 * stride, run)
                 for row in range(run if simd.present(bias) else 0):
                     for lane in range(count):

@@ -1,4 +1,4 @@
-"""Attention for many queries, a run of keys at a time with a running softmax.
+"""Flash attention: many queries, a block of keys at a time, with an online softmax.
 
 Each query is a lane, so the softmax never sums across lanes, and keys and values are read as they lie. Only the
 queries and the results are transposed.
@@ -12,7 +12,7 @@ import numpy as np
 from gpucore_cpu.native import Pointer, Tile, current_form, inline, jit, simd
 
 LARGEST_HEAD = 512  # keeps the state small enough for the stack
-RUN = 64  # the most keys at a time
+KEY_BLOCK = 64  # the most keys at a time
 FLOOR = -3e38  # below any score, yet finite, so that a query that has seen no key has no NaN
 
 
@@ -42,14 +42,14 @@ class State(NamedTuple):
     """Rows of a float32 for each query."""
 
     queries: Pointer
-    scores: Pointer  # a row for each key of a run
+    scores: Pointer  # a row for each key of a block
     mixed: Pointer  # the weighted sum of the values so far
     running: Pointer  # the largest score, and the sum of the weights
 
 
 @inline
 def new_state(flash: Flash) -> State:
-    return State(*(simd.scratch(np.float32, rows * flash.width) for rows in (flash.padded, RUN, flash.padded, 2)))
+    return State(*(simd.scratch(np.float32, rows * flash.width) for rows in (flash.padded, KEY_BLOCK, flash.padded, 2)))
 
 
 @jit

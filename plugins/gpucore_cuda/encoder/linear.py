@@ -13,9 +13,14 @@ from gpucore_cuda.runtime import checked, cu
 ROWS, COLUMNS, DEPTH, SLOTS, CLUSTER = 128, 192, 64, 5, 2  # as in many_rows.cu
 _WIDEST = 4096  # of the rows that kernels keep in registers
 
-_few, _many, _finish, _finish_normed = (
+_few, _many, _epilogue, _epilogue_normed = (
     Kernel.from_file(Path(__file__).with_name(f"{file}.cu"), name, overlap=True)
-    for file, name in [("few_rows", None), ("many_rows", None), ("finish", "finish"), ("finish", "finish_normed")]
+    for file, name in [
+        ("few_rows", None),
+        ("many_rows", None),
+        ("epilogue", "epilogue"),
+        ("epilogue", "epilogue_normed"),
+    ]
 )
 _TENSOR_CORES: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES]}
 
@@ -70,7 +75,7 @@ def many_rows(x: Tensor, weights: tuple[Weight, ...], _: Norm | None, epilogue: 
     kernel(
         *(x_map, weight_map, x, matrix, epilogue.bias, epilogue.residual, out, tokens, inputs, outputs),
         grid=min(tiles, x.device.info.units // CLUSTER) * CLUSTER,
-        block=384,
+        block=3 * 128,  # two warpgroups multiply, and the third feeds them
         shared=SLOTS * (ROWS + COLUMNS) * DEPTH * 2,
     )
     if epilogue.post_norm:
@@ -98,7 +103,7 @@ def few_rows(x: Tensor, weights: tuple[Weight, ...], _: Norm | None, epilogue: E
 def _run_epilogue(sums: Tensor, epilogue: Epilogue, out: Tensor) -> None:
     """In a launch of its own."""
     (rows, width), norm = out.shape, epilogue.post_norm
-    kernel = _finish_normed if norm else _finish
+    kernel = _epilogue_normed if norm else _epilogue
     kernel = kernel.specialize(COLUMNS=width, ACTIVATION=ACTIVATIONS[epilogue.activation])
     arguments = sums, epilogue.bias, epilogue.residual, out, rows
     if norm:

@@ -1,5 +1,5 @@
 // out [tokens, outputs] = activation(x [tokens, inputs] times weight [outputs, inputs] + bias + residual), on Hopper.
-// A block stays on its multiprocessor and takes tiles of 128 x 192 in turn. One thread has the copy engine fill a ring
+// A block stays on its multiprocessor and takes tiles of 128 x 192 in turn. One thread has TMA fill a ring
 // of slabs, 64 inputs deep. Two groups of four warps take alternate tiles, so that one multiplies while the other
 // starts its sums or finishes them. out may be residual.
 // The two blocks of a cluster take tiles one above the other, and each fetches half of their weights for both.

@@ -1,4 +1,4 @@
-// What follows a product in `linear`: bias, activation, gating and residual.
+// The epilogue of `linear`: bias, activation, gating and residual.
 #pragma once
 #include "activations.cuh"
 #include "warp.cuh"

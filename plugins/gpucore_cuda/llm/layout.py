@@ -1,19 +1,18 @@
 """`prepare` and `lookup`: weights in the tiles that tiles.cuh describes."""
 
-import attrs
+from typing import NamedTuple
 
 from gpucore import DType, Tensor, dtypes, ops
 from gpucore_cuda.llm.support import GATE, ceil_div, kernel, variant
 
 LAYOUT = "cuda.tiles"
-STRIP, SLAB = 16, 128
+STRIP, SLAB = 16, 128  # the rows and inputs of a tile, as in tiles.cuh
 
 _repack = kernel("repack.cu", overlap=False)
 _lookup = kernel("lookup.cu")
 
 
-@attrs.frozen
-class Tiling:
+class Tiling(NamedTuple):
     """The tiles of one element type."""
 
     dtype: DType

@@ -1,25 +1,29 @@
-"""`linear` over tiled weights: one launch for a token, and staging, products and epilogue for more."""
+"""`linear` over tiled weights: one launch for a token; for more, staging, products and a split-K reduction."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpucore import Tensor, dtypes, ops
+from gpucore import Device, DType, Tensor, dtypes, ops
 from gpucore.ops import Epilogue, Norm, Weight
 from gpucore_cuda.llm.layout import LAYOUT, SLAB, Tiling
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
-_stage, _finish, _join_branch = (kernel("around.cu", name) for name in ("stage", "finish", "join_branch"))
+_stage, _reduce, _norm_add = (kernel("linear_passes.cu", name) for name in ("stage", "reduce_splits", "norm_add"))
 
 
-class Join(NamedTuple):
+class NormAdd(NamedTuple):
     """For an input that is still a branch: its RMS norm, what it is added to, and where that sum goes."""
 
     norm: Tensor | None = None
     epsilon: float = 0
     residual: Tensor | None = None
     out: Tensor | None = None
+
+
+_NO_NORM_ADD = NormAdd()
 
 
 def tiled(x: Tensor, weights: Sequence[Weight]) -> bool:
@@ -37,14 +41,17 @@ def over_tiles(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilog
         return
     branch = out.device.empty(out.shape, name="branch")
     _multiply(x, weights, norm, Epilogue(epilogue.bias, epilogue.activation, epilogue.gated), branch)
-    _join(branch, epilogue.branch_norm, epilogue.residual, out)
+    (tokens, width), residual = out.shape, epilogue.residual
+    vectors = out.aligned and in_vectors(branch if residual is None else residual, epilogue.branch_norm)
+    norm_add, block = variant(_norm_add, out.device, VECTORS=vectors), _block_for(ceil_div(width, 4))
+    norm_add(branch, *rms_arguments(epilogue.branch_norm), residual, out, width, grid=tokens, block=block)
 
 
 def _multiply(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     job = Job.of(weights, epilogue.gated)
     single = len(x) == 1 and job.fuses and in_vectors(x, norm)
     if single and (plan := plan_vector(x.device, job, norm is not None)):
-        multiply_vector(x, weights, norm, epilogue, out, plan, Join())
+        multiply_vector(x, weights, norm, epilogue, out, plan, _NO_NORM_ADD)
     else:
         _multiply_matrix(x, weights, norm, epilogue, out)
 
@@ -54,23 +61,22 @@ def in_vectors(x: Tensor, norm: Norm | None) -> bool:
     return x.aligned and x.shape[1] % 4 == 0 and (not norm or norm.weight.aligned)
 
 
-def _join(branch: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
-    tokens, width = out.shape
-    vectors = out.aligned and in_vectors(branch if residual is None else residual, norm)
-    join = variant(_join_branch, out.device, VECTORS=vectors)
-    join(branch, *rms_arguments(norm), residual, out, width, grid=tokens, block=_block_for(ceil_div(width, 4)))
-
-
 def _block_for(items: int) -> int:
     return min(1024, 32 * ceil_div(items, 32))
 
 
 def _matrices(weights: Sequence[Weight]) -> tuple[dict[str, str], list[Any]]:
     """The constants and arguments of matrices.cuh. Spare places repeat the first weight, and are never reached."""
-    three = [*weights, weights[0], weights[0]][:AT_ONCE]
-    constants = {f"FORMAT{index}": Tiling(weight.dtype).format for index, weight in enumerate(three)}
-    constants["COPY"] = copy_method(weights[0].parts[0].device)
-    return constants, [*(weight.parts[0] for weight in three), *(weight.shape[0] for weight in three)]
+    first, second, third, *_ = *weights, weights[0], weights[0]
+    tiles = [first.parts[0], second.parts[0], third.parts[0]]
+    rows = [first.shape[0], second.shape[0], third.shape[0]]
+    return _constants(tiles[0].device, first.dtype, second.dtype, third.dtype), tiles + rows
+
+
+@lru_cache(1024)
+def _constants(device: Device, *types: DType) -> dict[str, str]:
+    formats = {f"FORMAT{index}": Tiling(dtype).format for index, dtype in enumerate(types)}
+    return formats | {"COPY": copy_method(device)}
 
 
 def multiply_vector(
@@ -80,22 +86,18 @@ def multiply_vector(
     epilogue: Epilogue,
     out: Tensor,
     plan: VectorPlan,
-    join: Join,
+    norm_add: NormAdd,
 ) -> None:
     constants, matrices = _matrices(weights)
-    variant(_matvec, x.device, **constants, JOINS=join.out is not None)(
-        *(x, x.size, *join, *rms_arguments(norm), *matrices, *epilogue.elementwise, out),
-        *(plan.strips, plan.workers, plan.ring_bytes, *plan.paces),
-        grid=plan.blocks,
-        block=32 * plan.warps,
-        shared=plan.shared,
-    )
+    matvec = variant(_matvec, x.device, **constants, NORM_ADD=norm_add.out is not None)
+    arguments = x, x.size, *norm_add, *rms_arguments(norm), *matrices, *epilogue.elementwise, out
+    matvec(*arguments, *plan.schedule, grid=plan.blocks, block=32 * plan.warps, shared=plan.shared)
 
 
 def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     device, (tokens, inputs), job = x.device, x.shape, Job.of(weights, epilogue.gated)
     plan = plan_matrix(device, job, tokens)
-    tiles, splits = ceil_div(tokens, plan.tile), ceil_div(job.slabs, plan.split_slabs)
+    tiles, splits = ceil_div(tokens, plan.tile), ceil_div(job.slabs, plan.schedule.split_slabs)
     staged = device.empty(tiles * plan.tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
     stage = variant(_stage, device, VECTORS=in_vectors(x, norm))
@@ -103,14 +105,13 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ep
 
     def multiply(some: Sequence[Weight], epilogue: Epilogue, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)
-        strips = plan.strips << (job.gated and not epilogue.gated)
-        variant(_matmul, device, **constants, TOKENS=plan.tile, WGMMA=plan.wgmma)(
-            *(staged, scales, tokens, inputs, *matrices, *epilogue.elementwise, target, width),
-            *(strips, plan.split_slabs, plan.warp_slabs, plan.ring_bytes, plan.depth),
-            grid=(tiles, Job.of(some, epilogue.gated).shares(strips), splits),
-            block=32 * plan.warps,
-            shared=plan.shared,
-        )
+        schedule = plan.schedule
+        if job.gated and not epilogue.gated:  # the warps that would have taken `up` take more strips
+            schedule = schedule._replace(strips=2 * schedule.strips)
+        matmul = variant(_matmul, device, **constants, TOKENS=plan.tile, WGMMA=plan.wgmma)
+        arguments = staged, scales, tokens, inputs, *matrices, *epilogue.elementwise, target, width
+        grid = tiles, Job.of(some, epilogue.gated).shares(schedule.strips), splits
+        matmul(*arguments, *schedule, grid=grid, block=32 * plan.warps, shared=plan.shared)
 
     width, columns = out.shape[1], sum(job.rows)
     if job.fuses and splits == 1:
@@ -119,5 +120,5 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ep
     products = device.empty(splits * tokens * columns, name="products")
     for first in range(0, len(weights), AT_ONCE):
         multiply(weights[first : first + AT_ONCE], Epilogue(), products[sum(job.rows[:first]) :], columns)
-    finish = variant(_finish, device, VECTORS=True)
-    finish(products, splits, *epilogue.elementwise, out, width, grid=(tokens, ceil_div(width, 256)), block=256)
+    reduce = variant(_reduce, device, VECTORS=True)
+    reduce(products, splits, *epilogue.elementwise, out, width, grid=(tokens, ceil_div(width, 256)), block=256)

@@ -4,14 +4,14 @@ import attrs
 
 from gpucore import Tensor, ops
 from gpucore.ops import Projection
-from gpucore_cuda.llm.linear import Join, in_vectors, multiply_vector, tiled
-from gpucore_cuda.llm.plans import MAX_JOINED, Job, VectorPlan, plan_vector
+from gpucore_cuda.llm.linear import NormAdd, in_vectors, multiply_vector, tiled
+from gpucore_cuda.llm.plans import MAX_NORM_ADD, Job, VectorPlan, plan_vector
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, rms_arguments
 
 
 def _plan(residual: Tensor, second: Projection) -> VectorPlan | None:
     job = Job.of(second.weights, second.gated)
-    fits = job.fuses and any(job.rows) and 0 < job.inputs <= MAX_JOINED
+    fits = job.fuses and any(job.rows) and 0 < job.inputs <= MAX_NORM_ADD
     return plan_vector(residual.device, job, True) if fits else None
 
 
@@ -28,10 +28,10 @@ def _serves(call: ops.Call) -> bool:
 
 
 @ops.linear_pair.implement(**GATE, when=_serves, tolerance=lambda call: FLOAT16_ARITHMETIC * (2 + call.second.gated))
-def joining_on_the_way(
+def fusing_norm_add(
     x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]
 ) -> None:
     branch, plan = attrs.evolve(first, branch_norm=None)(x), _plan(residual, second)
     assert plan
-    join = Join(*rms_arguments(first.branch_norm), residual, out[0])
-    multiply_vector(branch, second.weights, second.norm, second.epilogue, out[1], plan, join)
+    norm_add = NormAdd(*rms_arguments(first.branch_norm), residual, out[0])
+    multiply_vector(branch, second.weights, second.norm, second.epilogue, out[1], plan, norm_add)

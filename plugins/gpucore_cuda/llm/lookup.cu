@@ -16,8 +16,9 @@ KERNEL void lookup(const int* ids, const uint8_t* tiles, int rows, int inputs, f
     if (slab * SLAB < inputs) {
         const uint8_t* tile = tiles + ((int64_t)(row / STRIP) * across + slab / F::SLABS) * F::BYTES;
         auto read = [&](int slab) {
-            Run<F> run(tile, slab, row % 8 * 4 + threadIdx.x % 4);
-            UNROLL for (int i = 0; i < 32; i++) values[threadIdx.x][i] = row & 8 ? run.exact(1, i) : run.exact(0, i);
+            Fragment<F> fragment(tile, slab, row % 8 * 4 + threadIdx.x % 4);
+            UNROLL for (int i = 0; i < 32; i++) values[threadIdx.x][i] =
+                row & 8 ? fragment.exact(1, i) : fragment.exact(0, i);
         };
         slab % F::SLABS ? read(1) : read(0);
     }

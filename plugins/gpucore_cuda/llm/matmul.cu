@@ -1,12 +1,13 @@
-// The products of `linear` for several tokens, which `stage` in around.cu has made float16.
+// The products of `linear` for several tokens, which `stage` in linear_passes.cu has made float16.
 //
-// A block takes TOKENS tokens and some strips, over the inputs of its split: the grid is [token tiles, shares, splits].
+// A block takes TOKENS tokens and some strips, over its split of the inputs (split-K).
+// The grid is [token tiles, shares, splits].
 // Each warp streams a strip through its own ring and decodes it in registers; all share a ring of slabs of the tokens.
 // Warps never wait for each other, so some decode while the tensor cores work for the rest. A few tokens are RESIDENT
 // instead, and several warps can then divide a strip between them.
 // targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=BULK TOKENS=32 WGMMA=1
-// variants: FORMAT0=Q8_0 FORMAT1=Q8_0 FORMAT2=Q8_0 COPY=BULK TOKENS=8 WGMMA=0
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=32 WGMMA=1
+// variants: FORMAT0=Q8_0 FORMAT1=Q8_0 FORMAT2=Q8_0 COPY=TMA TOKENS=8 WGMMA=0
 #include "epilogue.cuh"
 #include "matrices.cuh"
 #include "products.cuh"
@@ -39,7 +40,7 @@ template <class F> DEVICE void multiply_resident(float (&sums)[TOKENS / 2], Ring
         const uint8_t* tile = weights.front();
         UNROLL for (int slab = 0; slab < F::SLABS; slab++, x += STAGED_BYTES) {
             uint a[32];
-            Run<F>(tile, slab, lane_index()).decode(a);
+            Fragment<F>(tile, slab, lane_index()).decode(a);
             COPY == DIRECT ? multiply_directly(sums, a, x) : multiply<TOKENS, SLAB>(slab ? more : sums, a, x, [] {});
         }
     }
@@ -55,7 +56,7 @@ DEVICE void multiply_streamed(float (&sums)[TOKENS / 2], Ring<STREAMED> weights,
         const uint8_t* tile = weights.front();
         UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
             uint a[32];
-            Run<F>(tile, slab, lane_index()).decode(a);
+            Fragment<F>(tile, slab, lane_index()).decode(a);
             multiply<TOKENS, SLAB>(sums, a, x.front(), [] {});
             __syncwarp();
             bool last = !lane_index() && atomicAdd(readers + x.slot, 1) == blockDim.x / 32 - 1;

@@ -1,15 +1,16 @@
 // `linear` for one token, in one launch with a block for each multiprocessor.
 //
 // A block's tiles are dealt to its working warps in equal stretches. Each streams its own through a ring, which fills
-// while the kernel ahead is still at work. A spare warp goes on into the L2 cache, so that memory stays busy through
+// while the kernel ahead still runs (PDL). A spare warp goes on into the L2 cache, so that memory stays busy through
 // the short kernels of a layer. Both keep to a pace, or what the kernel ahead reads would queue behind them.
 //
+// A run is the 32 neighbouring inputs of a lane's Fragment.
 // Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Two columns of
 // the product take the low and high bytes of one run alone, so that its sums land in the lane that holds its scales.
 // For float weights, one column takes the run as float16.
 //
 // targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=BULK JOINS=0,1
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA NORM_ADD=0,1
 #include "epilogue.cuh"
 #include "matrices.cuh"
 #include "ring.cuh"
@@ -24,18 +25,18 @@ DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 DEVICE int ahead_of_time(int value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
 
 DEVICE void prefetch_bulk(const void* start, int bytes) {
-#if COPY == BULK
+#if COPY == TMA
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
 }
 
-// Tells the spare warp, once, that the kernel ahead has ended. Without bulk copies it has nothing to do meanwhile.
-struct Alarm {
+// Tells the spare warp, once, that the kernel ahead has ended. Without TMA it has nothing to do meanwhile.
+struct PdlFlag {
     uint barrier;
-#if COPY == BULK
-    METHOD void set() const { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
-    METHOD void sound() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier)); }
-    METHOD bool sounded() const {
+#if COPY == TMA
+    METHOD void init() const { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
+    METHOD void signal() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier)); }
+    METHOD bool signaled() const {
         uint done;
         asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
                      : "=r"(done)
@@ -43,9 +44,9 @@ struct Alarm {
         return done;
     }
 #else
-    METHOD void set() const {}
-    METHOD void sound() const {}
-    METHOD bool sounded() const { return true; }
+    METHOD void init() const {}
+    METHOD void signal() const {}
+    METHOD bool signaled() const { return true; }
 #endif
 };
 
@@ -113,8 +114,8 @@ DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how,
     return squares;
 }
 
-// With JOINS, x is a branch that has yet to be normed and added to the residual.
-struct Join {
+// With NORM_ADD, x is a branch that has yet to be normed and added to the residual.
+struct NormAdd {
     const float4* norm;
     float epsilon;
     const float4* residual;
@@ -123,8 +124,8 @@ struct Join {
 };
 
 // As `stage`, for that sum, which the first block also stores. One round must cover the inputs. Every warp calls it.
-DEVICE float stage_joined(const float4* x, Join join, const float4* norm, int inputs, Staging how, Staged* staged,
-                          int warp, Alarm alarm) {
+DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, int inputs, Staging how, Staged* staged,
+                            int warp, PdlFlag flag) {
     int lane = lane_index(), at = 64 * warp + 2 * lane;
     bool idle = 2 * warp * SLAB >= inputs;
     float4 branch[2], gains[2], sums[2], weights[2], all = {};
@@ -132,20 +133,20 @@ DEVICE float stage_joined(const float4* x, Join join, const float4* norm, int in
     if (!idle) {
         await_previous_kernel();
         UNROLL for (int j = 0; j < 2; j++) branch[j] = read(x, j);
-        UNROLL for (int j = 0; j < 2; j++) gains[j] = read(join.norm, j), sums[j] = read(join.residual, j);
+        UNROLL for (int j = 0; j < 2; j++) gains[j] = read(fused.norm, j), sums[j] = read(fused.residual, j);
         UNROLL for (int j = 0; j < 2; j++) weights[j] = read(norm, j);
-        if (!threadIdx.x) alarm.sound(); // which calls the spare warp to the barrier
+        if (!threadIdx.x) flag.signal(); // which calls the spare warp to the barrier
         float mine = warp_sum(sum_of_squares(branch[0]) + sum_of_squares(branch[1]));
-        if (!lane) ((float*)join.squares)[warp] = mine;
+        if (!lane) ((float*)fused.squares)[warp] = mine;
         UNROLL for (int j = 0; j < 2; j++) branch[j] = branch[j] * gains[j];
     }
     __syncthreads();
     if (idle) return 0;
-    UNROLL for (int i = 0; i < MAX_WORKERS / 4; i++) all = all + join.squares[i];
-    float rms = rsqrtf(__fdividef(sum_of(all), inputs) + join.epsilon);
+    UNROLL for (int i = 0; i < MAX_WORKERS / 4; i++) all = all + fused.squares[i];
+    float rms = rsqrtf(__fdividef(sum_of(all), inputs) + fused.epsilon);
     UNROLL for (int j = 0; j < 2; j++) {
         sums[j] = branch[j] * rms + sums[j];
-        if (!blockIdx.x && 4 * (at + j) < inputs) (join.out + at)[j] = sums[j];
+        if (!blockIdx.x && 4 * (at + j) < inputs) (fused.out + at)[j] = sums[j];
     }
     int slab = min(2 * warp + lane / 16, ceil_div(inputs, SLAB));
     stage_slabs(sums[0] * weights[0], sums[1] * weights[1], how, staged[slab]);
@@ -154,7 +155,7 @@ DEVICE float stage_joined(const float4* x, Join join, const float4* norm, int in
 
 // Adds to `totals` the products of this lane's run in its two rows. `b` stays zero in lanes that feed no column.
 template <class F>
-DEVICE void multiply_slab(float (&totals)[2], const Run<F>& weights, const Staged& x, uint4 (&b)[2]) {
+DEVICE void multiply_slab(float (&totals)[2], const Fragment<F>& weights, const Staged& x, uint4 (&b)[2]) {
     int run = lane_index() % 4, column = lane_index() / 4;
     uint a[8];
     if constexpr (F::QUANTIZED) {
@@ -198,7 +199,7 @@ DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged
     while (ring.item < ring.count) {
         const uint8_t* tile = ring.front();
         UNROLL for (int slab = 0; slab < F::SLABS; slab++)
-            multiply_slab(totals, Run<F>(tile, slab, lane), staged[column * F::SLABS + slab], b);
+            multiply_slab(totals, Fragment<F>(tile, slab, lane), staged[column * F::SLABS + slab], b);
         ring.pop();
 
         if (++column == across || ring.item == ring.count) {
@@ -235,12 +236,12 @@ KERNEL void __maxnreg__(56)
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
     SHARED float rms;
-    SHARED uint64_t alarm_barrier;
-    Alarm alarm{shared_address(&alarm_barrier)};
+    SHARED uint64_t flag_barrier;
+    PdlFlag flag{shared_address(&flag_barrier)};
     uint began = clock();
     release_next_kernel();
-    if (!threadIdx.x) alarm.set(), rms = 1;
-    if (JOINS && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
+    if (!threadIdx.x) flag.init(), rms = 1;
+    if (NORM_ADD && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
@@ -271,7 +272,7 @@ KERNEL void __maxnreg__(56)
         });
     }
 
-    // A thread ends one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
+    // A thread finishes one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
     struct Row {
         bool exists;
         int column, first_partial, warps;
@@ -289,7 +290,7 @@ KERNEL void __maxnreg__(56)
     };
     Row row = row_at(threadIdx.x);
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
-    if (JOINS && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
+    if (NORM_ADD && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
     int strip = quotient(first, across), column = uniform(first - strip * across);
     int place = lane / 4 * 2 + lane % 4 / 2 * STRIP + lane % 2; // among the sums that a warp leaves for a strip
     int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place);
@@ -302,24 +303,24 @@ KERNEL void __maxnreg__(56)
     int stagers = warps - (warps > MAX_WORKERS);
     if (warp == stagers && each >= 2 * ring.depth) {
         int turns = min(each, ring.depth + AHEAD) * workers;
-        for (int turn = ring.depth * workers; turn < turns && !alarm.sounded(); turn += 4) {
+        for (int turn = ring.depth * workers; turn < turns && !flag.signaled(); turn += 4) {
             int item = quotient(turn + lane, workers), worker = turn + lane - item * workers;
-            while (early(turn, cache_pace) && !alarm.sounded()) __nanosleep(20);
+            while (early(turn, cache_pace) && !flag.signaled()) __nanosleep(20);
             if (lane < 4 && item < each && (worker - (worker >= team) * team) * each + item < strips * across)
                 prefetch_bulk(stretch_of(worker) + item * bytes, bytes);
         }
     }
     __syncwarp();
 
-    Join join{branch_norm, branch_epsilon, stream, joined, branch_squares};
-    if (JOINS)
-        squares[threadIdx.x] = stage_joined(x, join, norm, inputs, how, staged, warp, alarm);
+    NormAdd fused{branch_norm, branch_epsilon, stream, joined, branch_squares};
+    if (NORM_ADD)
+        squares[threadIdx.x] = stage_norm_add(x, fused, norm, inputs, how, staged, warp, flag);
     else if (warp < stagers && norm)
         squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
     else if (warp < stagers)
         stage<false>(x, norm, inputs, how, staged, warp, stagers);
     await_previous_kernel(); // for warps with nothing to stage
-    if (!JOINS && !threadIdx.x) alarm.sound();
+    if (!NORM_ADD && !threadIdx.x) flag.signal();
     float addend = residual && row.exists ? residual[row.column] : 0;
     Epilogue epilogue(bias, activation, gated, row.column, rows0, row.exists);
     __syncthreads();

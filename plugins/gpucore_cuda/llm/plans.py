@@ -10,13 +10,13 @@ from gpucore.ops import Weight
 from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
-AT_ONCE = 3  # weights in a launch
+AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 _WARPS = 16  # the most that multiply in a block
-MAX_JOINED = _WARPS * 2 * SLAB  # inputs that matvec.cu stages in one round
-_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+MAX_NORM_ADD = _WARPS * 2 * SLAB  # inputs that matvec.cu stages in one round
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
 _STAGED_BYTES = 320  # of a slab in matvec.cu
-# Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache. A small share has time
-# to spare, and gains more by keeping out of the way.
+# Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
+# A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
 
 
@@ -30,12 +30,12 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, weights: Sequence[Weight], gated: bool) -> "Job":
-        tilings = tuple(Tiling(weight.dtype) for weight in weights)
-        return cls(tilings, tuple(weight.shape[0] for weight in weights), weights[0].shape[1], gated)
+        tilings = tuple([Tiling(weight.dtype) for weight in weights])
+        return cls(tilings, tuple([weight.shape[0] for weight in weights]), weights[0].shape[1], gated)
 
     @property
     def fuses(self) -> bool:
-        """Whether one launch can make all the products and end them."""
+        """Whether one launch can make all the products and apply their epilogue."""
         return len(set(self.tilings)) == 1 if self.gated else len(self.rows) <= AT_ONCE
 
     @property
@@ -51,16 +51,21 @@ class Job(NamedTuple):
         return sum(ceil_div(rows, strips * STRIP) for rows in self.rows[self.gated :])
 
 
-class VectorPlan(NamedTuple):
-    """A launch of matvec.cu."""
+class VectorSchedule(NamedTuple):
+    """The last arguments of matvec.cu."""
 
-    blocks: int
-    warps: int
-    shared: int
     strips: int  # of a block
     workers: int  # the warps that multiply
     ring_bytes: int  # of each
-    paces: tuple[int, int]
+    ring_pace: int
+    cache_pace: int
+
+
+class VectorPlan(NamedTuple):
+    blocks: int
+    warps: int
+    shared: int
+    schedule: VectorSchedule
 
 
 @lru_cache(1024)
@@ -75,12 +80,15 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
         paces = 0, 0
     for warps, least, most in _footprints(device, normed):
         for workers in range(min(_WARPS, max(4, tiles + tiles % 2)), 2, -2):
-            partials, squares = ((strips << job.gated) + workers) * STRIP * 8, normed * warps * 32 * 4
-            fixed, needed = (job.slabs + 1) * _STAGED_BYTES + partials + squares, ceil_div(tiles, workers)
-            depth = copies * min(needed, (most - fixed) // (workers * job.tile_bytes))
-            if fixed <= most and depth >= copies * min(2, needed):
-                shared = max(least, fixed + workers * depth * job.tile_bytes)
-                return VectorPlan(job.shares(strips), warps, shared, strips, workers, depth * job.tile_bytes, paces)
+            partial_sums = ((strips << job.gated) + workers) * STRIP * 8
+            squares = warps * 32 * 4 if normed else 0
+            fixed = (job.slabs + 1) * _STAGED_BYTES + partial_sums + squares
+            needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
+            depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
+            if fixed <= most and depth >= min(2, needed):
+                schedule = VectorSchedule(strips, workers, depth * job.tile_bytes, *paces)
+                shared = max(least, fixed + workers * schedule.ring_bytes)
+                return VectorPlan(job.shares(strips), warps, shared, schedule)
     return None
 
 
@@ -93,36 +101,46 @@ def _footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
     In any other order a kernel starts later, which costs only time: overlap.py alone decides what is safe.
     """
     if device.supports("cuda.dependent_launch"):
+        # The margins keep two normless blocks from fitting together, and let one of each kind fit.
         half = shared_bytes(device, 2)
         yield (_WARPS + 4, 0, half - 2048) if normed else (_WARPS, half + 1280, half + 3072)
     yield _WARPS, 0, shared_bytes(device)
 
 
-class MatrixPlan(NamedTuple):
-    """A launch of matmul.cu."""
+class MatrixSchedule(NamedTuple):
+    """The last arguments of matmul.cu."""
 
-    cycles: float  # an estimate
-    tile: int  # the tokens of a block
-    wgmma: bool
-    warps: int
-    shared: int
     strips: int  # of a block
-    split_slabs: int
+    split_slabs: int  # of each split of K
     warp_slabs: int
     ring_bytes: int  # of a warp
     depth: int  # slabs of the tokens that shared memory holds
 
 
+class MatrixPlan(NamedTuple):
+    cycles: float  # an estimate
+    tile: int  # the tokens of a block
+    wgmma: bool
+    warps: int
+    shared: int
+    schedule: MatrixSchedule
+
+
 @lru_cache(1024)
 def plan_matrix(device: Device, job: Job, tokens: int) -> MatrixPlan:
     hopper, copies = device.supports("cuda.wgmma"), copy_method(device) != "DIRECT"
-    tile = min(max(8, 1 << (tokens - 1).bit_length()), 32 if not copies else 128 if hopper else 64)
+    largest = (128 if hopper else 64) if copies else 32
+    tile = min(max(8, 1 << (tokens - 1).bit_length()), largest)  # mma takes eight tokens at a time
     return min(_matrix_plans(device, job, tokens, tile, copies, wgmma=hopper and copies and tile >= 32))
 
 
 def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool, wgmma: bool) -> Iterator[MatrixPlan]:
-    """The ways that fit: by strips, by splits of the inputs between blocks, and by parts of those within a block."""
-    budget, staged, resident = shared_bytes(device), tile * SLAB * 2, tile <= 16 or not copies
+    """The ways that fit: by strips, by split-K between blocks, and by parts of a split within a block.
+
+    The counts of cycles only rank these ways, and predict no time.
+    """
+    budget, staged = shared_bytes(device), tile * SLAB * 2
+    resident = tile <= 16 or not copies  # as RESIDENT in matmul.cu
     # A multiprocessor's cycles for a warp's slab, whether tensor cores, decoding or memory bound it; and its latency.
     product = tile if wgmma else 2 * tile
     busy = max(product, 50, *(tiling.nbytes / tiling.slabs / 25 for tiling in job.tilings))
@@ -139,7 +157,10 @@ def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool
             shared = max(depth * staged + warps * ring_bytes, tile * (warps * STRIP + 5) * 4)
             if shared > budget or (copies and not 2 <= depth <= fitting):
                 continue
-            block = warp_slabs * max(warps * busy, latency) + 2500 + 2 * warps * tile + resident * depth * staged / 50
-            adding = 3500 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
-            cycles = ceil_div(blocks * splits, device.info.units) * block + adding
-            yield MatrixPlan(cycles, tile, wgmma, warps, shared, strips, split_slabs, warp_slabs, ring_bytes, depth)
+            main_loop = warp_slabs * max(warps * busy, latency)
+            loading = depth * staged / 50 if resident else 0
+            block = main_loop + 2500 + 2 * warps * tile + loading  # with its start and its epilogue
+            reduction = 3500 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
+            waves = ceil_div(blocks * splits, device.info.units)
+            schedule = MatrixSchedule(strips, split_slabs, warp_slabs, ring_bytes, depth)
+            yield MatrixPlan(waves * block + reduction, tile, wgmma, warps, shared, schedule)

@@ -1,26 +1,26 @@
 // A queue of equal items that lie one after another in global memory, copied ahead into shared memory.
-// COPY says how: by the bulk copy engine, by each lane's asynchronous copies, or not at all.
+// COPY says how: by TMA, by each lane's asynchronous copies, or not at all.
 #pragma once
 #include "warp.cuh"
 
 #define DIRECT 0
-#define BY_LANES 1
-#define BULK 2
+#define CP_ASYNC 1
+#define TMA 2
 
 // RTX 50 cards turn a bulk copy to a cluster's memory into a call to the driver, which is slow and takes gigabytes.
 // So only Hopper's own machine code has that form. PTX may end up on any card. The block's form came with CUDA 12.8.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define BULK_TARGET "shared::cluster"
+#define TMA_TARGET "shared::cluster"
 #elif __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-#define BULK_TARGET "shared::cta"
+#define TMA_TARGET "shared::cta"
 #endif
 
 #if __CUDA_ARCH__ < 800 // A build for an older card gets the best that it has.
 #undef COPY
 #define COPY DIRECT
-#elif COPY == BULK && !defined(BULK_TARGET)
+#elif COPY == TMA && !defined(TMA_TARGET)
 #undef COPY
-#define COPY BY_LANES
+#define COPY CP_ASYNC
 #endif
 
 constexpr int MAX_DEPTH = 8;
@@ -39,10 +39,10 @@ template <bool STREAMED> struct Ring {
 #if COPY != DIRECT
         if (lane_index() < depth)
             asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers + 8 * lane_index()),
-                         "n"(COPY == BULK ? 1 : 32)
+                         "n"(COPY == TMA ? 1 : 32)
                          : "memory");
 #endif
-#if COPY == BULK
+#if COPY == TMA
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
         __syncwarp();
@@ -60,7 +60,7 @@ template <bool STREAMED> struct Ring {
         return source + (int64_t)item * bytes;
 #else
         asm volatile("{.reg .pred done; again:"
-#if COPY == BULK
+#if COPY == TMA
                      "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
 #else
                      "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
@@ -85,15 +85,15 @@ template <bool STREAMED> struct Ring {
         const uint8_t* from = source + (int64_t)which * bytes;
         uint to = shared_address(slots + into * bytes), barrier = barriers + 8 * into;
 #endif
-#if COPY == BULK
+#if COPY == TMA
         constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
         asm volatile("{.reg .pred one; elect.sync _|one, -1;"
                      "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-                     "@one cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     "@one cp.async.bulk." TMA_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;}" ::"r"(to),
                      "l"(from), "r"(bytes), "r"(barrier), "l"(STREAMED ? EVICT_FIRST : EVICT_NORMAL)
                      : "memory");
-#elif COPY == BY_LANES
+#elif COPY == CP_ASYNC
         for (int at = lane_index() * 16; at < bytes; at += 512)
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at) : "memory");
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");

@@ -35,12 +35,14 @@ def ceil_div(a: int, b: int) -> int:
 
 def copy_method(device: Device) -> str:
     """The best way to fill shared memory, as ring.cuh names it."""
-    return "BULK" if device.supports("cuda.bulk_copy") else "BY_LANES" if device.supports("async_copy") else "DIRECT"
+    if device.supports("cuda.bulk_copy"):
+        return "TMA"
+    return "CP_ASYNC" if device.supports("async_copy") else "DIRECT"
 
 
 def shared_bytes(device: Any, blocks: int = 1) -> int:
     """The dynamic shared memory that each of `blocks` on one multiprocessor can have."""
-    reserved, static = 1024, 2048
+    reserved, static = 1024, 2048  # the driver's for each block, and room for the kernels' own SHARED arrays
     return int((device.max_shared + reserved) // blocks - reserved - static)
 
 

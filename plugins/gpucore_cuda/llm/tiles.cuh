@@ -80,11 +80,11 @@ DEVICE uint levels(uint word, int which) {
 DEVICE int byte_of(int input) { return input % 2 * 2 + input / 2 % 2; }
 
 // One lane's part of a slab.
-template <class F> struct Run {
+template <class F> struct Fragment {
     uint words[2][F::BITS], factors[2], terms[2];
     int slab;
 
-    METHOD Run(const uint8_t* tile, int slab, int lane) : slab(slab) {
+    METHOD Fragment(const uint8_t* tile, int slab, int lane) : slab(slab) {
         UNROLL for (int j = 0; j < F::BITS; j += 2) {
             const uint8_t* at = tile + F::word_at(slab, lane, 2 * j);
             if (j + 1 < F::BITS) {

@@ -55,7 +55,7 @@ class Card(SimulatedDevice):
         del self.launches[start:]
         return lambda: None
 
-    def overlaps(self, kernel="attend_token", launches=None):
+    def overlaps(self, kernel="attend_decode", launches=None):
         return [overlaps for name, overlaps in launches or self.launches if name == kernel]
 
 

@@ -24,7 +24,7 @@ KERNEL void stream(const uint8_t* from, uint8_t* to, int count) {
 
 
 def build(target, streamed):
-    kernel = gpucore.Kernel(RING, include_dirs=[FOLDER / "llm"], constants={"COPY": "BULK", "ONCE": streamed})
+    kernel = gpucore.Kernel(RING, include_dirs=[FOLDER / "llm"], constants={"COPY": "TMA", "ONCE": streamed})
     return kernel.program.build(Nvrtc(target))
 
 

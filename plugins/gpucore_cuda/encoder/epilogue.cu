@@ -1,5 +1,5 @@
 // What follows a matrix product, on float16 rows COLUMNS wide: activation(sums + bias) + residual, then for
-// finish_normed a layer or RMS norm. out may be sums or residual.
+// epilogue_normed a layer or RMS norm. out may be sums or residual.
 // variants: COLUMNS=384,768 ACTIVATION=IDENTITY
 // targets: sm_70+
 #include "eights.cuh"
@@ -10,7 +10,7 @@ DEVICE Eight finished(const half* sums, const float* bias, const half* residual,
 }
 
 // A thread takes eight elements.
-KERNEL void finish(const half* sums, OPTIONAL const float* bias, OPTIONAL const half* residual, half* out, int rows) {
+KERNEL void epilogue(const half* sums, OPTIONAL const float* bias, OPTIONAL const half* residual, half* out, int rows) {
     release_next_kernel();
     await_previous_kernel();
     int64_t at = thread_index() * 8, row = at / COLUMNS;
@@ -18,8 +18,8 @@ KERNEL void finish(const half* sums, OPTIONAL const float* bias, OPTIONAL const 
 }
 
 // A warp takes a row, and keeps it in registers.
-KERNEL void finish_normed(const half* sums, OPTIONAL const float* bias, OPTIONAL const half* residual, half* out,
-                          int rows, const float* gain, OPTIONAL const float* shift, float epsilon, int centered) {
+KERNEL void epilogue_normed(const half* sums, OPTIONAL const float* bias, OPTIONAL const half* residual, half* out,
+                            int rows, const float* gain, OPTIONAL const float* shift, float epsilon, int centered) {
 #define EACH_EIGHT                                                                                                     \
     UNROLL for (int j = 0, column = lane_index() * 8; j < (COLUMNS + 255) / 256;                                       \
                 j++, column += 256) if (column < COLUMNS)

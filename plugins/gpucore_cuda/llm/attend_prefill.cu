@@ -1,4 +1,4 @@
-// Attention for prompts: `place` fills the cache and rounds the queries, then `attend_prompt` is flash attention.
+// Attention for prefill: `place` fills the cache and rounds the queries, then `attend_prefill` is flash attention.
 // targets: sm_75+
 // variants: SIZE=128 GROUP=4 INTERLEAVED=0 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
 #include "heads.cuh"
@@ -56,9 +56,9 @@ DEVICE void await_pages() {
 // The grid is [KV heads, tiles]. A tile is ROWS queries of one sequence: each token's GROUP heads, which read the same
 // keys, and then the next token's. The latest tiles have the most to do, so they go first.
 KERNEL void __launch_bounds__(WARPS * 32, 1)
-    attend_prompt(const half* queries, const half* keys, const half* values, int cache_pages, const int* positions,
-                  int tokens, const int* tables, int table_width, const int* starts, int sequences, int window,
-                  float* out) {
+    attend_prefill(const half* queries, const half* keys, const half* values, int cache_pages, const int* positions,
+                   int tokens, const int* tables, int table_width, const int* starts, int sequences, int window,
+                   float* out) {
     extern __shared__ __align__(1024) uint8_t pages[]; // [STAGES][keys, values]
     await_previous_kernel();
     release_next_kernel();

@@ -1,17 +1,18 @@
-// Rows of any float or quantised type, as a file stores them, read in runs of 16 elements.
+// Rows of any float or quantised type, as a file stores them, read in vectors of 16 elements.
 // A format may be a constant or a variable. gpucore/core/quants.py says what each one's bytes mean.
 #pragma once
 
-#define RUN 16
+#define VEC 16
 
-enum { F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+// Python reads these numbers too, by the names of its element types.
+enum { FLOAT32, FLOAT16, BFLOAT16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
 
 typedef GLOBAL const uint8_t* Bytes;
 
-// A Run is 16 floats, and a Sum gathers products of them. Where threads are scalar, these are loops.
+// A Vec16 is 16 floats, and a Sum gathers products of them. Where threads are scalar, these are loops.
 #ifdef HAS_OPENCL_C
 
-typedef opencl_float16 Run;
+typedef opencl_float16 Vec16;
 typedef opencl_float8 Sum;
 
 #define GIVE(Type, text, ...)                                                                                          \
@@ -20,23 +21,23 @@ typedef opencl_float8 Sum;
     return made
 
 DEVICE uint4 sixteen_bytes(Bytes p) { GIVE(uint4, "as_uint4(vload16(0, %1))", "C"(p)); }
-DEVICE Run run_from(const float* values) { GIVE(Run, "vload16(0, %1)", "C"(values)); }
-DEVICE void spill(Run run, float* values) { asm("vstore16(%0, 0, %1)" ::"C"(run), "C"(values)); }
-DEVICE Run run_of_floats(Bytes p) { return run_from((const float*)p); }
-DEVICE Run run_of_halves(Bytes p) { GIVE(Run, "vload_half16(0, (__global const half*)%1)", "C"(p)); }
-DEVICE Run run_of_bfloats(Bytes p) {
-    GIVE(Run, "as_float16(convert_uint16(vload16(0, %1)) << 16)", "C"((const ushort*)p));
+DEVICE Vec16 vec_from(const float* values) { GIVE(Vec16, "vload16(0, %1)", "C"(values)); }
+DEVICE void spill(Vec16 vec, float* values) { asm("vstore16(%0, 0, %1)" ::"C"(vec), "C"(values)); }
+DEVICE Vec16 vec_of_floats(Bytes p) { return vec_from((const float*)p); }
+DEVICE Vec16 vec_of_halves(Bytes p) { GIVE(Vec16, "vload_half16(0, (__global const half*)%1)", "C"(p)); }
+DEVICE Vec16 vec_of_bfloats(Bytes p) {
+    GIVE(Vec16, "as_float16(convert_uint16(vload16(0, %1)) << 16)", "C"((const ushort*)p));
 }
-DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
-    GIVE(Run, "convert_float16(as_uchar16(%1)) * %2 - %3", "C"(codes), "C"(scale), "C"(offset));
+DEVICE Vec16 vec_of_codes(uint4 codes, int bits, float scale, float offset) {
+    GIVE(Vec16, "convert_float16(as_uchar16(%1)) * %2 - %3", "C"(codes), "C"(scale), "C"(offset));
 }
-DEVICE Run no_run() { return {}; }
-DEVICE Run times(Run a, Run b) { GIVE(Run, "%1 * %2", "C"(a), "C"(b)); }
-DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) {
-    GIVE(Run, "%1 * %2 + %3 * %4", "C"(a), "C"(a_weight), "C"(b), "C"(b_weight));
+DEVICE Vec16 zero_vec() { return {}; }
+DEVICE Vec16 times(Vec16 a, Vec16 b) { GIVE(Vec16, "%1 * %2", "C"(a), "C"(b)); }
+DEVICE Vec16 blend(Vec16 a, float a_weight, Vec16 b, float b_weight) {
+    GIVE(Vec16, "%1 * %2 + %3 * %4", "C"(a), "C"(a_weight), "C"(b), "C"(b_weight));
 }
-DEVICE Sum no_sum() { return {}; }
-DEVICE Sum add_products(Sum sum, Run a, Run b) {
+DEVICE Sum zero_sum() { return {}; }
+DEVICE Sum add_products(Sum sum, Vec16 a, Vec16 b) {
     GIVE(Sum, "%2.hi * %3.hi + (%2.lo * %3.lo + %1)", "C"(sum), "C"(a), "C"(b));
 }
 DEVICE float total_of(Sum s) { return ((s.s0 + s.s4) + (s.s1 + s.s5)) + ((s.s2 + s.s6) + (s.s3 + s.s7)); }
@@ -44,14 +45,14 @@ DEVICE float total_of(Sum s) { return ((s.s0 + s.s4) + (s.s1 + s.s5)) + ((s.s2 +
 #else
 
 typedef struct {
-    float at[RUN];
-} Run;
+    float at[VEC];
+} Vec16;
 typedef float Sum;
 
-#define RUN_WHERE_EACH_IS(value)                                                                                       \
-    Run run;                                                                                                           \
-    _Pragma("unroll") for (int i = 0; i < RUN; i++) run.at[i] = value;                                                 \
-    return run
+#define VEC_WHERE_EACH_IS(value)                                                                                       \
+    Vec16 vec;                                                                                                         \
+    _Pragma("unroll") for (int i = 0; i < VEC; i++) vec.at[i] = value;                                                 \
+    return vec
 
 DEVICE uint word_of(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
@@ -80,10 +81,10 @@ DEVICE void load_words(Bytes p, uint* words, int count) {
                      : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
                      : "l"(p + 4 * i));
 }
-DEVICE Run run_of_floats(Bytes p) {
-    uint words[RUN];
-    load_words(p, words, RUN);
-    RUN_WHERE_EACH_IS(__uint_as_float(words[i]));
+DEVICE Vec16 vec_of_floats(Bytes p) {
+    uint words[VEC];
+    load_words(p, words, VEC);
+    VEC_WHERE_EACH_IS(__uint_as_float(words[i]));
 }
 DEVICE float half_in(uint word, int which) {
     float low, high;
@@ -92,15 +93,15 @@ DEVICE float half_in(uint word, int which) {
         : "r"(word));
     return which ? high : low;
 }
-DEVICE Run run_of_halves(Bytes p) {
-    uint words[RUN / 2];
-    load_words(p, words, RUN / 2);
-    RUN_WHERE_EACH_IS(half_in(words[i / 2], i % 2));
+DEVICE Vec16 vec_of_halves(Bytes p) {
+    uint words[VEC / 2];
+    load_words(p, words, VEC / 2);
+    VEC_WHERE_EACH_IS(half_in(words[i / 2], i % 2));
 }
-DEVICE Run run_of_bfloats(Bytes p) {
-    uint words[RUN / 2];
-    load_words(p, words, RUN / 2);
-    RUN_WHERE_EACH_IS(bf16_to_float(words[i / 2] >> i % 2 * 16));
+DEVICE Vec16 vec_of_bfloats(Bytes p) {
+    uint words[VEC / 2];
+    load_words(p, words, VEC / 2);
+    VEC_WHERE_EACH_IS(bf16_to_float(words[i / 2] >> i % 2 * 16));
 }
 
 // Converting is slow, so a code goes into the mantissa of 128, or of 32768 if it needs all eight bits.
@@ -114,32 +115,32 @@ DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
 
 DEVICE uint word_at(Bytes p) { return ((GLOBAL const ushort*)p)[0] | (uint)((GLOBAL const ushort*)p)[1] << 16; }
 DEVICE uint4 sixteen_bytes(Bytes p) { return make_uint4(word_at(p), word_at(p + 4), word_at(p + 8), word_at(p + 12)); }
-DEVICE Run run_of_floats(Bytes p) { RUN_WHERE_EACH_IS(((GLOBAL const float*)p)[i]); }
-DEVICE Run run_of_halves(Bytes p) { RUN_WHERE_EACH_IS(load((GLOBAL const half*)p, i)); }
-DEVICE Run run_of_bfloats(Bytes p) { RUN_WHERE_EACH_IS(load((GLOBAL const bf16*)p, i)); }
+DEVICE Vec16 vec_of_floats(Bytes p) { VEC_WHERE_EACH_IS(((GLOBAL const float*)p)[i]); }
+DEVICE Vec16 vec_of_halves(Bytes p) { VEC_WHERE_EACH_IS(load((GLOBAL const half*)p, i)); }
+DEVICE Vec16 vec_of_bfloats(Bytes p) { VEC_WHERE_EACH_IS(load((GLOBAL const bf16*)p, i)); }
 DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
     return (codes >> 8 * i & 255) * scale - offset;
 }
 
 #endif
 
-DEVICE Run run_from(const float* values) { RUN_WHERE_EACH_IS(values[i]); }
-DEVICE void spill(Run run, float* values) {
+DEVICE Vec16 vec_from(const float* values) { VEC_WHERE_EACH_IS(values[i]); }
+DEVICE void spill(Vec16 vec, float* values) {
 #pragma unroll
-    for (int i = 0; i < RUN; i++) values[i] = run.at[i];
+    for (int i = 0; i < VEC; i++) values[i] = vec.at[i];
 }
-DEVICE Run run_of_codes(uint4 codes, int bits, float scale, float offset) {
-    RUN_WHERE_EACH_IS(level(word_of(codes, i / 4), i % 4, bits, scale, offset));
+DEVICE Vec16 vec_of_codes(uint4 codes, int bits, float scale, float offset) {
+    VEC_WHERE_EACH_IS(level(word_of(codes, i / 4), i % 4, bits, scale, offset));
 }
-DEVICE Run no_run() { RUN_WHERE_EACH_IS(0); }
-DEVICE Run times(Run a, Run b) { RUN_WHERE_EACH_IS(a.at[i] * b.at[i]); }
-DEVICE Run blend(Run a, float a_weight, Run b, float b_weight) {
-    RUN_WHERE_EACH_IS(a.at[i] * a_weight + b.at[i] * b_weight);
+DEVICE Vec16 zero_vec() { VEC_WHERE_EACH_IS(0); }
+DEVICE Vec16 times(Vec16 a, Vec16 b) { VEC_WHERE_EACH_IS(a.at[i] * b.at[i]); }
+DEVICE Vec16 blend(Vec16 a, float a_weight, Vec16 b, float b_weight) {
+    VEC_WHERE_EACH_IS(a.at[i] * a_weight + b.at[i] * b_weight);
 }
-DEVICE Sum no_sum() { return 0; }
-DEVICE Sum add_products(Sum sum, Run a, Run b) {
+DEVICE Sum zero_sum() { return 0; }
+DEVICE Sum add_products(Sum sum, Vec16 a, Vec16 b) {
 #pragma unroll
-    for (int i = 0; i < RUN; i++) sum += a.at[i] * b.at[i];
+    for (int i = 0; i < VEC; i++) sum += a.at[i] * b.at[i];
     return sum;
 }
 DEVICE float total_of(Sum sum) { return sum; }
@@ -148,7 +149,7 @@ DEVICE float total_of(Sum sum) { return sum; }
 
 DEVICE int block_bytes(int format) {
     switch (format) {
-    case F32:
+    case FLOAT32:
         return 4;
     case Q4_0:
     case IQ4_NL:
@@ -183,7 +184,7 @@ DEVICE uint bytes_of(int format, uint elements) {
     return (elements >> (format >= Q2_K ? 8 : format >= Q4_0 ? 5 : 0)) * block_bytes(format);
 }
 
-// How far apart two runs are that share their bytes.
+// How far apart two vectors are that share their bytes.
 DEVICE uint twin_distance(int format) { return format == Q6_K ? 64 : format >= Q2_K && format <= Q5_K ? 32 : 16; }
 
 // From each byte, `bits` bits that start at `shift`.
@@ -211,16 +212,16 @@ DEVICE uint uneven_word(uint codes) {
     }
     return levels;
 }
-DEVICE Run uneven_run(uint4 c, float scale) {
+DEVICE Vec16 uneven_vec(uint4 c, float scale) {
     uint4 levels = make_uint4(uneven_word(c.x), uneven_word(c.y), uneven_word(c.z), uneven_word(c.w));
-    return run_of_codes(levels, 8, scale, 128 * scale);
+    return vec_of_codes(levels, 8, scale, 128 * scale);
 }
 
 DEVICE uint short_at(Bytes p) { return *(GLOBAL const ushort*)p; }
 DEVICE float half_at(Bytes p) { return half_to_float(short_at(p)); }
 
 // Q4_K and Q5_K, whose blocks are aligned to 16 bytes.
-DEVICE Run run_of_q4_k(Bytes block, uint at, int bits) {
+DEVICE Vec16 vec_of_q4_k(Bytes block, uint at, int bits) {
     GLOBAL const uint4* parts = (GLOBAL const uint4*)block;
     uint4 head = parts[0], codes = fields(parts[(bits == 5 ? 3 : 1) + (at >> 6) * 2 + (at >> 4 & 1)], at >> 3 & 4, 4);
     if (bits == 5) codes = joined(codes, fields(parts[1 + (at >> 4 & 1)], at >> 5, 1), 4);
@@ -228,38 +229,38 @@ DEVICE Run run_of_q4_k(Bytes block, uint at, int bits) {
     uint offsets = at & 128 ? (head.w >> 4 & 0x0f0f0f0f) | (head.z >> 2 & 0x30303030) : head.z;
     uint shift = at >> 2 & 24;
     float scale = half_to_float(head.x) * (scales >> shift & 63);
-    return run_of_codes(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
+    return vec_of_codes(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
 }
 
 // The end of a float row, or any of one that is not aligned.
-DEVICE Run ragged_run(int format, Bytes p, int count) {
-    float values[RUN];
+DEVICE Vec16 ragged_vec(int format, Bytes p, int count) {
+    float values[VEC];
 #pragma unroll
-    for (int i = 0; i < RUN; i++)
-        values[i] = i >= count      ? 0
-                    : format == F32 ? ((GLOBAL const float*)p)[i]
-                    : format == F16 ? half_at(p + 2 * i)
-                                    : bf16_to_float(short_at(p + 2 * i));
-    return run_from(values);
+    for (int i = 0; i < VEC; i++)
+        values[i] = i >= count          ? 0
+                    : format == FLOAT32 ? ((GLOBAL const float*)p)[i]
+                    : format == FLOAT16 ? half_at(p + 2 * i)
+                                        : bf16_to_float(short_at(p + 2 * i));
+    return vec_from(values);
 }
 
 // Elements `column` to `column + 15` of a row, where `column` is a multiple of 16. With `ragged`, a float row may
 // have any alignment and width, and is followed by zeros.
-DEVICE Run run_at(int format, Bytes row, uint column, int width, int ragged) {
+DEVICE Vec16 vec_at(int format, Bytes row, uint column, int width, int ragged) {
     Bytes block = row + bytes_of(format, column);
-    if (ragged && format <= BF16) return ragged_run(format, block, width - (int)column);
+    if (ragged && format <= BFLOAT16) return ragged_vec(format, block, width - (int)column);
     uint at = column & 255, second = column >> 4 & 1, group = at >> 4;
     switch (format) {
-    case F32:
-        return run_of_floats(block);
-    case F16:
-        return run_of_halves(block);
-    case BF16:
-        return run_of_bfloats(block);
+    case FLOAT32:
+        return vec_of_floats(block);
+    case FLOAT16:
+        return vec_of_halves(block);
+    case BFLOAT16:
+        return vec_of_bfloats(block);
     case Q4_K:
-        return run_of_q4_k(block, at, 4);
+        return vec_of_q4_k(block, at, 4);
     case Q5_K:
-        return run_of_q4_k(block, at, 5);
+        return vec_of_q4_k(block, at, 5);
     case Q4_0:
     case Q4_1:
     case Q5_0:
@@ -269,38 +270,38 @@ DEVICE Run run_at(int format, Bytes row, uint column, int width, int ragged) {
         uint4 codes = fields(sixteen_bytes(high + 4 * five), 4 * second, 4);
         if (five) codes = joined(codes, bits_to_bytes(short_at(high + 2 * second)), 4);
         float scale = half_at(block);
-        return run_of_codes(codes, 5, scale, minimum ? -half_at(block + 2) : (8 << five) * scale);
+        return vec_of_codes(codes, 5, scale, minimum ? -half_at(block + 2) : (8 << five) * scale);
     }
     case Q8_0: {
         uint4 c = sixteen_bytes(block + 2 + 16 * second);
         uint signs = 0x80808080u;
         float scale = half_at(block);
-        return run_of_codes(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, scale, 128 * scale);
+        return vec_of_codes(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, scale, 128 * scale);
     }
     case Q2_K: {
         uint4 codes = fields(sixteen_bytes(block + 16 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
         uint factors = block[group];
-        return run_of_codes(codes, 2, half_at(block + 80) * (factors & 15), half_at(block + 82) * (factors >> 4));
+        return vec_of_codes(codes, 2, half_at(block + 80) * (factors & 15), half_at(block + 82) * (factors >> 4));
     }
     case Q3_K: {
         uint4 low = fields(sixteen_bytes(block + 32 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
         uint4 high = fields(sixteen_bytes(block + 16 * second), at >> 5, 1);
         int factor = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3) << 4;
         float scale = half_at(block + 108) * (factor - 32);
-        return run_of_codes(joined(low, high, 2), 3, scale, 4 * scale);
+        return vec_of_codes(joined(low, high, 2), 3, scale, 4 * scale);
     }
     case Q6_K: {
         uint4 low = fields(sixteen_bytes(block + (at >> 7) * 64 + (at & 48)), at >> 4 & 4, 4);
         uint4 high = fields(sixteen_bytes(block + 128 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
         float scale = half_at(block + 208) * (int8_t)block[192 + group];
-        return run_of_codes(joined(low, high, 4), 6, scale, 32 * scale);
+        return vec_of_codes(joined(low, high, 4), 6, scale, 32 * scale);
     }
     case IQ4_NL:
-        return uneven_run(fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
+        return uneven_vec(fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
     default: { // IQ4_XS
         uint pair = at >> 5;
         int factor = (block[4 + pair / 2] >> pair % 2 * 4 & 15) | (short_at(block + 2) >> 2 * pair & 3) << 4;
-        return uneven_run(fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4), half_at(block) * (factor - 32));
+        return uneven_vec(fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4), half_at(block) * (factor - 32));
     }
     }
 }

@@ -69,9 +69,10 @@ KERNEL void MAX_THREADS(1024) stage(const float* x, int inputs, OPTIONAL const f
     }
 }
 
-// Adds up products [splits, tokens, width or twice that] and ends them. The grid is [tokens, columns].
-KERNEL void finish(const float* products, int splits, OPTIONAL const float* bias, int activation, int gated,
-                   OPTIONAL const float* residual, float* out, int width) {
+// Adds up split-K products [splits, tokens, width or twice that], and applies the epilogue.
+// The grid is [tokens, columns].
+KERNEL void reduce_splits(const float* products, int splits, OPTIONAL const float* bias, int activation, int gated,
+                          OPTIONAL const float* residual, float* out, int width) {
     int column = blockIdx.y * blockDim.x + threadIdx.x;
     release_next_kernel();
     await_previous_kernel();
@@ -88,8 +89,8 @@ KERNEL void finish(const float* products, int splits, OPTIONAL const float* bias
 }
 
 // A block a token: out = residual + the RMS norm of x.
-KERNEL void MAX_THREADS(1024) join_branch(const float* x, const float* norm, float epsilon,
-                                          OPTIONAL const float* residual, float* out, int width) {
+KERNEL void MAX_THREADS(1024)
+    norm_add(const float* x, const float* norm, float epsilon, OPTIONAL const float* residual, float* out, int width) {
     SHARED float scratch[32];
     int64_t row = (int64_t)blockIdx.x * width;
     int first = 4 * threadIdx.x, stride = 4 * blockDim.x;

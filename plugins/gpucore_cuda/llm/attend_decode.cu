@@ -1,10 +1,11 @@
 // Attention for the next token of each sequence. The grid is [KV heads * teams * slices, splits, sequences], where a
-// team is up to eight of the GROUP query heads that share a KV head. A block mixes one SLICE of the values' elements.
+// team is up to eight of the GROUP query heads that share a KV head (GQA).
+// A block mixes one SLICE of the values' elements.
 //
 // Each warp takes 16 cached tokens at a time through its own shared memory, as the rows of mma, with the queries as its
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
 // targets: sm_75+
-// variants: SIZE=128 SLICE=64 GROUP=4 INTERLEAVED=0 WARPS=8 ASYNC=1 REHEARSE=1
+// variants: SIZE=128 SLICE=64 GROUP=4 INTERLEAVED=0 WARPS=8 ASYNC=1 DRY_RUN=1
 #include "heads.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
@@ -86,12 +87,12 @@ DEVICE void mix(float (&sums)[SLICE / 16][4], const uint8_t* values, const float
     }
 }
 
-// A short sequence takes about as long as fetching the instructions, so with REHEARSE a dry run does that beforehand.
+// A short sequence takes about as long as fetching the instructions, so with DRY_RUN a dry run does that beforehand.
 KERNEL void __maxnreg__(112)
-    attend_token(const float* qkv, EARLY half* keys, EARLY half* values, int cache_pages, int kv_heads,
-                 EARLY const int* positions, EARLY const int* tables, int table_width, EARLY const float* frequencies,
-                 float magnitude, float scale, OPTIONAL const float* q_norm, float q_epsilon,
-                 OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch) {
+    attend_decode(const float* qkv, EARLY half* keys, EARLY half* values, int cache_pages, int kv_heads,
+                  EARLY const int* positions, EARLY const int* tables, int table_width, EARLY const float* frequencies,
+                  float magnitude, float scale, OPTIONAL const float* q_norm, float q_epsilon,
+                  OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
 
@@ -152,7 +153,7 @@ KERNEL void __maxnreg__(112)
     };
 
 #pragma unroll 1
-    for (bool real = !(REHEARSE && splits == 1);; real = true) {
+    for (bool real = !(DRY_RUN && splits == 1);; real = true) {
         chunk = first_chunk, page = first_page, next_page = second_page;
         fetch_keys(page, chunk), fetch_values(page, chunk);
         if (chunk + stride < end) {
