@@ -10,7 +10,6 @@ from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
 from gpucore.embedding import jobs
 from gpucore.embedding.description import Description
-from gpucore.models.blocks.block import Scratch
 from gpucore.models.checkpoint import FileTensor, Tensors
 from gpucore.models.loading import Loader
 from gpucore.models.model import Model
@@ -19,11 +18,11 @@ from gpucore.ops import Norm, Projection
 
 
 class Inputs(NamedTuple):
-    """Texts packed end to end, as int32 tensors."""
+    """Texts packed end to end. The tensors are int32."""
 
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    spans: Tensor  # [tokens, 2]: where each token's text starts and ends
+    context: Packed
     pooled: Tensor  # [texts, 2]: the tokens that make each vector
 
 
@@ -36,12 +35,12 @@ class Pipeline:
     head: tuple[Projection | Norm, ...]  # what follows pooling
     stored: list[dict[str, FileTensor]]  # the tensors that it was made of, for each module that has any
 
-    def forward(self, inputs: Inputs, x: Tensor, scratch: Scratch, out: Tensor, blocks: range) -> None:
+    def forward(self, inputs: Inputs, x: Tensor, out: Tensor, blocks: range) -> None:
         """Queue some of the model's blocks, which work in `x`. The last puts each text's vector in `out`."""
         model = self.model
         if model.blocks[0] in blocks:
             model.embedding(inputs.ids, inputs.positions, out=x)
-        model.forward(x, [Packed(inputs.spans)] * len(model.layers), blocks, scratch)
+        model.forward(x, [inputs.context] * len(model.layers), blocks)
         if model.blocks[-1] in blocks:
             vectors = ops.pool(x, inputs.pooled, self.description.pooling, out=None if self.head else out)
             for step in self.head:

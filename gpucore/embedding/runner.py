@@ -20,7 +20,7 @@ from gpucore.embedding.pace import Pace
 from gpucore.embedding.pipeline import Inputs, Pipeline
 from gpucore.embedding.tokens import Tokens
 from gpucore.embedding.turns import Turns
-from gpucore.models.blocks.block import Scratch
+from gpucore.models.state import Packed
 from gpucore.ops.transformer.encoder_attention import spans_of
 
 _CPU_BATCH = 512  # tokens: few enough to stay in a processor's cache
@@ -223,10 +223,10 @@ class Runner:
             positions[:count] = padding + (before - before[firsts] + 1) * counted
 
     def _forward(self, size: int, texts: int, blocks: range) -> None:
-        inputs = Inputs(*_split(self._inputs[: 4 * size + 2 * texts], size))
+        ids, positions, spans, pooled = _split(self._inputs[: 4 * size + 2 * texts], size)
         inner = {width: self._inner[: size * width].reshape(size, width) for width in self._inner_widths}
-        scratch = Scratch(inner, self._attended[:size])
-        self.pipeline.forward(inputs, self._x[:size], scratch, self._vectors[:texts], blocks)
+        inputs = Inputs(ids, positions, Packed(spans, inner, self._attended[:size]), pooled)
+        self.pipeline.forward(inputs, self._x[:size], self._vectors[:texts], blocks)
 
     def _record(self, size: int) -> Graph:
         with self.device.record() as graph:

@@ -1,16 +1,30 @@
 """A model, and its forward pass."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import attrs
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
-from gpucore.models.blocks.block import NO_SCRATCH, Block, Scratch
 from gpucore.models.state import Context, KVPages
 from gpucore.ops.transformer.linear_pair import ResidualStream
+
+
+class Block(Protocol):
+    """One branch off the residual stream."""
+
+    @property
+    def state(self) -> KVPages | None:
+        """What it keeps of each sequence."""
+
+    @property
+    def inner_width(self) -> int:
+        """How many values a token has within it, which is the scratch that it needs."""
+
+    def __call__(self, x: ResidualStream, context: Context) -> None:
+        """Queue its work, which adds to `x`."""
 
 
 class Layer(NamedTuple):
@@ -48,12 +62,12 @@ class Model:
         """Two to a layer. A pass can pause between any, where the residual stream is all that it holds."""
         return range(2 * len(self.layers))
 
-    def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range, scratch: Scratch = NO_SCRATCH) -> Tensor:
+    def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range) -> Tensor:
         """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context."""
         stream = ResidualStream(x)
         for block in blocks:
             layer, half = divmod(block, 2)
-            self.layers[layer][half](stream, contexts[layer], scratch)
+            self.layers[layer][half](stream, contexts[layer])
         return stream.tensor()
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:

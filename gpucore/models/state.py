@@ -1,5 +1,7 @@
 """What a layer keeps of a sequence between passes, and the context in which its tokens find each other."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import attrs
@@ -33,12 +35,15 @@ class Paged(NamedTuple):
 
     cache: KVCache
     batch: Batch
+    inner: Mapping[int, Tensor] = MappingProxyType({})  # as in `Packed`, but here the ops allocate their own
 
 
 class Packed(NamedTuple):
     """A pass holds whole texts, end to end, and nothing is kept."""
 
     spans: Tensor  # [tokens, 2]: where each token's text starts and ends
+    inner: Mapping[int, Tensor]  # scratch [tokens, width] by a block's `inner_width`; they may all share memory
+    attended: Tensor  # scratch for attention's output
 
 
 Context: TypeAlias = Paged | Packed

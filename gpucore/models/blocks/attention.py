@@ -6,7 +6,6 @@ import attrs
 
 from gpucore import ops
 from gpucore.core.errors import UnsupportedModel
-from gpucore.models.blocks.block import Scratch
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Ropes
 from gpucore.models.state import Context, KVPages, Packed
@@ -69,10 +68,10 @@ class Attention:
             relative_bias=relative_bias,
         )
 
-    def __call__(self, x: ResidualStream, context: Context, scratch: Scratch) -> None:
-        qkv = x.project(self.qkv, out=scratch.inner.get(self.inner_width))
+    def __call__(self, x: ResidualStream, context: Context) -> None:
+        qkv = x.project(self.qkv, out=context.inner.get(self.inner_width))
         if isinstance(context, Packed):
-            attended = ops.encoder_attention(qkv, context.spans, self.heads, self.relative_bias, out=scratch.attended)
+            attended = ops.encoder_attention(qkv, context.spans, self.heads, self.relative_bias, out=context.attended)
         else:
             attended = ops.attention(
                 qkv,

@@ -4,7 +4,6 @@ from typing import Self
 
 import attrs
 
-from gpucore.models.blocks.block import Scratch
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.state import Context
 from gpucore.ops import Projection
@@ -37,6 +36,6 @@ class FeedForward:
         down = scope.projection({"ffn_down": width}, inner, biases, branch_norm=branch_norm, post_norm=post_norm)
         return cls(up, down, inner)
 
-    def __call__(self, x: ResidualStream, context: Context, scratch: Scratch) -> None:
-        inner = x.project(self.up, out=scratch.inner.get(self.inner_width))
+    def __call__(self, x: ResidualStream, context: Context) -> None:
+        inner = x.project(self.up, out=context.inner.get(self.inner_width))
         x.add(self.down, inner)
