@@ -37,7 +37,7 @@ class Scheduler:
         return self._admission.running
 
     def advance(self) -> None:
-        """Do a piece of prefill, or queue a step, or await one, or both of those."""
+        """Await the step in flight, with the next queued behind it if possible. With none, prefill or start one."""
         if self._cut_short:
             self._restart()
         self._cut_short = True
@@ -61,7 +61,8 @@ class Scheduler:
         self._pages = Pages(self.plan, seeded_tokens, self._scripts)
         self._prefills = Prefills(self.runner, self.queue, seeded_tokens)
         self._admission = Admission(self.queue, self._pages, self.plan.max_sequences, self.runner.forget)
-        self._steps_turn, self._steps_until = False, 0.0
+        self._steps_turn = False  # a decode step goes before the next piece of prefill
+        self._steps_until = 0.0  # and so do all until this time
 
     def _restart(self) -> None:
         """Trust nothing that an error, an interrupt or a fork may have left half done."""
@@ -112,6 +113,7 @@ class Scheduler:
         return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow()
 
     def _take_tokens(self, queued: QueuedPass) -> None:
+        """A first token puts its prompt's pages in the prefix cache, from which other prompts may then skip ahead."""
         published = False
         for sequence, ids, logprobs in zip(queued.sampled, *queued.wait(), strict=False):
             if sequence is None or sequence.finish_reason:
@@ -132,6 +134,7 @@ class Scheduler:
                 self._pages.catch_up(sequence)
 
     def _check_scores(self, sequence: Sequence, logits: Array) -> None:
+        """For `LLM.logits`, whose sequence ends with its prompt."""
         if not np.isfinite(logits[: sequence.cached][-self.plan.pass_tokens :]).all():
             self._end(sequence, _not_finite(sequence))
         elif not sequence.pending:

@@ -76,7 +76,8 @@ class Architecture:
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
             layer_norm=False,
             qkv_biases=qkv_biases,
-            output_biases="none" if qkv_biases == "none" else "optional",  # Qwen2 has only the others
+            # Models that were made into Llamas often lack this one, which transformers then takes for zero.
+            output_biases="optional" if config.get("attention_out_bias", bool, qkv_biases != "none") else "none",
             feed_forward_biases=_biases(config, "mlp_bias"),
             tied_embeddings=config.is_gguf or config.get("tie_word_embeddings", bool, False),
         )

@@ -153,6 +153,14 @@ def test_a_bias_that_the_settings_call_for_is_not_taken_for_zero(write):
         LLM.load(folder, plain_device())
 
 
+@pytest.mark.parametrize(("family", "product"), [("qwen2", "self_attn.o_proj"), ("mistral", "mlp.down_proj")])
+def test_a_bias_that_transformers_would_drop_is_refused(write, family, product):
+    folder = write(family, config={"attention_bias": family == "qwen2", "mlp_bias": True})
+    edit_tensors(folder, {f"model.layers.0.{product}.bias": np.ones(96, np.float32)})
+    with pytest.raises(UnsupportedModel, match=f"{product}.bias"):
+        LLM.load(folder, plain_device())
+
+
 def test_a_tied_matrix_may_be_saved_under_either_name(write):
     folder = write("gemma3")
     wanted = defined_logits(folder, IDS)

@@ -55,5 +55,6 @@ GEMMA3 = Family(
     model_type="gemma3_text",
     keys=WINDOW_KEYS | _KEYS,
     defaults=_DEFAULTS,
+    fixed={"mlp_bias": False},
     tensors=DECODER_TENSORS | _NORMS,
 )

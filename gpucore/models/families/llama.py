@@ -26,4 +26,5 @@ MISTRAL = Family(  # in GGUF it is a llama
     model_type="mistral",
     keys=WINDOW_KEYS,
     defaults=_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    fixed={"attention_bias": False, "mlp_bias": False},
 )

@@ -36,7 +36,7 @@ QWEN2 = Family(
     model_type="qwen2",
     keys=WINDOW_KEYS,
     defaults=_DEFAULTS,
-    fixed={"attention_bias": True},
+    fixed={"attention_bias": True, "attention_out_bias": False, "mlp_bias": False},
 )
 QWEN3 = Family(
     build=partial(build, qk_norm=True),
@@ -44,4 +44,5 @@ QWEN3 = Family(
     model_type="qwen3",
     keys=WINDOW_KEYS,
     defaults=_DEFAULTS | {"head_dim": 128},
+    fixed={"mlp_bias": False},
 )
