@@ -7,6 +7,8 @@ import gpucore
 from gpucore.embedding import Embedder
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
+from gpucore.registry import resolve
+from support.copies import use_pieces_of
 from support.encoder_models import cosines, paragraphs, write_model
 from support.gguf_encoders import write_gguf_encoder
 from support.gguf_models import write_file, write_random
@@ -43,7 +45,7 @@ def test_each_family_and_pooling(convert, model_type, pooling):
 
 @pytest.mark.parametrize(("quant", "dtype"), [("F16", "float32"), ("Q8_0", "float32"), ("Q4_0", "float16")])
 def test_quantised_weights_on_a_device(convert, device, monkeypatch, quant, dtype):
-    monkeypatch.setattr("gpucore.core.staging.PIECE", 5000)  # so that pieces end within rows
+    use_pieces_of(5000, monkeypatch, device, resolve("cpu"))  # so that pieces end within rows
     monkeypatch.setattr("gpucore.models.loading._CONVERTED_AT_ONCE", 1000)
     _, path = convert(quant=quant)
     with Embedder.load(with_tensors(path, {}), "cpu") as expanded, Embedder.load(path, device, dtype=dtype) as ours:
