@@ -93,8 +93,7 @@ def test_eight_processes_fill_one_cache_and_a_cut_entry_is_a_miss(driver_device,
         assert [finish(process)[0] for process in processes] == ["[2.0, 4.0]"] * count
 
     run(8)
-    files = sorted((path for path in tmp_path.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    _signature, entry = files  # so no lock file, and no draft
+    [entry] = [path for path in tmp_path.rglob("*") if path.is_file()]  # so no lock file, and no draft
     entry.write_bytes(cut := entry.read_bytes()[:100])
     run(1)
     assert len(entry.read_bytes()) > len(cut)

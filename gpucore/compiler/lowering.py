@@ -160,7 +160,7 @@ def _text_of(name: str) -> str:
 
 
 def _guarded(program: "Program", toolchain: Toolchain, checked: bool) -> tuple[tree.Module, "Guards | None"]:
-    reports = checked or program.interface().asserts
+    reports = checked or program.asserts()
     module = _read(program, _prelude(toolchain, checked)).module(asserts=reports)
     if not reports:
         return module, None
@@ -185,7 +185,8 @@ def _in_lockstep(module: tree.Module, toolchain: Toolchain) -> tree.Module:
 
 def explain(program: "Program", toolchain: Toolchain, checked: bool, kernel: str, fault: Fault) -> str:
     """The same passes give the same numbers, so no table of them need be kept with the binary."""
-    _, guards = _guarded(program, toolchain, checked)
+    with _refusing(program):
+        _, guards = _guarded(program, toolchain, checked)
     assert guards
     (line, failure), target = [*guards.sites][fault.site], [*guards.targets][fault.target]
     if failure:

@@ -171,9 +171,10 @@ class Program:
             except Exception as error:
                 refusals.append(error)
 
+        text = self._written(toolchain)  # first, since each read of a file would wait its turn for the interpreter
         (reader := threading.Thread(target=read, name="gpucore front end")).start()
         try:
-            binary, failure = self._as_written(toolchain), None
+            binary, failure = self._as_written(toolchain, text), None
         except CompileFailed as error:
             binary, failure = b"", error
         finally:
@@ -191,10 +192,13 @@ class Program:
                 return binary
             raise CompileFailed(f"{failure.message}\nNor is it portable: {refusal.message}") from None
 
-    def _as_written(self, toolchain: Toolchain) -> bytes:
+    def _written(self, toolchain: Toolchain) -> str:
         header = common_header() if self.source.language is None else ""
         written = self.defined(native.adapt(self.source.text, toolchain.language, self.constants))
-        text = f"{toolchain.prelude}\n{header}\n{written}"
+        return f"{toolchain.prelude}\n{header}\n{written}"
+
+    def _as_written(self, toolchain: Toolchain, text: str = "") -> bytes:
+        text = text or self._written(toolchain)
         try:
             return toolchain.compile(text, self.options)
         except CompileFailed as error:
