@@ -1,4 +1,6 @@
+import ctypes
 import json
+import platform
 import tracemalloc
 
 import pytest
@@ -265,6 +267,8 @@ GROWTHS = [
 @pytest.mark.parametrize("template", GROWTHS, ids=lambda template: template[:60])
 def test_a_template_is_stopped_before_it_is_large(small_tokenizer, monkeypatch, template):
     monkeypatch.setattr("gpucore.formats.sandbox.SECONDS", 1000)
+    if platform.libc_ver()[0] == "glibc":  # the guard watches resident memory, where earlier tests may have left room
+        ctypes.CDLL(None).malloc_trim(0)
     tracemalloc.start()
     try:
         with pytest.raises(FileFormat, match="chat template was stopped"):

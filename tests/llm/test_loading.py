@@ -60,7 +60,7 @@ def test_the_default_context_shrinks_to_fit(tiny, device, used):
 def test_a_rare_type_is_expanded_and_counted(tiny, monkeypatch):
     monkeypatch.setattr("gpucore.core.staging.PIECE", 5000)  # so that pieces end within rows
     path = tiny(types="IQ2_XS")
-    with LLM.load(path, plain_device()) as llm:
+    with LLM.load(path, plain_device.__wrapped__()) as llm:  # a device of its own, since it keeps its staging memory
         assert llm.plan.weights > 5 * path.stat().st_size
         table = llm._engine.scheduler.runner.workspace.model.embedding.words.parts[0]
         np.testing.assert_array_equal(table.numpy(), GGUF.open(path).tensors["token_embd.weight"].data())
