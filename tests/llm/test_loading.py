@@ -7,6 +7,7 @@ import pytest
 import gpucore
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
+from support.copies import use_pieces_of
 from support.decoders import plain_device, random_ids
 from support.fuzzing import fuzz
 from support.gguf_models import write_file, write_random
@@ -58,9 +59,9 @@ def test_the_default_context_shrinks_to_fit(tiny, device, used):
 
 
 def test_a_rare_type_is_expanded_and_counted(tiny, monkeypatch):
-    monkeypatch.setattr("gpucore.core.staging.PIECE", 5000)  # so that pieces end within rows
+    use_pieces_of(5000, monkeypatch, plain_device())  # so that pieces end within rows
     path = tiny(types="IQ2_XS")
-    with LLM.load(path, plain_device.__wrapped__()) as llm:  # a device of its own, since it keeps its staging memory
+    with LLM.load(path, plain_device()) as llm:
         assert llm.plan.weights > 5 * path.stat().st_size
         table = llm._engine.scheduler.runner.workspace.model.embedding.words.parts[0]
         np.testing.assert_array_equal(table.numpy(), GGUF.open(path).tensors["token_embd.weight"].data())
