@@ -68,7 +68,7 @@ def fetch(key: str) -> bytes | None:
     return binary
 
 
-def store(key: str, binary: bytes) -> None:
+def store(key: str, binary: bytes, prune: bool = True) -> None:
     """Keep `binary` if the disk allows: a cache that cannot be written only costs time."""
     folder = cache_dir() / "kernels"
     limit = _limit()
@@ -76,7 +76,8 @@ def store(key: str, binary: bytes) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(folder / key) as file:
             file.write(_checksum(key, binary) + binary)
-        _prune(folder, limit)
+        if prune:
+            _prune(folder, limit)
 
 
 def _limit() -> int:

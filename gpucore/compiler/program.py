@@ -240,5 +240,5 @@ def _interface(job: _Keyed) -> Interface:
         if not isinstance(error, NotPortable) and not program.source.declared("targets"):
             raise
         interface = Interface({})
-    cache.store(job.key, interface.encode())
+    cache.store(job.key, interface.encode(), prune=False)  # that is slow in a full cache, and the binary follows
     return interface
