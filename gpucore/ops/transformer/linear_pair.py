@@ -78,8 +78,8 @@ class ResidualStream:
         """`projection` of the stream."""
         if not self._pending or out is not None:  # `out` may share its memory with the pending branch
             return projection(self.tensor(), out=out)
-        product: Tensor
-        self._x, product = linear_pair(*self._pending, self._x, projection)
+        both: tuple[Tensor, Tensor] = linear_pair(*self._pending, self._x, projection)
+        self._x, product = both
         self._pending = None
         return product
 
