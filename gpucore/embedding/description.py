@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from gpucore.core.errors import FileFormat, ShapeMismatch, UnsupportedModel
+from gpucore.core.locking import postponing_forks
 from gpucore.embedding import jobs
 from gpucore.embedding.tokenizer_settings import read_tokenizer_settings
 from gpucore.formats.encoder import Encoder
@@ -87,7 +88,8 @@ def describe(source: GGUF | Folder) -> Description:
 
 def _describe_gguf(file: GGUF) -> Description:
     """The format has no key for normalising. llama.cpp does it, so a file's users expect that."""
-    from gpucore.formats.encoder_vocabulary import encoder_from_gguf  # folders load sooner without it
+    with postponing_forks():
+        from gpucore.formats.encoder_vocabulary import encoder_from_gguf  # folders load sooner without it
 
     checkpoint = Checkpoint.of(file, causal=False)
     key = f"{checkpoint.model.architecture.name}.pooling_type"
