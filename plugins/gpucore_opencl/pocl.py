@@ -1,7 +1,8 @@
 """Keeps PoCL from sharing one thread's private array among a block.
 
-Its cbs method takes a fixed address inside a private array or struct to be the same for every thread, if that address
-is used on both sides of a barrier. So such variables are reached through a pointer that seems to vary by thread.
+Its cbs method gives each thread a copy of a variable only if it sees a store to it that varies by thread, and direct
+uses on both sides of a barrier. It also takes a fixed address inside one to be the same for every thread. So a variable
+that lives in memory across a barrier gets such a store and use, and is reached through a pointer that seems to vary.
 """
 
 from typing import Any
@@ -28,14 +29,19 @@ def _waits(statement: tree.Statement, made: dict[tree.Function, tree.Function]) 
 
 
 def _in_memory(function: tree.Function) -> set[tree.Expression]:
-    """The arrays and structs that cannot be split into registers."""
+    """What may not fit in registers."""
     places = (
         node.place if isinstance(node, tree.AddressOf) else node
         for node in tree.walk(*function.body)
         if isinstance(node, tree.AddressOf)
         or (isinstance(node, tree.Element) and not isinstance(node.index, tree.Constant))
     )
-    return {root for root in map(tree.root_of, places) if isinstance(root.type, tree.Array | tree.Struct)}
+    return set(map(tree.root_of, places))
+
+
+def _first_byte(variable: tree.Variable) -> tree.Expression:
+    address = tree.AddressOf(tree.Pointer(variable.type, "private"), variable)
+    return tree.Deref(tree.UINT8, tree.Convert(tree.Pointer(tree.UINT8, "private", volatile=True), address))
 
 
 def _rewrite(function: tree.Function, made: dict[tree.Function, tree.Function]) -> tree.Function:
@@ -45,17 +51,23 @@ def _rewrite(function: tree.Function, made: dict[tree.Function, tree.Function]) 
     hidden: dict[Any, tree.Expression] = {}
 
     def hide(variable: tree.Variable) -> list[tree.Statement]:
-        kind = tree.Pointer(variable.type, "private")
+        kind, byte = tree.Pointer(variable.type, "private"), _first_byte(variable)
+        same = tree.Convert(tree.UINT8, tree.Binary(tree.UINT32, "+", tree.Convert(tree.UINT32, byte), nowhere))
         hidden[variable] = tree.Deref(variable.type, pointer := tree.Variable(variable.name, kind))
-        return [tree.Declare(line, pointer, tree.Offset(kind, tree.AddressOf(kind, variable), nowhere))]
+        moved = tree.Offset(kind, tree.AddressOf(kind, variable), nowhere)
+        return [tree.Assign(line, byte, same), tree.Declare(line, pointer, moved)]
 
-    def block(body: tree.Body) -> tree.Body:
+    def block(body: tree.Body, parameters: tuple[tree.Variable, ...] = ()) -> tree.Body:
         last = max((at for at, statement in enumerate(body) if _waits(statement, made)), default=-1)
-        statements: list[tree.Statement] = []
+        living = [parameter for parameter in parameters if parameter in in_memory]
+        statements = [each for parameter in living for each in hide(parameter)]
         for at, statement in enumerate(body):
             statements.append(change(statement))
+            if at == last:
+                statements += [tree.Declare(line, tree.Variable("", tree.UINT8), _first_byte(each)) for each in living]
             declared = getattr(statement, "variable", None) or getattr(statement, "result", None)
             if declared and declared in in_memory and at < last:
+                living.append(declared)
                 statements += hide(declared)
         return tuple(statements)
 
@@ -75,7 +87,6 @@ def _rewrite(function: tree.Function, made: dict[tree.Function, tree.Function]) 
                 node = attrs.evolve(node, function=made.get(node.function, node.function))
         return tree.rebuild(node, change)
 
-    first = [each for parameter in function.parameters if parameter in in_memory for each in hide(parameter)]
-    body = (*first, *block(function.body))
+    body = block(function.body, function.parameters)
     start = [tree.Declare(line, zero, tree.Constant(tree.UINT32, 0))] if hidden else []
     return attrs.evolve(function, body=(*start, *body))

@@ -17,7 +17,7 @@ class OpenclCompiler(Toolchain):
         self.target = device.name.strip()
         self.version = f"{device.platform.version} {device.version} {device.driver_version}"
         self._method = os.environ.get("POCL_WORK_GROUP_METHOD", "") if "PoCL" in self.version else ""
-        self.version += f" {self._method}"
+        self.version += f" {self._method} 2"  # the number is that of `mend`
         self.max_threads = device.max_work_group_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.

@@ -307,10 +307,11 @@ def test_each_thread_keeps_its_own_arrays_across_barriers(kernel_device):
     __global__ void k(int* out, const int* index, Bytes given) {
         int t = threadIdx.x, i = *index, grid[2][2] = {t, t, t, 7};
         Bytes own = {(unsigned char)t, {(unsigned char)t, 7}};
+        int row[4] = {t, t, t, t}, *mine = row + (t & 3);
         __syncthreads();
         grid[1][i] += 1, own.rest[i] += 1, given.rest[i] += 1;
         __syncthreads();
-        out[t] = grid[1][1] * 100 + own.rest[1] * 10 + given.rest[1];
+        out[t] = grid[1][1] * 100 + own.rest[1] * 10 + given.rest[1] + *mine - t;
     }"""
     out, index = kernel_device.zeros(8, np.int32), kernel_device.asarray([1], np.int32)
     Kernel(source)(out, index, (0, (0, 7)), grid=1, block=8)
