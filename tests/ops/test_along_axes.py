@@ -58,6 +58,12 @@ def test_nan_and_signed_zeros_are_as_in_numpy(device):
     assert np.signbit(ops.cumsum(x[2:3]).numpy()).all()
 
 
+@pytest.mark.parametrize("size", [200_000, 1_000_000])
+def test_many_halves_come_out_in_order(size):
+    x = np.random.default_rng(0).standard_normal(size).astype(np.float16)
+    np.testing.assert_array_equal(ops.sort(gpucore.pick("cpu").asarray(x)).numpy(), np.sort(x.astype(np.float64)))
+
+
 def test_a_long_running_sum_neither_drifts_nor_varies(device):
     x = device.asarray(np.full(1 << 21, 0.1, np.float32))
     first = ops.cumsum(x).numpy()

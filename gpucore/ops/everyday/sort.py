@@ -31,6 +31,8 @@ _MOST_COUNTED = 64  # up to which comparing every pair is less work than a radix
 
 def _sort(x: Array, axis: int | None = -1) -> Array:
     """x in ascending order along one axis, or flattened if that is None. NaN comes last, and -0 equals 0."""
+    if x.dtype == np.float16:  # NumPy's AVX-512 sort of these leaves some out of order
+        return np.sort(x.astype(np.float32), axis).astype(np.float16)
     return np.sort(x, axis)
 
 

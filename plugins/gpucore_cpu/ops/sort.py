@@ -17,7 +17,12 @@ _SHARE = 1 << 17  # elements that are worth starting a thread for
 _LOW = 0xFFFFFFFF
 
 
-@ops.sort.implement(backend="cpu", when=lambda call: call.x.size >= 2 * _SHARE and call.x.dtype != dtypes.bfloat16)
+def _worth_sharing(call: ops.Call) -> bool:
+    """NumPy cannot sort bfloat16, and with AVX-512 it missorts float16. The definition widens both."""
+    return call.x.size >= 2 * _SHARE and call.x.dtype not in (dtypes.float16, dtypes.bfloat16)
+
+
+@ops.sort.implement(backend="cpu", when=_worth_sharing)
 def on_all_cores(x: Tensor, axis: int | None, out: Tensor) -> None:
     shape = ops.Axis.of(x, axis)
     x.device.submit(partial(_sort, out.view().reshape(shape), x.view().reshape(shape)))
