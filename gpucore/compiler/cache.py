@@ -57,7 +57,10 @@ def fetch(key: str) -> bytes | None:
     _limit()  # a bad one is refused now, and not at some later miss
     path = cache_dir() / "kernels" / key
     try:
-        entry = path.read_bytes()
+        with path.open("rb") as file:
+            if not _trusted(os.fstat(file.fileno())):
+                return None
+            entry = file.read()
     except OSError:
         return None
     binary = entry[_DIGEST:]
@@ -74,10 +77,17 @@ def store(key: str, binary: bytes, prune: bool = True) -> None:
     limit = _limit()
     with contextlib.suppress(OSError, FileFormat):
         folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not _trusted(folder.stat()):
+            return
         with replacing(folder / key) as file:
             file.write(_checksum(key, binary) + binary)
         if prune:
             _prune(folder, limit)
+
+
+def _trusted(status: os.stat_result) -> bool:
+    """Entries are code that this process runs, and anyone can make a checksum, so another user's do not count."""
+    return sys.platform == "win32" or status.st_uid in (0, os.geteuid())
 
 
 def _limit() -> int:

@@ -83,6 +83,20 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own(folder, monkeypa
     assert stranger.exists() and not abandoned.exists()
 
 
+def test_another_users_cache_is_neither_run_nor_written(folder, monkeypatch):
+    first, second = map(cache.fingerprint, "ab")
+    cache.store(first, b"code")
+    assert cache.fetch(first) == b"code"
+    kernels = folder / "cache" / "kernels"
+    if os.geteuid():
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    else:
+        for path in (kernels, kernels / first):
+            os.chown(path, 12345, -1)
+    cache.store(second, b"code")
+    assert cache.fetch(first) is None and not (kernels / second).exists()
+
+
 def test_a_cap_that_is_no_size_is_named(folder, monkeypatch):
     monkeypatch.setenv("GPUCORE_CACHE_SIZE", "lots")
     with pytest.raises(gpucore.InvalidArgument, match="GPUCORE_CACHE_SIZE: 'lots' is not a size"):
