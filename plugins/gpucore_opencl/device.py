@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from gpucore import CompileFailed, DeviceLost, DriverError, Error, LaunchFailed, OutOfMemory
 from gpucore.plugin import Array, Device, DeviceInfo, Entry, Geometry, Launcher, Lease, cached_property
-from gpucore_opencl.toolchain import OpenclCompiler
+from gpucore_opencl.toolchain import LIMIT, OpenclCompiler
 
 _status = cl.status_code
 _NO_MEMORY = {_status.MEM_OBJECT_ALLOCATION_FAILURE, _status.OUT_OF_HOST_MEMORY, _status.INVALID_BUFFER_SIZE}
@@ -151,6 +151,9 @@ class _Launcher(Launcher):
         self.device, self.program = device, program
         self.kernel = kernel = cl.Kernel(program.native, entry.name)
         self.max_threads = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.native)
+        for name in program.native.get_info(cl.program_info.KERNEL_NAMES).split(";"):
+            if name.startswith(entry.name + LIMIT):
+                self.max_threads = min(self.max_threads, int(name.removeprefix(entry.name + LIMIT)))
         self.max_block = tuple(device.native.max_work_item_sizes)
         self._lock = threading.Lock()  # a kernel's arguments are state
         # The compiler gave each pointer a second parameter, for its offset.

@@ -1,12 +1,28 @@
 """An OpenCL driver's own compiler."""
 
+import hashlib
 import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
 from gpucore import CompileFailed
 from gpucore.plugin import Toolchain, postponing_forks
+
+LIMIT = "_threads_at_most_"  # between a kernel's name and a count, in the name of an empty kernel beside it
+
+
+def _thread_stack() -> int | None:
+    """The bytes of stack that glibc gives a new thread."""
+    if sys.platform != "linux":
+        return None
+    with postponing_forks():
+        import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    return 2 << 20 if soft == resource.RLIM_INFINITY else soft
 
 
 class OpenclCompiler(Toolchain):
@@ -17,7 +33,9 @@ class OpenclCompiler(Toolchain):
         self.target = device.name.strip()
         self.version = f"{device.platform.version} {device.version} {device.driver_version}"
         self._method = os.environ.get("POCL_WORK_GROUP_METHOD", "") if "PoCL" in self.version else ""
-        self.version += f" {self._method} 2"  # the number is that of `mend`
+        self._stack = _thread_stack() if "PoCL" in self.version and device.type & cl.device_type.CPU else None
+        mending = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        self.version += f" {self._method} {self._stack} {hashlib.sha256(mending).hexdigest()}"
         self.max_threads = device.max_work_group_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
@@ -25,6 +43,10 @@ class OpenclCompiler(Toolchain):
             self.prelude = f"#define WARP 32\n#define HAS_PTX {level}"
 
     def mend(self, module: Any) -> Any:
+        if self._stack:
+            with postponing_forks():
+                from gpucore_opencl.stack import note_limits
+            module = note_limits(module, self._stack, self.max_threads)
         if self._method != "cbs":
             return module
         with postponing_forks():
