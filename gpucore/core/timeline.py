@@ -42,6 +42,7 @@ class Record:
     device: str
     stream: int  # 0 for the default one; the others are numbered as they are first used
     thread: str
+    thread_id: int  # which tells apart threads of one name
     start: float
     end: float
     seconds: float  # of the device's time. With children, the sum of theirs, which leaves out the gaps between them.
@@ -87,6 +88,7 @@ def _leaf(track: Track, step: Timing) -> Record:
         device=track.device,
         stream=track.stream,
         thread=step.thread.name,
+        thread_id=step.thread.ident or 0,
         start=step.start,
         end=step.start + step.seconds,
         seconds=step.seconds,
@@ -152,9 +154,10 @@ def _align(rows: Sequence[tuple[str, ...]]) -> str:
 def save_trace(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
     """Chrome's Trace Event format. A device is a process there, and each thread's work on a stream is a thread."""
     devices = _numbered(record.device for record in records)
-    lanes = _numbered((record.device, record.stream, record.thread) for record in records)
+    lane_of = attrgetter("device", "stream", "thread", "thread_id")
+    lanes = _numbered(map(lane_of, records))
     events = [_naming("process_name", device, pid=pid) for device, pid in devices.items()]
-    for (device, stream, thread), tid in lanes.items():
+    for (device, stream, thread, _), tid in lanes.items():
         events.append(_naming("thread_name", f"stream {stream}, {thread}", pid=devices[device], tid=tid))
     for record in records:
         # In whole nanoseconds, as Perfetto keeps them, or rounding could push a kernel past the end of its op.
@@ -166,7 +169,7 @@ def save_trace(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
                 "name": record.name,
                 "cat": record.kind,
                 "pid": devices[record.device],
-                "tid": lanes[record.device, record.stream, record.thread],
+                "tid": lanes[lane_of(record)],
                 "ts": start / 1e3,
                 "dur": (end - start) / 1e3,
                 "args": details,

@@ -107,6 +107,24 @@ def test_a_kernel_has_its_name_and_old_marks_are_let_go(kernel_device, monkeypat
     assert roots(profile) == [("kernel", "count")] * 30 and x.numpy()[0] == 30
 
 
+def test_threads_of_one_name_do_not_share_a_lane(tmp_path):
+    x, together = gpucore.pick("cpu").zeros(4), threading.Barrier(2)
+
+    def work():
+        ops.add(x, x)
+        together.wait(30)
+
+    with gpucore.profile() as profile:
+        threads = [threading.Thread(target=work, name="worker") for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    profile.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len({event["tid"] for event in events if event["ph"] == "X"}) == 2
+
+
 def test_threads_and_streams_each_get_a_lane_in_a_well_nested_trace(device, tmp_path):
     def work(stream):
         x = device.zeros(8)
