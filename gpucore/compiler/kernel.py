@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
@@ -33,12 +33,14 @@ _MAX_GEOMETRIES = 256
 _MAX_VARIANTS = 64  # that `specialize` keeps alive
 
 
-class _Loaded(NamedTuple):
+@attrs.frozen  # slots are read faster than a named tuple is unpacked
+class _Loaded:
     launcher: Launcher
     geometries: dict[Any, Geometry | tuple[()]]
 
 
-class _Layout(NamedTuple):
+@attrs.frozen
+class _Layout:
     """What each launch needs of the signature."""
 
     length: int
@@ -161,13 +163,13 @@ class Kernel(Sealed):
         device: Device | None = None,
     ) -> None:
         """Queue a run on the tensors' device: of at least `threads` threads, or of `grid` blocks of `block` each."""
-        count, pointers, pack, reports = self._layout or self._prepare(device, args)
-        if len(args) != count:
+        layout = self._layout or self._prepare(device, args)
+        if len(args) != layout.length:
             declared = ", ".join(parameter.declared for parameter in self.parameters)
-            raise InvalidArgument(f"{self.name}({declared}) takes {count} arguments, not {len(args)}")
+            raise InvalidArgument(f"{self.name}({declared}) takes {layout.length} arguments, not {len(args)}")
 
         values, leases = [*args], []
-        for index, accepted, misaligned in pointers:
+        for index, accepted, misaligned in layout.pointers:
             tensor = args[index]
             if (
                 type(tensor) is Tensor
@@ -183,16 +185,16 @@ class Kernel(Sealed):
                 raise self._bad_pointer(self.parameters[index], tensor, device)
             leases.append(lease)
         try:
-            arguments = pack(*values)
+            arguments = layout.pack(*values)
         except UNFIT:
             raise self._bad_scalar(values) from None
-        if reports or (checking.threads and self._must_check()):
+        if layout.reports or (checking.threads and self._must_check()):
             self._launch_guarded(resolve(device), args, values, leases, (threads, grid, block, shared))
             return
 
         try:
-            launcher, geometries = self._loaded[device]  # type: ignore[index]
-            geometry = geometries[threads, grid, block, shared]
+            loaded = self._loaded[device]  # type: ignore[index]
+            launcher, geometry = loaded.launcher, loaded.geometries[threads, grid, block, shared]
         except (KeyError, TypeError):
             device = resolve(device)
             launcher = self._launcher(device)
@@ -205,7 +207,8 @@ class Kernel(Sealed):
     ) -> Callable[..., None]:
         """A launch that lacks only its first arguments. It leaves their types and devices for an op to check."""
         launcher, request = self._launcher(device), (threads, grid, block, 0)
-        _, _, pack, reports = self._layout or self._prepare(device)
+        layout = self._layout or self._prepare(device)
+        pack, reports = layout.pack, layout.reports
         geometry = self._plan(self._loaded[device], *request)
 
         def launch(*first: Any) -> None:
@@ -279,7 +282,7 @@ class Kernel(Sealed):
             report()
 
     def _plan(self, loaded: _Loaded, *request: Any) -> Geometry | tuple[()]:
-        launcher, geometries = loaded
+        launcher, geometries = loaded.launcher, loaded.geometries
         try:
             geometry = plan(launcher, *request)
         except InvalidArgument as error:
