@@ -122,3 +122,23 @@ def test_a_failed_assert_stops_its_thread_and_leaves_the_device_usable(kernel_de
     invert(x, grid=1, block=2)
     invert.specialize(NDEBUG=1)(x[2:], grid=1, block=1)
     assert x.numpy().tolist() == [1, 2, -4, 3]
+
+
+LOCKED = """
+__device__ void lock(int* taken) { while (atomicCAS(taken, 0, 1)) {} }
+KERNEL void locked(int* taken, int* x, int i) {
+    int* places[2];
+    if (i >= 0) places[1] = x + i;
+    lock(taken);
+    *places[1] += 1;
+    atomicExch(taken, 0);
+}"""
+
+
+@pytest.mark.parametrize(("index", "text"), [(1, "index 1 is out of bounds for `x`"), (-1, "null pointer")])
+def test_a_fault_under_a_lock_leaves_nobody_waiting(kernel_device, index, text):
+    kernel, x = Kernel(LOCKED, checked=True), kernel_device.zeros(1, np.int32)
+    with pytest.raises(gpucore.LaunchFailed, match=text):
+        kernel(kernel_device.zeros(1, np.int32), x, index, grid=4, block=1)
+    kernel(kernel_device.zeros(1, np.int32), x, 0, grid=4, block=1)
+    assert x.numpy()[0] == 4

@@ -19,6 +19,7 @@ from gpucore.compiler.tree import (
     BOOL,
     INT32,
     INT64,
+    UINT32,
     UINT64,
     Array,
     Body,
@@ -184,6 +185,8 @@ class _Rewriter:
             case tree.Fail():
                 self._out += self._fail(guards.site(line, node.message), Constant(INT32, 0), _wide(0), _wide(0))
                 self._out.append(self._return())
+            case tree.Declare(value=None) if (variable := guards.variable(node.variable)) is not node.variable:
+                self._out.append(tree.Declare(line, variable, folding.zero(variable.type)))  # no bounds may be junk
             case tree.Assign() if guards.checked and not _is_plain(node.place):
                 value = self._value(node.value)
                 self._unless_failed(tree.Assign(line, self._place(node.place, check=True), value))
@@ -224,7 +227,17 @@ class _Rewriter:
             return
         test = tree.If(line, folding.unary("!", loop.condition), (tree.Break(line),))
         goes_on = folding.TRUE if self._guards.synchronizing(loop) else folding.unary("!", self._failed)
+        if not self._original.library and _may_wait_for_lock(loop):
+            step = (*step, *self._give_up_after_fault())
         self._out.append(tree.Loop(line, goes_on, self._body((test, *body)), step))
+
+    def _give_up_after_fault(self) -> Body:
+        """The thread that failed may hold the lock, and will never release it."""
+        flag, reported = convert(_member(self._state, 0), Pointer(UINT32, "global")), Variable("", UINT32)
+        return (
+            tree.Effect(self._line, reported, "atomic_or", (flag, Constant(UINT32, 0))),
+            tree.Assign(self._line, self._failed, binary("|", self._failed, convert(reported, BOOL))),
+        )
 
     # Expressions.
 
@@ -352,6 +365,14 @@ class _Rewriter:
             self._require(aligned, target, offset, _wide(MISALIGNED * kind.target.alignment))
         assert isinstance(start.type, Pointer)
         return convert(tree.Offset(start.type, start, offset), kind)
+
+
+def _may_wait_for_lock(loop: tree.Loop) -> bool:
+    return any(
+        (isinstance(node, tree.Effect) and node.name in ("atomic_cas", "atomic_exchange"))
+        or (isinstance(node, tree.Call) and node.function.name.startswith(("atomicCAS", "atomicExch")))
+        for node in tree.walk(loop)
+    )
 
 
 def _is_within(element: tree.Element) -> bool:
