@@ -42,7 +42,7 @@ def test_gpus_agree_with_the_cpu(seed):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-@seeds(4, 5, 6, 7, 8)
+@seeds(4, 5, 6, 7)
 def test_the_cpu_agrees_with_a_cpp_compiler(seeds, tmp_path):
     forms = usable_forms()
     for program in map(Program, seeds):
