@@ -39,8 +39,9 @@ _VERBS = "reads", "writes", "reads", "writes", "atomically changes"
 # A seat's state, in int64 words. Time counts the synchronisations of blocks and warps together.
 _NOW, _ROUND_START, _WARP_STARTS = 0, 1, 2
 _STOPS = _WARP_STARTS + 1024 // WARP  # for each thread: the barrier where it waits, as site + 1, or _RETURNED
-_SHADOW = _STOPS + 1024  # for each granule of shared memory: the last write, its value, and two reads
-_SHADOW_WORDS = 4
+# For each granule of shared memory: the last write, its value, two reads, and a plain write that an atomic hides.
+_SHADOW = _STOPS + 1024
+_SHADOW_WORDS = 5
 _RETURNED = -1
 # An access is a word of these fields, and a time of zero is none.
 _THREAD_BITS, _EVENT_BITS, _SITE_BITS = 10, 3, 14
@@ -110,6 +111,7 @@ def _touch(state: Pointer, shadow: Pointer, finding: Pointer, access: int, value
     rewrites = event == _WRITE and _event(shadow[0]) == _WRITE and shadow[1] == value
     if not rewrites:
         _check_pair(state, finding, shadow[0], access)
+    _check_pair(state, finding, shadow[4], access)
     if event == _READ or event == _VOLATILE_READ:  # noqa: SIM109
         # Warps take turns in order, so the first reader and the latest other one stand for them all.
         if not _unordered(state, shadow[2], access):
@@ -119,6 +121,8 @@ def _touch(state: Pointer, shadow: Pointer, finding: Pointer, access: int, value
         return
     _check_pair(state, finding, shadow[2], access)
     _check_pair(state, finding, shadow[3], access)
+    if event != _WRITE and _event(shadow[0]) == _WRITE:  # the new one excuses others that the old one does not
+        shadow[4] = shadow[0]
     if not (rewrites and _unordered(state, shadow[0], access)):
         shadow[0], shadow[1] = access, value
 

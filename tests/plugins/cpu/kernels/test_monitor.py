@@ -27,6 +27,7 @@ KERNEL = """__global__ void careless(int* out) {{
         ),
         ("__syncthreads();", "cells[0] = me;", "race.*writes at .*line 6.*writes at .*line 6"),
         ("__syncthreads();", "out[me] = cells[5]; atomicAdd(cells + 5, 1);", "race.*reads.*atomically changes"),
+        ("__syncthreads(); if (!me) cells[0] = 0;", "atomicAdd(cells, 1);", "race.*writes.*atomically changes"),
         (
             "if (me < 40) __syncthreads();",
             "",
