@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ import gpucore
 import gpucore_mock
 
 os.environ.setdefault("GPUCORE_PROBE_TIMEOUT", "100")  # on a loaded machine, one slow probe would fail many tests
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

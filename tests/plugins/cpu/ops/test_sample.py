@@ -14,4 +14,4 @@ def test_draws_are_those_of_the_definition_for_any_options_and_with_ties(vocabul
     seeds, seen = (rng.integers(0, 1 << 32, shape, np.uint32) for shape in (rows, (rows, -(-vocabulary // 32))))
     sampler = ops.Sampler(options, seeds, seen, rng.integers(0, 999, rows, np.int32), np.zeros(rows, np.int32))
     report = ops.sample.check(gpucore.pick("cpu"), [ops.Example(logits, sampler, min(vocabulary, 4))])
-    assert report and len(report.having("passed")) == 2, report
+    assert report and len(report.having("passed")) == 3, report  # tuned, portable and the definition
