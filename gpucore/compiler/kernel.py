@@ -43,6 +43,7 @@ class _Loaded:
 class _Layout:
     """What each launch needs of the signature."""
 
+    name: str
     length: int
     pointers: list[tuple[int, Accepted, int]]  # each one's position, its element types, and the bits that misalign it
     pack: Callable[..., bytes]
@@ -59,7 +60,7 @@ class Kernel(Sealed):
 
     def __init__(
         self,
-        source: str | Source,
+        source: "str | Source | partial[Source]",
         name: str | None = None,
         *,
         constants: Mapping[str, Any] | None = None,
@@ -68,14 +69,14 @@ class Kernel(Sealed):
         overlap: bool = False,
         checked: bool | None = None,
     ) -> None:
-        if not isinstance(source, str | Source):
+        if not isinstance(source, str | Source | partial):
             raise InvalidArgument(f"a kernel is made from source text, not {type(source).__name__}; try from_file")
-        if isinstance(source, str):
-            source = Source.from_string(source, include_dirs)
         options = options.split() if isinstance(options, str) else options
         instance = name if isinstance(name, str) and "<" in name else ""
-        self.program = Program(source, c_constants(constants or {}), tuple(options), instance)
-        self.name = _only_kernel(self.program) if name is None else name
+        self._source = Source.from_string(source, include_dirs) if isinstance(source, str) else source
+        self._name, self._settings = name, (c_constants(constants or {}), tuple(options), instance)
+        if isinstance(self._source, Source):  # its faults show now. gpucore's own are read only if they are used.
+            self.name  # noqa: B018
         self.overlap, self._asked_checked = overlap, checked
         self._checks_if_it_can = checked is None and checking.wanted_everywhere()
         self._loaded: dict[Device, _Loaded] = {}
@@ -103,6 +104,14 @@ class Kernel(Sealed):
         for old in [*self._specialized][:-_MAX_VARIANTS]:
             self._specialized.pop(old, None)
         return kernel
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self._source if isinstance(self._source, Source) else self._source(), *self._settings)
+
+    @cached_property
+    def name(self) -> str:
+        return _only_kernel(self.program) if self._name is None else self._name
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -150,7 +159,7 @@ class Kernel(Sealed):
             self._launcher(device)
         pointers = [(i, Accepted(p), p.alignment - 1) for i, p in enumerate(self.parameters) if p.pointer]
         reports = self.checked or self.program.asserts()
-        self._layout = _Layout(len(self.parameters), pointers, packer(self.parameters), reports)
+        self._layout = _Layout(self.name, len(self.parameters), pointers, packer(self.parameters), reports)
         return self._layout
 
     def __call__(
@@ -200,7 +209,7 @@ class Kernel(Sealed):
             launcher = self._launcher(device)
             geometry = self._plan(self._loaded[device], threads, grid, block, shared)
         assert device
-        _queue(device, self.name, launcher, geometry, arguments, leases)
+        _queue(device, layout.name, launcher, geometry, arguments, leases)
 
     def planned(
         self, device: Device, *last: Any, threads: Extent = None, grid: Extent = None, block: Extent = None
@@ -208,7 +217,7 @@ class Kernel(Sealed):
         """A launch that lacks only its first arguments. It leaves their types and devices for an op to check."""
         launcher, request = self._launcher(device), (threads, grid, block, 0)
         layout = self._layout or self._prepare(device)
-        pack, reports = layout.pack, layout.reports
+        name, pack, reports = layout.name, layout.pack, layout.reports
         geometry = self._plan(self._loaded[device], *request)
 
         def launch(*first: Any) -> None:
@@ -226,7 +235,7 @@ class Kernel(Sealed):
             if reports or (checking.threads and self._must_check()):
                 self._launch_guarded(device, first, values, leases, request)
             else:
-                _queue(device, self.name, launcher, geometry, pack(*values), leases)
+                _queue(device, name, launcher, geometry, pack(*values), leases)
 
         return launch
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.pool import LARGE
 
+_HUGE_PAGE = 2 << 20
 ALIGNMENT = 64  # a cache line, and the widest vector
 _MAPPED = 64 << 10  # from this size; in malloc's heap, one cached block keeps all the freed ones below it resident
 
@@ -57,7 +57,7 @@ def _pages(nbytes: int) -> Array:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a forked child has its own
     except OSError as error:
         raise MemoryError(error.strerror) from error
-    if nbytes >= LARGE:
+    if nbytes >= 2 * _HUGE_PAGE:  # not at its start: a cache that is barely used would have one to clear in each layer
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
     return np.frombuffer(pages, np.uint8)

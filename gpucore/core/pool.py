@@ -27,7 +27,7 @@ MAX_CACHED = 2 << 30
 _NO_REUSE = -1  # the free list of blocks that can only go back to the driver
 _ALWAYS_CACHED = 32 << 20  # however little is in use, so that a loop over small arrays never calls the driver
 _GPU_PAGE = 2 << 20  # a GPU's driver gives a large block whole pages
-_GROWTH_UNCHECKED = 4 << 20  # asking the driver what is free costs as much as an allocation
+_MOST_UNCHECKED = 128 << 20  # allocated before asking again what is free, which costs as much as an allocation
 _FOR_CODE = 256 << 20  # the compiler's own memory, loaded kernels and recorded graphs
 _FOR_OTHERS = 256 << 20  # a desktop, and other programs as they grow; at most a thirty-second of the device
 _FOR_UNSEEN = 768 << 20  # what those and the driver have already, where it cannot say; at most a twelfth
@@ -100,7 +100,7 @@ class Pool:
         always = _ALWAYS_CACHED if device.info.kind == "cpu" else max(_ALWAYS_CACHED, device.info.memory // 64)
         self._always_cached = min(always, self._max_cached)
         self._taken = 0  # from the driver, with its rounding
-        self._checked_at = 0  # what had been taken when the driver last said what was free
+        self._unchecked = 0  # what may still be allocated before asking it what is free
         self._promises: list[weakref.ref[Promise]] = []
         self._live: dict[int, Block] = {}  # by the id of its `on_drop`
         self._dropped: list[weakref.ref[Lease]] = []
@@ -236,10 +236,13 @@ class Pool:
         if self._free[size]:
             return
         self._shrink(self._limit - self.used - size)
-        if self.cached and self._taken + size > self._checked_at + _GROWTH_UNCHECKED:
+        self._unchecked -= size
+        if self.cached and self._unchecked < 0:
             # The driver and the system cannot ask for the cache back, so it stays out of their reserve.
-            memory, self._checked_at = self._stats(), self._taken + size
-            self._shrink(memory.free + memory.cached - memory.reserve - size)
+            memory = self._stats()
+            spare = memory.free - memory.reserve - size
+            self._unchecked = min(max(spare // 8, LARGE), _MOST_UNCHECKED)
+            self._shrink(memory.cached + spare)
         try:
             self._allocate(size)
         except OutOfMemory:
@@ -302,7 +305,6 @@ class Pool:
         del blocks[-1]
         self.cached -= block.size
         self._taken -= paged
-        self._checked_at -= paged
         with contextlib.suppress(Error):  # clean-up is quiet; a fatal error is noted for the next call
             device.call(device.raw_release, block.handle)
         block.handle = None

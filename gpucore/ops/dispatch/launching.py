@@ -1,12 +1,13 @@
 """What the portable implementations share."""
 
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpucore.compiler.kernel import Kernel
-from gpucore.compiler.source import PORTABLE_KERNELS
+from gpucore.compiler.source import PORTABLE_KERNELS, Source
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import DType
@@ -22,7 +23,7 @@ WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that
 
 
 def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
-    return Kernel.from_file(PORTABLE_KERNELS / file, name, **settings)
+    return Kernel(partial(Source.from_file, PORTABLE_KERNELS / file), name, **settings)
 
 
 def kernel_enum(file: str) -> tuple[str, ...]:
