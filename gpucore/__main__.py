@@ -1,3 +1,3 @@
-from gpucore.cli import main
+from gpucore.cli import run
 
-main(prog_name="gpucore")
+run()

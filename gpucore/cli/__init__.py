@@ -1,5 +1,7 @@
 """The `gpucore` command. Each subcommand is the `command` of one module, imported only when it is needed."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -59,3 +61,10 @@ def _write_any_text() -> None:
 @click.version_option(gpucore.__version__, prog_name="gpucore")
 def main() -> None:
     """Pick the best compute device, then run kernels, vector search, embeddings and LLMs on it."""
+
+
+def run() -> None:
+    """`main`, as a whole process. Modules live to its end, so searching them for cycles only delays it."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    main(prog_name="gpucore")

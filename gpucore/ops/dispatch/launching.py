@@ -77,6 +77,6 @@ def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]
     return group, {"threads": rows * group, "block": max(group, 64)}
 
 
-def sample(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:
+def sample(rng: "np.random.Generator", shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:
     """Random values for an example."""
     return Typed(rng.standard_normal(shape) if dtype.floating else rng.integers(0, 100, shape), dtype)

@@ -53,7 +53,7 @@ class Op(Sealed):
         definition: Callable[..., Any],
         result: Callable[..., Spec | tuple[Spec, ...] | None],
         *,
-        examples: Callable[[np.random.Generator], Iterable["Example"]] = lambda rng: (),
+        examples: Callable[["np.random.Generator"], Iterable["Example"]] = lambda rng: (),
         in_place: Iterable[str] | str = (),
         any_float: bool = False,
         compare: Callable[[Any, Any, "Example"], str | None] | None = None,

@@ -61,7 +61,7 @@ def ordering(dtype: DType) -> dict[str, int]:
 
 
 def awkward(
-    rng: np.random.Generator, shape: tuple[int, ...], dtype: DType = dtypes.float32, rare: float = 0.1
+    rng: "np.random.Generator", shape: tuple[int, ...], dtype: DType = dtypes.float32, rare: float = 0.1
 ) -> Typed:
     """Values for an example. A share of them is drawn from the type's extremes, so that they also tie."""
     if dtype is dtypes.bool_:

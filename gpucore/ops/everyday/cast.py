@@ -43,7 +43,7 @@ def _result(x: Tensor, dtype: TypeLike) -> Spec:
     return Spec(x.shape, dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     extremes = np.array([0, -0.0, 65504, 1e5, -np.inf, 6e-8, 1 + 2**-8], np.float32)
     yield Example(extremes, dtypes.float16)
     yield Example(sample(rng, (3, 347)), dtypes.bfloat16)

@@ -34,7 +34,7 @@ def _result(x: Tensor, axis: int | None) -> Spec:
     return Spec(shape_along(x, axis), sum_type(x.dtype))
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (2, 4500)), axis=1)
     yield Example(sample(rng, (130, 37)), axis=-1)
     yield Example(sample(rng, (2, 150, 3)), axis=1)

@@ -51,7 +51,7 @@ def _result(a: Tensor, b: Any) -> Spec:
     return Spec(a.shape, a.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for dtype, shape in [(dtypes.float32, (3, 1031)), (dtypes.bfloat16, (5, 7)), (dtypes.int32, (2, 9))]:
         yield Example(sample(rng, shape, dtype), sample(rng, shape, dtype))
     yield Example(sample(rng, (4, 3, 5)), sample(rng, (3, 5)))

@@ -42,7 +42,7 @@ def _argmax(x: Array, axis: int | None = None) -> Any:
     return x.argmax(axis)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(rng.integers(-99, 99, 9001).astype(np.float32))
     yield Example(awkward(rng, (67, 5), rare=0.5), axis=1)
     yield Example(awkward(rng, (35, 21), dtypes.float16), axis=-1)

@@ -39,7 +39,7 @@ def _result(a: Tensor, b: Tensor) -> Spec:
     return Spec((*a.shape[:-1], b.shape[1]), a.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (67, 35)), sample(rng, (35, 129)))
     yield Example(sample(rng, (2, 3, 17), dtypes.float16), sample(rng, (17, 5), dtypes.float16))
     yield Example(sample(rng, (5, 131)), sample(rng, (131, 3)))

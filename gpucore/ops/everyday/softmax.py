@@ -31,7 +31,7 @@ def _result(x: Tensor) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (67, 45)))
     yield Example(sample(rng, (2, 1500), dtypes.float16))
     yield Example(sample(rng, (2, 4300)))

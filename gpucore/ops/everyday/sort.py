@@ -50,7 +50,7 @@ def _argsort_result(x: Tensor, axis: int | None) -> Spec:
     return Spec(_sort_result(x, axis).shape, dtypes.int64)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(awkward(rng, (67, 5), rare=0.5))
     yield Example(awkward(rng, (3, 150)))
     yield Example(awkward(rng, (4200,), dtypes.float16))

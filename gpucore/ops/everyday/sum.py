@@ -35,7 +35,7 @@ def _result(x: Tensor, axis: int | None) -> Spec:
     return Spec(shape_without(x, axis), sum_type(x.dtype))
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(rng.uniform(size=5003).astype(np.float32))
     yield Example(rng.uniform(size=(2, 16411)).astype(np.float32), axis=1)
     yield Example(sample(rng, (3, 70, 5)), axis=1)

@@ -42,7 +42,7 @@ def _result(x: Tensor, unit: bool, limit: float) -> tuple[Spec, Spec]:
     return Spec(x.shape, x.dtype), Spec(x.shape[:1], dtypes.uint8)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     odd = np.array([[0, 0, 0], [1, np.nan, 2], [-np.inf, 0, 0], [3e30, -4e30, 0], [3e-30, 0, 4e-30]], np.float32)
     for unit in (True, False):
         yield Example(odd, unit)

@@ -53,7 +53,7 @@ def _result(queries: Tensor, centre: Tensor, metric: str, ratio: int) -> tuple[S
     return Spec((count, -(-width // 16) * 16), dtypes.int8), Spec((count, 4), dtypes.float32)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for metric, width in zip(LINEAR_METRICS, (100, 300), strict=True):
         # Eighths, so that every sum is exact and no code depends on how one was rounded.
         queries, centre = (rng.integers(-9, 10, (rows, width)).astype(np.float32) / 8 for rows in (5, 2))

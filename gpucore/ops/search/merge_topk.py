@@ -47,7 +47,7 @@ def _result(a: Ranked, b: Ranked, k: int, first: int, ids: Tensor | None) -> tup
     return ranked_specs((lists, min(expect_count("k", k), a[0].shape[1] + b[0].shape[1])))
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     def ranked(length: int) -> tuple[Array, Array]:
         values, indices = rng.integers(0, 9, (2, 3, length))
         return -np.sort(values).astype(np.float32), np.sort(indices)

@@ -72,7 +72,7 @@ def _result(
     return *ranked_specs((count, k)), Spec((count,), dtypes.uint8)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for metric, share, k in [("dot", 1, 5), ("l2", 0.6, 12), ("dot", 0.04, 20)]:
         # Whole numbers, so that scores tie exactly. The zero query ties on every row.
         queries, vectors = (rng.integers(-3, 4, (rows, 37)).astype(np.float32) for rows in (3, 700))

@@ -64,7 +64,7 @@ def _result(queries: Tensor, sketch: Sketch, buckets: int, allowed: Tensor | Non
     return bounds_specs(len(queries), buckets, len(sketch.vectors))
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for count, rows, width, metric in [(1, 300, 100, "dot"), (3, 13, 64, "l2"), (9, 70, 48, "dot")]:
         queries, vectors = (1 + rng.standard_normal((size, width), np.float32) for size in (count, rows))
         yield Example(queries, Sketch(vectors, metric), 16, as_bits(rng.random(rows) < 0.7) if count < 9 else None)

@@ -48,7 +48,7 @@ def _result(queries: Tensor, vectors: Tensor, metric: str, allowed: Tensor | Non
     return Spec((len(queries), len(vectors)), dtypes.float32)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for metric in METRICS:
         vectors = rng.standard_normal((133, 21), np.float32)
         vectors[7] = 0
@@ -87,7 +87,7 @@ def _cosine_result(a: Tensor, b: Tensor) -> Spec:
     return Spec((*a.shape[:-1], len(b)), dtypes.float32)
 
 
-def _cosine_examples(rng: np.random.Generator) -> Iterator[Example]:
+def _cosine_examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (33,)), sample(rng, (70, 33)))
     yield Example(sample(rng, (2, 3, 8)), sample(rng, (5, 8)))
     extreme = (rng.standard_normal((6, 8)) * [[1e30], [1e20], [1], [1e-22], [1e-30], [0]]).astype(np.float32)

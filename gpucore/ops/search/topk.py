@@ -41,7 +41,7 @@ def _result(x: Tensor, k: int) -> tuple[Spec, Spec]:
     return ranked_specs((*x.shape[:-1], min(expect_count("k", k), x.shape[-1])), x.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (2, 3, 700)), 10)
     yield Example(sample(rng, (2, 50), dtypes.float16), 70)
     yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 6)

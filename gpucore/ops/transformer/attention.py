@@ -157,7 +157,7 @@ def _result(
 
 
 def _example(
-    rng: np.random.Generator,
+    rng: "np.random.Generator",
     shape: tuple[int, int, int],
     cached: list[int],
     new: list[int] | None = None,
@@ -186,7 +186,7 @@ def _example(
     return Example(qkv, KVCache(*stored), batch, turns, scale=size**-0.5, window=window, **norms)
 
 
-def _wild_example(rng: np.random.Generator, positions: list[int], starts: list[int] | None = None) -> Example:
+def _wild_example(rng: "np.random.Generator", positions: list[int], starts: list[int] | None = None) -> Example:
     """Four sequences, of which the first and the last have entries that name no page."""
     tables = np.array([[WILD[2], 1], [2, 3], [4, 5], [6, WILD[1]]], np.int32)
     batch = Batch(np.array(positions, np.int32), tables, None if starts is None else np.array(starts, np.int32))
@@ -195,7 +195,7 @@ def _wild_example(rng: np.random.Generator, positions: list[int], starts: list[i
     return Example(sample(rng, (len(positions), 4 * 64)), cache, batch, turns, scale=0.125)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for cached, new in [([0], None), ([700], None), ([63, 64, -1, 130], None), ([0, 70, 0, 128], [75, 9, 0, 1])]:
         yield _example(rng, (8, 2, 128), cached, new, interleaved=True)
         yield _example(rng, (3, 1, 64), cached, new, magnitude=1.1)

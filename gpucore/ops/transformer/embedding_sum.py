@@ -36,7 +36,7 @@ def _result(ids: Tensor, positions: Tensor, words: Tensor, places: Tensor, norm:
     return result
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for tokens, width, stored, dtype in [
         (1, 384, dtypes.float32, dtypes.float32),
         (70, 45, dtypes.bfloat16, dtypes.float32),

@@ -56,7 +56,7 @@ def _result(qkv: Tensor, spans: Tensor, heads: int, bias: Tensor | None) -> Spec
     return Spec((tokens, columns // 3), qkv.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for dtype in (dtypes.float32, dtypes.float16):
         for counts, heads, size, reach in [
             ([11], 12, 32, None),

@@ -95,7 +95,7 @@ def _result(
     return Spec((tokens, width), x.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     def weights(inputs: int, *kinds: tuple[int, dtypes.DType]) -> tuple[Weight, ...]:
         return tuple(Weight.sample(rng, (outputs, inputs), dtype) for outputs, dtype in kinds)
 

@@ -34,7 +34,7 @@ def _result(x: Tensor, first: Projection, residual: Tensor, second: Projection) 
     return joined, product
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     def projection(inputs: int, *outputs: int, **more: Any) -> Projection:
         return Projection(tuple(Weight.sample(rng, (rows, inputs), dtypes.q8_0) for rows in outputs), **more)
 

@@ -33,7 +33,7 @@ def _result(ids: Tensor, weight: Weight, scale: float) -> Spec:
     return Spec((len(expect("ids", ids, (None,), dtypes.int32)), weight.shape[1]), dtypes.float32)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for dtype in (*quants.QUANTIZED, *FLOATS):
         yield Example(np.array([36, 0, 17, 17, 5], np.int32), Weight.sample(rng, (37, 512), dtype))
     yield Example(np.array([3], np.int32), Weight.sample(rng, (70, 96), dtypes.q5_0), scale=9.8)

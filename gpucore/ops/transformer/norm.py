@@ -41,7 +41,7 @@ class Norm:
         return y if self.bias is None else y + self.bias
 
     @classmethod
-    def sample(cls, rng: np.random.Generator, width: int, centered: bool = False) -> "Norm":
+    def sample(cls, rng: "np.random.Generator", width: int, centered: bool = False) -> "Norm":
         weight = rng.uniform(0.5, 1.5, width).astype(np.float32)
         return cls(weight, sample(rng, (width,)) if centered else None, centered=centered)
 
@@ -69,7 +69,7 @@ def _result(x: Tensor, norm: Norm) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (67, 45)), Norm.sample(rng, 45))
     yield Example(sample(rng, (3, 1152)), Norm.sample(rng, 1152, centered=True))
     yield Example(sample(rng, (5, 384), dtypes.float16), Norm.sample(rng, 384, centered=True))

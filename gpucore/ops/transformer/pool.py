@@ -43,7 +43,7 @@ def _result(x: Tensor, spans: Tensor, mode: str) -> Spec:
     return Spec((texts, expect("x", x, (None, None), *FLOATS).shape[1]), dtypes.float32)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     spans = np.array(
         [[0, 1], [1, 40], [43, 70], [0, 0], [9, 2], [-3, 5], [68, 99], *itertools.permutations(WILD, 2)], np.int32
     )

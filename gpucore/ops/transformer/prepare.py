@@ -48,7 +48,7 @@ class Weight:
 
     @classmethod
     def sample(
-        cls, rng: np.random.Generator, shape: tuple[int, int], dtype: DType, activations: DType = dtypes.float32
+        cls, rng: "np.random.Generator", shape: tuple[int, int], dtype: DType, activations: DType = dtypes.float32
     ) -> "Weight":
         spread = shape[1] ** -0.5
         values = quants.random_blocks(dtype, shape, rng, spread) if dtype.quantized else rng.normal(0, spread, shape)

@@ -104,7 +104,7 @@ def _result(logits: Tensor, sampler: Sampler, alternatives: int) -> tuple[Spec, 
     return Spec(shape, dtypes.int32), Spec(shape, dtypes.float32)
 
 
-def _examples(rng: np.random.Generator) -> Iterator[Example]:
+def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     options: list[tuple[float, ...]] = [
         (0, 0, 1, 0, 1),
         (0, 0, 1, 0, 1.8),
