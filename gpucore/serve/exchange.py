@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -11,9 +12,11 @@ from starlette.types import Message, Receive, Send
 from gpucore.core.errors import Timeout
 from gpucore.serve.responses import Failure, check_size, event
 
-BODY_SECONDS = 30  # for a whole body to arrive, while its request holds a slot
+T = TypeVar("T")
+
+BODY_SECONDS = 30  # for a whole body to arrive
 SEND_SECONDS = 60  # for a client to take any of its reply
-_UNWATCHED_SECONDS = 0.02  # watching a client takes a task, which would be a large part of a quick request's cost
+_UNWATCHED_SECONDS = 0.02  # deadlines and a task to watch the client would be a large part of a quick request's cost
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,36 +33,24 @@ class Exchange(contextlib.ExitStack):
         self._streaming = self.gone = False
         self.events: list[bytes] = []  # of a stream, until `flush`
         self.slots = self.enter_context(contextlib.ExitStack())  # in the queue, which can be given back sooner
+        self._loop, self._watched = asyncio.get_running_loop(), False
+        self._when_watched: Callable[[], object] | None = None  # starts the deadline of a wait that is under way
+        self._to_cancel: asyncio.Task[object] | None = None  # if the client leaves
+        self.callback(self._loop.call_later(_UNWATCHED_SECONDS, self._watch).cancel)
 
     async def read(self, stated: int, limit: int, hold: Callable[[int], None]) -> bytes:
         """`hold` is told of the bytes that have to wait for the rest of the body."""
         check_size("body", stated, limit, "bytes")
-        body, more = bytearray(), True
         try:
-            async with asyncio.timeout(BODY_SECONDS):
-                while more:
-                    if (message := await self._receive())["type"] == "http.disconnect":
-                        raise ClientDisconnect
-                    body += (chunk := message.get("body", b""))
-                    check_size("body", len(body), limit, "bytes or more")
-                    if more := message.get("more_body", False):
-                        hold(len(chunk))
+            return await self._within(BODY_SECONDS, self._read(limit, hold))
         except TimeoutError:
             raise Failure(408, Timeout(f"the body did not arrive within {BODY_SECONDS} s")) from None
-        return bytes(body)
 
     def cancel_when_gone(self) -> None:
         """Cancel the current task if the client disconnects, which is the only message that can follow its body."""
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
-
-        async def watch() -> None:
-            await self._receive()
-            self.gone = True
-            task.cancel()
-
-        timer = loop.call_later(_UNWATCHED_SECONDS, lambda: self.callback(loop.create_task(watch()).cancel))
-        self.callback(timer.cancel)
+        self._to_cancel = asyncio.current_task()
+        if self._watched:
+            self._watch()
 
     async def respond(self, response: Response) -> None:
         head = {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
@@ -75,17 +66,53 @@ class Exchange(contextlib.ExitStack):
             await self._write(*messages)
 
     async def fail(self, failure: Failure) -> None:
+        self._watched = True  # the stack has closed, and its timer with it
         if self._streaming or self.events:
             self.events.append(event(failure.body()))
             await self.flush(last=True)
         else:
             await self.respond(failure.response())
 
+    async def _read(self, limit: int, hold: Callable[[int], None]) -> bytes:
+        body, more = bytearray(), True
+        while more:
+            if (message := await self._receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += (chunk := message.get("body", b""))
+            check_size("body", len(body), limit, "bytes or more")
+            if more := message.get("more_body", False):
+                hold(len(chunk))
+        return bytes(body)
+
     async def _write(self, *messages: Message) -> None:
         """A client that stops reading counts as gone, or it could keep its slots for ever."""
+
+        async def send_all() -> None:
+            for message in messages:
+                await self._send(message)
+
         try:
-            async with asyncio.timeout(SEND_SECONDS):
-                for message in messages:
-                    await self._send(message)
+            await self._within(SEND_SECONDS, send_all())
         except TimeoutError:
             raise ClientDisconnect from None
+
+    async def _within(self, seconds: float, work: Awaitable[T]) -> T:
+        async with asyncio.timeout(seconds if self._watched else None) as timeout:
+            if not self._watched:
+                self._when_watched = lambda: timeout.reschedule(self._loop.time() + seconds)
+            try:
+                return await work
+            finally:
+                self._when_watched = None
+
+    def _watch(self) -> None:
+        self._watched = True
+        if self._when_watched:
+            self._when_watched()
+        if self._to_cancel:
+            self.callback(self._loop.create_task(self._cancel_on_disconnect(self._to_cancel)).cancel)
+
+    async def _cancel_on_disconnect(self, task: asyncio.Task[object]) -> None:
+        await self._receive()
+        self.gone = True
+        task.cancel()
