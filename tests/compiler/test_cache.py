@@ -195,12 +195,15 @@ def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
     assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [1, 0, 0]
 
 
-FORMAT_1 = Path(__file__).with_name("bundle1")  # as gpucore 0.1.0 wrote it, with `--arch sm_90 -D BY=3`
+FORMAT_1 = Path(__file__).with_name(
+    "bundle1"
+)  # as gpucore 0.1.0 wrote it, with `--arch sm_90 -D BY=3`, and in format 2
 
 
 @pytest.mark.parametrize("name", ["scale", "native"])
-def test_a_bundle_of_format_1_still_serves_its_source(folder, name):
-    gpucore.load_bundle(FORMAT_1 / "format1.zip")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_bundle_still_serves_its_source(folder, name, version):
+    gpucore.load_bundle(FORMAT_1 / f"format{version}.zip")
     kernel, toolchain = Kernel.from_file(FORMAT_1 / f"{name}.cu", constants={"BY": 3}), Counting("sm_90")
     binary = kernel.program.binary(toolchain)
     assert (binary[:4], toolchain.calls, kernel.program.symbol(name, binary, toolchain)) == (b"\x7fELF", 0, name)
