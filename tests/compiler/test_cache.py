@@ -195,9 +195,7 @@ def test_only_a_first_run_on_a_terminal_says_that_it_compiles(tmp_path):
     assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [1, 0, 0]
 
 
-FORMAT_1 = Path(__file__).with_name(
-    "bundle1"
-)  # as gpucore 0.1.0 wrote it, with `--arch sm_90 -D BY=3`, and in format 2
+FORMAT_1 = Path(__file__).with_name("bundle1")  # built with `--arch sm_90 -D BY=3`; format1.zip by gpucore 0.1.0
 
 
 @pytest.mark.parametrize("name", ["scale", "native"])
