@@ -14,7 +14,7 @@ from gpucore.core.locking import postponing_forks
 from gpucore.embedding import Embedder
 from gpucore.formats.files import PathLike
 from gpucore.llm import LLM, Generation, Options
-from gpucore.llm.request import from_keywords
+from gpucore.llm.options import from_keywords
 from gpucore.ops.search.scoring import expect_count
 
 if TYPE_CHECKING:

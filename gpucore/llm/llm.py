@@ -22,8 +22,8 @@ from gpucore.formats.weights import leaving_nothing
 from gpucore.llm import request
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
+from gpucore.llm.options import Options, from_keywords
 from gpucore.llm.plan import Limits, MemoryPlan, plan_memory
-from gpucore.llm.request import Options
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
@@ -85,7 +85,7 @@ class LLM(Sealed):
 
         A text gets the BOS that the model expects, and special tokens written in it stay text unless `parse_special`.
         """
-        return Generation(self._engine, self._sequence(prompt, request.from_keywords(Options, options)))
+        return Generation(self._engine, self._sequence(prompt, from_keywords(Options, options)))
 
     def chat(
         self, messages: Sequence[Message], *, template: Mapping[str, Any] | None = None, **options: Any
@@ -103,7 +103,7 @@ class LLM(Sealed):
         """`generate` for many prompts at once. Returns their finished generations, in order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
-        checked = request.from_keywords(Options, options)
+        checked = from_keywords(Options, options)
         sequences = []
         for number, prompt in enumerate(list_items(prompts, "prompt")):
             try:

@@ -10,7 +10,7 @@ import attrs
 from gpucore.core.device import Device, pool_of
 from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
-from gpucore.llm.request import whole_number
+from gpucore.llm.options import whole_number
 from gpucore.models.model import Model
 from gpucore.models.state import KVPages
 from gpucore.ops import PAGE

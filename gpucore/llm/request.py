@@ -1,88 +1,34 @@
-"""What a caller asks for, the tokens that come back, and the sequence that turns one into the other."""
+"""The tokens of a reply, and the sequence that the engine makes them from."""
 
 import itertools
-import math
-import numbers
 import secrets
 import zlib
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Hashable
+from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument, suggest
-from gpucore.formats.streaming import stop_strings
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm.history import History
+from gpucore.llm.options import Options
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
-Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
-Record = TypeVar("Record", bound=attrs.AttrsInstance)
 
-MAX_ALTERNATIVES = 20
 _numbers = itertools.count()
 
 
-class BadOption(InvalidArgument):
-    """An InvalidArgument that knows which option is at fault."""
+class Constraint(Protocol):
+    """Says which tokens a reply may go on with."""
 
-    option: str
+    def write_mask(self, out: Array) -> None:
+        """Set bit `id % 32` of the uint32 `out[id // 32]` for each that is allowed. `out` comes zeroed."""
 
-    @classmethod
-    def of(cls, field: "attrs.Attribute[Any]", wanted: str, value: Any) -> "BadOption":
-        error = cls(f"{field.name} must be {wanted}, not {value!r}")
-        error.option = field.name
-        return error
+    def advance(self, token: int) -> None:
+        """The reply has gained this token, and goes on."""
 
-
-def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
-    if unknown := given.keys() - (known := attrs.fields_dict(record)):
-        raise InvalidArgument(suggest("option", min(unknown), known))
-    return record(**given)
-
-
-def whole_number(least: float = -math.inf, most: float = math.inf, *, optional: bool = False) -> Validator:
-    return _within((int, numbers.Integral), "a whole number", least, most, optional)
-
-
-def _number(least: float, most: float) -> Validator:
-    return _within((float, int, numbers.Real), "a number", least, most, False)
-
-
-def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> Validator:
-    """`kind` lists the built-in types first, since testing for an abstract one is slow."""
-
-    def validate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-        if not (optional and value is None) and not (isinstance(value, kind) and least <= value <= most):
-            span = (
-                "" if least == -math.inf else f" from {least:.10g} " + ("up" if most == math.inf else f"to {most:.10g}")
-            )
-            raise BadOption.of(field, noun + span, value)
-
-    return validate
-
-
-def _truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-    if value not in (True, False):
-        raise BadOption.of(field, "True or False", value)
-
-
-@attrs.frozen(kw_only=True)
-class Options:
-    """The keywords of `generate` and `chat`. By default, each token is the likeliest one."""
-
-    max_tokens: int | None = attrs.field(default=None, validator=whole_number(0, optional=True))
-    temperature: float = attrs.field(default=0.0, validator=_number(0, 1e6))
-    top_k: int = attrs.field(default=0, validator=whole_number(0, 2**31))
-    top_p: float = attrs.field(default=1.0, validator=_number(0, 1))
-    min_p: float = attrs.field(default=0.0, validator=_number(0, 1))
-    repetition_penalty: float = attrs.field(default=1.0, validator=_number(1e-6, 1e6))
-    seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
-    stop: tuple[str, ...] = attrs.field(default=(), converter=stop_strings)
-    logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
-    ignore_eos: bool = attrs.field(default=False, validator=_truth)
-    parse_special: bool = attrs.field(default=False, validator=_truth)  # in a prompt that is given as text
+    def reset(self) -> None:
+        """Go back to the start of the reply."""
 
 
 @attrs.frozen
@@ -101,8 +47,15 @@ class Token:
 class Sequence:
     """A request as the engine sees it. Only the thread whose turn it is changes it, but for what is wanted of it."""
 
-    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, context: int) -> None:
-        self.ids, self.prompt_tokens, self.options = prompt, len(prompt), options
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        tokenizer: Tokenizer,
+        context: int,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.ids, self.prompt_tokens, self.options, self.constraint = prompt, len(prompt), options, constraint
         room = max(context - len(prompt), 1)
         self.end = len(prompt) + (room if options.max_tokens is None else min(options.max_tokens, room))
         self.seed = secrets.randbits(32) if options.seed is None else zlib.crc32(hex(options.seed).encode())

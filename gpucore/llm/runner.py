@@ -12,9 +12,10 @@ from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
 from gpucore.llm.history import History, PassShape
+from gpucore.llm.options import MAX_ALTERNATIVES
 from gpucore.llm.passes import Pass, Workspace
 from gpucore.llm.plan import MemoryPlan, pages_for
-from gpucore.llm.request import MAX_ALTERNATIVES, Sequence
+from gpucore.llm.request import Sequence
 from gpucore.models.model import Model
 from gpucore.ops import PAGE
 

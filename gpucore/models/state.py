@@ -10,6 +10,7 @@ from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.tensor import Tensor
 from gpucore.ops import PAGE, Batch, KVCache
+from gpucore.ops.transformer.slots import Slots
 
 
 @attrs.frozen
@@ -30,12 +31,45 @@ class KVPages:
         return KVCache(device.empty(shape, dtypes.float16, "KV cache"), device.empty(shape, dtypes.float16, "KV cache"))
 
 
+@attrs.frozen
+class SharedPages:
+    """Nothing of its own: it reads the keys and values of an earlier layer."""
+
+    layer: int
+
+
+@attrs.frozen
+class RecurrentState:
+    """Some float32 tensors that sum up the whole sequence. Each sequence has a slot of them, whatever its length."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    def nbytes(self, slots: int) -> list[int]:
+        """Of each tensor."""
+        return [dtypes.float32.nbytes((slots, *shape)) for shape in self.shapes]
+
+    def allocate(self, device: Device, slots: int) -> tuple[Tensor, ...]:
+        return tuple(device.empty((slots, *shape), name="recurrent state") for shape in self.shapes)
+
+
+State: TypeAlias = KVPages | SharedPages | RecurrentState
+
+
 class Paged(NamedTuple):
     """A pass continues sequences whose earlier tokens are in a cache."""
 
     cache: KVCache
     batch: Batch
     inner: Mapping[int, Tensor] = MappingProxyType({})  # as in `Packed`, but here the ops allocate their own
+
+
+class Recurrent(NamedTuple):
+    """A pass continues sequences from their recurrent state."""
+
+    state: tuple[Tensor, ...]  # one for each of the `RecurrentState`'s shapes
+    batch: Batch
+    slots: Slots
+    inner: Mapping[int, Tensor] = MappingProxyType({})
 
 
 class Packed(NamedTuple):
@@ -46,4 +80,4 @@ class Packed(NamedTuple):
     attended: Tensor  # scratch for attention's output
 
 
-Context: TypeAlias = Paged | Packed
+Context: TypeAlias = Paged | Recurrent | Packed

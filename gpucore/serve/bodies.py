@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 
 from gpucore.core.errors import FeatureNotSupported, InvalidArgument
-from gpucore.llm.request import MAX_ALTERNATIVES
+from gpucore.llm.options import MAX_ALTERNATIVES
 from gpucore.serve.responses import Failure, check_size
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.llm import LLM, Generation
-from gpucore.llm.request import BadOption
+from gpucore.llm.options import BadOption
 from gpucore.serve.bodies import ChatBody, CompletionBody
 from gpucore.serve.exchange import Exchange
 from gpucore.serve.relay import Choice, Delta, relay

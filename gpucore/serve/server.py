@@ -14,7 +14,7 @@ from gpucore.core.errors import InvalidArgument, NotInitialized
 from gpucore.core.sealed import Sealed
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
-from gpucore.llm.request import from_keywords
+from gpucore.llm.options import from_keywords
 from gpucore.serve.access import is_loopback
 from gpucore.serve.app import App
 from gpucore.serve.settings import Settings

@@ -7,7 +7,7 @@ import attrs
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.units import parse_size
-from gpucore.llm.request import whole_number
+from gpucore.llm.options import whole_number
 
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:

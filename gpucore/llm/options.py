@@ -1,0 +1,97 @@
+"""What a caller may ask of a generation, and the checks of it."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.formats.streaming import stop_strings
+
+Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
+Record = TypeVar("Record", bound=attrs.AttrsInstance)
+
+MAX_ALTERNATIVES = 20
+
+
+class BadOption(InvalidArgument):
+    """An InvalidArgument that knows which option is at fault."""
+
+    option: str
+
+    @classmethod
+    def of(cls, field: "attrs.Attribute[Any]", wanted: str, value: Any) -> "BadOption":
+        error = cls(f"{field.name} must be {wanted}, not {value!r}")
+        error.option = field.name
+        return error
+
+
+def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
+    if unknown := given.keys() - (known := attrs.fields_dict(record)):
+        raise InvalidArgument(suggest("option", min(unknown), known))
+    return record(**given)
+
+
+def whole_number(least: float = -math.inf, most: float = math.inf, *, optional: bool = False) -> Validator:
+    return _within((int, numbers.Integral), "a whole number", least, most, optional)
+
+
+def _number(least: float, most: float) -> Validator:
+    return _within((float, int, numbers.Real), "a number", least, most, False)
+
+
+def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> Validator:
+    """`kind` lists the built-in types first, since testing for an abstract one is slow."""
+
+    def validate(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+        if not (optional and value is None) and not (isinstance(value, kind) and least <= value <= most):
+            span = (
+                "" if least == -math.inf else f" from {least:.10g} " + ("up" if most == math.inf else f"to {most:.10g}")
+            )
+            raise BadOption.of(field, noun + span, value)
+
+    return validate
+
+
+def _truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    if value not in (True, False):
+        raise BadOption.of(field, "True or False", value)
+
+
+def _biases(given: Mapping[int, float] | None) -> Mapping[int, float]:
+    return MappingProxyType(dict(given or {})) if isinstance(given, Mapping | None) else given
+
+
+def _by_token(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    def fits(token: Any, bias: Any) -> bool:
+        return isinstance(token, numbers.Integral) and isinstance(bias, numbers.Real) and -100 <= float(bias) <= 100
+
+    if not isinstance(value, Mapping):
+        raise BadOption.of(field, "a mapping from token ids to numbers", value)
+    for token, bias in value.items():
+        if not fits(token, bias):
+            raise BadOption.of(field, "token ids, each with a number from -100 to 100", {token: bias})
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keywords of `generate` and `chat`. By default, each token is the likeliest one."""
+
+    max_tokens: int | None = attrs.field(default=None, validator=whole_number(0, optional=True))
+    temperature: float = attrs.field(default=0.0, validator=_number(0, 1e6))
+    top_k: int = attrs.field(default=0, validator=whole_number(0, 2**31))
+    top_p: float = attrs.field(default=1.0, validator=_number(0, 1))
+    min_p: float = attrs.field(default=0.0, validator=_number(0, 1))
+    repetition_penalty: float = attrs.field(default=1.0, validator=_number(1e-6, 1e6))
+    presence_penalty: float = attrs.field(default=0.0, validator=_number(-2, 2))  # for each token that the reply has
+    frequency_penalty: float = attrs.field(default=0.0, validator=_number(-2, 2))  # and for each time that it has it
+    logit_bias: Mapping[int, float] = attrs.field(default=None, converter=_biases, validator=_by_token, hash=False)
+    seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
+    stop: tuple[str, ...] = attrs.field(default=(), converter=stop_strings)
+    logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
+    prompt_logprobs: bool = attrs.field(default=False, validator=_truth)  # score the prompt's own tokens too
+    ignore_eos: bool = attrs.field(default=False, validator=_truth)
+    parse_special: bool = attrs.field(default=False, validator=_truth)  # in a prompt that is given as text
