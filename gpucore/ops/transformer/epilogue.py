@@ -24,6 +24,23 @@ ACTIVATION_FUNCTIONS: dict[str | None, Callable[[Array], Array]] = {
 ACTIVATIONS = kernel_enum("activations.cuh")  # their names in kernels, by number
 ACTIVATION_NUMBERS = {name: ACTIVATIONS.index((name or "identity").upper()) for name in ACTIVATION_FUNCTIONS}
 
+SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0  # gpt-oss's, as in activations.cuh
+
+
+def _clamped_swiglu(gate: Array, up: Array) -> Array:
+    gate, up = np.minimum(gate, SWIGLU_LIMIT), np.clip(up, -SWIGLU_LIMIT, SWIGLU_LIMIT)
+    y: Array = gate / (1 + np.exp(-SWIGLU_SLOPE * gate)) * (up + 1)
+    return y
+
+
+def _gating(activation: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda gate, up: activation(gate) * up
+
+
+# What an expert makes of its gate and up products.
+GATINGS = {name: _gating(function) for name, function in ACTIVATION_FUNCTIONS.items() if name}
+GATINGS["clamped_swiglu"] = _clamped_swiglu
+
 
 class Epilogue(NamedTuple):
     """`post_norm(branch_norm(activation(product + bias)) + residual)`. With `gated`, one half gates the other."""

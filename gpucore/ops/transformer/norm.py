@@ -54,6 +54,14 @@ def expect_norm(name: str, norm: Norm, width: int) -> None:
         expect(f"{name}.bias", norm.bias, (width,), dtypes.float32)
 
 
+def expect_rms_norm(name: str, norm: Norm | None, width: int) -> None:
+    """For a place that takes an RMS norm with no bias, or none."""
+    if norm is not None:
+        expect_norm(name, norm, width)
+        if not norm.is_rms:
+            raise InvalidArgument(f"{name} must be an RMS norm, with no bias")
+
+
 def rms_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
     """An RMS norm with no bias, or the lack of one, as kernels take it."""
     return (norm.weight, norm.epsilon) if norm else (None, 0.0)

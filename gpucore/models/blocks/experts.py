@@ -1,0 +1,100 @@
+"""A mixture of experts (MoE), in place of the dense feed-forward network."""
+
+from typing import Any, Self
+
+import attrs
+
+from gpucore import ops
+from gpucore.core.errors import FileFormat
+from gpucore.models.blocks.scope import Scope
+from gpucore.models.config import Config
+from gpucore.models.parameters import Computed, Matrix, Stored
+from gpucore.models.state import Context
+from gpucore.ops.transformer.linear_pair import ResidualStream
+from gpucore.ops.transformer.mix_experts import Experts
+from gpucore.ops.transformer.moe import SharedExpert, moe
+from gpucore.ops.transformer.route import Router, Scoring
+
+_MOST_EXPERTS = 4096  # the largest models have 512; each may be a tensor of its own
+
+
+@attrs.frozen
+class ExpertSizes:
+    count: int
+    top_k: int
+    inner: int  # the width within each
+
+    @classmethod
+    def read(cls, config: Config, inner: int | None = None) -> Self:
+        """`inner` is for the families that have no setting for it."""
+        count, top_k = config.count("expert_count", limit=_MOST_EXPERTS), config.count("expert_used_count")
+        if top_k > count:
+            raise FileFormat(f"{config.origin} cannot send each token to {top_k} of {count} experts")
+        return cls(count, top_k, config.count("expert_feed_forward_length", inner))
+
+
+@attrs.frozen
+class MixtureOfExperts:
+    """The arguments of `ops.moe`. To give the router its own norm or scales, or to add more, use `attrs.evolve`."""
+
+    router: Router
+    experts: Experts
+    sizes: ExpertSizes
+    width: int
+    shared: SharedExpert | None = None
+    shared_inner: int = 0
+    routed_norm: ops.Norm | None = None
+    branch_norm: ops.Norm | None = None
+
+    state = None
+
+    @classmethod
+    def declare(
+        cls,
+        scope: Scope,
+        sizes: ExpertSizes,
+        *,
+        norm: str,
+        shared_inner: int = 0,
+        scoring: Scoring = "softmax_of_chosen",
+        activation: str | None = None,
+        biases: bool = False,
+    ) -> Self:
+        """With a `shared_inner` it has a shared expert of that width, under a sigmoid gate."""
+        width, count, inner = scope.architecture.width, sizes.count, sizes.inner
+        before, activation = scope.norm(norm), activation or scope.architecture.activation
+
+        def stored(name: str, *shape: int) -> Stored:
+            return Stored(f"blk.{scope.layer}.{name}", shape)
+
+        def floats(name: str, *shape: int) -> Any:
+            return Computed((stored(name, *shape),), lambda values: values)
+
+        def bias(name: str, *shape: int) -> Any:
+            return floats(f"{name}.bias", *shape) if biases else None
+
+        shapes = {"ffn_gate_exps": (inner, width), "ffn_up_exps": (inner, width), "ffn_down_exps": (width, inner)}
+        matrices: Any = [Matrix((stored(f"{name}.weight", count, *shape),)) for name, shape in shapes.items()]
+        gate, up, down = matrices
+        each_bias = (bias(name, count, rows) for name, (rows, _) in shapes.items())
+        experts = Experts(gate, up, down, count, activation, before, *each_bias)
+        logits = floats("ffn_gate_inp.weight", count, width)
+        router = Router(logits, sizes.top_k, before, bias("ffn_gate_inp", count), scoring)
+        if not shared_inner:
+            return cls(router, experts, sizes, width)
+
+        rows = {"ffn_gate_shexp": shared_inner, "ffn_up_shexp": shared_inner}
+        shared_up = attrs.evolve(scope.projection(rows, width, "none", activation=activation, gated=True), norm=before)
+        shared_down = scope.projection({"ffn_down_shexp": width}, shared_inner, "none")
+        shared = SharedExpert(shared_up, shared_down, floats("ffn_gate_inp_shexp.weight", 1, width))
+        return cls(router, experts, sizes, width, shared, shared_inner)
+
+    @property
+    def inner_width(self) -> int:
+        """A token's logits, and what lies within and after each of its experts until they are summed."""
+        routed = self.sizes.count + self.sizes.top_k * (self.sizes.inner + self.width)
+        return routed + (self.shared_inner + self.width if self.shared else 0)
+
+    def __call__(self, x: ResidualStream, context: Context) -> None:
+        stream = x.tensor()
+        moe(stream, self.router, self.experts, self.shared, self.routed_norm, self.branch_norm, out=stream)
