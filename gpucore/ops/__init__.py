@@ -22,8 +22,9 @@ from gpucore.ops.search.scan_sketch import scan_sketch
 from gpucore.ops.search.similarity import cosine_similarity, similarity
 from gpucore.ops.search.sketch_rows import Sketch, sketch_rows
 from gpucore.ops.search.topk import topk
+from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
-from gpucore.ops.transformer.attention import PAGE, Batch, KVCache, Rope, attention
+from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention
 from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
@@ -33,12 +34,15 @@ from gpucore.ops.transformer.lookup import lookup
 from gpucore.ops.transformer.norm import Norm, norm
 from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
+from gpucore.ops.transformer.rope import Rope
 from gpucore.ops.transformer.sample import Sampler, sample
+from gpucore.ops.transformer.slots import Slots
 
 __all__ = [
     "ACTIVATIONS",
     "PAGE",
     "PLAIN",
+    "AttentionExtras",
     "Axis",
     "Batch",
     "Call",
@@ -54,7 +58,9 @@ __all__ = [
     "Rope",
     "Sampler",
     "Sketch",
+    "Slots",
     "Spec",
+    "Temperature",
     "Typed",
     "Weight",
     "add",

@@ -4,39 +4,51 @@
 #define MAX_VECS 32
 
 // Norms and turns each head, by `group` threads: queries go to `queries`, scaled, and keys and values to the cache.
+// A row of qkv has a query head every `spacing` heads, and then `kv_parts` times the KV heads. Rope turns `turned`
+// pairs.
 KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, int cache_pages,
                         GLOBAL const int* positions, GLOBAL const int* tables, int sequences, int pages,
-                        OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
-                        GLOBAL const float* frequencies, int interleaved, float magnitude, float scale,
-                        OPTIONAL GLOBAL const float* q_norm, float q_epsilon, OPTIONAL GLOBAL const float* k_norm,
-                        float k_epsilon, GLOBAL float* queries, int group) {
+                        OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size, int spacing,
+                        int kv_parts, OPTIONAL GLOBAL const float* frequencies, int turned, int interleaved,
+                        float magnitude, float scale, float growth, int period, OPTIONAL GLOBAL const float* q_norm,
+                        float q_epsilon, OPTIONAL GLOBAL const float* k_norm, float k_epsilon, int v_norm,
+                        float v_epsilon, GLOBAL float* queries, int group) {
     SHARED float scratch[256];
     int64_t index = thread_index() / group;
-    int token = index / (heads + 2 * kv_heads), head = index % (heads + 2 * kv_heads), lane = threadIdx.x % group;
+    int placed = kv_parts ? heads + 2 * kv_heads : heads;
+    int token = index / placed, head = index % placed, lane = threadIdx.x % group;
     Place place = place_of(min(token, tokens - 1), cache_pages, positions, tables, sequences, pages, starts);
     int position = token < tokens ? place.position : -1, is_query = head < heads, is_value = head >= heads + kv_heads;
-    GLOBAL const float *x = qkv + index * size, *norm = is_query ? q_norm : k_norm;
+    int column = is_query ? head * spacing : heads * spacing + (head - heads) % (kv_parts * kv_heads);
+    GLOBAL const float* x = qkv + ((int64_t)token * (heads * spacing + kv_parts * kv_heads) + column) * size;
+    GLOBAL const float* norm = is_query ? q_norm : k_norm;
 
     float squares = 0;
-    if (q_norm || k_norm) {
+    if (q_norm || k_norm || v_norm) {
         for (int i = lane; position >= 0 && i < size; i += group) squares += x[i] * x[i];
         squares = group_sum(squares, group, scratch);
     }
     if (position < 0) return;
-    float gain = magnitude * (norm ? rsqrtf(squares / size + (is_query ? q_epsilon : k_epsilon)) : 1);
     int64_t slot = ((int64_t)token * heads + head) * size;
     if (!is_query) slot = slot_of(place, position, (head - heads) % kv_heads, kv_heads, size);
+    if (is_value) {
+        float rms = v_norm ? rsqrtf(squares / size + v_epsilon) : 1;
+        for (int i = lane; i < size; i += group) store(values, slot + i, x[i] * rms);
+        return;
+    }
 
+    float gain = norm ? rsqrtf(squares / size + (is_query ? q_epsilon : k_epsilon)) : 1;
+    if (is_query) gain *= scale * (1 + growth * logf(position / period + 1.0f));
     for (int pair = lane; pair < size / 2; pair += group) {
-        int i = interleaved ? 2 * pair : pair, j = interleaved ? i + 1 : i + size / 2;
-        if (is_value) {
-            store(values, slot + i, x[i]), store(values, slot + j, x[j]);
-            continue;
+        bool neighbours = interleaved || pair >= turned;
+        int i = neighbours ? 2 * pair : pair, j = neighbours ? i + 1 : i + turned;
+        float a = x[i] * gain * (norm ? norm[i] : 1), b = x[j] * gain * (norm ? norm[j] : 1), c = 1, s = 0;
+        if (pair < turned) {
+            float angle = position * frequencies[pair];
+            c = cosf(angle) * magnitude, s = sinf(angle) * magnitude;
         }
-        float a = x[i] * gain * (norm ? norm[i] : 1), b = x[j] * gain * (norm ? norm[j] : 1);
-        float angle = position * frequencies[pair], c = cosf(angle), s = sinf(angle);
         if (is_query)
-            queries[slot + i] = (a * c - b * s) * scale, queries[slot + j] = (a * s + b * c) * scale;
+            queries[slot + i] = a * c - b * s, queries[slot + j] = a * s + b * c;
         else
             store(keys, slot + i, a * c - b * s), store(keys, slot + j, a * s + b * c);
     }
@@ -46,7 +58,7 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
 KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, GLOBAL const half* values,
                          int cache_pages, GLOBAL const int* positions, GLOBAL const int* tables, int sequences,
                          int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
-                         int window, int ragged, GLOBAL float* out) {
+                         int window, OPTIONAL GLOBAL const float* sinks, int ragged, GLOBAL float* out) {
     int64_t index = thread_index();
     int token = index / heads, kv_head = index % heads / (heads / kv_heads), vecs = (size + VEC - 1) / VEC;
     if (token >= tokens) return;
@@ -58,7 +70,7 @@ KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, G
         query[r] = position < 0 ? zero_vec() : vec_at(FLOAT32, (Bytes)(queries + index * size), r * VEC, size, ragged);
         mixed[r] = zero_vec();
     }
-    float best = -INFINITY, total = position < 0;
+    float best = sinks ? sinks[index % heads] : -INFINITY, total = 1;
     for (int seen = first_seen(position, window); seen <= position; seen++) {
         int64_t slot = slot_of(place, seen, kv_head, kv_heads, size);
         Sum sum = zero_sum();
@@ -89,4 +101,12 @@ KERNEL void join_splits(GLOBAL const float* parts, int splits, int size, int64_t
         total += weight * parts[size + 1], sum += weight * parts[index % size];
     }
     out[index] = total == 0 ? 0 : sum / total;
+}
+
+// Multiplies each element by the sigmoid of its gate. Padding stays zero, whatever its gates are.
+KERNEL void apply_gates(GLOBAL const float* qkv, int row_width, int width, int size, int64_t count, GLOBAL float* out) {
+    int64_t index = thread_index();
+    if (index >= count || out[index] == 0) return;
+    int column = index % width;
+    out[index] /= 1 + expf(-qkv[index / width * row_width + column + (column / size + 1) * size]);
 }

@@ -13,7 +13,7 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
                                               GLOBAL const half* values, int cache_pages, GLOBAL const int* positions,
                                               GLOBAL const int* tables, int sequences, int pages,
                                               OPTIONAL GLOBAL const int* starts, int kv_heads, int window,
-                                              GLOBAL float* out) {
+                                              OPTIONAL GLOBAL const float* sinks, GLOBAL float* out) {
     SHARED float query[HEADS][VECS * VEC];
     SHARED float weights[HEADS][TILE];
     SHARED float lanes[LANES][VECS * VEC];
@@ -30,6 +30,7 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
 #pragma unroll
     for (int h = 0; h < HEADS; h++) {
         mixed[h] = zero_vec(), best[h] = -FLT_MAX, total[h] = 0;
+        if (sinks && blockIdx.z == 0) best[h] = fmaxf(sinks[blockIdx.y * HEADS + h], -FLT_MAX), total[h] = me == 0;
         for (int i = me; i < VECS * VEC; i += TILE)
             query[h][i] = i < SIZE && position >= 0 ? queries[(index + h) * SIZE + i] : 0;
     }

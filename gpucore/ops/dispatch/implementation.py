@@ -34,6 +34,7 @@ class Implementation:
     priority: int = 0
     tolerance: float | Callable[[Call], float] = 0  # where its arithmetic is coarser than its result's type
     beats_numpy: Callable[[Call], object] | None = None  # for which calls, if not for all
+    lacks: Mapping[str, Callable[[Call], object]] = attrs.field(factory=dict)  # of the op's extensions
 
     def unfit_device(self, device: Device) -> str:
         """Why it cannot run on `device`, or "" if it can."""
@@ -48,6 +49,8 @@ class Implementation:
     def unfit(self, call: Call) -> str:
         if reason := self.unfit_device(call.device):
             return reason
+        if used := [name for name, uses in self.lacks.items() if uses(call)]:
+            return f"does not support {' or '.join(used)}"
         return "" if self.when is None or self.when(call) else "does not serve these types or shapes"
 
     def passed_over(self, call: Call) -> str:
@@ -59,9 +62,12 @@ class Implementation:
 
     def run_for(self, call: Call) -> Run:
         """What runs calls like this one, however they give their arguments."""
-        if not self.planned:
+        if not self.planned and not self.lacks:
             return self.run
-        run, names = self.run(call), [name for name in vars(call) if name != "device"]
+        names = [name for name in vars(call) if name != "device" and name not in self.lacks]
+        if not self.planned:
+            return lambda *args, **kwargs: self.run(*args, **{name: kwargs[name] for name in kwargs if name in names})
+        run = self.run(call)
         return lambda *args, **kwargs: run(*args, *map(kwargs.get, names[len(args) :]))
 
     def tolerance_for(self, call: Call) -> float:

@@ -1,7 +1,7 @@
 """An op: one meaning, several implementations, and the choice between them."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -45,6 +45,8 @@ class Op(Sealed):
     - `in_place` names the parameters that `out` may be.
     - `any_float` promises that no `result`, `when` or plan reads a float's value, so a new one needs no new choice.
     - `compare(got, wanted, example)` replaces `check`'s closeness test, and returns what is wrong, if anything.
+    - `extensions` names what the op gained after its release, each with a test of whether a call uses it. Only an
+      implementation that `supports` one is offered such calls, or gets the keyword-only parameter of that name.
     """
 
     def __init__(
@@ -57,10 +59,12 @@ class Op(Sealed):
         in_place: Iterable[str] | str = (),
         any_float: bool = False,
         compare: Callable[[Any, Any, "Example"], str | None] | None = None,
+        extensions: Mapping[str, Callable[[Call], object]] = MappingProxyType({}),
     ) -> None:
         self.name, self.definition, self.result = name, definition, result
         self.examples, self.any_float, self.compare = examples, any_float, compare
         self.in_place = frozenset([in_place] if isinstance(in_place, str) else in_place)
+        self.extensions = MappingProxyType(dict(extensions))
         self.__doc__ = definition.__doc__
         parameters = _parameters(name, definition)
         self.__signature__ = inspect.Signature([parameter for parameter in parameters if parameter.name != "out"])
@@ -82,6 +86,7 @@ class Op(Sealed):
         tolerance: float | Callable[[Call], float] = 0,
         planned: bool = False,
         beats_numpy: Callable[[Call], object] | None = None,
+        supports: Iterable[str] = (),
     ) -> Callable[[F], F]:
         """Decorates `run(*arguments, out)`, which queues work by launching kernels or with `device.submit`.
 
@@ -90,9 +95,13 @@ class Op(Sealed):
         With `planned`, it decorates `plan(call)` instead, which gives the `run` for all calls like that one.
         That `run` gets its arguments in order and then `out`, even if None. It must not keep the first call's tensors.
         With `beats_numpy(call)`, a device that can run the definition chooses this only where that is true.
+        `supports` names those of the op's `extensions` that it implements.
         """
         if min_level and not backend:
             raise InvalidArgument("each backend has its own levels, so min_level needs backend=")
+        supported = frozenset([supports] if isinstance(supports, str) else supports)
+        if unknown := supported.difference(self.extensions):
+            raise InvalidArgument(f"{self.name}: supports: {suggest('extension', min(unknown), self.extensions)}")
 
         def register(run: F) -> F:
             implementation = Implementation(
@@ -106,6 +115,7 @@ class Op(Sealed):
                 priority=(TUNED if backend else PORTABLE) if priority is None else priority,
                 tolerance=tolerance,
                 beats_numpy=beats_numpy,
+                lacks={name: uses for name, uses in self.extensions.items() if name not in supported},
             )
             ranked = sorted([implementation, *self._implementations], key=lambda each: -each.priority)
             self._implementations = tuple(ranked)
@@ -121,10 +131,16 @@ class Op(Sealed):
         tolerance: float | Callable[[Call], float] = 0,
         planned: bool = False,
         beats_numpy: Callable[[Call], object] = lambda call: False,
+        supports: Iterable[str] = (),
     ) -> Callable[[F], F]:
         """`implement`, for any device that compiles kernels. By default it gives way to NumPy, and so to BLAS."""
         return self.implement(
-            features=[Feature.KERNELS], when=when, tolerance=tolerance, planned=planned, beats_numpy=beats_numpy
+            features=[Feature.KERNELS],
+            when=when,
+            tolerance=tolerance,
+            planned=planned,
+            beats_numpy=beats_numpy,
+            supports=supports,
         )
 
     def implementations(self, device: Device) -> tuple[Implementation, ...]:
@@ -224,6 +240,7 @@ class Op(Sealed):
         if choice.chosen is None:
             raise FeatureNotSupported(f"{choice}\nPick another device, or add one with {self.name}.implement")
         in_order = choice.chosen.planned and result is not None and tuple(kwargs) == self._names[len(args) :]
+        in_order = in_order and not choice.chosen.lacks
         run = choice.chosen.run(call) if in_order else choice.chosen.run_for(call)
         plan = partial(run, **defaults) if defaults else run, call.device, result, in_order
         if len(plans) >= _MAX_PLANS:

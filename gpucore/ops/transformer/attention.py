@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -12,20 +12,14 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import WILD, by_rows, is_gpu, portable_kernel, ragged, sample
+from gpucore.ops.dispatch.launching import WILD, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
-from gpucore.ops.transformer.norm import Norm, expect_norm, rms_arguments
+from gpucore.ops.transformer.norm import Norm, expect_norm
+from gpucore.ops.transformer.rope import Rope, expect_rope
 
 PAGE = 64  # tokens in a page of the cache
 _QUERIES_AT_ONCE = 256  # bounds the definition's scores
-_LARGEST_HEAD = 512  # for the portable kernels
-_UNSPLIT_PAGES = 8  # a cache this short is not split between blocks, which would take a second launch to merge
-
-_place, _alone, _join = (
-    portable_kernel("transformer/attention.cu", name) for name in ("place_heads", "attend_alone", "join_splits")
-)
-_together = portable_kernel("transformer/attention_blocks.cu")
 
 
 @attrs.frozen
@@ -57,59 +51,84 @@ class Batch:
 
 
 @attrs.frozen
-class Rope:
-    """Turns pair i of a head by `position * frequencies[i]`, and multiplies it by `magnitude`."""
+class Temperature:
+    """Sharpens attention far into a sequence: a token's scores are multiplied by `factors` of its position."""
 
-    frequencies: Any  # float32 [head size / 2]
-    interleaved: bool = False  # pair i is elements 2i and 2i + 1, instead of element i of each half
-    magnitude: float = 1.0
+    growth: float
+    period: int  # in tokens
 
-    def apply(self, x: Array, positions: Array) -> Array:
-        """The definition, for x [tokens, heads, head size]."""
-        angles = positions.astype(np.float32)[:, None, None] * self.frequencies
-        cos, sin = np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude
-        half = len(self.frequencies)
-        a, b = (np.s_[..., ::2], np.s_[..., 1::2]) if self.interleaved else (np.s_[..., :half], np.s_[..., half:])
-        turned = np.empty_like(x)
-        turned[a], turned[b] = x[a] * cos - x[b] * sin, x[a] * sin + x[b] * cos
-        return turned
+    def factors(self, positions: Array) -> Array:
+        factors: Array = 1 + self.growth * np.log1p(positions.clip(0) // self.period)
+        return factors.astype(np.float32)
+
+
+@attrs.frozen(kw_only=True)
+class AttentionExtras:
+    """What some families add to plain attention."""
+
+    # Which heads a row of qkv holds. With "qk", the values are the keys as they are before their norm and rope.
+    # With "q" nothing is written: an earlier call put these tokens in the cache.
+    parts: Literal["qkv", "qk", "q"] = "qkv"
+    gated: bool = False  # each query head is followed by as many gates, whose sigmoids multiply the head's result
+    v_norm_epsilon: float | None = None  # gives the values an RMS norm, with no weight
+    sinks: Any = None  # float32 [heads]: for each head one more score in the softmax, which has no value
+    temperature: Temperature | None = None
+
+    def row_heads(self, heads: int, kv_heads: int) -> int:
+        """The width of a row of qkv, in heads."""
+        return heads * (1 + self.gated) + kv_heads * (len(self.parts) - 1)
 
 
 def _definition(
     qkv: Array,
     cache: KVCache,
     batch: Batch,
-    rope: Rope,
+    rope: Rope | None,
     *,
     scale: float,
     window: int = 0,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    extras: AttentionExtras | None = None,
 ) -> Array:
     """Each token's attention, float32 [tokens, heads * head size], over its sequence up to and including itself.
 
     A row of qkv, float32, holds the token's query heads, then its key heads, then its value heads. Queries and keys
-    get an RMS norm, if given, and then rope. Keys and values go into the cache. Neighbouring query heads share a KV
+    get an RMS norm and then rope, if given. Keys and values go into the cache. Neighbouring query heads share a KV
     head (GQA). Scores are multiplied by `scale`. With a `window`, a token sees only that many, itself included.
     """
+    extras = extras or AttentionExtras()
     pages, kv_heads, _, size = cache.keys.shape
-    q, k, v = np.split(qkv.reshape(len(qkv), -1, size), [-2 * kv_heads, -kv_heads], axis=1)
-    q = rope.apply(q_norm.apply(q) if q_norm else q, batch.positions) * np.float32(scale)
-    k = rope.apply(k_norm.apply(k) if k_norm else k, batch.positions)
+    row = qkv.reshape(len(qkv), qkv.shape[1] // size, size)
+    q, kv = np.split(row, [row.shape[1] - extras.row_heads(0, kv_heads)], axis=1)
+    q, gates = (q[:, ::2], q[:, 1::2]) if extras.gated else (q, None)
+    k, v = kv[:, :kv_heads], kv[:, -kv_heads:]
+
+    q, k = (norm.apply(x) if norm else x for x, norm in [(q, q_norm), (k, k_norm)])
+    q, k = (rope.apply(x, batch.positions) if rope else x for x in (q, k))
+    q = q * np.float32(scale)
+    if extras.temperature:
+        q *= extras.temperature.factors(batch.positions)[:, None, None]
+    if extras.v_norm_epsilon is not None:
+        v = Norm(np.float32(1), epsilon=extras.v_norm_epsilon).apply(v)
+
     out = np.zeros_like(q)
     starts = range(len(qkv) + 1) if batch.starts is None else np.maximum.accumulate(batch.starts).clip(0, len(qkv))
     placed = (batch.positions >= 0) & (batch.positions // PAGE < batch.tables.shape[1])
     for table, (first, end) in zip(batch.tables.clip(0, pages - 1), itertools.pairwise(starts), strict=True):
         tokens = first + np.flatnonzero(placed[first:end])
-        slots = table[batch.positions[tokens] // PAGE], slice(None), batch.positions[tokens] % PAGE
-        cache.keys[slots], cache.values[slots] = k[tokens], v[tokens]
+        if extras.parts != "q":
+            slots = table[batch.positions[tokens] // PAGE], slice(None), batch.positions[tokens] % PAGE
+            cache.keys[slots], cache.values[slots] = k[tokens], v[tokens]
         for start in range(0, len(tokens), _QUERIES_AT_ONCE):
             run = tokens[start : start + _QUERIES_AT_ONCE]
-            out[run] = _attend(q[run], batch.positions[run], cache, table, window)
-    return out.reshape(len(qkv), -1)
+            out[run] = _attend(q[run], batch.positions[run], cache, table, window, extras.sinks)
+            if gates is not None:
+                out[run] /= 1 + np.exp(-gates[run])
+    return out.reshape(len(qkv), q.shape[1] * size)
 
 
-def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: int) -> Array:
+def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: int, sinks: Array | None) -> Array:
     seen = np.arange(max(positions.min() - window + 1, 0) if window else 0, positions.max() + 1)
     keys, values = (
         part[table[seen // PAGE], :, seen % PAGE].astype(np.float32).swapaxes(0, 1)[:, None]
@@ -118,8 +137,10 @@ def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: in
     queries = q.swapaxes(0, 1).reshape(len(keys), -1, len(q), q.shape[2])  # [KV heads, group, tokens, size]
     age = positions[:, None] - seen
     scores = np.where((age >= 0) & (age < (window or np.inf)), queries @ keys.swapaxes(2, 3), -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    mixed: Array = weights @ values / weights.sum(-1, keepdims=True)
+    sink = np.float32(-np.inf) if sinks is None else sinks.reshape(len(keys), -1, 1, 1)
+    top = np.maximum(scores.max(-1, keepdims=True), sink)
+    weights = np.exp(scores - top)
+    mixed: Array = weights @ values / (weights.sum(-1, keepdims=True) + np.exp(sink - top))
     return mixed.reshape(-1, len(q), q.shape[2]).swapaxes(0, 1)
 
 
@@ -127,25 +148,40 @@ def _result(
     qkv: Tensor,
     cache: KVCache,
     batch: Batch,
-    rope: Rope,
+    rope: Rope | None,
     *,
     scale: float,
     window: int,
     q_norm: Norm | None,
     k_norm: Norm | None,
+    extras: AttentionExtras | None,
 ) -> Spec:
     tokens, width = expect("qkv", qkv, (None, None), dtypes.float32).shape
     pages, kv_heads, _, size = expect("cache.keys", cache.keys, (None, None, PAGE, None), dtypes.float16).shape
     expect("cache.values", cache.values, cache.keys.shape, dtypes.float16)
     if not pages:
         raise ShapeMismatch("the cache has no pages")
-    if not kv_heads * size or size % 2 or width % (kv_heads * size) or width < 3 * kv_heads * size:
+    extras = _expect_extras(AttentionExtras() if extras is None else extras)
+    heads = (width // max(size, 1) - extras.row_heads(0, kv_heads)) // extras.row_heads(1, 0)
+    suits = kv_heads * size and size % 2 == 0 and heads > 0 and heads % kv_heads == 0
+    if not suits or width != extras.row_heads(heads, kv_heads) * size:
         raise ShapeMismatch(f"qkv is {width} wide, which does not suit {kv_heads} KV heads of an even size, {size}")
     expect("batch.positions", batch.positions, (tokens,), dtypes.int32)
     expect("batch.tables", batch.tables, (tokens if batch.starts is None else None, None), dtypes.int32)
     if batch.starts is not None:
         expect("batch.starts", batch.starts, (len(batch.tables) + 1,), dtypes.int32)
-    expect("rope.frequencies", rope.frequencies, (size // 2,), dtypes.float32)
+    expect_heads(size, rope, window, q_norm, k_norm)
+    if extras.sinks is not None:
+        expect("extras.sinks", extras.sinks, (heads,), dtypes.float32)
+    if extras.parts == "q" and (k_norm or extras.v_norm_epsilon is not None):
+        raise InvalidArgument("qkv holds only queries, so there are no keys or values to normalise")
+    return Spec((tokens, heads * size), dtypes.float32)
+
+
+def expect_heads(size: int, rope: Rope | None, window: int, q_norm: Norm | None, k_norm: Norm | None) -> None:
+    """Check the arguments that both attention ops have."""
+    if rope is not None:
+        expect_rope(rope, size)
     if not isinstance(window, int | np.integer) or not 0 <= window < 2**31:
         raise InvalidArgument(f"window is a number of tokens below 2**31, or 0 for all, not {window!r}")
     for name, norm in [("q_norm", q_norm), ("k_norm", k_norm)]:
@@ -153,7 +189,18 @@ def _result(
             expect_norm(name, norm, size)
             if not norm.is_rms:
                 raise InvalidArgument(f"{name} must be an RMS norm, with no bias")
-    return Spec((tokens, width - 2 * kv_heads * size), dtypes.float32)
+
+
+def _expect_extras(extras: AttentionExtras) -> AttentionExtras:
+    if not isinstance(extras, AttentionExtras):
+        raise InvalidArgument(f"extras must be an AttentionExtras(...), not {type(extras).__name__}")
+    if extras.parts not in ("qkv", "qk", "q"):
+        raise InvalidArgument(f"extras.parts is 'qkv', 'qk' or 'q', not {extras.parts!r}")
+    if (temperature := extras.temperature) is not None:
+        period = temperature.period if isinstance(temperature, Temperature) else None
+        if not isinstance(period, int | np.integer) or not 0 < period < 2**31:
+            raise InvalidArgument(f"extras.temperature needs a period of 1 to 2**31 - 1 tokens, not {temperature!r}")
+    return extras
 
 
 def _example(
@@ -164,26 +211,45 @@ def _example(
     *,
     normed: bool = False,
     window: int = 0,
+    turned: int | None = None,
+    extras: AttentionExtras | None = None,
     **rope: Any,
 ) -> Example:
-    """Sequences with `cached` tokens each, or -1 for padding, that get one more or a prefill of `new`."""
+    """Sequences with `cached` tokens each, or -1 for padding, that get one more or a prefill of `new`.
+
+    Rope turns the first `turned` elements of a head, by default all.
+    """
     heads, kv_heads, size = shape
+    layout = extras or AttentionExtras()
     counts = new or [1] * len(cached)
     needed = [-(-(old + count) // PAGE) for old, count in zip(cached, counts, strict=True)]
     free = iter(rng.permutation(sum(needed)) + 1)
     tables = np.zeros((len(cached), max(needed) + 1), np.int32)
     stored = np.full((2, sum(needed) + 1, kv_heads, PAGE, size), np.nan, np.float16)
-    for table, pages, old in zip(tables, needed, cached, strict=True):
+    for table, pages, old, count in zip(tables, needed, cached, counts, strict=True):
         table[:pages] = list(itertools.islice(free, pages))
-        past = np.arange(old)
+        past = np.arange(old + count if layout.parts == "q" else old)
         stored[:, table[past // PAGE], :, past % PAGE] = rng.standard_normal((len(past), 2, kv_heads, size))
     positions = [old + index for old, count in zip(cached, counts, strict=True) for index in range(count)]
     starts = np.cumsum([0, *new], dtype=np.int32) if new else None
     batch = Batch(np.array(positions + [-1] * (3 if new else 0), np.int32), tables, starts)
-    qkv = sample(rng, (len(batch.positions), (heads + 2 * kv_heads) * size))
-    turns = Rope((1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32), **rope)
-    norms = {"q_norm": Norm.sample(rng, size), "k_norm": Norm.sample(rng, size)} if normed else {}
-    return Example(qkv, KVCache(*stored), batch, turns, scale=size**-0.5, window=window, **norms)
+    qkv = sample(rng, (len(batch.positions), layout.row_heads(heads, kv_heads) * size))
+    turns = None if turned == 0 else Rope.sample(turned or size, **rope)
+    options: dict[str, Any] = {"extras": extras} if extras else {}
+    if normed:
+        options["q_norm"] = Norm.sample(rng, size)
+        options["k_norm"] = None if layout.parts == "q" else Norm.sample(rng, size)
+    return Example(qkv, KVCache(*stored), batch, turns, scale=size**-0.5, window=window, **options)
+
+
+def _extended_examples(rng: "np.random.Generator", cached: list[int], new: list[int] | None) -> Iterator[Example]:
+    """As Qwen3.5, gpt-oss, Gemma 4's global and its last layers, and Ministral 3 have them."""
+    yield _example(rng, (2, 1, 256), cached, new, normed=True, turned=64, extras=AttentionExtras(gated=True))
+    yield _example(rng, (3, 1, 64), cached, new, window=40, extras=AttentionExtras(sinks=np.float32([4, -1, 2])))
+    yield _example(rng, (2, 1, 512), cached, new, normed=True, extras=AttentionExtras(parts="qk", v_norm_epsilon=0.1))
+    yield _example(rng, (2, 1, 256), cached, new, normed=True, turned=0, extras=AttentionExtras(parts="q"))
+    sharpened = AttentionExtras(temperature=Temperature(0.3, 32))
+    yield _example(rng, (8, 2, 128), cached, new, turned=96, interleaved=True, magnitude=1.1, extras=sharpened)
 
 
 def _wild_example(rng: "np.random.Generator", positions: list[int], starts: list[int] | None = None) -> Example:
@@ -191,8 +257,7 @@ def _wild_example(rng: "np.random.Generator", positions: list[int], starts: list
     tables = np.array([[WILD[2], 1], [2, 3], [4, 5], [6, WILD[1]]], np.int32)
     batch = Batch(np.array(positions, np.int32), tables, None if starts is None else np.array(starts, np.int32))
     cache = KVCache(*rng.standard_normal((2, 8, 1, PAGE, 64)).astype(np.float16))
-    turns = Rope((1e4 ** -np.linspace(0, 1, 32)).astype(np.float32))
-    return Example(sample(rng, (len(positions), 4 * 64)), cache, batch, turns, scale=0.125)
+    return Example(sample(rng, (len(positions), 4 * 64)), cache, batch, Rope.sample(64), scale=0.125)
 
 
 def _examples(rng: "np.random.Generator") -> Iterator[Example]:
@@ -205,6 +270,8 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield _example(rng, (2, 2, 80), [3], [7], interleaved=True)
     yield _example(rng, (2, 1, 32), [600, -1], normed=True, window=300)
     yield _example(rng, (2, 1, 20), [62, 0], [3, 2])
+    yield from _extended_examples(rng, [0, 600, -1], None)
+    yield from _extended_examples(rng, [0, 60], [35, 9])
     yield _wild_example(rng, [5, 128, -2, 127])
     yield _wild_example(rng, [*WILD])
     scattered = [3, 70, -1, 9, *WILD, 126, 127, 128, 2, 65]
@@ -212,59 +279,8 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         yield _wild_example(rng, scattered, starts)
 
 
-attention = Op("attention", _definition, _result, examples=_examples)
-
-
-class _Paged(NamedTuple):
-    """The cache and its page tables, as the portable kernels take them."""
-
-    keys: Tensor
-    values: Tensor
-    cache_pages: int
-    positions: Tensor
-    tables: Tensor
-    sequences: int
-    table_width: int
-    starts: Tensor | None
-
-
-@attention.portable(when=lambda call: call.cache.keys.shape[3] <= _LARGEST_HEAD, tolerance=1e-3)  # a key's last bit
-def place_then_attend(
-    qkv: Tensor,
-    cache: KVCache,
-    batch: Batch,
-    rope: Rope,
-    *,
-    scale: float,
-    window: int,
-    q_norm: Norm | None,
-    k_norm: Norm | None,
-    out: Tensor,
-) -> None:
-    device, tokens, pages = qkv.device, len(qkv), batch.tables.shape[1]
-    cache_pages, kv_heads, _, size = cache.keys.shape
-    heads = out.shape[1] // size
-    paged = _Paged(
-        cache.keys, cache.values, cache_pages, batch.positions, batch.tables, len(batch.tables), pages, batch.starts
-    )
-    rotation = rope.frequencies, rope.interleaved, rope.magnitude
-    norms = rms_arguments(q_norm) + rms_arguments(k_norm)
-    queries = device.empty(out.shape, name="queries")
-    group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads), size)
-    _place(qkv, *paged, tokens, heads, kv_heads, size, *rotation, scale, *norms, queries, group, **geometry)
-
-    uneven = ragged(size, cache.keys, cache.values)
-    if not is_gpu(device):
-        _alone(queries, *paged, tokens, heads, kv_heads, size, window, uneven, out, threads=tokens * heads, block=8)
-        return
-    # Heads share their reading of keys where there are blocks enough, or splits will make more.
-    wanted = 4 * device.info.units
-    few = pages <= _UNSPLIT_PAGES and tokens * heads < wanted
-    together = 1 if few else max(count for count in range(1, 5) if heads // kv_heads % count == 0)
-    to_fill = wanted * together // max(tokens * heads, 1)
-    splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, to_fill), 1)
-    parts = device.empty((tokens * heads, splits, size + 2), name="attention splits") if splits > 1 else out
-    kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven)
-    kernel(queries, *paged, kv_heads, window, parts, grid=(tokens, heads // together, splits), block=128)
-    if splits > 1:
-        _join(parts, splits, size, out.size, out, threads=out.size, block=64)
+_EXTENSIONS = {
+    "partial_rope": lambda call: call.rope is None or 2 * len(call.rope.frequencies) < call.cache.keys.shape[3],
+    "extras": lambda call: call.extras not in (None, AttentionExtras()),
+}
+attention = Op("attention", _definition, _result, examples=_examples, extensions=_EXTENSIONS)
