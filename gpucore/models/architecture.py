@@ -1,7 +1,8 @@
 """The sizes and options that all of a model's blocks share."""
 
 import math
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 
@@ -37,42 +38,67 @@ class Architecture:
     head_size: int
     own_attention_scale: float | None = None  # if it is not the usual one for the head size
     windows: tuple[int, ...]  # each layer's sliding window, or 0
+    recurrent: Sequence[bool] = ()  # in a hybrid, whether each layer has a recurrence in place of attention
+    by_layer: Mapping[str, Sequence[Any]] = attrs.Factory(dict)  # for the fields that differ, which hold the largest
 
     epsilon: float = 1e-12
     layer_norm: bool = True  # or else RMS norms
     norm_offset: float = 0  # added to each norm's stored weight
+    norm_biases: Presence = "required"  # of layer norms
     qkv_biases: Presence = "required"
     output_biases: Presence = "required"  # of attention's last product
     feed_forward_biases: Presence = "required"
 
     embedding_scale: float = 1.0
     tied_embeddings: bool = False  # whether the head may share the embedding's matrix
+    logit_divisor: float = 1.0
     logit_cap: float = 0  # a soft cap, or 0 for none
+    fused: Mapping[str, str] = attrs.Factory(dict)  # the one tensor that holds a product's matrices, by their first
+    spare: str = ""  # the pattern found in the names of tensors that are left unloaded, as the files spell them
 
     @classmethod
     def of_encoder(cls, config: Config) -> Self:
         """As BERT has it: layer norms, biases throughout, and heads that split the width."""
-        plain = cls._read(config, "gelu")
+        plain = cls._read(config, "gelu", dense=True)
         if plain.width % plain.heads:
             raise FileFormat(f"{config.origin} splits a width of {plain.width} among {plain.heads} heads, unevenly")
         config.expect("attention.head_count_kv", plain.heads)
         return attrs.evolve(plain, epsilon=config.get("attention.layer_norm_epsilon", float, plain.epsilon))
 
     @classmethod
-    def of_decoder(cls, config: Config, *, activation: str = "silu", global_every: int | None = None) -> Self:
-        """`activation` is the usual one, by its name in transformers. `global_every` is as for `Config.windows`."""
-        plain = cls._read(config, activation)
-        kv_heads = config.count("attention.head_count_kv", plain.heads)
+    def of_decoder(
+        cls,
+        config: Config,
+        *,
+        activation: str = "silu",
+        global_every: int | None = None,
+        recurrent: str = "",
+        dense: bool = True,
+        mtp: bool = False,
+    ) -> Self:
+        """`activation` is the usual one, by its name in transformers, and `recurrent` a hybrid's other type of layer.
+
+        `global_every` is as for `Config.windows`. One that is not `dense` needs no size for its feed-forward. With
+        `mtp` the files may end in layers for multi-token prediction, which are left out.
+        """
+        plain = cls._read(config, activation, dense=dense)
+        kv_heads = config.counts("attention.head_count_kv", plain.heads)
         size = config.count("attention.key_length", plain.head_size)
-        if plain.heads % kv_heads or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
-            raise FileFormat(f"{config.origin} cannot have {plain.heads} heads of {size} over {kv_heads} KV heads")
+        for count in filter(None, kv_heads):
+            if plain.heads % count or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
+                raise FileFormat(f"{config.origin} cannot have {plain.heads} heads of {size} over {count} KV heads")
+        layers = plain.layers - (config.count("nextn_predict_layers", 0, limit=plain.layers) if mtp else 0)
+        ahead = [r"^mtp\.", *(rf"^blk\.{layer}\." for layer in range(layers, plain.layers))]
         qkv_biases = _biases(config, "attention_bias")
         return attrs.evolve(
             plain,
             causal=True,
-            kv_heads=kv_heads,
+            layers=layers,
+            kv_heads=max(kv_heads),
             head_size=size,
-            windows=config.windows(plain.layers, global_every),
+            recurrent=config.recurrent(recurrent) if recurrent else (),
+            windows=config.windows(plain.layers, global_every)[:layers],
+            by_layer={**plain.by_layer, "kv_heads": kv_heads},
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
             layer_norm=False,
             qkv_biases=qkv_biases,
@@ -80,20 +106,22 @@ class Architecture:
             output_biases="optional" if config.get("attention_out_bias", bool, qkv_biases != "none") else "none",
             feed_forward_biases=_biases(config, "mlp_bias"),
             tied_embeddings=config.is_gguf or config.get("tie_word_embeddings", bool, False),
+            spare="|".join(ahead) if mtp else "",
         )
 
     @classmethod
-    def _read(cls, config: Config, activation: str) -> Self:
+    def _read(cls, config: Config, activation: str, *, dense: bool) -> Self:
         width, heads = config.count("embedding_length"), config.count("attention.head_count")
         layers = config.count("block_count", limit=_MOST_LAYERS)
         if (activation := config.get("hidden_act", str, activation)) not in _ACTIVATIONS:
             key = config.spelled("hidden_act")
             raise UnsupportedModel(f"{config.origin} has {key} {activation!r}; gpucore runs {', '.join(_ACTIVATIONS)}")
+        feed_forward = config.counts("feed_forward_length", None if dense else 0)
         return cls(
             name=config.name,
             layers=layers,
             width=width,
-            feed_forward=config.count("feed_forward_length"),
+            feed_forward=max(feed_forward),
             vocabulary=config.vocabulary(),
             trained_context=config.count("context_length"),
             activation=_ACTIVATIONS[activation],
@@ -101,11 +129,16 @@ class Architecture:
             kv_heads=heads,
             head_size=width // heads,
             windows=(0,) * layers,
+            by_layer={"feed_forward": feed_forward} if len(set(feed_forward)) > 1 else {},
         )
 
     @property
     def attention_scale(self) -> float:
         return self.own_attention_scale or 1 / math.sqrt(self.head_size)
+
+    def of_layer(self, layer: int) -> Self:
+        """With that layer's own sizes."""
+        return attrs.evolve(self, **{field: values[layer] for field, values in self.by_layer.items()})
 
     def window_of(self, layer: int) -> int:
         return self.windows[layer]

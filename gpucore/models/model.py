@@ -8,7 +8,7 @@ import attrs
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
-from gpucore.models.state import Context, KVPages
+from gpucore.models.state import Context, State
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
@@ -16,7 +16,7 @@ class Block(Protocol):
     """One branch off the residual stream."""
 
     @property
-    def state(self) -> KVPages | None:
+    def state(self) -> State | None:
         """What it keeps of each sequence."""
 
     @property
@@ -45,13 +45,13 @@ class Model:
     def decoder(cls, architecture: Architecture, layer: Callable[[Scope], Layer]) -> Self:
         """The usual embedding and head, round the layers that `layer` declares."""
         embedding = TokenEmbedding.declare(architecture)
-        layers = [layer(Scope(architecture, index)) for index in range(architecture.layers)]
+        layers = [layer(Scope(architecture.of_layer(index), index)) for index in range(architecture.layers)]
         return cls(architecture, embedding, layers, LMHead.declare(architecture, embedding))
 
     @property
-    def states(self) -> list[KVPages]:
+    def states(self) -> list[State | None]:
         """What each layer of a decoder keeps."""
-        return [state for layer in self.layers if (state := layer.mixer.state)]
+        return [layer.mixer.state for layer in self.layers]
 
     @property
     def inner_widths(self) -> set[int]:

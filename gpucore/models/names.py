@@ -11,6 +11,13 @@ KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_eps",
 }
+EXPERT_KEYS: dict[str, str | tuple[str, ...]] = {
+    **KEYS,
+    "expert_count": ("num_local_experts", "num_experts"),
+    "expert_used_count": ("num_experts_per_tok", "top_k_experts"),
+    "expert_feed_forward_length": ("moe_intermediate_size", "intermediate_size"),
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
 WINDOW_KEYS = KEYS | {"attention.sliding_window": "sliding_window"}  # for the families that heed it
 
 DECODER_TENSORS = {

@@ -26,7 +26,7 @@ class LMHead:
         cap, shape = architecture.logit_cap, (architecture.vocabulary, architecture.width)
         stored = Stored("output.weight", shape, optional=architecture.tied_embeddings)
         weight: Any = Matrix((stored,), tied_to=embedding.words)
-        norm = Scope(architecture).norm("output_norm", divisor=cap or 1)
+        norm = Scope(architecture).norm("output_norm", divisor=architecture.logit_divisor * (cap or 1))
         return cls(Projection((weight,), norm, activation="tanh" if cap else None), cap)
 
     def __call__(self, x: Tensor, out: Tensor) -> Tensor:

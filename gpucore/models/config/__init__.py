@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpucore.core.errors import FileFormat
 from gpucore.ops import Rope
@@ -22,6 +22,7 @@ class Config(ABC):
     name: str  # of the architecture
     origin: str  # the file, for messages
     is_gguf: bool  # llama.cpp's converter changes some families' tensors
+    context: int = 0  # the one that the user asked for, if any
 
     def count(self, key: str, default: int | None = None, *, limit: int = 2**31) -> int:
         """A positive whole number. One that is missing or zero is its default, if it has any."""
@@ -40,6 +41,32 @@ class Config(ABC):
             )
         return value
 
+    def counts(self, key: str, default: int | None = None) -> list[int]:
+        """As `count`, for each layer. Where they differ, a layer that lacks the thing has 0."""
+        if (values := self.per_layer(key, int)) is None:
+            return [self.count(key, default)] * self.count("block_count")
+        if min(values) < 0 or not 0 < max(values) < 2**31:
+            raise FileFormat(f"{self.spelled(key)} in {self.origin} cannot range from {min(values)} to {max(values)}")
+        return values
+
+    def per_layer(self, key: str, kind: type[T]) -> list[T] | None:
+        """A list with a `kind` for each layer, or None if the key is missing or holds a single value."""
+        if (values := self._list(key)) is None:
+            return None
+        if len(values) != (layers := self.count("block_count")):
+            raise FileFormat(f"{self.origin} has {layers} layers, but {len(values)} entries in {self.spelled(key)}")
+        if wrong := [value for value in values if type(value) is not kind and not (kind is bool and value in (0, 1))]:
+            raise FileFormat(f"{self.spelled(key)} in {self.origin} must hold {kind.__name__}, but has {wrong[0]!r}")
+        return values
+
+    def has_tensor(self, name: str) -> bool:
+        """Only in GGUF, where some choices have no key."""
+        return False
+
+    @abstractmethod
+    def _list(self, key: str) -> list[Any] | None:
+        """The value, if it is a list."""
+
     @abstractmethod
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """The value, checked to be a `kind`. With no `default`, a missing key raises."""
@@ -57,6 +84,10 @@ class Config(ABC):
         """The number of token ids."""
 
     @abstractmethod
+    def recurrent(self, layer_type: str) -> list[bool]:
+        """For each layer of a hybrid, whether it has in place of attention what transformers calls `layer_type`."""
+
+    @abstractmethod
     def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
         """Each layer's sliding window, or 0 for none.
 
@@ -65,8 +96,18 @@ class Config(ABC):
         """
 
     @abstractmethod
-    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
-        """With a `sliding_base`, layers with a window have a rope of their own, which is by default not scaled."""
+    def ropes(
+        self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0, partial: bool = False
+    ) -> Ropes:
+        """With a `sliding_base`, layers with a window have a rope of their own, which is by default not scaled.
+
+        With `partial`, the file may say that only the start of each head turns.
+        """
+
+    def _turned(self, size: int, head_size: int) -> int:
+        if size % 2 or not 0 < size <= head_size:
+            raise FileFormat(f"{self.origin} cannot have a rope that turns {size} of a head's {head_size} elements")
+        return size
 
 
 def periodic(layers: int, global_every: int) -> list[bool]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import FileFormat, UnsupportedModel, suggest
+from gpucore.core.errors import UnsupportedModel, suggest
 from gpucore.formats.gguf import GGUF
 from gpucore.formats.metadata import Section
 from gpucore.models.architecture import Architecture
@@ -32,7 +32,6 @@ _OFF = {
 # Those that may go unread. Any other that does is refused.
 _HARMLESS = (
     "vocab_size",  # the tensors are checked against the tokens themselves
-    "expert_*",  # there are no experts
     "attention.layer_norm_epsilon",  # where every norm is RMS
     "rope.scaling.finetuned", "rope.scaling.original_context_length",  # history, unless the scaling reads it
     "rope.dimension_sections",  # the axes of an image, which have one position in text
@@ -42,6 +41,7 @@ _HARMLESS = (
 # Other prefixes under which llama.cpp finds changes to the computation. The rest only describe a file.
 _EXTENSIONS = "prism.", "adapter.", "xielu."
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+_HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _SCALINGS = "none", "linear", "yarn"
 
 
@@ -52,11 +52,15 @@ class GGUFConfig(Config):
         self.name, self.origin = file.get("general.architecture", str), str(file.path)
         self._file, self._keys = file, Section(file, f"{self.name}.")
         self.family = find_family(self.origin, "architecture", self.name, causal=causal)
-        if self.count("expert_count", 0):
-            raise UnsupportedModel(f"{file.path} is a mixture of experts; gpucore runs dense models")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         return self._keys.get(key, kind) if default is None else self._keys.get(key, kind, default)
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._file.tensors
+
+    def _list(self, key: str) -> list[Any] | None:
+        return self._keys.get(key, np.ndarray).reshape(-1).tolist() if self._keys.is_array(key) else None
 
     def expect(self, key: str, value: object) -> None:
         self._keys.expect(key, value)
@@ -67,22 +71,30 @@ class GGUFConfig(Config):
     def vocabulary(self) -> int:
         return len(self._file.get("tokenizer.ggml.tokens", list))
 
+    def recurrent(self, layer_type: str) -> list[bool]:
+        if flags := self.per_layer("attention.recurrent_layers", bool):
+            self.count("full_attention_interval", 0)
+            return flags
+        if kv_heads := self.per_layer("attention.head_count_kv", int):
+            return [not count for count in kv_heads]
+        return periodic(self.count("block_count"), self.count("full_attention_interval", 4))
+
     def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
         """The pattern is a flag for each layer, or a period that ends in a global layer."""
-        window, pattern = self.count(_WINDOW, 0), self.spelled(_PATTERN)
-        if self._keys.is_array(_PATTERN):
-            flags = self._keys.get(_PATTERN, np.ndarray).tolist()
-            if len(flags) != layers:
-                raise FileFormat(f"{self.origin} has {layers} layers, but {len(flags)} entries in {pattern}")
-        elif (period := self._keys.get(_PATTERN, int, global_every)) is not None:
-            flags = periodic(layers, period)
-        elif 0 < window < self.count("context_length"):
-            raise UnsupportedModel(f"{self.origin} has a sliding window, but no {pattern} to say in which layers")
-        else:
-            flags = [False] * layers
+        window = self.count(_WINDOW, 0)
+        if (flags := self.per_layer(_PATTERN, bool)) is None:
+            period = self._keys.get(_PATTERN, int, global_every)
+            if period is None and 0 < window < self.count("context_length"):
+                key = self.spelled(_PATTERN)
+                raise UnsupportedModel(f"{self.origin} has a sliding window, but no {key} to say in which layers")
+            flags = periodic(layers, 1 if period is None else period)
         return tuple(window if flag else 0 for flag in flags)
 
-    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
+    def ropes(
+        self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0, partial: bool = False
+    ) -> Ropes:
+        if partial:
+            head_size = self._turned(self.count("rope.dimension_count", head_size), head_size)
         # The keys with `global` and `local` in them are Ollama's.
         base = self.number("rope.freq_base", self.number("rope.global.freq_base", 1e4))
         sliding_base = self.number("rope.freq_base_swa", self.number("rope.local.freq_base", sliding_base))
@@ -101,14 +113,18 @@ class GGUFConfig(Config):
 
     def refuse_unread(self, architecture: Architecture) -> None:
         """Refuse each key that the family did not read, unless it agrees with what was built or cannot matter."""
-        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-            self._keys.expect(key, architecture.head_size, 0)
-            self._keys.expect(f"{key}_swa", architecture.head_size, 0)
+        if "expert_count" in self._keys.unread and self.count("expert_count", 0):
+            raise UnsupportedModel(f"{self.origin} is a mixture of experts; gpucore's {self.name} is dense")
+        sliding = [architecture.of_layer(index) for index, window in enumerate(architecture.windows) if window]
+        for suffix, size in ("", architecture.head_size), ("_swa", (sliding or [architecture])[0].head_size):
+            for key in self._keys.unread.intersection(key + suffix for key in _HEAD_SIZES):
+                self._keys.expect(key, size, 0)
         self._keys.expect("attention.causal", architecture.causal)
         self._keys.expect("attention.scale", float(np.float32(architecture.attention_scale)), 0)
         for key in sorted(self._keys.unread.intersection(_OFF)):
             self._keys.expect(key, *_OFF[key])
-        self._keys.refuse_unread(_HARMLESS + self.family.harmless)
+        unused = () if self.count("expert_count", 0) else ("expert_*",)
+        self._keys.refuse_unread(_HARMLESS + unused + self.family.harmless)
         for prefix in _EXTENSIONS:
             Section(self._file, prefix).refuse_unread()
 

@@ -1,5 +1,6 @@
 """The settings in a Hugging Face folder: config.json, as transformers 5.27 reads it."""
 
+import fnmatch
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -8,7 +9,7 @@ from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.models.architecture import Architecture
 from gpucore.models.config import Config, Ropes, periodic, rope
-from gpucore.models.family import find_family
+from gpucore.models.family import all_families, find_family
 from gpucore.models.parameters import constant
 from gpucore.ops import Rope
 
@@ -19,7 +20,6 @@ _OFF: dict[str, Any] = {
     "is_encoder_decoder": False,
     "add_cross_attention": False,
     "pruned_heads": {},
-    "auto_map": {},
     "quantization_config": {},
     "configuration_files": [],
     "transformers_weights": "model.safetensors",
@@ -29,9 +29,8 @@ _HARMLESS = """
     .*dropout.* | layerdrop | initializer_range | gradient_checkpointing | chunk_size_feed_forward
     | pooler_.* | summary_.* | classifier_.* | tie_.* | output_.* | return_dict | use_cache | sbert_ce_.*
     | .*_token_ids? | type_vocab_size | embedding_size | sinusoidal_pos_embds | intermediate_size | hidden_act
-    | _sliding_window_pattern
+    | _sliding_window_pattern | router_aux_loss_coef | mtp_.*
 """
-_WITH_IMAGES = ("gemma3",)  # model types that are their text_config where there is only text
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn")}
 
@@ -41,12 +40,15 @@ class HuggingFaceConfig(Config):
 
     def __init__(self, settings: Settings, *, causal: bool) -> None:
         settings.only(**_OFF)
-        if causal and settings.get("model_type", str) in _WITH_IMAGES:
-            settings = settings.part("text_config")
+        if causal and any(settings.get("model_type", str) in family.wrappers for family in all_families()):
+            settings = _text_part(settings)
         self.name, self.origin = settings.get("model_type", str), settings.origin
         self.family = find_family(self.origin, "model_type", self.name, causal=causal)
         self._settings = attrs.evolve(settings, values={**self.family.defaults, **settings.values, **self.family.fixed})
-        self._settings.only(is_causal=causal, **_OFF)
+        self._settings.only(**_OFF)
+        if not self.family.own_code:
+            self._settings.only(auto_map={})
+        self._layer_types = {_FULL, _SLIDING}
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         key = self.spelled(key)
@@ -54,14 +56,30 @@ class HuggingFaceConfig(Config):
             return cast(T, self._settings.number(key) if self._settings.take(key) else 0.0)
         return self._settings.get(key, kind, default)
 
+    def _list(self, key: str) -> list[Any] | None:
+        key = self.spelled(key)
+        return self._settings.get(key, list) if isinstance(self._settings.values.get(key), list) else None
+
     def expect(self, key: str, value: object) -> None:
         self._settings.only(**{self.spelled(key): value})
 
     def spelled(self, key: str) -> str:
-        return self.family.keys.get(key, key)
+        known = self.family.keys.get(key, key)
+        if isinstance(known, str):
+            return known
+        return next((each for each in known if self._settings.values.get(each) is not None), known[0])
 
     def vocabulary(self) -> int:
         return self.count("vocab_size")
+
+    def recurrent(self, layer_type: str) -> list[bool]:
+        """Older files have a period, or the numbers of the layers with attention."""
+        self._layer_types.add(layer_type)
+        layers, period = self.count("block_count"), self.count("full_attention_interval", 1)
+        attending = self.get("full_attn_idxs", list, list(range(period - 1, layers, period)))
+        if types := self.per_layer("layer_types", str):
+            return [kind == layer_type for kind in types]
+        return [layer not in attending for layer in range(layers)]
 
     def windows(self, layers: int, global_every: int | None) -> tuple[int, ...]:
         """`layer_types` says which layers have the window. Older files have a period, or the first layer that does."""
@@ -72,32 +90,39 @@ class HuggingFaceConfig(Config):
             window = 0
         flags = periodic(layers, self.get("attention.sliding_window_pattern", int, global_every or 0))
         usual = [_SLIDING if flag and layer >= first else _FULL for layer, flag in enumerate(flags)]
-        if len(types := self.get("layer_types", list, usual)) != layers:
-            raise FileFormat(f"{self.origin} has {layers} layers, but {len(types)} entries in layer_types")
-        if unknown := [kind for kind in types if kind not in (_FULL, _SLIDING)]:
+        types = self.per_layer("layer_types", str) or self.get("layer_types", list, usual)
+        if unknown := [kind for kind in types if kind not in self._layer_types]:
             raise UnsupportedModel(f"{self.origin} has {unknown[0]!r} in layer_types, which gpucore does not run")
         return tuple(window if kind == _SLIDING else 0 for kind in types)
 
-    def ropes(self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0) -> Ropes:
+    def ropes(
+        self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0, partial: bool = False
+    ) -> Ropes:
         """Older files have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`, perhaps by layer type."""
-        self._settings.only(partial_rotary_factor=1, rope_interleaved=interleaved)
+        self._settings.only(rope_interleaved=interleaved)
         base = self.number("rope_theta", 1e4)
         older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
         if not sliding_base:
-            both = self._rope(older if older.values else newer, base, head_size, interleaved)
+            both = self._rope(older if older.values else newer, base, head_size, interleaved, partial)
             return Ropes(both, both)
         full, sliding = newer.part(_FULL).overruled_by(older), newer.part(_SLIDING)
         newer.refuse_unread()
         return Ropes(
-            self._rope(full, base, head_size, interleaved),
-            self._rope(sliding, self.number("rope_local_base_freq", sliding_base), head_size, interleaved),
+            self._rope(full, base, head_size, interleaved, partial),
+            self._rope(sliding, self.number("rope_local_base_freq", sliding_base), head_size, interleaved, partial),
         )
 
     def refuse_unread(self, architecture: Architecture) -> None:
-        self._settings.refuse_unread(_HARMLESS, LOADING, only=COMPUTING)
+        self._settings.only(is_causal=architecture.causal)
+        self._settings.refuse_unread(_HARMLESS, LOADING, *map(fnmatch.translate, self.family.harmless), only=COMPUTING)
 
-    def _rope(self, parameters: Settings, base: float, head_size: int, interleaved: bool) -> Rope:
-        parameters.only(partial_rotary_factor=1)
+    def _rope(self, parameters: Settings, base: float, head_size: int, interleaved: bool, partial: bool) -> Rope:
+        if partial:
+            share = parameters.number("partial_rotary_factor", self.number("partial_rotary_factor", 1.0))
+            head_size = self._turned(int(head_size * min(share, 2)), head_size)
+        else:
+            self._settings.only(partial_rotary_factor=1)
+            parameters.only(partial_rotary_factor=1)
         base = parameters.number("rope_theta", base)
         kind = parameters.choose("rope_type", _SCALINGS, parameters.get("type", str, "default"))
         original = parameters.count("original_max_position_embeddings", self.count("context_length"))
@@ -115,5 +140,13 @@ class HuggingFaceConfig(Config):
             truncate = parameters.get("truncate", bool, True)
             frequencies = rope.yarn(base, head_size, factor, original, fast=fast, slow=slow, truncate=truncate)
             magnitude = parameters.number("attention_factor", rope.yarn_magnitude(factor))
-        parameters.refuse_unread("finetuned")
+        parameters.refuse_unread("finetuned | mrope_.*")  # the axes of an image have one position in text
         return Rope(constant("rope frequencies", frequencies), interleaved, magnitude)
+
+
+def _text_part(settings: Settings) -> Settings:
+    """The language model of one that also takes images or sound. Either level may tie the embeddings."""
+    settings.only(auto_map={})
+    text = settings.part("text_config")
+    tied = settings.get("tie_word_embeddings", bool, True) or text.get("tie_word_embeddings", bool, False)
+    return attrs.evolve(text, values={**text.values, "tie_word_embeddings": tied})

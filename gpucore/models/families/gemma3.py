@@ -14,17 +14,24 @@ from gpucore.models.names import DECODER_TENSORS, WINDOW_KEYS
 
 def build(config: Config) -> Model:
     config.expect("use_bidirectional_attention", False)
+    return declare(config, architecture_of(config))
+
+
+def architecture_of(config: Config) -> Architecture:
     usual = Architecture.of_decoder(config, activation="gelu_pytorch_tanh", global_every=6)
     # GGUF has no key for this. Only in the largest model, with 62 layers, is it not the head size.
     scalar = usual.width / usual.heads if usual.layers == 62 else usual.head_size
     scalar = config.number("query_pre_attn_scalar", scalar)
-    architecture = attrs.evolve(
+    return attrs.evolve(
         usual,
         own_attention_scale=1 / math.sqrt(scalar),
         norm_offset=0 if config.is_gguf else 1,  # the converter has already added it
         embedding_scale=usual.width**0.5,
         logit_cap=config.number("final_logit_softcapping", 0),
     )
+
+
+def declare(config: Config, architecture: Architecture) -> Model:
     ropes = config.ropes(architecture.head_size, sliding_base=1e4)
 
     def layer(scope: Scope) -> Layer:
@@ -53,6 +60,7 @@ GEMMA3 = Family(
     build=build,
     architecture="gemma3",
     model_type="gemma3_text",
+    wrappers=("gemma3",),
     keys=WINDOW_KEYS | _KEYS,
     defaults=_DEFAULTS,
     fixed={"mlp_bias": False},
