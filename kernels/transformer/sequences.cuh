@@ -1,0 +1,44 @@
+// Which sequence a token belongs to, and in which slots its recurrent state lies.
+#pragma once
+
+#ifndef PAGE
+#define PAGE 64
+#endif
+#ifndef EARLY
+#define EARLY // marks what CUDA's own kernels read before their wait
+#endif
+
+// A kernel takes `Sequences` from convolution.py as these parameters, and gathers them with `Sequences pass = SEQUENCES`.
+#define SEQUENCES_PARAMETERS                                                                                           \
+    EARLY const int *positions, int pages, int tokens, OPTIONAL EARLY const int *starts, int sequences,                \
+        EARLY const int *sources, EARLY const int *targets, int slots
+#define SEQUENCES {positions, starts, sources, targets, pages, tokens, sequences, slots}
+
+struct Run {
+    int sequence, first, end; // its tokens
+};
+
+struct Sequences {
+    const int *positions, *starts, *sources, *targets;
+    int pages, tokens, sequences, slots;
+
+    __device__ bool real(int token) const { return positions[token] >= 0 && positions[token] / PAGE < pages; }
+    __device__ int checked(int slot) const { return slot >= 0 && slot < slots ? slot : -1; }
+    __device__ int source(int sequence) const { return checked(sources[sequence]); }
+    __device__ int target(int token) const { return real(token) ? checked(targets[token]) : -1; }
+
+    __device__ Run run(int sequence) const {
+        int first = starts ? 0 : sequence;
+        for (int earlier = 0; starts && earlier <= sequence; earlier++) first = max(first, starts[earlier]);
+        int end = starts ? max(first, starts[sequence + 1]) : sequence + 1;
+        Run found = {sequence, min(first, tokens), min(end, tokens)};
+        return found;
+    }
+
+    // -1 if it is padding.
+    __device__ int sequence_of(int token) const {
+        int sequence = starts ? -1 : token;
+        while (starts && sequence < sequences && starts[sequence + 1] <= token) sequence++;
+        return sequence < sequences && real(token) ? sequence : -1;
+    }
+};
