@@ -24,7 +24,8 @@ from gpucore.ops.search.sketch_rows import Sketch, sketch_rows
 from gpucore.ops.search.topk import topk
 from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
-from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
+from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Rope, Temperature, attention
+from gpucore.ops.transformer.delta_net import DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention
 from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
@@ -36,6 +37,7 @@ from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
 from gpucore.ops.transformer.sample import Sampler, sample
+from gpucore.ops.transformer.short_conv import short_conv
 from gpucore.ops.transformer.slots import Slots
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "Batch",
     "Call",
     "Choice",
+    "DeltaNet",
     "Epilogue",
     "Example",
     "KVCache",
@@ -72,6 +75,7 @@ __all__ = [
     "cast",
     "cosine_similarity",
     "cumsum",
+    "delta_net",
     "embedding_sum",
     "encode_queries",
     "encoder_attention",
@@ -91,6 +95,7 @@ __all__ = [
     "rescore",
     "sample",
     "scan_sketch",
+    "short_conv",
     "similarity",
     "sketch_rows",
     "softmax",

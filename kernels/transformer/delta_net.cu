@@ -22,7 +22,8 @@ KERNEL void weigh(const float* x, const float* mixed, const float* rate, const f
     queries = group_sum(queries, group, scratch), keys = group_sum(keys, group, scratch);
     if (token >= tokens || lane) return;
     bool real = pass.real(token);
-    float alpha = real ? x[token * INPUTS + ALPHAS_AT + head] : 0, beta = real ? x[token * INPUTS + BETAS_AT + head] : 0;
+    float alpha = real ? x[token * INPUTS + ALPHAS_AT + head] : 0,
+          beta = real ? x[token * INPUTS + BETAS_AT + head] : 0;
     Factors found = {decay_of(alpha + alpha_bias[head], rate[head]), logistic(beta), unit_scale(keys),
                      unit_scale(queries) * rsqrtf(KEY_SIZE)};
     factors[index] = found;

@@ -8,7 +8,7 @@
 #define EARLY // marks what CUDA's own kernels read before their wait
 #endif
 
-// A kernel takes `Sequences` from convolution.py as these parameters, and gathers them with `Sequences pass = SEQUENCES`.
+// A kernel takes convolution.py's `Sequences` as these parameters. `Sequences pass = SEQUENCES` gathers them.
 #define SEQUENCES_PARAMETERS                                                                                           \
     EARLY const int *positions, int pages, int tokens, OPTIONAL EARLY const int *starts, int sequences,                \
         EARLY const int *sources, EARLY const int *targets, int slots

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Run(NamedTuple):
         return np.zeros(stored.shape[1:], np.float32) if self.source < 0 else np.array(stored[self.source])
 
     def convolve(self, inputs: Array, taps: Array, history: Array) -> Array:
-        """Each channel of its inputs [tokens, channels] by that channel's taps, of which the last is the token's own."""
+        """Each channel of inputs [tokens, channels] by its own taps, of which the last is for the token itself."""
         joined = np.concatenate([self.state(history), inputs])
         for token, slot in self.targets.items():
             history[slot] = joined[token + 1 : token + len(taps)]
@@ -120,7 +120,12 @@ def convolve(
     before = None
     if sequences.starts is not None:  # a later token may overwrite the slot that the first ones read
         before = x.device.empty((sequences.sequences, length - 1, channels), name="history")
-        fetch, size = _fetch.specialize(**constants), (length - 1) * channels
-        fetch(history, sequences.sources, sequences.slots, size, before, grid=(sequences.sequences, -(-size // 256)))
+        size = (length - 1) * channels
+        fetch = _fetch.specialize(**constants)
+        fetch(history, sequences.sources, sequences.slots, size, before, **_across(len(before), size))
     kernel = _convolve.specialize(**constants)
-    kernel(x, x.shape[1], taps, bias, channels, history, before, *sequences, out, grid=(len(x), -(-channels // 256)))
+    kernel(x, x.shape[1], taps, bias, channels, history, before, *sequences, out, **_across(len(x), channels))
+
+
+def _across(rows: int, width: int) -> dict[str, Any]:
+    return {"grid": (rows, -(-width // 256)), "block": 256}

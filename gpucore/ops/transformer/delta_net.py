@@ -85,7 +85,7 @@ class Heads(NamedTuple):
 def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: Batch, slots: Slots) -> Array:
     """Each token's result, float32 [tokens, heads * value size]. Padding counts as a row of zeros with no target.
 
-    A row of x holds queries and keys for each key head, values and output gates for each head, and then the heads' betas
+    A row of x holds queries and keys for each key head, values and output gates for each head, then the heads' betas
     and alphas. The first three go through a causal convolution, whose last inputs are kept in `history`
     [slots, length - 1, channels], and SiLU. Queries and keys are then brought to unit length.
 
