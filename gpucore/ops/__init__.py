@@ -24,7 +24,7 @@ from gpucore.ops.search.sketch_rows import Sketch, sketch_rows
 from gpucore.ops.search.topk import topk
 from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
-from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Rope, Temperature, attention
+from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
 from gpucore.ops.transformer.delta_net import DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention

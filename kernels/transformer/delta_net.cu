@@ -7,10 +7,9 @@ struct Factors {
 };
 
 // The factors of each token's heads, by `group` threads a head.
-KERNEL void weigh(const float* x, const float* mixed, const float* rate, const float* alpha_bias, SEQUENCES_PARAMETERS,
+KERNEL void weigh(const float* x, const float* mixed, const float* rate, const float* alpha_bias, int tokens,
                   Factors* factors, int group) {
     SHARED float scratch[256];
-    Sequences pass = SEQUENCES;
     int64_t index = thread_index() / group, token = index / HEADS;
     int head = index % HEADS, lane = threadIdx.x % group;
     int64_t query = token * CHANNELS + key_head_of(head) * KEY_SIZE;
@@ -21,9 +20,7 @@ KERNEL void weigh(const float* x, const float* mixed, const float* rate, const f
     }
     queries = group_sum(queries, group, scratch), keys = group_sum(keys, group, scratch);
     if (token >= tokens || lane) return;
-    bool real = pass.real(token);
-    float alpha = real ? x[token * INPUTS + ALPHAS_AT + head] : 0,
-          beta = real ? x[token * INPUTS + BETAS_AT + head] : 0;
+    float alpha = x[token * INPUTS + ALPHAS_AT + head], beta = x[token * INPUTS + BETAS_AT + head];
     Factors found = {decay_of(alpha + alpha_bias[head], rate[head]), logistic(beta), unit_scale(keys),
                      unit_scale(queries) * rsqrtf(KEY_SIZE)};
     factors[index] = found;
@@ -43,6 +40,7 @@ KERNEL void recur(const float* mixed, const Factors* factors, float* memory, SEQ
 #pragma unroll
     for (int i = 0; i < KEY_SIZE; i++) state[i] = source < 0 ? 0 : memory[source * slot_size + i * VALUE_SIZE];
     for (int64_t token = run.first; token < run.end; token++) {
+        if (!pass.real(token)) continue;
         const float *query = mixed + token * CHANNELS + key_head_of(head) * KEY_SIZE, *key = query + KEYS_AT;
         Factors by = factors[token * HEADS + head];
         float known = 0, recalled = 0, value = mixed[token * CHANNELS + VALUES_AT + head * VALUE_SIZE + column];

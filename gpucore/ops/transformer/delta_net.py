@@ -83,7 +83,7 @@ class Heads(NamedTuple):
 
 
 def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: Batch, slots: Slots) -> Array:
-    """Each token's result, float32 [tokens, heads * value size]. Padding counts as a row of zeros with no target.
+    """Each token's result, float32 [tokens, heads * value size]. That of padding is zero.
 
     A row of x holds queries and keys for each key head, values and output gates for each head, then the heads' betas
     and alphas. The first three go through a causal convolution, whose last inputs are kept in `history`
@@ -91,7 +91,7 @@ def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: B
 
     Each head has a matrix S in `memory` [slots, heads, key size, value size]. For each token S decays, and then what it
     recalls for the key moves towards the value, by `sigmoid(beta)`. The result is what it recalls for the query, over
-    the root of the key size, normed, and multiplied by SiLU of the gate.
+    the root of the key size, normed, and multiplied by SiLU of the gate. Padding leaves S alone.
     """
     sizes, silu = Heads.of(net, memory), ACTIVATION_FUNCTIONS["silu"]
     heads = np.arange(sizes.heads)
@@ -106,14 +106,14 @@ def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: B
         decay = np.exp(net.rate * np.logaddexp(alpha + net.alpha_bias, 0))[..., None, None]
         strength = 1 / (1 + np.exp(-beta))[..., None, None]
 
-        state, recalled = run.state(memory), np.empty_like(v)
-        for token in range(len(rows)):
+        state, recalled = run.state(memory), np.zeros_like(v)
+        for token in np.flatnonzero(run.real):
             state *= decay[token]
             state += k[token].swapaxes(1, 2) * (strength[token] * (v[token] - k[token] @ state))
             recalled[token] = q[token] @ state * sizes.key_size**-0.5
             if token in run.targets:
                 memory[run.targets[token]] = state
-        out[run.tokens] = np.where(run.real, net.norm.apply(recalled).reshape(gate.shape) * silu(gate), 0)
+        out[run.tokens] = net.norm.apply(recalled).reshape(gate.shape) * silu(gate)
     return out
 
 
@@ -170,7 +170,7 @@ def by_column(
 
     factors = device.empty((tokens, sizes.heads, 4), name="delta net factors")
     group, geometry = by_rows(device, tokens * sizes.heads, sizes.key_size)
-    _weigh.specialize(**constants)(x, mixed, net.rate, net.alpha_bias, *sequences, factors, group, **geometry)
+    _weigh.specialize(**constants)(x, mixed, net.rate, net.alpha_bias, tokens, factors, group, **geometry)
     columns = sequences.sequences, sizes.heads, -(-sizes.value_size // 32)
     _recur.specialize(**constants)(mixed, factors, memory, *sequences, out, grid=columns, block=32)
     _norm_and_gate.specialize(**constants)(x, *rms_arguments(net.norm), *sequences, out, group, **geometry)
