@@ -1,29 +1,27 @@
 """`Index`."""
 
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
-from gpucore import ops
-from gpucore.core.device import Device, pool_of
+from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument, ShapeMismatch
+from gpucore.core.errors import ShapeMismatch
 from gpucore.core.locking import ForkSafeLock
 from gpucore.core.queues import refuse_recording, wait_for_stream
-from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
 from gpucore.ops.search.scoring import expect_count, expect_metric
 from gpucore.registry.picking import resolve
 from gpucore.search import segments, storage
-from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, fill, on_host, refuse_faults
+from gpucore.search.inputs import Matrix, as_filter, as_ids, as_matrix, on_host
 from gpucore.search.pieces import LaterPieces
+from gpucore.search.provenance import Provenance
 from gpucore.search.searching import Snapshot, search
-from gpucore.search.segments import Ids, Segment
+from gpucore.search.segments import Ids
 
 
-class Index(Sealed):
+class Index(Provenance):
     """Exact nearest neighbours among `vectors` [rows, width], which are copied to the device as float32.
 
     `metric` is "cosine", "dot" or "l2". Rows get the ids 0, 1, 2, ... in the order they are added, and an id is never
@@ -36,8 +34,6 @@ class Index(Sealed):
         self.device = resolve(device)
         matrix, _ = as_matrix(vectors, self.device, "vectors", None)
         self.width: int = matrix.shape[1]
-        self._model: str | None = None
-        self._fingerprint: str | None = None
         self._later: LaterPieces | None = None
         self._snapshot = Snapshot(metric)
         self._writing = ForkSafeLock()
@@ -59,29 +55,6 @@ class Index(Sealed):
 
     def __len__(self) -> int:
         return self._snapshot.count
-
-    @property
-    def model(self) -> str | None:
-        """The name of what made the vectors, if the caller says. It is saved with them."""
-        return self._model
-
-    @model.setter
-    def model(self, name: PathLike | None) -> None:
-        if not isinstance(name, str | os.PathLike | None):
-            raise InvalidArgument(f"an index's model is a name or a path, not {type(name).__name__}")
-        if (name := None if name is None else os.fspath(name)) != self._model:
-            self._model, self._fingerprint = name, None
-
-    @property
-    def fingerprint(self) -> str | None:
-        """That model's `Embedder.fingerprint`, which is saved too. Naming another model clears it."""
-        return self._fingerprint
-
-    @fingerprint.setter
-    def fingerprint(self, fingerprint: str | None) -> None:
-        if not isinstance(fingerprint, str | None):
-            raise InvalidArgument(f"a fingerprint is a str, not {type(fingerprint).__name__}")
-        self._fingerprint = fingerprint
 
     @property
     def next_id(self) -> int:
@@ -117,19 +90,18 @@ class Index(Sealed):
             chosen = snapshot.with_segments(segments.filtered(snapshot.segments, where, snapshot.next_id))
         shape = len(matrix), min(k, chosen.count)
 
-        found: tuple[Matrix, Matrix] | None = None
+        found: tuple[Matrix, Matrix]
         if self._later and all(shape):
             scores, ids = np.empty(shape, np.float32), np.empty(shape, np.int64)
             search(chosen.segments, self.metric, matrix, scores, ids, progress=progress)
             self._later.improve(chosen, matrix, scores, ids)
             found = (self.device.asarray(scores), self.device.asarray(ids)) if on_device else (scores, ids)
-        elif all(shape) and isinstance(matrix, np.ndarray) and not (on_device or progress):
-            found = snapshot.replay(matrix, shape[1], chosen)
-        if found is None:
-            empty: Any = self.device.empty if on_device else np.empty
-            found = empty(shape, np.float32), empty(shape, np.int64)
+        elif on_device:
+            found = self.device.empty(shape, np.float32), self.device.empty(shape, np.int64)
             if all(shape):
                 search(chosen.segments, self.metric, matrix, *found, progress=progress)
+        else:
+            found = snapshot.nearest(matrix, shape[1], chosen, progress)
         return (found[0][0], found[1][0]) if lone else found
 
     def add(self, vectors: Any) -> Array:
@@ -143,19 +115,7 @@ class Index(Sealed):
     def remove(self, ids: Any) -> None:
         """Remove rows, all of them or none. The others keep their ids."""
         with self._writing:
-            snapshot = self._snapshot
-            ids, kept = np.unique(as_ids(ids, "ids", snapshot.next_id)), list(snapshot.segments)
-            missing = np.ones(len(ids), bool)
-            for number, segment in enumerate(kept):
-                found, rows = segment.find(ids)
-                if rows.size:
-                    missing[np.searchsorted(ids, found)] = False
-                    keep = np.ones(len(segment.ids), bool)
-                    keep[rows] = False
-                    kept[number] = segment.keeping(keep)
-            if missing.any():
-                raise InvalidArgument(f"id {ids[missing][0]} was already removed")
-            self._publish(snapshot.with_segments([segment.compacted() for segment in kept if segment.count]))
+            self._publish(self._snapshot.without(np.unique(as_ids(ids, "ids", self.next_id))))
 
     def save(self, path: PathLike) -> None:
         """Write one file that loads on any backend. If this fails, a file that was at `path` stays as it was."""
@@ -178,27 +138,8 @@ class Index(Sealed):
         return index
 
     def _append(self, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> None:
-        device, kept = self.device, list(self._snapshot.segments)
-        step = segments.max_rows(device, self.width)
-        refuse_recording(device, "change an index")
-        needed = segments.bytes_for(*matrix.shape) + (8 * len(ids) if segments.has_gaps(ids) else 0)
-        pool_of(device).require(needed, f"an index of {len(matrix):,} × {self.width} vectors")
-        for start in range(0, len(matrix), step):
-            rows = matrix[start : start + step]
-            older = [kept.pop() for _ in range(segments.count_to_merge(kept, len(rows)))][::-1]
-            all_ids = segments.joined([*(segment.ids for segment in older), ids[start : start + step]])
-            vectors = rest = device.empty((len(all_ids), self.width), name="index vectors")
-            for segment in older:
-                rest[: len(segment.ids)].copy_from(segment.vectors)
-                rest = rest[len(segment.ids) :]
-            fill(rest, rows)
-            _, faults = ops.admit_rows(rest, unit, out=(rest, device.empty(len(rest), np.uint8)))
-            refuse_faults(faults.numpy(), "vectors", start)
-            kept.append(Segment.of(vectors, self.metric, all_ids))
-            if any(segment.mask is not None for segment in older):
-                live = np.concatenate([*(segment.live() for segment in older), np.ones(len(rows), bool)])
-                kept[-1] = kept[-1].keeping(live)
-        self._publish(Snapshot(self.metric, tuple(kept), next_id))
+        refuse_recording(self.device, "change an index")
+        self._publish(self._snapshot.with_rows(self.device, matrix, ids, next_id, unit))
 
     def _publish(self, snapshot: Snapshot) -> None:
         wait_for_stream(self.device)  # other threads search on other streams

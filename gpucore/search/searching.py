@@ -7,13 +7,14 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.locking import cached_property
 from gpucore.core.queues import wait_for_stream
 from gpucore.core.tensor import Tensor
 from gpucore.search.inputs import Matrix, fill, refuse_faults
 from gpucore.search.passes import Pass, Plan
-from gpucore.search.segments import Segment
+from gpucore.search.segments import Ids, Segment, appended, removed
 
 _REPLAYED_QUERIES = 256  # with more, the host's share of the time is slight
 _REPLAYED_RESULTS = 1 << 14  # likewise
@@ -127,11 +128,28 @@ class Snapshot:
     def with_segments(self, kept: Sequence[Segment]) -> "Snapshot":
         return attrs.evolve(self, segments=tuple(segment for segment in kept if segment.count))
 
-    def replay(self, queries: Array, k: int, chosen: "Snapshot") -> tuple[Array, Array] | None:
-        """The results, if searches of this shape keep coming and no other thread is using their recording.
+    def with_rows(self, device: Device, matrix: Matrix, ids: Ids, next_id: int, unit: bool) -> "Snapshot":
+        """`unit` scales the new rows to length 1."""
+        return Snapshot(self.metric, tuple(appended(self.segments, device, self.metric, matrix, ids, unit)), next_id)
 
-        `chosen` is this snapshot, or what a filter leaves of it.
-        """
+    def without(self, ids: Array) -> "Snapshot":
+        return self.with_segments(removed(self.segments, ids))
+
+    def nearest(
+        self, queries: Matrix, k: int, chosen: "Snapshot", progress: Callable[[int], object] | None = None
+    ) -> tuple[Array, Array]:
+        """Scores and ids on the host. `chosen` is this snapshot, or what a filter leaves of it, and has k rows."""
+        shape = len(queries), k
+        replayable = all(shape) and isinstance(queries, np.ndarray) and not progress
+        if replayable and (found := self._replay(np.asarray(queries), k, chosen)):
+            return found
+        scores, ids = np.empty(shape, np.float32), np.empty(shape, np.int64)
+        if all(shape):
+            search(chosen.segments, self.metric, queries, scores, ids, progress=progress)
+        return scores, ids
+
+    def _replay(self, queries: Array, k: int, chosen: "Snapshot") -> tuple[Array, Array] | None:
+        """The results, if searches of this shape keep coming and no other thread is using their recording."""
         filtered = chosen is not self
         if filtered and not self._differs_by_masks(chosen, k):
             return None

@@ -10,10 +10,11 @@ import numpy as np
 from gpucore import ops
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
+from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.search.scan_sketch import MAX_ROWS
-from gpucore.ops.search.scoring import as_bits
-from gpucore.search.inputs import as_mask, rows_at_once
+from gpucore.ops.search.scoring import as_bits, from_bits
+from gpucore.search.inputs import Matrix, as_mask, fill, refuse_faults, rows_at_once
 
 Ids: TypeAlias = range | Array  # ascending
 
@@ -30,8 +31,8 @@ class Segment:
     ids: Ids
     id_table: Tensor | None  # `ids` on the device, unless they are a range
     count: int  # of rows that a search may return
-    mask: Array | None = None  # which those are, unless all
-    allowed: Tensor | None = None  # `mask` on the device
+    bits: Array | None = None  # which those are, unless all
+    allowed: Tensor | None = None  # `bits` on the device, where a collection's filter may clear more of them
 
     @classmethod
     def of(cls, vectors: Tensor, metric: str, ids: Ids) -> Self:
@@ -47,7 +48,7 @@ class Segment:
         return vectors
 
     def live(self) -> Array:
-        return np.ones(len(self.ids), bool) if self.mask is None else self.mask
+        return from_bits(self.bits, len(self.ids))
 
     def live_ids(self) -> Array:
         return as_array(self.ids)[self.live()]
@@ -63,17 +64,26 @@ class Segment:
         ids = ids[slice(*np.searchsorted(ids, [self.ids[0], self.ids[-1] + 1]))]
         rows = ids - self.ids[0] if isinstance(self.ids, range) else np.searchsorted(self.ids, ids)
         found = np.ones(len(ids), bool) if isinstance(self.ids, range) else self.ids[rows] == ids
-        if self.mask is not None:
-            found &= self.mask[rows]
+        if self.bits is not None:
+            found &= self.bits[rows // 8] >> rows % 8 & 1 > 0
         return ids[found], rows[found]
 
     def keeping(self, keep: Array) -> Self:
         """This segment without the rows that `keep` is false for."""
-        mask = keep if self.mask is None else keep & self.mask
+        mask = keep if self.bits is None else keep & self.live()
         if (count := int(np.count_nonzero(mask))) == self.count:
             return self
-        allowed = self.vectors.device.asarray(as_bits(mask), name="index mask") if count else None
-        return attrs.evolve(self, count=count, mask=mask, allowed=allowed)
+        return self._with_bits(as_bits(mask), count)
+
+    def without(self, rows: Array) -> Self:
+        """`rows` are different, and live. Nothing is unpacked, so a million rows take microseconds."""
+        bits = np.full(-(-len(self.ids) // 8), 0xFF, np.uint8) if self.bits is None else self.bits.copy()
+        np.bitwise_xor.at(bits, rows // 8, (1 << rows % 8).astype(np.uint8))
+        return self._with_bits(bits, self.count - len(rows))
+
+    def _with_bits(self, bits: Array, count: int) -> Self:
+        allowed = self.vectors.device.asarray(bits, name="index mask") if count else None
+        return attrs.evolve(self, count=count, bits=bits, allowed=allowed)
 
     def with_blank_mask(self) -> Self:
         """For a recording. This one mask does change, by `copy_mask` before each replay."""
@@ -102,6 +112,44 @@ class Segment:
         return self.of(vectors, self.sketch.metric, self.live_ids())
 
 
+def appended(
+    segments: Sequence[Segment], device: Device, metric: str, matrix: Matrix, ids: Ids, unit: bool
+) -> list[Segment]:
+    """With more rows, which the last segments may be merged with."""
+    kept, width = list(segments), matrix.shape[1]
+    step = max_rows(device, width)
+    needed = bytes_for(*matrix.shape) + (8 * len(ids) if has_gaps(ids) else 0)
+    pool_of(device).require(needed, f"an index of {len(matrix):,} × {width} vectors")
+    for start in range(0, len(matrix), step):
+        rows = matrix[start : start + step]
+        older = [kept.pop() for _ in range(count_to_merge(kept, len(rows)))][::-1]
+        all_ids = joined([*(segment.ids for segment in older), ids[start : start + step]])
+        vectors = rest = device.empty((len(all_ids), width), name="index vectors")
+        for segment in older:
+            rest[: len(segment.ids)].copy_from(segment.vectors)
+            rest = rest[len(segment.ids) :]
+        fill(rest, rows)
+        _, faults = ops.admit_rows(rest, unit, out=(rest, device.empty(len(rest), np.uint8)))
+        refuse_faults(faults.numpy(), "vectors", start)
+        kept.append(Segment.of(vectors, metric, all_ids))
+        if any(segment.bits is not None for segment in older):
+            live = np.concatenate([*(segment.live() for segment in older), np.ones(len(rows), bool)])
+            kept[-1] = kept[-1].keeping(live)
+    return kept
+
+
+def removed(segments: Sequence[Segment], ids: Array) -> list[Segment]:
+    """Without the ascending `ids`."""
+    kept, missing = [], np.ones(len(ids), bool)
+    for segment in segments:
+        found, rows = segment.find(ids)
+        missing[np.searchsorted(ids, found)] = False
+        kept.append(segment.without(rows) if rows.size else segment)
+    if missing.any():
+        raise InvalidArgument(f"id {ids[missing][0]} was already removed")
+    return [segment.compacted() for segment in kept if segment.count]
+
+
 def filtered(segments: Sequence[Segment], where: Array, issued: int) -> list[Segment]:
     """The rows that a mask or a list of ids picks. A few among many are copied out, so that no other row is read."""
     if not segments:
@@ -112,12 +160,13 @@ def filtered(segments: Sequence[Segment], where: Array, issued: int) -> list[Seg
     count = np.count_nonzero(where) if masked else len(where)
     few = count <= _FEW * rows and rows * width > _QUICK_SCAN * device.info.units
     if few and 4 * count * width <= min(_MAX_GATHERED, pool_of(device).headroom // 4):
-        return _gathered(segments, np.flatnonzero(where) if masked else np.unique(where))
+        return gathered(segments, np.flatnonzero(where) if masked else np.unique(where))
     by_id = as_mask(where, issued)
     return [segment.filtered(by_id) for segment in segments]
 
 
-def _gathered(segments: Sequence[Segment], wanted: Array) -> list[Segment]:
+def gathered(segments: Sequence[Segment], wanted: Array) -> list[Segment]:
+    """A copy of the rows with the ascending ids `wanted`, as one segment or none."""
     found = [segment.find(wanted) for segment in segments]
     ids, like = np.concatenate([ids for ids, _ in found]), segments[0].vectors
     if not ids.size:

@@ -1,9 +1,10 @@
-"""The saved index. docs/search.md describes the format."""
+"""The saved index and collection. docs/search.md describes the formats."""
 
 import contextlib
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -19,6 +20,8 @@ from gpucore.search.pieces import LaterPieces
 from gpucore.search.searching import Snapshot
 
 FORMAT, VERSION = "gpucore.search.Index", "1"
+COLLECTION_FORMAT, COLLECTION_VERSION = "gpucore.search.Collection", "1"
+_CLASSES = {FORMAT: "Index", COLLECTION_FORMAT: "Collection"}
 _PIECES = "piece_"  # goes before the names of the tensors that a file may have besides
 
 
@@ -36,15 +39,23 @@ class Saved:
     piece_vectors: Array
 
 
+@attrs.frozen
+class SavedCollection:
+    metric: str
+    vectors: Array  # mapped, not read
+    lines: list[str]
+    model: str | None
+    fingerprint: str | None
+
+
 def save(
     path: PathLike, rows: Snapshot, width: int, model: str | None, fingerprint: str | None, later: LaterPieces | None
 ) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "metric": rows.metric, "next_id": str(rows.next_id)}
-    metadata |= {key: value for key, value in (("model", model), ("fingerprint", fingerprint)) if value is not None}
+    metadata |= _provenance(model, fingerprint)
     shape = rows.count, width
     ids = (segment.live_ids() for segment in rows.segments)
-    vectors = (some for segment in rows.segments for some in segment.live_vectors())
-    tensors = _checksummed("", ids, vectors, shape, _seed(metadata, shape))
+    tensors = _checksummed("", ids, _vectors(rows), shape, _seed(metadata, shape))
     if later or fingerprint is not None:
         kept = later.within(rows) if later else np.zeros(0, bool)
         owners, pieces = ([later.owners[kept]], later.vectors(kept)) if later else ([], iter(()))
@@ -54,16 +65,8 @@ def save(
 
 
 def load(path: PathLike) -> Saved:
-    try:
-        file = safetensors.Safetensors.open(path)
-    except DtypeMismatch as error:
-        raise FileFormat(f"{path} is not a saved index: {error.message}") from None
+    file = _open(path, FORMAT, VERSION)
     metadata = file.metadata
-    if metadata.get("format") != FORMAT:
-        raise FileFormat(f"{path} is a safetensors file, but not one that Index.save wrote")
-    if metadata.get("version") != VERSION:
-        raise FileFormat(f"{path} has format version {metadata.get('version')}; this gpucore reads version {VERSION}")
-
     ids, vectors = _checked(file, "", _seed)
     metric, next_id = metadata.get("metric", ""), metadata.get("next_id", "")
     if metric not in METRICS or not next_id.isdecimal() or len(next_id) > 18:
@@ -79,6 +82,34 @@ def load(path: PathLike) -> Saved:
     return Saved(metric, int(next_id), ids, vectors, model, fingerprint, piece_ids, pieces)
 
 
+def save_collection(
+    path: PathLike, rows: Snapshot, width: int, model: str | None, fingerprint: str | None, lines: Sequence[str]
+) -> None:
+    metadata = {"format": COLLECTION_FORMAT, "version": COLLECTION_VERSION, "metric": rows.metric}
+    metadata |= _provenance(model, fingerprint)
+    shape, records = (rows.count, width), np.frombuffer("\n".join(lines).encode(), np.uint8)
+    seed = _collection_seed(records, metadata, shape)
+    tensors = _checksummed("", [np.arange(rows.count)], _vectors(rows), shape, seed)
+    safetensors.write(path, {**tensors, "records": records}, metadata)
+
+
+def load_collection(path: PathLike) -> SavedCollection:
+    file = _open(path, COLLECTION_FORMAT, COLLECTION_VERSION)
+    metadata, records = file.metadata, file.array("records")
+    _, vectors = _checked(file, "", partial(_collection_seed, records))
+    if (metric := metadata.get("metric", "")) not in METRICS:
+        raise FileFormat(f"{path} is damaged: it lacks a valid metric")
+    lines = str(records.data, "ascii", "replace").splitlines()
+    return SavedCollection(metric, vectors, lines, metadata.get("model"), metadata.get("fingerprint"))
+
+
+def is_collection(path: Path) -> bool:
+    """For a file that `looks_saved`."""
+    with contextlib.suppress(DtypeMismatch):
+        return safetensors.Safetensors.open(path).metadata.get("format") == COLLECTION_FORMAT
+    return False
+
+
 def looks_saved(path: Path) -> bool:
     """Whether a file starts as safetensors does. It does not touch a pipe, which can be read only once."""
     with contextlib.suppress(OSError):
@@ -86,6 +117,28 @@ def looks_saved(path: Path) -> bool:
             with path.open("rb") as file:
                 return file.read(9)[4:] == b"\0\0\0\0{"
     return False
+
+
+def _open(path: PathLike, format: str, version: str) -> safetensors.Safetensors:
+    try:
+        file = safetensors.Safetensors.open(path)
+    except DtypeMismatch as error:
+        raise FileFormat(f"{path} is not a saved {_CLASSES[format].lower()}: {error.message}") from None
+    if (found := file.metadata.get("format", "")) not in _CLASSES:
+        raise FileFormat(f"{path} is a safetensors file, but not one that {_CLASSES[format]}.save wrote")
+    if found != format:
+        raise FileFormat(f"{path} is a saved {_CLASSES[found]}; open it with {_CLASSES[found]}.load")
+    if (written := file.metadata.get("version")) != version:
+        raise FileFormat(f"{path} has format version {written}; this gpucore reads version {version}")
+    return file
+
+
+def _provenance(model: str | None, fingerprint: str | None) -> dict[str, str]:
+    return {key: value for key, value in (("model", model), ("fingerprint", fingerprint)) if value is not None}
+
+
+def _vectors(rows: Snapshot) -> Iterator[Array]:
+    return (some for segment in rows.segments for some in segment.live_vectors())
 
 
 def _checksummed(
@@ -118,6 +171,11 @@ def _checked(
             f"{file.path} is damaged: its checksum does not match; restore it from a copy, or build it again"
         )
     return ids, vectors
+
+
+def _collection_seed(records: Array, metadata: Mapping[str, str], shape: Shape) -> int:
+    settings = [metadata.get(key) for key in ("metric", "model", "fingerprint")]
+    return zlib.crc32(records.data, zlib.crc32(json.dumps([*settings, *shape]).encode()))
 
 
 def _piece_seed(metadata: Mapping[str, str], shape: Shape) -> int:
