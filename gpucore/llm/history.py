@@ -19,6 +19,7 @@ class PassShape(NamedTuple):
     prompt: bool  # or else a step, with one token of each sequence
     alternatives: int = 0
     samples: bool = False
+    steered: bool = False  # it samples only once the host knows every token before
 
     @property
     def results(self) -> tuple[int, int, int]:

@@ -3,11 +3,13 @@
 import array
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpucore.llm.history import History, Span
 from gpucore.llm.plan import MemoryPlan, pages_for
 from gpucore.llm.request import Sequence
+from gpucore.llm.slots import StateSlots
 from gpucore.llm.windows import WindowPages
 from gpucore.ops import PAGE
 
@@ -33,7 +35,8 @@ class Scripts:
 
     def _key(self, sequence: Sequence) -> tuple[int, int] | None:
         options = sequence.options
-        if options.temperature or options.seed is not None or sequence.tokens or sequence.logits is not None:
+        scored = options.prompt_logprobs or sequence.logits is not None
+        if options.temperature or options.seed is not None or sequence.tokens or scored:
             return None
         return len(sequence.ids), hash(tuple(sequence.ids))
 
@@ -57,6 +60,8 @@ class Pages:
     def __init__(self, plan: MemoryPlan, grain: int, scripts: Scripts) -> None:
         count = plan.cache_tokens // PAGE
         self._windows = WindowPages(plan.window_tokens // PAGE, plan.window, plan.pass_tokens) if plan.window else None
+        self._slots = StateSlots(plan.state_slots) if plan.state_slots else None
+        self._twins = [each for each in (self._windows, self._slots) if each]
         self._grain, self._scripts = grain, scripts
         self._users = [0] * count
         self._idle = dict.fromkeys(range(count))  # in the order in which they are given out
@@ -70,7 +75,10 @@ class Pages:
         shared = self._shared(sequence)
         if pages_for(len(sequence.ids)) - sum(self._users[page] > 0 for page in shared) + spare > len(self._idle):
             return False
+        if self._slots and not self._slots.admit(sequence, shared):
+            return False
         if self._windows and not self._windows.admit(sequence, shared, spare):
+            self._release_twins(sequence)
             return False
         sequence.pages = [self._hold(page) for page in shared]
         sequence.history = History(span for page in shared for span in self._entries[page].spans)
@@ -83,8 +91,17 @@ class Pages:
     def catch_up(self, sequence: Sequence) -> None:
         """Skip ahead in its prompt, if pages published since it was admitted reach further than it has."""
         if len(self._shared(sequence)) * PAGE > sequence.cached:
-            self.release(sequence)
-            self.admit(sequence, spare=0)  # if that fails, `grow` starts it afresh
+            self._readmit(sequence)
+
+    def begin_pass(self, sequence: Sequence) -> None:
+        """A pass over its prompt is about to start."""
+        if self._slots:
+            self._slots.mark_prompt(sequence, len(self._matches(sequence)) * PAGE, self._grain_of(sequence))
+
+    def abandon_pass(self, sequence: Sequence) -> None:
+        """That pass will not end. Pages can be written again, but its own recurrent state is now partly ahead."""
+        if self._slots and sequence.cached and sequence.cached not in sequence.snapshots:
+            self._readmit(sequence)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """See that it has pages for so many tokens, if there are any."""
@@ -96,45 +113,73 @@ class Pages:
                 del self._offered[entry.digest][entry.lineage]
                 if not self._offered[entry.digest]:
                     del self._offered[entry.digest]
-            if self._windows:
-                self._windows.forget(page)
+            for twins in self._twins:
+                twins.forget(page)
             sequence.pages.append(self._hold(page))
+        if self._slots and not self._slots.slide(sequence):
+            return False
         return not self._windows or self._windows.slide(sequence, tokens)
 
     def publish(self, sequence: Sequence) -> None:
         """Offer its whole pages to other sequences."""
         tokens, lineage = sequence.verified, 0
-        if sequence.options.seed is not None:
-            tokens = min(tokens, sequence.prompt_tokens) // self._grain * self._grain
+        if sequence.options.seed is not None:  # a scored prompt ran in other passes
+            alike = 0 if sequence.options.prompt_logprobs else sequence.prompt_tokens
+            tokens = min(tokens, alike) // self._grain * self._grain
         for index, (page, digest) in enumerate(zip(sequence.pages, _digests(sequence, tokens), strict=False)):
             entry = self._entries.get(page) or _Entry(digest, _spans(sequence.history, index), lineage)
             lineage = entry.lineage
             offered = self._offered.setdefault(digest, {}).setdefault(lineage, page)
             if offered == page:
                 self._entries[page] = entry
-            elif self._windows:
-                self._windows.hand_over(page, offered)
+            else:
+                for twins in self._twins:
+                    twins.hand_over(page, offered)
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)
-        if self._windows:
-            self._windows.release(sequence)
+        self._release_twins(sequence)
         for page in reversed(sequence.pages):  # so that a prefix outlasts what follows it
             self._users[page] -= 1
             if not self._users[page]:
                 self._idle[page] = None
                 if page not in self._entries:
                     self._blank.append(page)
-                    if self._windows:
-                        self._windows.forget(page)
+                    for twins in self._twins:
+                        twins.forget(page)
         sequence.pages, sequence.cached, sequence.verified, sequence.history = [], 0, 0, History()
 
-    def _shared(self, sequence: Sequence) -> list[int]:
-        """The longest run of pages, each computed from the one before, that it can take as they are.
+    def _readmit(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self.admit(sequence, spare=0)  # if that fails, `grow` starts it afresh
 
-        Its last token always runs, since that gives the logits.
-        """
-        tokens = 0 if sequence.logits is not None else len(sequence.ids) - 1
+    def _release_twins(self, sequence: Sequence) -> None:
+        for twins in self._twins:
+            twins.release(sequence)
+
+    def _grain_of(self, sequence: Sequence) -> int:
+        return PAGE if sequence.options.seed is None else self._grain
+
+    def _shared(self, sequence: Sequence) -> list[int]:
+        """The longest run of pages, each computed from the one before, that it can go on from."""
+        reached, step = self._matches(sequence), self._grain_of(sequence) // PAGE
+
+        def ancestry(page: int, count: int) -> Iterator[int]:
+            yield page
+            for index in reversed(range(count - 1)):
+                yield (page := reached[index][self._entries[page].parent])
+
+        for count in range(len(reached) // step * step, 0, -step):
+            for page in reached[count - 1].values():
+                if self._slots and not self._slots.can_resume(page):
+                    continue
+                if not self._windows or self._windows.can_resume(ancestry(page, count), count):
+                    return list(ancestry(page, count))[::-1]
+        return []
+
+    def _matches(self, sequence: Sequence) -> list[dict[int, int]]:
+        """The pages on offer that hold its ids. Its last token always runs, since that gives the logits."""
+        tokens = 0 if sequence.to_score else len(sequence.ids) - 1
         reached: list[dict[int, int]] = []  # for each place, the pages by lineage
         for index, digest in enumerate(_digests(sequence, tokens)):
             parents = reached[-1] if reached else (0,)
@@ -147,15 +192,7 @@ class Pages:
             if not pages:
                 break
             reached.append(pages)
-        shared: list[int] = []
-        for pages in reversed(reached):
-            shared.append(pages[self._entries[shared[-1]].parent] if shared else next(iter(pages.values())))
-        whole = 1 if sequence.options.seed is None else self._grain // PAGE
-        shared.reverse()
-        count = len(shared) // whole * whole
-        while self._windows and not self._windows.can_resume(shared, count):
-            count -= whole
-        return shared[:count]
+        return reached
 
     def _hold(self, page: int) -> int:
         self._users[page] += 1

@@ -1,26 +1,36 @@
 """One pass of the model over some sequences: its inputs on the device, its work, and the graph that repeats it."""
 
-import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from typing import Self
 
 import attrs
 import numpy as np
 
 from gpucore import ops
 from gpucore.core import dtypes
-from gpucore.core.dtypes import Array, DType
+from gpucore.core.device import Device
+from gpucore.core.dtypes import Array
 from gpucore.core.graph import Graph
 from gpucore.core.tensor import Tensor
 from gpucore.llm.history import PassShape
+from gpucore.llm.inputs import Fields, Inputs
+from gpucore.llm.plan import MemoryPlan
 from gpucore.llm.request import Sequence
+from gpucore.llm.sampling import sample_steered, sampler_fields, sampling_options
 from gpucore.models.model import Model
-from gpucore.models.state import Paged
-from gpucore.ops import Batch, KVCache, Sampler, Weight
+from gpucore.models.state import Context, KVPages, Paged, Recurrent, SharedPages
+from gpucore.ops import PAGE, Batch, KVCache, Sampler, Weight
 from gpucore.ops.transformer.prepare import PLAIN
-from gpucore.ops.transformer.sample import OPTIONS
+from gpucore.ops.transformer.slots import Slots
 
-_COLDEST = 1e-20  # below this a temperature is 0, so that no score overflows
+
+@attrs.frozen
+class _Store:
+    """Where a layer keeps its sequences."""
+
+    tensors: KVCache | tuple[Tensor, ...]  # pages, or slots of recurrent state
+    windowed: bool = False  # its pages are those for sliding windows
 
 
 @attrs.frozen
@@ -28,10 +38,26 @@ class Workspace:
     """What all passes share."""
 
     model: Model
-    caches: tuple[KVCache, ...]
-    windowed: tuple[bool, ...]  # for each layer, whether its cache is the one for sliding windows
+    stores: tuple[_Store, ...]  # one for each layer
     logits: Tensor  # [most sequences, vocabulary]
     seen: Tensor  # the sampler's, for as many
+
+    @classmethod
+    def allocate(cls, model: Model, plan: MemoryPlan, device: Device) -> Self:
+        stores: list[_Store] = []
+        for state in model.states:
+            if isinstance(state, KVPages):
+                windowed = bool(plan.window and state.window)
+                pages = (plan.window_tokens if windowed else plan.cache_tokens) // PAGE
+                stores.append(_Store(state.allocate(device, pages), windowed))
+            elif isinstance(state, SharedPages):
+                stores.append(stores[state.layer])
+            else:
+                stores.append(_Store(state.allocate(device, plan.state_slots) if state else ()))
+        rows, vocabulary = plan.max_sequences, model.architecture.vocabulary
+        logits = device.empty((rows, vocabulary), name="logits")
+        seen = device.zeros((rows, -(-vocabulary // 32)), dtypes.uint32, "seen tokens")
+        return cls(model, tuple(stores), logits, seen)
 
 
 class Pass:
@@ -43,25 +69,20 @@ class Pass:
         self.nbytes = 0  # of scratch that its recordings keep
         self._hidden: Tensor | None = None  # after the layers that have been queued so far
         self._layers_done = 0
-        self._graphs: dict[Tensor, Graph] = {}  # by where they put their results
-        device, count = workspace.logits.device, shape.sequences
-        fields: dict[str, tuple[tuple[int, ...], DType]] = {
-            "tables": ((1 + any(workspace.windowed), count, shape.pages), dtypes.int32),
-            "tokens": ((count,), dtypes.int32),
-            "positions": ((count,), dtypes.int32),
-            "seeds": ((count,), dtypes.uint32),
-            "options": ((count, len(OPTIONS)), dtypes.float32),
+        self._graphs: dict[Tensor | None, Graph] = {}  # by where they put their results
+        count, kinds = shape.sequences, 1 + any(store.windowed for store in workspace.stores)
+        fields: Fields = {
+            "tables": ((kinds, count, shape.pages), dtypes.int32),
+            "sources": ((count,), dtypes.int32),
+            "targets": ((shape.tokens,), dtypes.int32),
+            **sampler_fields(count),
         }
         if shape.prompt:
             sizes = {"ids": shape.tokens, "places": shape.tokens, "starts": count + 1, "last_rows": count}
             fields |= {name: ((size,), dtypes.int32) for name, size in sizes.items()}
-        # The inputs share a buffer, so that they go up in one copy.
-        *offsets, nbytes = itertools.accumulate((-(-math.prod(s) // 4) * 16 for s, _ in fields.values()), initial=0)
-        self._buffer = device.allocate(nbytes, "pass inputs")
-        self._inputs = {
-            name: Tensor(self._buffer, *field, offset)
-            for (name, field), offset in zip(fields.items(), offsets, strict=True)
-        }
+        self._inputs = inputs = Inputs(workspace.logits.device, fields)
+        seen = workspace.seen[:count]
+        self._sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
 
     @property
     def recordings(self) -> int:
@@ -69,32 +90,21 @@ class Pass:
 
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
-        packed = np.zeros(self._buffer.nbytes, np.uint8)
-        host = {name: np.ndarray(t.shape, t.dtype.storage, packed, t.offset) for name, t in self._inputs.items()}
-        host["tables"][:], host["positions"][:] = self._tables(sequences), -1
-        for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
-            if count == sequence.pending or not self.shape.prompt:
-                last = sequence.cached + count - 1
-                host["tokens"][row], host["positions"][row] = sequence.ids[last], last
-                host["seeds"][row], host["options"][row] = sequence.seed, _sampling_options(sequence)
-        if self.shape.prompt:
-            starts = np.cumsum([0, *counts])
-            host["places"][:], host["starts"][:] = -1, starts[-1]
-            host["starts"][: len(starts)], host["last_rows"][: len(counts)] = starts, starts[1:] - 1
-            for sequence, start, count in zip(sequences, starts, counts, strict=False):
-                host["ids"][start : start + count] = sequence.ids[sequence.cached : sequence.cached + count]
-                host["places"][start : start + count] = np.arange(sequence.cached, sequence.cached + count)
-        self._buffer.write(packed, wait=False)
+        with self._inputs.writing() as host:
+            _write_places(host, sequences, counts)
+            host["positions"][:] = -1
+            for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+                if count == sequence.pending or not self.shape.prompt:
+                    last = sequence.cached + count - 1
+                    host["tokens"][row], host["positions"][row] = sequence.ids[last], last
+                    host["seeds"][row], host["options"][row] = sequence.seed, sampling_options(sequence)
+            if self.shape.prompt:
+                _write_prompts(host, sequences, counts)
 
-    def feed_seen(self, sampled: Iterable[Sequence | None]) -> None:
-        """Queue the ids that each row penalises. All passes share this memory, so no other may run in between."""
-        seen = self.workspace.seen
-        for row, sequence in enumerate(sampled):
-            if sequence and sequence.options.repetition_penalty != 1:
-                seen[row].write(_as_bits(sequence.ids, seen.shape[1]), wait=False)
-
-    def feed_tables(self, sequences: list[Sequence]) -> None:
-        self._inputs["tables"].write(self._tables(sequences), wait=False)
+    def feed_places(self, sequences: list[Sequence], counts: list[int]) -> None:
+        """Queue only their pages and slots."""
+        with self._inputs.writing("tables", "sources", "targets") as host:
+            _write_places(host, sequences, counts)
 
     def queue_layers(self, count: int) -> Tensor:
         """Queue so many more layers, or as many as there are, and give their output."""
@@ -103,9 +113,7 @@ class Pass:
             ids, positions, starts = inputs["ids"], inputs["places"], inputs["starts"]
         else:
             ids, positions, starts = inputs["tokens"], inputs["positions"], None
-        kinds = [Batch(positions, inputs["tables"][kind], starts) for kind in range(len(inputs["tables"]))]
-        layers = zip(self.workspace.caches, self.workspace.windowed, strict=True)
-        contexts = [Paged(cache, kinds[windowed]) for cache, windowed in layers]
+        contexts = list(self._contexts(positions, starts))
         blocks = model.blocks[2 * self._layers_done :][: 2 * count]
         hidden = model.embedding(ids, positions) if self._hidden is None else self._hidden
         self._hidden, self._layers_done = model.forward(hidden, contexts, blocks), self._layers_done + count
@@ -113,54 +121,75 @@ class Pass:
 
     def run(self, results: Tensor, record: bool) -> None:
         """Queue all that is left. `results` starts with the sampler's ids, and then has its log-probabilities."""
-        if record and results not in self._graphs:
+        target = None if self.shape.steered else results
+        if record and target not in self._graphs:
             with results.device.record() as graph:
-                self._queue(results)
-            self._graphs[results] = graph
+                self._queue(target)
+            self._graphs[target] = graph
             self.nbytes += graph.nbytes
-        if results in self._graphs:
-            self._graphs[results].replay()
+        if target in self._graphs:
+            self._graphs[target].replay()
         else:
-            self._queue(results)
+            self._queue(target)
+
+    def sample_steered(self, results: Tensor, sampled: list[Sequence | None]) -> None:
+        """Queue the sampling that `run` leaves out of a steered pass."""
+        sample_steered(self.workspace.logits[: self.shape.sequences], self._sampler, sampled, self._split(results))
 
     def queue_logits(self, rows: Tensor | slice) -> Tensor:
         """Queue the layers that are left, and the head for some rows of their output."""
         workspace = self.workspace
-        x = self.queue_layers(len(workspace.caches))
+        x = self.queue_layers(len(workspace.stores))
         chosen = x[rows] if isinstance(rows, slice) else ops.lookup(rows, Weight(PLAIN, x.dtype, x.shape, (x,)))
         return workspace.model.logits(chosen, workspace.logits[: len(chosen)])
 
-    def _queue(self, results: Tensor) -> None:
-        inputs, workspace, count = self._inputs, self.workspace, self.shape.sequences
+    def _queue(self, results: Tensor | None) -> None:
         try:
             if not self.shape.samples:
-                self.queue_layers(len(workspace.caches))
+                self.queue_layers(len(self.workspace.stores))
                 return
-            logits = self.queue_logits(inputs["last_rows"] if self.shape.prompt else slice(count))
+            logits = self.queue_logits(self._inputs["last_rows"] if self.shape.prompt else slice(self.shape.sequences))
         finally:
             self._hidden, self._layers_done = None, 0
-        seen, results = workspace.seen[:count], results.reinterpret(dtypes.int32, self.shape.results)
-        sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
-        logprobs = results[1].reinterpret(dtypes.float32, results.shape[1:])
-        ops.sample(logits, sampler, self.shape.alternatives, out=(results[0], logprobs))
+        if results is not None:
+            ops.sample(logits, self._sampler, self.shape.alternatives, out=self._split(results))
 
-    def _tables(self, sequences: list[Sequence]) -> Array:
-        """Each sequence's pages and then, where windows have a cache of their own, its pages there."""
-        tables = np.zeros(self._inputs["tables"].shape, np.int32)
-        for row, sequence in enumerate(sequences):
-            pages = sequence.pages[: self.shape.pages]
-            tables[0, row, : len(pages)] = pages
-            if pages := sequence.window_pages[: self.shape.pages - sequence.window_start]:
-                tables[1, row, sequence.window_start :][: len(pages)] = pages
-        return tables
+    def _split(self, results: Tensor) -> tuple[Tensor, Tensor]:
+        both = results.reinterpret(dtypes.int32, self.shape.results)
+        return both[0], both[1].reinterpret(dtypes.float32, both.shape[1:])
 
-
-def _sampling_options(sequence: Sequence) -> list[float]:
-    temperature, *rest = (float(getattr(sequence.options, name)) for name in OPTIONS)
-    return [temperature if temperature > _COLDEST else 0, *rest]
+    def _contexts(self, positions: Tensor, starts: Tensor | None) -> Iterator[Context]:
+        tables, slots = self._inputs["tables"], Slots(self._inputs["sources"], self._inputs["targets"])
+        batches = [Batch(positions, tables[kind], starts) for kind in range(len(tables))]
+        for store in self.workspace.stores:
+            if isinstance(store.tensors, KVCache):
+                yield Paged(store.tensors, batches[store.windowed])
+            else:
+                yield Recurrent(store.tensors, batches[0], slots)
 
 
-def _as_bits(ids: list[int], words: int) -> Array:
-    flags = np.zeros(32 * words, bool)
-    flags[ids] = True
-    return np.packbits(flags, bitorder="little").view(np.uint32)
+def _write_places(host: Mapping[str, Array], sequences: list[Sequence], counts: list[int]) -> None:
+    """Each sequence's pages, its pages in the cache for windows, and the slots that it reads and saves its state in."""
+    tables, sources, targets = host["tables"], host["sources"], host["targets"]
+    sources[:], targets[:], width, start = -1, -1, tables.shape[2], 0
+    for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+        pages = sequence.pages[:width]
+        tables[0, row, : len(pages)] = pages
+        if pages := sequence.window_pages[: width - sequence.window_start]:
+            tables[1, row, sequence.window_start :][: len(pages)] = pages
+        if sequence.slot is not None:
+            sources[row] = sequence.snapshots.get(sequence.cached, sequence.slot) if sequence.cached else -1
+            targets[start + count - 1] = sequence.slot
+            for end, slot in sequence.snapshots.items():
+                if 0 < end - sequence.cached <= count:
+                    targets[start + end - sequence.cached - 1] = slot
+        start += count
+
+
+def _write_prompts(host: Mapping[str, Array], sequences: list[Sequence], counts: list[int]) -> None:
+    starts = np.cumsum([0, *counts])
+    host["places"][:], host["starts"][:] = -1, starts[-1]
+    host["starts"][: len(starts)], host["last_rows"][: len(counts)] = starts, starts[1:] - 1
+    for sequence, start, count in zip(sequences, starts, counts, strict=False):
+        host["ids"][start : start + count] = sequence.ids[sequence.cached : sequence.cached + count]
+        host["places"][start : start + count] = np.arange(sequence.cached, sequence.cached + count)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpucore.llm.pages import Pages
 from gpucore.llm.plan import PREFILLS_AT_ONCE
 from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
@@ -25,25 +26,32 @@ class _Prefill(NamedTuple):
 class Prefills:
     """Prompts run in order, but that a short one overtakes a long one. Passes under way take turns."""
 
-    def __init__(self, runner: Runner, queue: Queue, seeded_tokens: int) -> None:
-        self._runner, self._queue, self._seeded_tokens = runner, queue, seeded_tokens
+    def __init__(self, runner: Runner, queue: Queue, pages: Pages, seeded_tokens: int) -> None:
+        self._runner, self._queue, self._pages, self._seeded_tokens = runner, queue, pages, seeded_tokens
         self._under_way: collections.deque[_Prefill] = collections.deque()
         self._overtook = False
 
-    def keep_only(self, prompts: list[Sequence]) -> None:
-        """Abandon each pass that has lost a sequence, or whose later layers would write to pages that it gave up."""
-        if self._under_way:
-            running = set(prompts)
-            self._under_way = collections.deque(
-                prefill
-                for prefill in self._under_way
-                if all(sequence in running and sequence.pages is pages for sequence, pages in prefill.pages.items())
-            )
+    def keep_only(self, batch: list[Sequence]) -> bool:
+        """Abandon each pass that has lost a sequence, or whose later layers would write to pages that it gave up.
+
+        Returns whether all were kept.
+        """
+        before = list(self._under_way)
+        for prefill in before:
+            intact = [sequence for sequence, pages in prefill.pages.items() if sequence.pages is pages]
+            if len(intact) < len(prefill.pages) or not set(intact).issubset(batch):
+                self._under_way.remove(prefill)
+                for sequence in intact:
+                    self._pages.abandon_pass(sequence)
+        return len(before) == len(self._under_way)
 
     def run_piece(self, prompts: list[Sequence], pass_tokens: int) -> tuple[Sequence, QueuedPass | None]:
         """Returns the first sequence of the pass that ran, and its result if it has ended."""
         if group := self._due(prompts):
-            self._under_way.insert(0 if self._overtook else len(self._under_way), self._start(group, pass_tokens))
+            prefill = self._start(group, pass_tokens)
+            for sequence in prefill.pages:
+                self._pages.begin_pass(sequence)
+            self._under_way.insert(0 if self._overtook else len(self._under_way), prefill)
         prefill = self._under_way.popleft()
         if (queued := next(prefill.pieces)) is None:
             self._under_way.append(prefill)
@@ -68,14 +76,14 @@ class Prefills:
         first = prompts[0]
         if first.script:
             return _Prefill({first: first.pages}, self._runner.repeat(first, first.script))
-        if first.logits is not None:
-            return _Prefill({first: first.pages}, self._runner.score(first, first.logits[first.cached :][:room]))
+        if first.to_score:
+            return _Prefill({first: first.pages}, self._runner.score(first, min(first.to_score - first.cached, room)))
         if first.options.seed is not None:
             counts = {first: min(first.pending, self._seeded_tokens)}
         else:
             counts = {}
             for sequence in prompts:
-                if room and sequence.options.seed is None and sequence.logits is None:
+                if room and sequence.options.seed is None and not sequence.to_score:
                     counts[sequence] = min(sequence.pending, room)
                     room -= counts[sequence]
         pieces = self._runner.prompt(list(counts), list(counts.values()))

@@ -4,31 +4,33 @@ import itertools
 import secrets
 import zlib
 from collections.abc import Hashable
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 import attrs
 
 from gpucore.core.dtypes import Array
+from gpucore.core.errors import InferenceFailed
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm.history import History
 from gpucore.llm.options import Options
+from gpucore.llm.steering import Constraint, Guide
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
 _numbers = itertools.count()
 
 
-class Constraint(Protocol):
-    """Says which tokens a reply may go on with."""
+@attrs.frozen
+class ScoredToken:
+    """A token of a prompt, and how likely the model found it."""
 
-    def write_mask(self, out: Array) -> None:
-        """Set bit `id % 32` of the uint32 `out[id // 32]` for each that is allowed. `out` comes zeroed."""
+    id: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids there, with their log-probabilities
 
-    def advance(self, token: int) -> None:
-        """The reply has gained this token, and goes on."""
-
-    def reset(self) -> None:
-        """Go back to the start of the reply."""
+    @classmethod
+    def of(cls, ids: list[int], logprobs: list[float]) -> "ScoredToken":
+        return cls(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)))
 
 
 @attrs.frozen
@@ -55,14 +57,16 @@ class Sequence:
         context: int,
         constraint: Constraint | None = None,
     ) -> None:
-        self.ids, self.prompt_tokens, self.options, self.constraint = prompt, len(prompt), options, constraint
+        self.ids, self.prompt_tokens, self.options = prompt, len(prompt), options
+        self.guide = Guide.of(options, constraint)
         room = max(context - len(prompt), 1)
         self.end = len(prompt) + (room if options.max_tokens is None else min(options.max_tokens, room))
         self.seed = secrets.randbits(32) if options.seed is None else zlib.crc32(hex(options.seed).encode())
         self.tokens: list[Token] = []
-        self.finish_reason: FinishReason | None = "length" if options.max_tokens == 0 else None
         self.error: BaseException | None = None
         self.logits: Array | None = None  # if set, it is filled for every position, and nothing is generated
+        self.prompt_logprobs: list[ScoredToken] = []  # from its second token on, if the options ask for them
+        self.finish_reason: FinishReason | None = "length" if options.max_tokens == 0 and not self.to_score else None
 
         self.number = next(_numbers)  # in order of arrival
         self.caller: Hashable | None = None  # the same for all of one call; None until somebody asks for it
@@ -74,6 +78,8 @@ class Sequence:
         self.pages: list[int] = []
         self.window_pages: list[int] = []  # in sliding-window layers, where those have a cache of their own
         self.window_start = 0  # the index of the first of them among its pages
+        self.slot: int | None = None  # of its recurrent state
+        self.snapshots: dict[int, int] = {}  # the slots that have, or will get, the state after so many tokens instead
         self.digests: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.cached = 0  # positions whose keys and values are in its pages, or on their way there
         self.verified = 0  # those known to have given finite logits
@@ -90,6 +96,14 @@ class Sequence:
     def pending(self) -> int:
         """The tokens that the model has yet to see."""
         return len(self.ids) - self.cached
+
+    @property
+    def to_score(self) -> int:
+        """How many positions, from the first, must give their logits. It is 0 once they have."""
+        if self.logits is not None:
+            return len(self.ids)
+        unscored = self.options.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_tokens - 1
+        return self.prompt_tokens - 1 if unscored else 0
 
     @property
     def prefilling(self) -> bool:
@@ -125,7 +139,9 @@ class Sequence:
     def recover(self) -> None:
         """Forget its pages, and undo or complete an `accept` that was interrupted."""
         self.pages, self.cached, self.verified = [], 0, 0
-        self.window_pages, self.window_start = [], 0
+        self.window_pages, self.window_start, self.slot, self.snapshots = [], 0, None, {}
+        if self.guide:
+            self.guide.reset()
         given = self.prompt_tokens + len(self.tokens)
         if len(self.ids) > given:
             prompt = self.ids[: self.prompt_tokens]
@@ -135,6 +151,12 @@ class Sequence:
             del self.ids[given:]
         if self.tokens and (reason := self.tokens[-1].finish_reason):
             self.finish(reason)
+        elif len(self.ids) >= self.end and not self.to_score:
+            self.finish("length")
+
+    def fail_as_not_finite(self) -> None:
+        cause = f"the model's logits are not finite within {len(self.ids)} tokens; its weights may be damaged"
+        self.finish("error", InferenceFailed(cause))
 
     def finish(self, reason: FinishReason, error: BaseException | None = None) -> None:
         if not self.finish_reason:

@@ -2,12 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpucore.core import dtypes
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
@@ -16,6 +15,7 @@ from gpucore.llm.options import MAX_ALTERNATIVES
 from gpucore.llm.passes import Pass, Workspace
 from gpucore.llm.plan import MemoryPlan, pages_for
 from gpucore.llm.request import Sequence
+from gpucore.llm.sampling import feed_seen, take_scores
 from gpucore.models.model import Model
 from gpucore.ops import PAGE
 
@@ -38,27 +38,23 @@ class QueuedPass(NamedTuple):
         return self.results[0].tolist(), self.results[1].view(np.float32).tolist()
 
 
+Step: TypeAlias = Callable[[], QueuedPass]  # queues what is left of it, once the host has taken all earlier tokens
+
+
 class Runner:
     def __init__(self, model: Model, plan: MemoryPlan, device: Device) -> None:
         self.plan, self.device = plan, device
         self.asynchronous = device.info.kind != "cpu"  # so padding is cheap, and a step can be queued early
-        architecture, most = model.architecture, plan.max_sequences
-        windowed = tuple(bool(plan.window and state.window) for state in model.states)
-        pages = [(plan.window_tokens if each else plan.cache_tokens) // PAGE for each in windowed]
-        self.workspace = Workspace(
-            model,
-            tuple(state.allocate(device, count) for state, count in zip(model.states, pages, strict=True)),
-            windowed,
-            device.empty((most, architecture.vocabulary), name="logits"),
-            device.zeros((most, -(-architecture.vocabulary // 32)), dtypes.uint32, "seen tokens"),
-        )
+        self.workspace = Workspace.allocate(model, plan, device)
         # Results go to two places by turns, so that the host can read one while the device fills the other.
-        size = 2 * most * (1 + MAX_ALTERNATIVES)
+        size = 2 * plan.max_sequences * (1 + MAX_ALTERNATIVES)
         mapped = [buffer for _ in range(2) if (buffer := device.mapped(size, np.int32))]
         staged = device.empty(size, np.int32, "sampled tokens")
         self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
         self._promise = pool_of(device).promise(plan.scratch)
+        # Where in a page a step's tables or slots differ from the last one's. A snapshot is written, and then read.
+        self._moves = (PAGE - 1, 0, 1) if plan.state_slots else (0,)
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
 
@@ -74,17 +70,22 @@ class Runner:
         alike = later[0].start - sequence.cached if later else sequence.pending
         return self._in_pieces(shape, [sequence], [min(alike, shape.tokens if shape.prompt else 1)])
 
-    def score(self, sequence: Sequence, out: Array) -> Iterator[QueuedPass | None]:
-        """Run as many more of its tokens as `out` has rows, and put their logits there."""
-        workspace, rows = self.workspace, len(self.workspace.logits)
-        each = Pass(workspace, self._shape([sequence], [len(out)], prompt=True))
-        each.feed([sequence], [len(out)])
+    def score(self, sequence: Sequence, count: int) -> Iterator[QueuedPass | None]:
+        """Run so many more of its tokens, and give it their logits."""
+        rows = len(self.workspace.logits)
+        each = Pass(self.workspace, shape := self._shape([sequence], [count], prompt=True))
+        each.feed([sequence], [count])
+        _note_shape([sequence], shape)
         yield from self._layers_in_pieces(each)
-        for start in range(0, len(out), rows):
+        for start in range(0, count, rows):
             yield None
-            each.queue_logits(slice(start, min(start + rows, len(out)))).numpy(out[start : start + rows])
-        sequence.cached += len(out)
-        yield QueuedPass([], out, self.device.event())
+            logits = each.queue_logits(slice(start, min(start + rows, count)))
+            if not take_scores(sequence, logits, sequence.cached + start):
+                sequence.fail_as_not_finite()
+        sequence.cached += count
+        if not sequence.pending or (sequence.end == len(sequence.ids) and not sequence.to_score):
+            sequence.finish("length")
+        yield QueuedPass([], np.zeros((2, 0), np.int32), self.device.event())
 
     def can_go_on(self, sequences: list[Sequence]) -> bool:
         """Whether a step for them needs nothing that the one before has yet to tell the host."""
@@ -92,20 +93,20 @@ class Runner:
             return False
         return max(sequence.cached for sequence in sequences) < self._stepping[1].shape.pages * PAGE
 
-    def step(self, sequences: list[Sequence]) -> QueuedPass:
+    def step(self, sequences: list[Sequence]) -> Step:
         """Queue one token of each sequence."""
         counts = [1] * len(sequences)
         if self._stepping and self.can_go_on(sequences):
             each, known = self._stepping[1], True
-            if any(sequence.cached % PAGE == 0 for sequence in sequences):
-                each.feed_tables(sequences)
+            if any(sequence.cached % PAGE in self._moves for sequence in sequences):
+                each.feed_places(sequences, counts)
         else:
             self._stepping = None
             shape = self._with_head(self._shape(sequences, counts, prompt=False), sequences)
             known = shape in self._kept  # only a shape that comes again is worth recording
             each = self._keep(self._kept.get(shape) or Pass(self.workspace, shape))
             each.feed(sequences, counts)
-            each.feed_seen(sequences)
+            feed_seen(self.workspace.seen, sequences)
             _note_shape(sequences, shape)
             self._stepping = list(sequences), each
         return self._queue(each, known, sequences, counts, list(sequences))
@@ -125,12 +126,12 @@ class Runner:
         each.feed(sequences, counts)
         seconds = 0.0 if whole else (yield from self._layers_in_pieces(each))
         started, self._stepping = time.perf_counter(), None
-        each.feed_seen(sampled)
+        feed_seen(self.workspace.seen, sampled)
         _note_shape(sequences, shape)
         if not shape.prompt or shape.tokens <= _LARGEST_RECORDED:
             self._keep(each)
         recording = each is known and not each.recordings
-        result = self._queue(each, each is known, sequences, counts, sampled)
+        result = self._queue(each, each is known, sequences, counts, sampled)()
         result.done.synchronize()
         if not recording:
             each.seconds = seconds + time.perf_counter() - started
@@ -138,7 +139,7 @@ class Runner:
 
     def _layers_in_pieces(self, each: Pass) -> Generator[None, None, float]:
         """Queue a pass's layers, with a pause before any that would overrun the piece. Returns the time taken."""
-        seconds, left = 0.0, len(self.workspace.caches)
+        seconds, left = 0.0, len(self.workspace.stores)
         while True:
             started, queued, ahead = time.perf_counter(), 0, None
             while left:
@@ -160,19 +161,28 @@ class Runner:
 
     def _queue(
         self, each: Pass, record: bool, sequences: list[Sequence], counts: list[int], sampled: list[Sequence | None]
-    ) -> QueuedPass:
+    ) -> Step:
         self._turn = 0 if each.shape.prompt else 1 - self._turn
         host, tensor = self._result_buffers[self._turn]
         recordings = each.recordings
         each.run(tensor, record)
         if each.recordings > recordings:
             self._evict()
-        results = np.ndarray(each.shape.results, np.int32, host)
-        if self._copied:
-            tensor.buffer.read(out=results, wait=False)
         for sequence, count in zip(sequences, counts, strict=True):
             sequence.cached += count
-        return QueuedPass(sampled, results, self.device.event())
+
+        def finish() -> QueuedPass:
+            if each.shape.steered:
+                each.sample_steered(tensor, sampled)
+            results = np.ndarray(each.shape.results, np.int32, host)
+            if self._copied:
+                tensor.buffer.read(out=results, wait=False)
+            return QueuedPass(sampled, results, self.device.event())
+
+        if each.shape.steered:  # the host makes the masks while the device runs the layers
+            return finish
+        queued = finish()
+        return lambda: queued
 
     def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
         tokens, rows = sum(counts), len(sequences)
@@ -185,7 +195,7 @@ class Runner:
 
     def _with_head(self, shape: PassShape, sequences: list[Sequence]) -> PassShape:
         alternatives = min(max(s.options.logprobs for s in sequences), self.workspace.logits.shape[1])
-        return shape._replace(alternatives=alternatives, samples=True)
+        return shape._replace(alternatives=alternatives, samples=True, steered=any(s.guide for s in sequences))
 
     def _keep(self, each: Pass) -> Pass:
         self._kept.pop(each.shape, None)

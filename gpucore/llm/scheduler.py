@@ -2,16 +2,12 @@
 
 import time
 
-import numpy as np
-
-from gpucore.core.dtypes import Array
-from gpucore.core.errors import InferenceFailed
 from gpucore.llm.admission import Admission
 from gpucore.llm.pages import Pages, Scripts
 from gpucore.llm.prefill import Prefills
 from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
-from gpucore.llm.runner import QueuedPass, Runner
+from gpucore.llm.runner import QueuedPass, Runner, Step
 from gpucore.ops import PAGE
 
 _SEEDED_PASS = 512  # tokens, on a GPU; a CPU is as fast on one page at a time
@@ -28,7 +24,7 @@ class Scheduler:
         self.runner, self.plan = runner, runner.plan
         self.queue = Queue()
         self._scripts = Scripts()
-        self._in_flight: QueuedPass | None = None
+        self._in_flight: Step | None = None
         self._cut_short: bool = False  # true while it works, and so afterwards if that was interrupted
         self._start()
 
@@ -41,10 +37,11 @@ class Scheduler:
         if self._cut_short:
             self._restart()
         self._cut_short = True
-        queued, self._in_flight = self._in_flight, None
-        if queued is None:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
             self._launch()
         else:
+            queued = step()
             if self._can_step_early():
                 self._in_flight = self.runner.step(self.running)
             self._take_tokens(queued)
@@ -53,13 +50,14 @@ class Scheduler:
     def fail(self, error: Exception) -> None:
         """End the sequences of the batch."""
         for sequence in self.running:
-            self._end(sequence, error)
+            sequence.finish("error", error)
+            self.queue.note(sequence)
         self._restart()
 
     def _start(self) -> None:
         seeded_tokens = min(_SEEDED_PASS, self.plan.pass_tokens) if self.runner.asynchronous else PAGE
         self._pages = Pages(self.plan, seeded_tokens, self._scripts)
-        self._prefills = Prefills(self.runner, self.queue, seeded_tokens)
+        self._prefills = Prefills(self.runner, self.queue, self._pages, seeded_tokens)
         self._admission = Admission(self.queue, self._pages, self.plan.max_sequences, self.runner.forget)
         self._steps_turn = False  # a decode step goes before the next piece of prefill
         self._steps_until = 0.0  # and so do all until this time
@@ -79,9 +77,10 @@ class Scheduler:
         for sequence in self.running if len(self.running) > 1 else ():
             sequence.script = None  # only one that runs alone repeats its text
         self._admission.make_room()
+        while not self._prefills.keep_only(self.running):
+            self._admission.make_room()
         prompts = [sequence for sequence in self.running if sequence.prefilling]
         steps = [sequence for sequence in self.running if not sequence.prefilling]
-        self._prefills.keep_only(prompts)
         if prompts and not (steps and (self._steps_turn or time.perf_counter() < self._steps_until)):
             self._prefill(prompts)
             return
@@ -91,7 +90,7 @@ class Scheduler:
         if self.runner.asynchronous:
             self._in_flight = self.runner.step(steps)
         else:
-            self._take_tokens(self.runner.step(steps))
+            self._take_tokens(self.runner.step(steps)())
 
     def _prefill(self, prompts: list[Sequence]) -> None:
         started = time.perf_counter()
@@ -101,10 +100,10 @@ class Scheduler:
         self._steps_turn = len(callers) > 1 or queued is not None
         if first.caller is not None and callers - {first.caller, None}:
             self._steps_until = started + (1 + _DECODE_SHARE) * (time.perf_counter() - started)
-        if queued and first.logits is not None:
-            self._check_scores(first, first.logits)
-        elif queued:
+        if queued:
             self._take_tokens(queued)
+        if first.finish_reason:  # as one may that only wants scores
+            self.queue.note(first)
 
     def _can_step_early(self) -> bool:
         running = self.running
@@ -116,10 +115,12 @@ class Scheduler:
         """A first token puts its prompt's pages in the prefix cache, from which other prompts may then skip ahead."""
         published = False
         for sequence, ids, logprobs in zip(queued.sampled, *queued.wait(), strict=False):
-            if sequence is None or sequence.finish_reason:
+            if sequence is None:
                 continue
             if ids[0] < 0:
-                self._end(sequence, _not_finite(sequence))
+                sequence.fail_as_not_finite()
+            if sequence.finish_reason:
+                self.queue.note(sequence)
                 continue
             if not sequence.tokens and self.running == [sequence]:
                 self._scripts.remember(sequence)
@@ -132,21 +133,3 @@ class Scheduler:
         for sequence in self.running if published else ():
             if sequence.pending > PAGE:
                 self._pages.catch_up(sequence)
-
-    def _check_scores(self, sequence: Sequence, logits: Array) -> None:
-        """For `LLM.logits`, whose sequence ends with its prompt."""
-        if not np.isfinite(logits[: sequence.cached][-self.plan.pass_tokens :]).all():
-            self._end(sequence, _not_finite(sequence))
-        elif not sequence.pending:
-            sequence.finish("length")
-            self.queue.note(sequence)
-
-    def _end(self, sequence: Sequence, error: Exception) -> None:
-        sequence.finish("error", error)
-        self.queue.note(sequence)
-
-
-def _not_finite(sequence: Sequence) -> InferenceFailed:
-    return InferenceFailed(
-        f"the model's logits are not finite within {len(sequence.ids)} tokens; its weights may be damaged"
-    )

@@ -1,39 +1,9 @@
 // Chooses each sequence's next token, with a block for each. gpucore/ops/transformer/sample.py defines the result.
 // A token's depth is how far its score lies below the best. Every filter is a limit on that, found without sorting.
 // variants: ALONE=0
-#include "sampling.cuh"
+#include "logits.cuh"
 
-#if ALONE // a block is one thread, so a CPU's compiler is spared barriers within loops
-#undef __syncthreads
-#define __syncthreads()
-#define block_sum(value, scratch) (value)
-#define block_max(value, scratch) (value)
-#define block_min(value, scratch) (value)
-#endif
-
-#define MAX_BLOCK 1024
 #define BINS 2048
-#define AT_ONCE (ALONE ? 1 : 8)
-
-// A loop over this thread's tokens, each as `i` and `LOGIT`. It loads several before it uses the first.
-#define EACH_TOKEN(i)                                                                                                  \
-    for (int first = threadIdx.x; first < row.count; first += AT_ONCE * blockDim.x)                                    \
-    _Pragma("unroll") for (int n = 0, i = load_ahead(row, first, ahead); n < AT_ONCE;                                  \
-                           n++, i += blockDim.x) if (i < row.count)
-#define LOGIT ahead[n]
-
-typedef struct {
-    GLOBAL const float* logits;
-    GLOBAL const uint* seen;
-    int count;
-    float penalty, best, temperature;
-} Row;
-
-DEVICE int load_ahead(Row row, int first, float* ahead) {
-#pragma unroll
-    for (int n = 0; n < AT_ONCE; n++) ahead[n] = row.logits[min(first + n * (int)blockDim.x, row.count - 1)];
-    return first;
-}
 
 DEVICE float penalised(Row row, int i, float logit) {
     if (row.penalty == 1 || !(row.seen[i / 32] >> i % 32 & 1)) return logit;
@@ -41,11 +11,6 @@ DEVICE float penalised(Row row, int i, float logit) {
 }
 DEVICE float depth_of(Row row, int i, float logit) {
     return fabsf((penalised(row, i, logit) - row.best) / row.temperature);
-}
-
-// The lowest id among the threads' candidates with the highest value.
-DEVICE int winner(float value, int id, LOCAL float* floats, LOCAL int* ints) {
-    return block_min(block_max(value, floats) == value ? id : INT_MAX, ints);
 }
 
 // The least depth down to which tokens weigh `wanted`, among those within `limit`. Each weighs 1, or if `unit` is not
@@ -93,12 +58,13 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
     float top_k = options[1], top_p = options[2], min_p = options[3];
     Row row = {logits + sequence * vocabulary, seen, position < 0 ? 0 : vocabulary, options[4], 0, options[0]};
 
-    float ahead[AT_ONCE], top = -FLT_MAX, mass = 0, best = -INFINITY;
+    float ahead[AT_ONCE], best = -INFINITY;
+    Mass mass = {-FLT_MAX, 0};
     int token = INT_MAX, broken = 0;
     EACH_TOKEN(i) {
-        float logit = LOGIT, lesser = expf(-fabsf(logit - top)), score = penalised(row, i, logit);
+        float logit = LOGIT, score = penalised(row, i, logit);
         broken |= !is_finite(logit);
-        mass = logit > top ? mass * lesser + 1 : mass + lesser, top = fmaxf(top, logit);
+        mass = with_logit(mass, logit);
         if (score > best || token == INT_MAX) best = score, token = i;
     }
     broken = block_max(broken, ints) | !is_finite(block_max(best, floats));
@@ -107,7 +73,6 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
         for (int i = threadIdx.x; i <= alternatives; i += blockDim.x) ids[i] = position < 0 ? 0 : -1, logprobs[i] = 0;
         return;
     }
-    float peak = block_max(top, floats), log_mass = logf(block_sum(mass * expf(top - peak), floats));
     token = winner(best, token, floats, ints);
 
     if (row.temperature > 0) {
@@ -131,19 +96,7 @@ KERNEL MAX_THREADS(MAX_BLOCK) void sample_tokens(GLOBAL const float* logits, int
         token = winner(best, token, floats, ints);
     }
 
-    int id = token;
-    for (int rank = 0; rank <= alternatives; rank++) {
-        if (threadIdx.x == 0) ids[rank] = id, logprobs[rank] = row.logits[id] - peak - log_mass;
-        if (rank == alternatives) break;
-        float above = rank ? row.logits[id] : INFINITY;
-        int next = INT_MAX;
-        best = -INFINITY;
-        EACH_TOKEN(i) {
-            float logit = LOGIT;
-            if (logit > best && (logit < above || (logit == above && i > id))) best = logit, next = i;
-        }
-        id = winner(best, next, floats, ints);
-    }
+    report(row, mass, token, alternatives, ids, logprobs, floats, ints);
     __syncthreads();
     if (threadIdx.x == 0)
         tokens[sequence] = token, positions[sequence] = (uint)position + 1, seen[token / 32] |= 1u << token % 32;

@@ -8,12 +8,12 @@ import numpy as np
 
 from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import WILD, is_gpu, portable_kernel
+from gpucore.ops.dispatch.launching import WILD, portable_kernel
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
+from gpucore.ops.transformer.log_probabilities import by_rows_of, log_probabilities, ranking_specs
 
 OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # off at 0, 0, 1, 0 and 1
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -42,12 +42,12 @@ def _definition(logits: Array, sampler: Sampler, alternatives: int = 0) -> tuple
     ids = np.zeros((len(logits), 1 + alternatives), np.int32)
     logprobs = np.zeros(ids.shape, np.float32)
     for index in np.flatnonzero(sampler.positions >= 0):
-        row = logits[index]
-        if (token := _choose(row, sampler, int(index))) < 0:
-            ids[index] = -1
+        token = _choose(logits[index], sampler, int(index))
+        ids[index, None], logprobs[index, None] = log_probabilities.definition(
+            logits[index, None], [token], alternatives
+        )
+        if token < 0:
             continue
-        ids[index] = token, *(np.argsort(-row, kind="stable")[:alternatives] if alternatives else ())
-        logprobs[index] = row[ids[index]] - row.max() - np.log(np.exp(row - row.max()).sum())
         sampler.tokens[index] = token
         sampler.positions[index] += 1
         sampler.seen[index, token // 32] |= np.uint32(1 << token % 32)
@@ -92,16 +92,14 @@ def _mix(bits: Array) -> Array:
 
 
 def _result(logits: Tensor, sampler: Sampler, alternatives: int) -> tuple[Spec, Spec]:
-    sequences, vocabulary = expect("logits", logits, (None, None), dtypes.float32).shape
+    specs = ranking_specs(logits, alternatives)
+    sequences, vocabulary = logits.shape
     expect("sampler.options", sampler.options, (sequences, len(OPTIONS)), dtypes.float32)
     expect("sampler.seeds", sampler.seeds, (sequences,), dtypes.uint32)
     expect("sampler.seen", sampler.seen, (sequences, -(-vocabulary // 32)), dtypes.uint32)
     expect("sampler.positions", sampler.positions, (sequences,), dtypes.int32)
     expect("sampler.tokens", sampler.tokens, (sequences,), dtypes.int32)
-    if not vocabulary or not 0 <= alternatives <= vocabulary:
-        raise InvalidArgument(f"cannot give a token and {alternatives} alternatives from {vocabulary} logits")
-    shape = sequences, 1 + alternatives
-    return Spec(shape, dtypes.int32), Spec(shape, dtypes.float32)
+    return specs
 
 
 def _examples(rng: "np.random.Generator") -> Iterator[Example]:
@@ -142,7 +140,4 @@ sample = Op("sample", _definition, _result, examples=_examples)
 
 @sample.portable()
 def by_blocks(logits: Tensor, sampler: Sampler, alternatives: int, out: tuple[Tensor, Tensor]) -> None:
-    (sequences, vocabulary), device = logits.shape, logits.device
-    kernel = _kernel.specialize(ALONE=not is_gpu(device))
-    block = min(kernel.load(device).max_threads, 1024, 32 * -(-vocabulary // 256)) if is_gpu(device) else 1
-    kernel(logits, vocabulary, *attrs.astuple(sampler, recurse=False), alternatives, *out, grid=sequences, block=block)
+    by_rows_of(logits, _kernel, *attrs.astuple(sampler, recurse=False), alternatives, *out)
