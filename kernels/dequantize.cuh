@@ -5,7 +5,7 @@
 #define VEC 16
 
 // Python reads these numbers too, by the names of its element types.
-enum { FLOAT32, FLOAT16, BFLOAT16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+enum { FLOAT32, FLOAT16, BFLOAT16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
 
 typedef GLOBAL const uint8_t* Bytes;
 
@@ -21,6 +21,7 @@ typedef opencl_float8 Sum;
     return made
 
 DEVICE uint4 sixteen_bytes(Bytes p) { GIVE(uint4, "as_uint4(vload16(0, %1))", "C"(p)); }
+DEVICE uint4 sixteen_odd_bytes(Bytes p) { return sixteen_bytes(p); }
 DEVICE Vec16 vec_from(const float* values) { GIVE(Vec16, "vload16(0, %1)", "C"(values)); }
 DEVICE void spill(Vec16 vec, float* values) { asm("vstore16(%0, 0, %1)" ::"C"(vec), "C"(values)); }
 DEVICE Vec16 vec_of_floats(Bytes p) { return vec_from((const float*)p); }
@@ -64,15 +65,16 @@ DEVICE uint permute(uint low, uint high, uint nibbles) {
     return bytes;
 }
 
-// From an even address, by aligned loads that each hold some of the bytes.
+// From any address, by aligned loads that each hold some of the bytes.
 DEVICE uint4 sixteen_bytes(Bytes p) {
-    uint shift = (size_t)p & 6, pick = shift & 2 ? 0x5432 : 0x3210;
+    uint shift = (size_t)p & 7, pick = 0x3210 + 0x1111 * (shift & 3);
     GLOBAL const uint2* pairs = (GLOBAL const uint2*)(p - shift);
     uint2 low = pairs[0], middle = pairs[1], high = pairs[shift ? 2 : 1];
     uint a = shift & 4 ? low.y : low.x, b = shift & 4 ? middle.x : low.y, c = shift & 4 ? middle.y : middle.x;
     uint d = shift & 4 ? high.x : middle.y, e = shift & 4 ? high.y : high.x;
     return make_uint4(permute(a, b, pick), permute(b, c, pick), permute(c, d, pick), permute(d, e, pick));
 }
+DEVICE uint4 sixteen_odd_bytes(Bytes p) { return sixteen_bytes(p); }
 // Left to itself, the compiler splits some of these loads into words.
 DEVICE void load_words(Bytes p, uint* words, int count) {
 #pragma unroll
@@ -115,6 +117,10 @@ DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
 
 DEVICE uint word_at(Bytes p) { return ((GLOBAL const ushort*)p)[0] | (uint)((GLOBAL const ushort*)p)[1] << 16; }
 DEVICE uint4 sixteen_bytes(Bytes p) { return make_uint4(word_at(p), word_at(p + 4), word_at(p + 8), word_at(p + 12)); }
+DEVICE uint odd_word_at(Bytes p) { return p[0] | p[1] << 8 | p[2] << 16 | (uint)p[3] << 24; }
+DEVICE uint4 sixteen_odd_bytes(Bytes p) {
+    return make_uint4(odd_word_at(p), odd_word_at(p + 4), odd_word_at(p + 8), odd_word_at(p + 12));
+}
 DEVICE Vec16 vec_of_floats(Bytes p) { VEC_WHERE_EACH_IS(((GLOBAL const float*)p)[i]); }
 DEVICE Vec16 vec_of_halves(Bytes p) { VEC_WHERE_EACH_IS(load((GLOBAL const half*)p, i)); }
 DEVICE Vec16 vec_of_bfloats(Bytes p) { VEC_WHERE_EACH_IS(load((GLOBAL const bf16*)p, i)); }
@@ -154,6 +160,8 @@ DEVICE int block_bytes(int format) {
     case Q4_0:
     case IQ4_NL:
         return 18;
+    case MXFP4:
+        return 17;
     case Q4_1:
         return 20;
     case Q5_0:
@@ -202,18 +210,21 @@ DEVICE uint4 bits_to_bytes(uint bits) {
     return make_uint4(bit_a_byte(bits), bit_a_byte(bits >> 4), bit_a_byte(bits >> 8), bit_a_byte(bits >> 12));
 }
 
-// The uneven levels of the IQ4 types, plus 128, for four codes.
-DEVICE uint uneven_word(uint codes) {
+// The uneven levels of the IQ4 types or of MXFP4, plus 128, for four codes.
+DEVICE uint uneven_word(int format, uint codes) {
+    uint64_t low = format == MXFP4 ? 0x8c88868483828180UL : 0x766a5d4f3f2d1801UL;
+    uint64_t high = format == MXFP4 ? 0x74787a7c7d7e7f80UL : 0xf1d9c5b5a6998d81UL;
     uint levels = 0;
 #pragma unroll
     for (int shift = 0; shift < 32; shift += 8) {
-        uint64_t eight = codes >> shift & 8 ? 0xf1d9c5b5a6998d81UL : 0x766a5d4f3f2d1801UL;
+        uint64_t eight = codes >> shift & 8 ? high : low;
         levels |= ((uint)(eight >> 8 * (codes >> shift & 7)) & 255) << shift;
     }
     return levels;
 }
-DEVICE Vec16 uneven_vec(uint4 c, float scale) {
-    uint4 levels = make_uint4(uneven_word(c.x), uneven_word(c.y), uneven_word(c.z), uneven_word(c.w));
+DEVICE Vec16 uneven_vec(int format, uint4 c, float scale) {
+    uint4 levels = make_uint4(uneven_word(format, c.x), uneven_word(format, c.y), uneven_word(format, c.z),
+                              uneven_word(format, c.w));
     return vec_of_codes(levels, 8, scale, 128 * scale);
 }
 
@@ -297,11 +308,15 @@ DEVICE Vec16 vec_at(int format, Bytes row, uint column, int width, int ragged) {
         return vec_of_codes(joined(low, high, 4), 6, scale, 32 * scale);
     }
     case IQ4_NL:
-        return uneven_vec(fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
+        return uneven_vec(IQ4_NL, fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
+    case MXFP4: // its levels are doubled
+        return uneven_vec(MXFP4, fields(sixteen_odd_bytes(block + 1), 4 * second, 4),
+                          __uint_as_float((uint)block[0] << 23) / 2);
     default: { // IQ4_XS
         uint pair = at >> 5;
         int factor = (block[4 + pair / 2] >> pair % 2 * 4 & 15) | (short_at(block + 2) >> 2 * pair & 3) << 4;
-        return uneven_vec(fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4), half_at(block) * (factor - 32));
+        return uneven_vec(IQ4_XS, fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4),
+                          half_at(block) * (factor - 32));
     }
     }
 }

@@ -127,6 +127,7 @@ q5_k = _define("q5_k", "uint8", 256, 176)
 q6_k = _define("q6_k", "uint8", 256, 210)
 iq4_nl = _define("iq4_nl", "uint8", 32, 18)
 iq4_xs = _define("iq4_xs", "uint8", 256, 136)
+mxfp4 = _define("mxfp4", "uint8", 32, 17)
 
 float4_e2m1fn = _define("float4_e2m1fn", "uint8", 2, 1)
 float6_e2m3fn = _define("float6_e2m3fn", "uint8", 4, 3)

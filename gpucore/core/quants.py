@@ -1,6 +1,6 @@
 """What the bytes of the quantised types mean, in NumPy.
 
-All twelve are one formula, `weight = scale * levels[code] - offset`, with a scale and an offset for each group of
+They are all one formula, `weight = scale * levels[code] - offset`, with a scale and an offset for each group of
 16 or 32 weights. `unpack` gives those parts with no loss, so a backend can repack every type for one kernel.
 """
 
@@ -17,6 +17,8 @@ from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 
 _SLAB = 1 << 18  # weights dequantised at a time, so that the temporaries stay in cache
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # so a scale is half of what its E8M0 says
+_HALF_E8M0 = np.ldexp(np.float32(1), np.arange(256) - 128)
 
 
 @attrs.frozen
@@ -27,7 +29,7 @@ class Scheme:
     group: int  # weights that share a scale and an offset
     zero: int  # `levels[code]` is `code - zero`, unless there is a table
     has_offset: bool
-    table: tuple[int, ...] | None = None  # the levels of the IQ4 types, which are not evenly spaced
+    table: tuple[int, ...] | None = None  # the levels of the IQ4 types and MXFP4, which are not evenly spaced
 
     @property
     def levels(self) -> Array:
@@ -45,7 +47,7 @@ class Unpacked:
 
     scheme: Scheme
     codes: Array  # uint8 [..., n], below 2**bits
-    block_scale: Array  # float16 [..., n / block]
+    block_scale: Array  # float16 [..., n / block]; in MXFP4 a power of two, as float32
     group_scale: Array  # int8 [..., n / group]; ones where a block is one group
     block_offset: Array  # as the two above; zeros in a scheme with no offset
     group_offset: Array
@@ -85,10 +87,11 @@ def unpack(dtype: DType, blocks: Array) -> Unpacked:
 
     codes, group_scale, group_offset = form.integers(records)
     block_offset = form.offset_sign * records["offset"] if form.scheme.has_offset else 0
+    scale = _HALF_E8M0[records["exponent"]] if dtype is dtypes.mxfp4 else records["scale"]
     return Unpacked(
         form.scheme,
         part(codes, dtype.block, np.uint8),
-        part(records["scale"], 1, np.float16),
+        part(scale, 1, scale.dtype.type),
         part(group_scale, groups, np.int8),
         part(block_offset, 1, np.float16),
         part(group_offset, groups, np.int8),
@@ -116,6 +119,9 @@ def random_blocks(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator
     if not len(records):
         return blocks
     size = rng.uniform(0.5, 1.5, (len(records), 1))
+    if dtype is dtypes.mxfp4:
+        records["exponent"] = 128 + np.round(np.log2(size * std / form.scheme.levels.std()))
+        return blocks
     if form.scheme.has_offset:
         # A group's scale and offset are drawn from one range, so this ratio centres the weights.
         centre = form.offset_sign * form.scheme.levels.mean()
@@ -239,6 +245,7 @@ _FORMATS = dict(
         _format(dtypes.q6_k, _q6_k, 6, 16, {"low": 128, "high": 64, "groups": 16, "scale": 2}),
         _format(dtypes.iq4_nl, _four_bit, 4, 32, {"scale": 2, "low": 16}, _NON_LINEAR),
         _format(dtypes.iq4_xs, _iq4_xs, 4, 32, {"scale": 2, "groups_high": 2, "groups": 4, "low": 128}, _NON_LINEAR),
+        _format(dtypes.mxfp4, _four_bit, 4, 32, {"exponent": 1, "low": 16}, _DOUBLED_E2M1),
     ]
 )
 QUANTIZED = tuple(_FORMATS)

@@ -33,7 +33,7 @@ _DTYPES = {
     24: dtypes.int8, 25: dtypes.int16, 26: dtypes.int32, 27: dtypes.int64,
     2: dtypes.q4_0, 3: dtypes.q4_1, 6: dtypes.q5_0, 7: dtypes.q5_1, 8: dtypes.q8_0,
     10: dtypes.q2_k, 11: dtypes.q3_k, 12: dtypes.q4_k, 13: dtypes.q5_k, 14: dtypes.q6_k,
-    20: dtypes.iq4_nl, 23: dtypes.iq4_xs,
+    20: dtypes.iq4_nl, 23: dtypes.iq4_xs, 39: dtypes.mxfp4,
 }
 # fmt: on
 

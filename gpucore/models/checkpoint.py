@@ -1,31 +1,34 @@
 """A model's files, GGUF or Hugging Face, as one declared `Model` and one set of tensor names."""
 
 import re
-from collections.abc import Mapping
-from typing import Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import attrs
 
-from gpucore.core import quants
+from gpucore.core import dtypes, quants
 from gpucore.core.errors import DtypeMismatch, FileFormat, ShapeMismatch, UnsupportedModel
 from gpucore.formats.files import Folder
-from gpucore.formats.gguf import GGUF, GGUFTensor
+from gpucore.formats.gguf import GGUF
 from gpucore.formats.safetensors import Entry
 from gpucore.formats.settings import Settings
 from gpucore.formats.sources import refuse_adapter
 from gpucore.formats.weights import find_weights
+from gpucore.models import views
 from gpucore.models.config.gguf import GGUFConfig
 from gpucore.models.config.huggingface import HuggingFaceConfig
 from gpucore.models.family import Family
 from gpucore.models.model import Model
 from gpucore.models.parameters import Stored
+from gpucore.models.views import FileTensor as FileTensor
+from gpucore.models.views import View
 from gpucore.ops.dispatch.launching import FLOATS
 
-FileTensor: TypeAlias = GGUFTensor | Entry
-
 _WEIGHT_TYPES = frozenset((*FLOATS, *quants.QUANTIZED))
-# In a Hugging Face folder: a vision tower, and rope's table, which older versions saved.
-_SPARE = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.rotary_emb\.inv_freq$")
+_CODES, _SCALES = "_blocks", "_scales"  # how the names of an MXFP4 tensor's two halves end, in safetensors
+# In a Hugging Face folder: the towers for images and sound, and rope's table, which older versions saved.
+_TOWERS = "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|vision_embedder"
+_SPARE = re.compile(rf"^({_TOWERS})\.|\.rotary_emb\.inv_freq$")
 
 
 class Tensors:
@@ -41,25 +44,49 @@ class Tensors:
             self._origin, self._spellings = str(source), dict(family.tensors) if family else {}
             self.by_name = _plainly_named(find_weights(source, within), family.prefix if family else "")
 
-    def find(self, stored: Stored) -> FileTensor | None:
+    def find(self, stored: Stored) -> View | None:
         """None if it is optional and absent."""
-        name = self._spelled(stored.name)
-        if name not in self.by_name and not self.is_gguf and self._spelled(stored.twin) in self.by_name:
-            name = self._spelled(stored.twin)
-        if (tensor := self.by_name.get(name)) is None:
-            if stored.optional:
-                return None
-            raise FileFormat(f"the tensor {name} is missing from {self._origin}")
+        forms = [stored, *stored.otherwise]
+        if stored.twin and not self.is_gguf:
+            forms.append(stored._replace(name=stored.twin))
+        for form in forms:
+            if self._spelled(form.name.replace("*", "0")) in self.by_name:
+                view = self._stack(form) if "*" in form.name else self._checked(form.name, form.shape)
+                view = views.transposed(view) if form.transposed else view
+                return view if form.rows is None else views.selected(view, form.rows)
+        return None if stored.optional else self._whole(self._spelled(stored.name))
+
+    def _stack(self, stored: Stored) -> View:
+        count, *shape = stored.shape
+        parts = [self._checked(stored.name.replace("*", str(index)), shape) for index in range(count or 0)]
+        if odd := next((part for part in parts if part.dtype is not parts[0].dtype), None):
+            raise DtypeMismatch(f"{odd.name} in {odd.path} is {odd.dtype}, but {parts[0].name} is {parts[0].dtype}")
+        return views.stacked(parts)
+
+    def _checked(self, name: str, shape: Sequence[int | None]) -> View:
+        name = self._spelled(name)
+        tensor = self._microscaled(name) if name.endswith(_CODES) else self._whole(name)
         if tensor.dtype not in _WEIGHT_TYPES:
             error = UnsupportedModel if self.is_gguf else DtypeMismatch
             raise error(f"{name} in {tensor.path} is {tensor.dtype}, which is no type for weights")
-        sizes = zip(stored.shape, (*tensor.shape, 0, 0), strict=False)
+        sizes = zip(shape, (*tensor.shape, 0, 0), strict=False)
         wanted = tuple(max(has, 1) if size is None else size for size, has in sizes)
-        if tensor.shape != wanted or not all(wanted):
+        if _squeezed(tensor.shape) != _squeezed(wanted) or not all(wanted):
             mismatch = FileFormat if self.is_gguf else ShapeMismatch
             raise mismatch(f"{name} in {tensor.path} has the shape {tensor.shape}, but the settings call for {wanted}")
-        self.used[name] = tensor
-        return tensor
+        return tensor._replace(shape=wanted)
+
+    def _microscaled(self, name: str) -> View:
+        codes, scales = self._whole(name), self._whole(name.removesuffix(_CODES) + _SCALES)
+        if {codes.dtype, scales.dtype} != {dtypes.uint8} or not scales.shape or codes.shape != (*scales.shape, 16):
+            raise FileFormat(f"{codes.name} and {scales.name} in {codes.path} are not the codes and scales of MXFP4")
+        return views.microscaled(codes, scales)
+
+    def _whole(self, name: str) -> View:
+        if name not in self.by_name:
+            raise FileFormat(f"the tensor {name} is missing from {self._origin}")
+        self.used[name] = self.by_name[name]
+        return View.of(self.by_name[name])
 
     def refuse_unused(self, architecture: str) -> None:
         if unused := [name for name in self.by_name if name not in self.used and not _SPARE.search(name)]:
@@ -68,7 +95,11 @@ class Tensors:
             )
 
     def _spelled(self, name: str) -> str:
-        return ".".join([self._spellings.get(part, part) for part in name.split(".")]) if self._spellings else name
+        """A spelling for all that follows the layer's number comes before those for its parts."""
+        parts = name.split(".")
+        if (within_layer := ".".join(parts[2:])) in self._spellings:
+            parts[2:] = [within_layer]
+        return ".".join([self._spellings.get(part, part) for part in parts])
 
 
 @attrs.frozen(eq=False)
@@ -95,6 +126,11 @@ class Checkpoint:
 
     def open_tensors(self) -> Tensors:
         return Tensors(self.source, self.within, self.family)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Formats differ in their axes of size 1, which change no byte."""
+    return [size for size in shape if size != 1]
 
 
 def _plainly_named(entries: Mapping[str, Entry], prefix: str) -> dict[str, Entry]:

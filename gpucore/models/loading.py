@@ -7,26 +7,25 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from gpucore import ops
-from gpucore.core import dtypes, quants
+from gpucore.core import dtypes
 from gpucore.core.buffer import fill_buffers
 from gpucore.core.device import Device
-from gpucore.core.dtypes import Array, DType
+from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
-from gpucore.models.checkpoint import FileTensor, Tensors
+from gpucore.models.checkpoint import Tensors
 from gpucore.models.parameters import Computed, Matrix
+from gpucore.models.views import View, converted
 from gpucore.ops.dispatch.operands import leaves, transform
 
 Progress: TypeAlias = Callable[[int, int], object]  # gets the bytes done, and the bytes in all
 Record = TypeVar("Record")
-
-_CONVERTED_AT_ONCE = 1 << 20  # weights; bounds the host's temporaries
 
 
 class _Upload(NamedTuple):
     """A matrix as it goes to the device."""
 
     matrix: Matrix
-    parts: list[FileTensor]
+    parts: list[View]
     shape: tuple[int, int]
     dtype: DType
     nbytes: int
@@ -38,7 +37,7 @@ class Loader(Generic[Record]):
     def __init__(self, declared: Record, tensors: Tensors, activations: DType = dtypes.float32) -> None:
         self.declared, self._activations = declared, activations
         self._uploads: list[_Upload] = []
-        self._computed: dict[Computed, list[FileTensor | None]] = {}
+        self._computed: dict[Computed, list[View | None]] = {}
         for leaf in dict.fromkeys(leaf for leaf in leaves(declared) if isinstance(leaf, (Matrix, Computed))):
             parts = [tensors.find(part) for part in leaf.parts]
             if isinstance(leaf, Computed):
@@ -63,7 +62,7 @@ class Loader(Generic[Record]):
         """The same record, with tensors for its placeholders."""
         loaded: dict[Matrix | Computed, Any] = dict(self._matrices(device, progress))
         for computed, parts in self._computed.items():
-            values = computed.compute(*(part and _values(part) for part in parts))
+            values = computed.compute(*(part and part.values() for part in parts))
             if values is not None:
                 loaded[computed] = device.empty(values.shape, name=computed.name or next(filter(None, parts)).name)
                 loaded[computed].write(np.ascontiguousarray(values, np.float32), wait=False)
@@ -76,13 +75,13 @@ class Loader(Generic[Record]):
         record: Record = transform(self.declared, replaced)
         return record
 
-    def _upload_of(self, matrix: Matrix, parts: list[FileTensor]) -> _Upload:
+    def _upload_of(self, matrix: Matrix, parts: list[View]) -> _Upload:
         dtype = parts[0].dtype
-        if any(part.dtype is not dtype for part in parts):
+        if matrix.scale != 1 or any(part.dtype is not dtype for part in parts):
             dtype = self._activations
         elif dtype.quantized and (matrix.plain or self._activations is dtypes.float16):
             dtype = dtypes.float16  # the tuned ops for float16 activations take no quantised weights
-        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        shape = sum(part.rows for part in parts), parts[0].shape[-1]
         return _Upload(matrix, parts, shape, dtype, dtype.nbytes(shape))
 
     def _matrices(self, device: Device, progress: Progress | None) -> Iterator[tuple[Matrix, Any]]:
@@ -98,7 +97,7 @@ class Loader(Generic[Record]):
     def _prepared(self, group: list[_Upload], device: Device) -> list[tuple[Matrix, Any]]:
         tensors = [device.empty(upload.shape, upload.dtype, upload.parts[0].name) for upload in group]
         pairs = list(zip(group, tensors, strict=True))
-        fill_buffers(device, [copy for upload, tensor in pairs for copy in _copies(upload.parts, tensor)])
+        fill_buffers(device, [copy for upload, tensor in pairs for copy in _copies(upload, tensor)])
         return [
             (upload.matrix, tensor if upload.matrix.plain else ops.prepare(tensor, self._activations))
             for upload, tensor in pairs
@@ -126,34 +125,10 @@ def _groups(uploads: Sequence[_Upload]) -> Iterator[list[_Upload]]:
         yield group
 
 
-def _copies(parts: list[FileTensor], tensor: Tensor) -> Iterator[Any]:
+def _copies(upload: _Upload, tensor: Tensor) -> Iterator[Any]:
     """For `fill_buffers`: each part's place in the tensor, and what reads it."""
     offset = 0
-    for part in parts:
+    for part in upload.parts:
         nbytes = tensor.dtype.nbytes(part.shape)
-        read = part.read if part.dtype is tensor.dtype else _converting(part, tensor.dtype)
-        yield tensor.buffer, offset, nbytes, read
+        yield tensor.buffer, offset, nbytes, converted(part, tensor.dtype, upload.matrix.scale).read
         offset += nbytes
-
-
-def _converting(part: FileTensor, dtype: DType) -> Callable[[Array, int], None]:
-    """What reads a matrix's bytes as if it were stored as `dtype`."""
-    row_bytes = dtype.nbytes(part.shape[1:])
-    step = row_bytes * max(_CONVERTED_AT_ONCE // part.shape[1], 1)
-
-    def read(out: Array, position: int) -> None:
-        for start in range(0, out.size, step):
-            piece = out[start : start + step]
-            first, skipped = divmod(position + start, row_bytes)
-            rows = dtype.encode(_values(part, range(first, first - (-(skipped + piece.size) // row_bytes))))
-            piece[:] = rows.reshape(-1).view(np.uint8)[skipped:][: piece.size]
-
-    return read
-
-
-def _values(tensor: FileTensor, rows: range | None = None) -> Array:
-    """All of it, or some of its rows, as float32."""
-    dtype, shape = tensor.dtype, (len(rows), *tensor.shape[1:]) if rows else tensor.shape
-    stored = np.empty(dtype.storage_shape(shape), dtype.storage)
-    tensor.read(stored.reshape(-1).view(np.uint8), rows.start * dtype.nbytes(shape[1:]) if rows else 0)
-    return quants.dequantize(dtype, stored) if dtype.quantized else dtype.decode(stored).astype(np.float32, copy=False)

@@ -3,7 +3,7 @@
 They are dataclasses so that `operands.leaves`, which looks inside attrs records, stops at them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,12 +13,15 @@ Presence: TypeAlias = Literal["none", "optional", "required"]  # of some tensors
 
 
 class Stored(NamedTuple):
-    """A tensor in a checkpoint, under the name that GGUF gives it."""
+    """A tensor in a checkpoint, under the name that GGUF gives it. A `Matrix` takes a stack's matrices in turn."""
 
-    name: str
-    shape: tuple[int | None, ...]  # None for any size
+    name: str  # a * stands for the index along the first axis, where each of those is a tensor of its own
+    shape: tuple[int | None, ...]  # as it is stored, but for axes of size 1; None for any size
     optional: bool = False
     twin: str = ""  # a tensor that is tied to it; a safetensors file may keep either of the two
+    transposed: bool = False  # whether each matrix is stored as [inputs, outputs]
+    rows: Sequence[int] | None = None  # the ones to take from each matrix, in order, if not all
+    otherwise: tuple["Stored", ...] = ()  # where a checkpoint that lacks this name may have the same values
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Matrix:
     parts: tuple[Stored, ...]
     tied_to: "Matrix | None" = None  # stands in if an optional part is absent
     plain: bool = False  # it becomes a `Tensor` of floats instead
+    scale: float = 1  # a power of two that multiplies it, as it is converted to the activations' type
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 // `linear` for few tokens, or on a CPU: a share of rows times TOKENS tokens, with an optional RMS norm before.
 // With TEAM, a block takes the share and divides the inputs between its threads; without, each thread has its own.
 // The formats are constants where speed matters more than the number of compilations.
-// variants: T=float TOKENS=1,4 TEAM=1 RAGGED=0 FORMAT0=11 FORMAT1=11 FORMAT2=13
+// variants: T=float TOKENS=1,4 TEAM=1 RAGGED=0 FORMAT0=12 FORMAT1=12 FORMAT2=14
 // variants: T=half TOKENS=4 TEAM=1 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
 #include "linear.cuh"
 

@@ -1,6 +1,7 @@
 """A mixture of experts (MoE), in place of the dense feed-forward network."""
 
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import attrs
 
@@ -17,6 +18,21 @@ from gpucore.ops.transformer.route import Router, Scoring
 
 _MOST_EXPERTS = 4096  # the largest models have 512; each may be a tensor of its own
 
+# What transformers usually calls its tensors.
+EXPERT_TENSORS = {
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_exps": "mlp.experts",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
+
+# For a tensor's name in GGUF, how else a checkpoint may hold it. The names are within a layer.
+Forms: TypeAlias = Mapping[str, Sequence[Stored]]
+
 
 @attrs.frozen
 class ExpertSizes:
@@ -31,6 +47,22 @@ class ExpertSizes:
         if top_k > count:
             raise FileFormat(f"{config.origin} cannot send each token to {top_k} of {count} experts")
         return cls(count, top_k, config.count("expert_feed_forward_length", inner))
+
+    def usual_forms(self, width: int) -> Forms:
+        """Each expert's gate above its up projection, or a tensor for each matrix."""
+        count, inner = self.count, self.inner
+        fused = Stored("ffn_gate_up_exps.weight", (count, 2 * inner, width))
+        return {
+            "ffn_gate_exps.weight": [
+                fused._replace(rows=range(inner)),
+                Stored("ffn_exps.*.gate_proj.weight", (count, inner, width)),
+            ],
+            "ffn_up_exps.weight": [
+                fused._replace(rows=range(inner, 2 * inner)),
+                Stored("ffn_exps.*.up_proj.weight", (count, inner, width)),
+            ],
+            "ffn_down_exps.weight": [Stored("ffn_exps.*.down_proj.weight", (count, width, inner))],
+        }
 
 
 @attrs.frozen
@@ -59,16 +91,19 @@ class MixtureOfExperts:
         scoring: Scoring = "softmax_of_chosen",
         activation: str | None = None,
         biases: bool = False,
+        forms: Forms | None = None,
     ) -> Self:
         """With a `shared_inner` it has a shared expert of that width, under a sigmoid gate."""
         width, count, inner = scope.architecture.width, sizes.count, sizes.inner
         before, activation = scope.norm(norm), activation or scope.architecture.activation
+        layer, other_forms = f"blk.{scope.layer}.", forms or sizes.usual_forms(width)
 
         def stored(name: str, *shape: int) -> Stored:
-            return Stored(f"blk.{scope.layer}.{name}", shape)
+            others = tuple(other._replace(name=layer + other.name) for other in other_forms.get(name, ()))
+            return Stored(layer + name, shape, otherwise=others)
 
         def floats(name: str, *shape: int) -> Any:
-            return Computed((stored(name, *shape),), lambda values: values)
+            return Computed((stored(name, *shape),), lambda values: values.reshape(shape))
 
         def bias(name: str, *shape: int) -> Any:
             return floats(f"{name}.bias", *shape) if biases else None

@@ -80,7 +80,7 @@ class Floats:
 class Quantized:
     """The codes and scales of the file, moved about with no loss.
 
-    A span of 32 or 256 columns starts with its float16 scales and offsets. Each of its blocks has the int8 factors
+    A span of 32 or 256 columns starts with its float16 scales and offsets, or MXFP4's exponents. Each of its blocks has the int8 factors
     of its groups (in spans of 256 only), then its codes. Those are eight vectors with four columns in each lane, as
     dot products want them, packed in planes of 8, 4, 2 and 1 bits.
     """
@@ -105,11 +105,16 @@ class Quantized:
         return self.panel_bytes(self.dtype.block) * self.step // self.dtype.block
 
     def panel_bytes(self, depth: int) -> int:
-        return self.width * (depth // self.dtype.block * 2 * self._halves + depth // self.step * self._row_bytes)
+        return self.width * (depth // self.dtype.block * self._head_bytes + depth // self.step * self._row_bytes)
 
     @property
     def _halves(self) -> int:
         return 1 + self.scheme.has_offset
+
+    @property
+    def _head_bytes(self) -> int:
+        """Of a row, at the start of a span."""
+        return 1 if self.dtype == "mxfp4" else 2 * self._halves
 
     @property
     def _factors(self) -> int:
@@ -143,9 +148,11 @@ class Quantized:
             bits = (vectors >> below & _bytes((1 << size) - 1)).reshape(8 // size, size, *vectors.shape[1:])
             plane = functools.reduce(operator.or_, (part << size * index for index, part in enumerate(bits)))
             fields += [vector.view(np.uint8) for vector in plane]
-        halves = [_lanes(by(spans, half)) for half in (parts.block_scale, parts.block_offset)[: self._halves]]
+        heads = [parts.block_scale, parts.block_offset][: self._halves]
+        if self.dtype == "mxfp4":
+            heads = [panels[..., :: self.dtype.itemsize]]
         body = np.concatenate(fields, axis=2).reshape(len(panels), spans, -1)
-        return np.concatenate([*halves, body], axis=2).reshape(len(panels), -1)
+        return np.concatenate([*(_lanes(by(spans, head)) for head in heads), body], axis=2).reshape(len(panels), -1)
 
     def accumulate(self, sums: Tile, panel: Pointer, block: Tile, records: Pointer) -> Tile:
         scheme, height, stride = self.scheme, len(sums.rows), self.record.words
@@ -191,8 +198,11 @@ class Quantized:
         width, per_span, count = self.width, self.dtype.block // self.step, self.step // self.scheme.group
         number = block.astype(np.uint64)
         span = panel + number // per_span * self.panel_bytes(self.dtype.block)
-        halves = simd.from_half(simd.load(simd.cast(span, np.uint16), width, self._halves, width))
-        at = span + 2 * width * self._halves + number % per_span * (width * self._row_bytes)
+        if self.dtype == "mxfp4":  # its levels are doubled
+            halves = (simd.load(span, width).astype(np.uint32) << 23).view(np.float32) * 0.5
+        else:
+            halves = simd.from_half(simd.load(simd.cast(span, np.uint16), width, self._halves, width))
+        at = span + width * self._head_bytes + number % per_span * (width * self._row_bytes)
         groups = []
         for group in range(count):
             both = halves
