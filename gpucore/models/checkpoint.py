@@ -28,13 +28,15 @@ _WEIGHT_TYPES = frozenset((*FLOATS, *quants.QUANTIZED))
 _CODES, _SCALES = "_blocks", "_scales"  # how the names of an MXFP4 tensor's two halves end, in safetensors
 # In a Hugging Face folder: the towers for images and sound, and rope's table, which older versions saved.
 _TOWERS = "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|vision_embedder"
-_SPARE = re.compile(rf"^({_TOWERS})\.|\.rotary_emb\.inv_freq$")
+_SPARE = rf"^({_TOWERS})\.|\.rotary_emb\.inv_freq$"
 
 
 class Tensors:
     """The tensors in some files, checked as they are asked for. Only headers are read."""
 
-    def __init__(self, source: GGUF | Folder, within: str = "", family: Family | None = None) -> None:
+    def __init__(self, source: GGUF | Folder, within: str = "", family: Family | None = None, spare: str = "") -> None:
+        """`spare` is a pattern found in the names of more tensors that may go unused."""
+        self._spare = re.compile(f"{_SPARE}|{spare}" if spare else _SPARE)
         self.used: dict[str, FileTensor] = {}
         self.by_name: Mapping[str, FileTensor]
         self.is_gguf = isinstance(source, GGUF)
@@ -89,7 +91,7 @@ class Tensors:
         return View.of(self.by_name[name])
 
     def refuse_unused(self, architecture: str) -> None:
-        if unused := [name for name in self.by_name if name not in self.used and not _SPARE.search(name)]:
+        if unused := [name for name in self.by_name if name not in self.used and not self._spare.search(name)]:
             raise UnsupportedModel(
                 f"{self._origin} has the tensor {min(unused)}, which gpucore's {architecture} cannot use"
             )
@@ -112,20 +114,32 @@ class Checkpoint:
     model: Model  # as it is declared
 
     @classmethod
-    def of(cls, source: GGUF | Folder, within: str = "", settings: Settings | None = None, *, causal: bool) -> Self:
-        """`causal` asks for a decoder, or else an encoder. A folder's `settings` take the place of its config.json."""
+    def of(
+        cls,
+        source: GGUF | Folder,
+        within: str = "",
+        settings: Settings | None = None,
+        *,
+        causal: bool,
+        context: int | None = None,
+    ) -> Self:
+        """`causal` asks for a decoder, or else an encoder. A folder's `settings` take the place of its config.json.
+
+        `context` is the length that the user asked for, by which some families choose their rope.
+        """
         config: GGUFConfig | HuggingFaceConfig
         if isinstance(source, GGUF):
             config = GGUFConfig(source, causal=causal)
         else:
             refuse_adapter(source, within)
             config = HuggingFaceConfig(settings or Settings.read(source, within, "config.json"), causal=causal)
+        config.context = context or 0
         model = config.family.build(config)
         config.refuse_unread(model.architecture)
         return cls(source, within, config.family, model)
 
     def open_tensors(self) -> Tensors:
-        return Tensors(self.source, self.within, self.family)
+        return Tensors(self.source, self.within, self.family, self.model.architecture.spare)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

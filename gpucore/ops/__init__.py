@@ -32,10 +32,13 @@ from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
 from gpucore.ops.transformer.linear import Projection, fusing, linear
 from gpucore.ops.transformer.linear_pair import linear_pair
 from gpucore.ops.transformer.lookup import lookup
+from gpucore.ops.transformer.mix_experts import Experts, mix_experts
+from gpucore.ops.transformer.moe import SharedExpert, moe
 from gpucore.ops.transformer.norm import Norm, norm
 from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
+from gpucore.ops.transformer.route import Router, route
 from gpucore.ops.transformer.sample import Sampler, sample
 from gpucore.ops.transformer.short_conv import short_conv
 from gpucore.ops.transformer.slots import Slots
@@ -52,6 +55,7 @@ __all__ = [
     "DeltaNet",
     "Epilogue",
     "Example",
+    "Experts",
     "KVCache",
     "Norm",
     "Op",
@@ -59,7 +63,9 @@ __all__ = [
     "Projection",
     "Report",
     "Rope",
+    "Router",
     "Sampler",
+    "SharedExpert",
     "Sketch",
     "Slots",
     "Spec",
@@ -88,11 +94,14 @@ __all__ = [
     "max",
     "merge_topk",
     "min",
+    "mix_experts",
+    "moe",
     "multiply",
     "norm",
     "pool",
     "prepare",
     "rescore",
+    "route",
     "sample",
     "scan_sketch",
     "short_conv",

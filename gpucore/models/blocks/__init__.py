@@ -2,8 +2,19 @@
 
 from gpucore.models.blocks.attention import Attention
 from gpucore.models.blocks.embeddings import SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks.experts import EXPERT_TENSORS, ExpertSizes, MixtureOfExperts
 from gpucore.models.blocks.feed_forward import FeedForward
 from gpucore.models.blocks.heads import LMHead
 from gpucore.models.blocks.scope import Scope
 
-__all__ = ["Attention", "FeedForward", "LMHead", "Scope", "SummedEmbedding", "TokenEmbedding"]
+__all__ = [
+    "EXPERT_TENSORS",
+    "Attention",
+    "ExpertSizes",
+    "FeedForward",
+    "LMHead",
+    "MixtureOfExperts",
+    "Scope",
+    "SummedEmbedding",
+    "TokenEmbedding",
+]

@@ -5,16 +5,14 @@ from typing import Any, Self, TypeAlias
 
 import attrs
 
-from gpucore import ops
 from gpucore.core.errors import FileFormat
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Config
 from gpucore.models.parameters import Computed, Matrix, Stored
 from gpucore.models.state import Context
+from gpucore.ops import Experts, Norm, Router, SharedExpert, moe
 from gpucore.ops.transformer.linear_pair import ResidualStream
-from gpucore.ops.transformer.mix_experts import Experts
-from gpucore.ops.transformer.moe import SharedExpert, moe
-from gpucore.ops.transformer.route import Router, Scoring
+from gpucore.ops.transformer.route import Scoring
 
 _MOST_EXPERTS = 4096  # the largest models have 512; each may be a tensor of its own
 
@@ -75,8 +73,8 @@ class MixtureOfExperts:
     width: int
     shared: SharedExpert | None = None
     shared_inner: int = 0
-    routed_norm: ops.Norm | None = None
-    branch_norm: ops.Norm | None = None
+    routed_norm: Norm | None = None
+    branch_norm: Norm | None = None
 
     state = None
 

@@ -80,9 +80,9 @@ class Floats:
 class Quantized:
     """The codes and scales of the file, moved about with no loss.
 
-    A span of 32 or 256 columns starts with its float16 scales and offsets, or MXFP4's exponents. Each of its blocks has the int8 factors
-    of its groups (in spans of 256 only), then its codes. Those are eight vectors with four columns in each lane, as
-    dot products want them, packed in planes of 8, 4, 2 and 1 bits.
+    A span of 32 or 256 columns starts with its float16 scales and offsets, or MXFP4's exponents. Each of its blocks has
+    the int8 factors of its groups (in spans of 256 only), then its codes. Those are eight vectors with four columns in
+    each lane, as dot products want them, packed in planes of 8, 4, 2 and 1 bits.
     """
 
     dtype: DType
