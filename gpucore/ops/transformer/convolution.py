@@ -15,6 +15,8 @@ from gpucore.ops.dispatch.operands import expect
 from gpucore.ops.transformer.attention import PAGE, Batch
 from gpucore.ops.transformer.slots import Slots
 
+MOST_TAPS = 64  # a thread holds an input for each; models have 3 or 4
+
 _fetch, _convolve = (portable_kernel("transformer/convolution.cu", name) for name in ("fetch_history", "convolve"))
 
 
@@ -53,8 +55,8 @@ def runs(batch: Batch, slots: Slots, count: int) -> Iterator[Run]:
 def expect_convolution(tokens: int, taps: Tensor, history: Tensor, batch: Batch, slots: Slots) -> int:
     """For an op's `result`. It gives the number of channels."""
     length, channels = expect("taps", taps, (None, None), dtypes.float32).shape
-    if length < 2 or not channels:
-        raise ShapeMismatch(f"taps has shape {list(taps.shape)}, but a convolution needs two taps and a channel")
+    if not 2 <= length <= MOST_TAPS or not channels:
+        raise ShapeMismatch(f"taps has shape {list(taps.shape)}, but must be 2 to {MOST_TAPS} rows, none empty")
     expect("history", history, (None, length - 1, channels), dtypes.float32)
     if not isinstance(batch, Batch) or not isinstance(slots, Slots):
         raise InvalidArgument("batch must be a Batch(positions, tables), and slots a Slots(sources, targets)")
