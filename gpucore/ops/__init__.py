@@ -16,6 +16,7 @@ from gpucore.ops.everyday.sort import argsort, sort
 from gpucore.ops.everyday.sum import sum
 from gpucore.ops.search.admit_rows import admit_rows
 from gpucore.ops.search.encode_queries import encode_queries
+from gpucore.ops.search.match_rows import match_rows
 from gpucore.ops.search.merge_topk import merge_topk
 from gpucore.ops.search.rescore import rescore
 from gpucore.ops.search.scan_sketch import scan_sketch
@@ -31,6 +32,7 @@ from gpucore.ops.transformer.encoder_attention import encoder_attention
 from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
 from gpucore.ops.transformer.linear import Projection, fusing, linear
 from gpucore.ops.transformer.linear_pair import linear_pair
+from gpucore.ops.transformer.log_probabilities import log_probabilities
 from gpucore.ops.transformer.lookup import lookup
 from gpucore.ops.transformer.mix_experts import Experts, mix_experts
 from gpucore.ops.transformer.moe import SharedExpert, moe
@@ -42,6 +44,7 @@ from gpucore.ops.transformer.route import Router, route
 from gpucore.ops.transformer.sample import Sampler, sample
 from gpucore.ops.transformer.short_conv import short_conv
 from gpucore.ops.transformer.slots import Slots
+from gpucore.ops.transformer.steer import Steering, steer
 
 __all__ = [
     "ACTIVATIONS",
@@ -69,6 +72,7 @@ __all__ = [
     "Sketch",
     "Slots",
     "Spec",
+    "Steering",
     "Temperature",
     "Typed",
     "Weight",
@@ -89,7 +93,9 @@ __all__ = [
     "fusing",
     "linear",
     "linear_pair",
+    "log_probabilities",
     "lookup",
+    "match_rows",
     "matmul",
     "max",
     "merge_topk",
@@ -109,6 +115,7 @@ __all__ = [
     "sketch_rows",
     "softmax",
     "sort",
+    "steer",
     "sum",
     "table",
     "topk",
