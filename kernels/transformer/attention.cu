@@ -1,5 +1,6 @@
 // Paged attention, but for the kernel that a GPU attends with. Queries are [tokens, heads, size].
 #include "attention.cuh"
+#include "rope.cuh"
 
 #define MAX_VECS 32
 
@@ -39,18 +40,14 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
 
     float gain = norm ? rsqrtf(squares / size + (is_query ? q_epsilon : k_epsilon)) : 1;
     if (is_query) gain *= scale * (1 + growth * logf(position / period + 1.0f));
+    Rope rope = {frequencies, turned, interleaved, magnitude};
     for (int pair = lane; pair < size / 2; pair += group) {
-        bool neighbours = interleaved || pair >= turned;
-        int i = neighbours ? 2 * pair : pair, j = neighbours ? i + 1 : i + turned;
-        float a = x[i] * gain * (norm ? norm[i] : 1), b = x[j] * gain * (norm ? norm[j] : 1), c = 1, s = 0;
-        if (pair < turned) {
-            float angle = position * frequencies[pair];
-            c = cosf(angle) * magnitude, s = sinf(angle) * magnitude;
-        }
+        int2 at = elements_of(rope, pair);
+        float2 both = turn_pair(rope, pair, position, norm, x[at.x] * gain, x[at.y] * gain);
         if (is_query)
-            queries[slot + i] = a * c - b * s, queries[slot + j] = a * s + b * c;
+            queries[slot + at.x] = both.x, queries[slot + at.y] = both.y;
         else
-            store(keys, slot + i, a * c - b * s), store(keys, slot + j, a * s + b * c);
+            store(keys, slot + at.x, both.x), store(keys, slot + at.y, both.y);
     }
 }
 

@@ -1,49 +1,66 @@
 """`attention` over the paged cache: one kernel for prefill, and one for decode."""
 
 import math
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Program, Step, current_form, jit, simd, task, thread_count
-from gpucore_cpu.ops.common import ceil_div, rows_at_once
+from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 from gpucore_cpu.ops.flash import FLOOR, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
 from gpucore_cpu.ops.paging import PAGE, Paged, position_of, sequence_of, slot_of
-from gpucore_cpu.ops.rope import rope_step
+from gpucore_cpu.ops.placing import Rows, gate_step, place_step
+from gpucore_cpu.ops.rope import Pairs, Turns
 
 _ENDLESS = 1 << 30  # a window
 
 
 def _serves(call: ops.Call) -> bool:
     size = call.cache.keys.shape[3]
-    return bool(size % 16 == 0 and size <= LARGEST_HEAD)
+    return bool(Pairs.of(size, call.rope).served and size <= LARGEST_HEAD)
 
 
-# A key that rounds the other way into float16 moves a result by more than float32's own error.
-@ops.attention.implement(backend="cpu", when=_serves, tolerance=5e-4)
+def _tolerance(call: ops.Call) -> float:
+    """A key may round the other way into float16. So may a value that has a norm, which reaches the result whole."""
+    return 1e-3 if call.extras and call.extras.v_norm_epsilon is not None else 5e-4
+
+
+@ops.attention.implement(backend="cpu", when=_serves, supports=["partial_rope", "extras"], tolerance=_tolerance)
 def by_pages(
     qkv: Tensor,
     cache: ops.KVCache,
     batch: ops.Batch,
-    rope: ops.Rope,
+    rope: ops.Rope | None,
     *,
     scale: float,
     window: int,
     q_norm: ops.Norm | None,
     k_norm: ops.Norm | None,
+    extras: ops.AttentionExtras | None,
     out: Tensor,
 ) -> None:
-    head, window = _Head(cache.keys.shape[3]), min(window or _ENDLESS, _ENDLESS)
-    paged = Paged.of(cache, batch, out.shape[1] // head.size)
-    steps = [rope_step(qkv, paged, rope, scale, (q_norm, k_norm), out)]
+    extras, head = extras or ops.AttentionExtras(), _Head(cache.keys.shape[3])
+    paged, rows = Paged.of(cache, batch, out.shape[1] // head.size), Rows.of(qkv, scale, q_norm, k_norm, extras)
+    view = _View(min(window or _ENDLESS, _ENDLESS), optional(extras.sinks))
+    steps = [place_step(Pairs.of(head.size, rope), rows, paged, Turns.of(rope), out)]
     if batch.starts is None:
-        steps += _next_token_steps(head, paged, window, out)
+        steps += _next_token_steps(head, paged, view, out)
     else:
         flash = Flash(head.size)
         runs = ceil_div(len(qkv) * paged.group, flash.width)
-        steps.append(_prefill.bind(runs * paged.kv_heads, flash, head, paged, window, runs, out))
+        steps.append(_prefill.bind(runs * paged.kv_heads, flash, head, paged, view, runs, out))
+    if extras.gated:
+        steps.append(gate_step(head.size, rows, paged, out))
     qkv.device.submit(Program(steps))
+
+
+class _View(NamedTuple):
+    """What a query's softmax takes in."""
+
+    window: int
+    sinks: Any
 
 
 @attrs.frozen(cache_hash=True)
@@ -73,13 +90,13 @@ class _Head:
 
 @task
 def _prefill(
-    start: int, stop: int, flash: Flash, head: _Head, paged: Paged, window: int, runs: int, out: Pointer
+    start: int, stop: int, flash: Flash, head: _Head, paged: Paged, view: _View, runs: int, out: Pointer
 ) -> None:
     """A sequence's queries, by token and then by head, are cut into tiles.
 
     An item is a KV head, and the tiles that begin in a run of queries.
     """
-    width, size, group = flash.width, flash.size, paged.group
+    width, size, group, window = flash.width, flash.size, paged.group, view.window
     state, widened = new_state(flash), simd.scratch(np.float32, head.page)
     offsets, places = simd.scratch(np.int64, width), simd.scratch(np.int32, width)
     for item in range(start, stop):
@@ -97,6 +114,9 @@ def _prefill(
                 places[lane] = place = position_of(paged, query // group)
                 earliest, end = earliest if place < 0 else simd.minimum(earliest, place), simd.maximum(end, place + 1)
             begin(flash, state, out, offsets, np.float32(1))
+            for lane in range(count if simd.present(view.sinks) else 0):
+                sink = view.sinks[kv_head * group + (first + lane) % group]
+                state.running[lane], state.running[width + lane] = simd.maximum(sink, FLOOR), 1
             key = simd.maximum(earliest - window + 1, 0)
             while key < end:
                 run = simd.minimum(PAGE - key % PAGE, end - key)
@@ -122,21 +142,21 @@ def _widen(halves: Pointer, floats: Pointer, count: int) -> None:
         simd.store(floats + at, simd.from_half(simd.load(halves + at, 16)))
 
 
-def _next_token_steps(head: _Head, paged: Paged, window: int, out: Tensor) -> list[Step]:
+def _next_token_steps(head: _Head, paged: Paged, view: _View, out: Tensor) -> list[Step]:
     """Each KV head's keys are cut into parts, so that every thread has as many, and the parts are then merged."""
     jobs, group, threads = len(out) * paged.kv_heads, paged.group, thread_count()
     parts = threads // math.gcd(threads, jobs) if jobs < 4 * threads else 1
     partials = out.device.empty((jobs, parts, group, head.partial), name="attention parts")
     grain = rows_at_once(head.size * parts // 4)
     return [
-        _next_token.bind(jobs * parts, head, out, paged, window, parts, partials),
+        _next_token.bind(jobs * parts, head, out, paged, view, parts, partials),
         _merge.bind(jobs * group, head, partials, parts, group, out, grain=grain),
     ]
 
 
 @task
 def _next_token(
-    start: int, stop: int, head: _Head, queries: Pointer, paged: Paged, window: int, parts: int, partials: Pointer
+    start: int, stop: int, head: _Head, queries: Pointer, paged: Paged, view: _View, parts: int, partials: Pointer
 ) -> None:
     size, group, weights = head.size, paged.group, simd.scratch(np.float32, PAGE)
     for item in range(start, stop):
@@ -146,8 +166,10 @@ def _next_token(
             own = partial + member * head.partial
             simd.store(own, simd.full(0, np.float32, head.lanes, head.rows), head.lanes)
             own[size], own[size + 1] = FLOOR, 0
+            if simd.present(view.sinks) and item % parts == 0:
+                own[size], own[size + 1] = simd.maximum(view.sinks[kv_head * group + member], FLOOR), 1
         length = 0 if sequence_of(paged, sequence) < 0 else paged.positions[sequence] + 1
-        first = simd.maximum(length - window, 0)
+        first = simd.maximum(length - view.window, 0)
         share = (length - first + 16 * parts - 1) // (16 * parts) * 16
         key = first + item % parts * share
         end = simd.minimum(key + share, length)
