@@ -123,7 +123,7 @@ class Architecture:
             width=width,
             feed_forward=max(feed_forward),
             vocabulary=config.vocabulary(),
-            trained_context=config.count("context_length"),
+            trained_context=config.usable_context(),
             activation=_ACTIVATIONS[activation],
             heads=heads,
             kv_heads=heads,

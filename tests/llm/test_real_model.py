@@ -3,7 +3,6 @@
 import functools
 import re
 import shutil
-import subprocess
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -21,6 +20,7 @@ from support.decoders import (
     write_smollm,
 )
 from support.gguf_models import reference_logits
+from support.llama_cpp import llama_cpp
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "compound", "objects", "types")).strip()
 CHUNK = 512
@@ -42,11 +42,7 @@ def smollm(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def llama_cpp(tool, *arguments):
-    if not shutil.which(f"llama-{tool}"):
-        pytest.skip(f"needs llama-{tool}")
-    done = subprocess.run([f"llama-{tool}", *map(str, arguments)], capture_output=True, errors="replace", check=True)
-    return done.stdout + done.stderr
+
 
 
 @functools.cache

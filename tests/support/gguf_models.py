@@ -112,7 +112,7 @@ def write_random(path, model, types="F32", *, seed=0, rope=None, metadata=None, 
             tensors[name] = weights.matrix(shape, kind), kind
     # Without mixed signs here, a model with tied embeddings would only repeat its last token.
     tensors["output_norm.weight"][0][::2] *= -1
-    return _write(path, config, tensors, _generated_vocabulary(config) | (metadata or {}), split)
+    return _write(path, config, tensors, generated_vocabulary(config) | (metadata or {}), split)
 
 
 def write_transformers(path, model, types="F32", *, vocabulary=None):
@@ -127,7 +127,7 @@ def write_transformers(path, model, types="F32", *, vocabulary=None):
         kind = "F32" if len(shape) == 1 else _type_of(name, shape, config, types)
         values = _convert(name, state[source].detach().float().numpy(), config, to_gguf=True)
         tensors[name] = gguf.quants.quantize(values, gguf.GGMLQuantizationType[kind]), kind
-    return _write(path, config, tensors, vocabulary or _generated_vocabulary(config))
+    return _write(path, config, tensors, vocabulary or generated_vocabulary(config))
 
 
 def as_transformers(path):
@@ -171,7 +171,7 @@ def write_vocabulary(path, family, extra=(), **metadata):
 
     `extra` maps more tokens to their types, and keywords replace `tokenizer.ggml.` keys.
     """
-    vocabulary = _generated_vocabulary(TINY[family])
+    vocabulary = generated_vocabulary(TINY[family])
     for token, kind in dict(extra).items():
         for key, entry in {"tokens": token, "token_type": int(kind), "scores": 0.0}.items():
             vocabulary.get(f"tokenizer.ggml.{key}", []).append(entry)
@@ -437,7 +437,7 @@ class _RandomWeights:
         return self.rng.choice(candidates[(spread > std / 2) & (spread < std * 2)], count)
 
 
-def _generated_vocabulary(config):
+def generated_vocabulary(config):
     """Every byte, then runs of letters, with ChatML turns: SentencePiece for Mistral and Gemma, else byte-level BPE."""
     kind, normal, control = config["model_type"], int(gguf.TokenType.NORMAL), int(gguf.TokenType.CONTROL)
     sentencepiece = kind in ("mistral", "gemma3_text")

@@ -24,8 +24,14 @@ class Scope:
         return 0 if self.layer is None else self.architecture.windows[self.layer]
 
     @property
+    def index(self) -> int:
+        """The layer's number, for a scope that has one."""
+        assert self.layer is not None
+        return self.layer
+
+    @property
     def recurrent(self) -> bool:
-        return self.layer is not None and self.architecture.recurrent[self.layer]
+        return self.architecture.recurrent[self.index]
 
     def having(self, **changes: Any) -> Self:
         """The same layer, with other sizes or options."""

@@ -59,9 +59,18 @@ class Config(ABC):
             raise FileFormat(f"{self.spelled(key)} in {self.origin} must hold {kind.__name__}, but has {wrong[0]!r}")
         return values
 
+    def usable_context(self) -> int:
+        """Longrope has one table for the original context and one for any longer, which must be asked for."""
+        longest, original = self.count("context_length"), self._longrope_context()
+        return min(original, longest) if original and self.context <= original else longest
+
     def has_tensor(self, name: str) -> bool:
         """Only in GGUF, where some choices have no key."""
         return False
+
+    @abstractmethod
+    def _longrope_context(self) -> int:
+        """The original context of a model with longrope, or else 0."""
 
     @abstractmethod
     def _list(self, key: str) -> list[Any] | None:

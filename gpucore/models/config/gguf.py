@@ -26,6 +26,7 @@ _OFF = {
     "logit_scale": (1, 0),
     "embedding_scale": (1, 0),
     "residual_scale": (1, 0),
+    "rope.scaling.yarn_log_multiplier": (0,),
     "nextn_predict_layers": (0,),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
@@ -41,8 +42,9 @@ _HARMLESS = (
 # Other prefixes under which llama.cpp finds changes to the computation. The rest only describe a file.
 _EXTENSIONS = "prism.", "adapter.", "xielu."
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+_SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 _HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
-_SCALINGS = "none", "linear", "yarn"
+_SCALINGS = "none", "linear", "yarn", "longrope"
 
 
 class GGUFConfig(Config):
@@ -58,6 +60,10 @@ class GGUFConfig(Config):
 
     def has_tensor(self, name: str) -> bool:
         return name in self._file.tensors
+
+    def _longrope_context(self) -> int:
+        has_it = self.has_tensor(_LONG) or self.get("rope.scaling.type", str, "") == "longrope"
+        return self.count("rope.scaling.original_context_length") if has_it else 0
 
     def _list(self, key: str) -> list[Any] | None:
         return self._keys.get(key, np.ndarray).reshape(-1).tolist() if self._keys.is_array(key) else None
@@ -100,12 +106,15 @@ class GGUFConfig(Config):
         sliding_base = self.number("rope.freq_base_swa", self.number("rope.local.freq_base", sliding_base))
         frequencies, magnitude = self._scaled(base, head_size)
 
-        def divided(divisors: Array | None) -> Array:
+        def divided(divisors: Array | None, other: Array | None = None) -> Array:
             with np.errstate(all="ignore"):  # a bad divisor shows as output that is not finite
                 return frequencies if divisors is None else frequencies / divisors
 
-        divisors = Stored("rope_freqs.weight", frequencies.shape, optional=True)  # Llama 3's scaling, worked out
-        table: Any = Computed((divisors,), divided, "rope frequencies")
+        names = ["rope_freqs.weight"]  # Llama 3's scaling, worked out
+        if original := self._longrope_context():
+            names = [_LONG, _SHORT] if self.context > original else [_SHORT, _LONG]
+        parts = tuple(Stored(name, frequencies.shape, optional=not original) for name in names)
+        table: Any = Computed(parts, divided, "rope frequencies")
         full = Rope(table, interleaved, magnitude * self.number("rope.scaling.attn_factor", 1.0))
         if not sliding_base:
             return Ropes(full, full)
@@ -135,7 +144,6 @@ class GGUFConfig(Config):
             raise UnsupportedModel(f"{self.origin}: {suggest('rope scaling', kind, _SCALINGS)}")
         if kind != "yarn":
             return rope.plain(base, head_size) / (factor if kind == "linear" else 1), 1.0
-        self._keys.expect("rope.scaling.yarn_log_multiplier", 0)
         self._keys.expect("rope.scaling.yarn_ext_factor", 1, -1)  # -1 stands for the default
         frequencies = rope.yarn(
             base,

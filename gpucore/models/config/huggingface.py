@@ -4,7 +4,9 @@ import fnmatch
 from typing import Any, TypeVar, cast
 
 import attrs
+import numpy as np
 
+from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.models.architecture import Architecture
@@ -32,7 +34,8 @@ _HARMLESS = """
     | _sliding_window_pattern | router_aux_loss_coef | mtp_.*
 """
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn")}
+_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
+_LONGROPE = dict.fromkeys(("longrope", "su", "yarn"), "longrope")  # with the names that the first Phi-3s had for it
 
 
 class HuggingFaceConfig(Config):
@@ -48,13 +51,19 @@ class HuggingFaceConfig(Config):
         self._settings.only(**_OFF)
         if not self.family.own_code:
             self._settings.only(auto_map={})
+        older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
+        self._rope = older if older.values else newer
         self._layer_types = {_FULL, _SLIDING}
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        key = self.spelled(key)
-        if kind is float and type(self._settings.take(key)) is int:
-            return cast(T, self._settings.number(key) if self._settings.take(key) else 0.0)
-        return self._settings.get(key, kind, default)
+        _, within_rope, key = self.spelled(key).rpartition("rope_parameters.")
+        settings = self._rope if within_rope else self._settings
+        if kind is float and type(settings.take(key)) is int:
+            return cast(T, settings.number(key) if settings.take(key) else 0.0)
+        return settings.get(key, kind, default)
+
+    def _longrope_context(self) -> int:
+        return self._original_context(self._rope) if "long_factor" in self._rope.values else 0
 
     def _list(self, key: str) -> list[Any] | None:
         key = self.spelled(key)
@@ -100,48 +109,70 @@ class HuggingFaceConfig(Config):
     ) -> Ropes:
         """Older files have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`, perhaps by layer type."""
         self._settings.only(rope_interleaved=interleaved)
+
+        def read(parameters: Settings, base: float) -> Rope:
+            frequencies, magnitude = self._scaled(parameters, parameters.number("rope_theta", base), head_size, partial)
+            # The axes of an image have one position in text.
+            parameters.refuse_unread("finetuned | max_position_embeddings | mrope_.*")
+            return Rope(constant("rope frequencies", frequencies), interleaved, magnitude)
+
         base = self.number("rope_theta", 1e4)
-        older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
         if not sliding_base:
-            both = self._rope(older if older.values else newer, base, head_size, interleaved, partial)
+            both = read(self._rope, base)
             return Ropes(both, both)
+        older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
         full, sliding = newer.part(_FULL).overruled_by(older), newer.part(_SLIDING)
         newer.refuse_unread()
-        return Ropes(
-            self._rope(full, base, head_size, interleaved, partial),
-            self._rope(sliding, self.number("rope_local_base_freq", sliding_base), head_size, interleaved, partial),
-        )
+        return Ropes(read(full, base), read(sliding, self.number("rope_local_base_freq", sliding_base)))
 
     def refuse_unread(self, architecture: Architecture) -> None:
         self._settings.only(is_causal=architecture.causal)
         self._settings.refuse_unread(_HARMLESS, LOADING, *map(fnmatch.translate, self.family.harmless), only=COMPUTING)
 
-    def _rope(self, parameters: Settings, base: float, head_size: int, interleaved: bool, partial: bool) -> Rope:
-        if partial:
-            share = parameters.number("partial_rotary_factor", self.number("partial_rotary_factor", 1.0))
-            head_size = self._turned(int(head_size * min(share, 2)), head_size)
-        else:
+    def _original_context(self, parameters: Settings) -> int:
+        key = "original_max_position_embeddings"
+        return self.count(key, parameters.count(key, self.count("context_length")))
+
+    def _scaled(self, parameters: Settings, base: float, size: int, partial: bool) -> tuple[Array, float]:
+        """The frequencies and the magnitude."""
+        known = _LONGROPE if parameters is self._rope and self._longrope_context() else _SCALINGS
+        kind = parameters.choose("rope_type", known, parameters.get("type", str, "default"))
+        share = min(parameters.number("partial_rotary_factor", self.number("partial_rotary_factor", 1.0)), 2)
+        if kind == "proportional":  # the pairs are those of the whole head, but the slower ones stand still
+            turning = np.arange(size // 2) < share * size // 2
+            return rope.plain(base, size) * turning / parameters.number("factor", 1.0), 1.0
+        if not partial:
             self._settings.only(partial_rotary_factor=1)
             parameters.only(partial_rotary_factor=1)
-        base = parameters.number("rope_theta", base)
-        kind = parameters.choose("rope_type", _SCALINGS, parameters.get("type", str, "default"))
-        original = parameters.count("original_max_position_embeddings", self.count("context_length"))
-        frequencies, magnitude = rope.plain(base, head_size), 1.0
+        size, original = self._turned(int(size * share), size), self._original_context(parameters)
+        frequencies, stretch = rope.plain(base, size), self.count("context_length") / original
+        if kind == "default":
+            return frequencies, 1.0
         if kind == "linear":
-            frequencies /= parameters.number("factor")
-        elif kind == "llama3":
+            return frequencies / parameters.number("factor"), 1.0
+        if kind == "llama3":
             low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
             if high <= low:
                 raise FileFormat(f"high_freq_factor in {parameters.origin} must be more than low_freq_factor")
-            frequencies = rope.llama3(frequencies, parameters.number("factor"), original, low, high)
-        elif kind == "yarn":
-            factor = parameters.number("factor", self.count("context_length") / original)
-            fast, slow = parameters.number("beta_fast", 32.0), parameters.number("beta_slow", 1.0)
-            truncate = parameters.get("truncate", bool, True)
-            frequencies = rope.yarn(base, head_size, factor, original, fast=fast, slow=slow, truncate=truncate)
-            magnitude = parameters.number("attention_factor", rope.yarn_magnitude(factor))
-        parameters.refuse_unread("finetuned | mrope_.*")  # the axes of an image have one position in text
-        return Rope(constant("rope frequencies", frequencies), interleaved, magnitude)
+            return rope.llama3(frequencies, parameters.number("factor"), original, low, high), 1.0
+        factor = parameters.number("factor", stretch)
+        if kind == "longrope":
+            short, long = (_divisors(parameters, key, size // 2) for key in ("short_factor", "long_factor"))
+            frequencies /= long if self.context > original else short
+            return frequencies, parameters.number("attention_factor", rope.longrope_magnitude(factor, original))
+        fast, slow = parameters.number("beta_fast", 32.0), parameters.number("beta_slow", 1.0)
+        truncate, usual = parameters.get("truncate", bool, True), rope.yarn_magnitude(factor)
+        if all([parameters.take("mscale"), parameters.take("mscale_all_dim")]):
+            above, below = (rope.yarn_magnitude(factor, parameters.number(key)) for key in ("mscale", "mscale_all_dim"))
+            usual = above / below
+        frequencies = rope.yarn(base, size, factor, original, fast=fast, slow=slow, truncate=truncate)
+        return frequencies, parameters.number("attention_factor", usual)
+
+
+def _divisors(parameters: Settings, key: str, count: int) -> Array:
+    if len(values := parameters.get(key, list)) != count:
+        raise FileFormat(f"{key} in {parameters.origin} has {len(values)} entries, but rope turns {count} pairs")
+    return np.array([Settings(parameters.origin, {key: value}).number(key) for value in values])
 
 
 def _text_part(settings: Settings) -> Settings:

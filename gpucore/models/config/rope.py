@@ -36,5 +36,9 @@ def yarn(
     return scaled
 
 
-def yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
+def yarn_magnitude(factor: float, multiplier: float = 1) -> float:
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+
+
+def longrope_magnitude(factor: float, original_context: int) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
