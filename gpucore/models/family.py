@@ -24,6 +24,7 @@ class Family:
 
     # In a GGUF file.
     architecture: str | None = None  # its general.architecture, if that is not another family's
+    gguf_defaults: Mapping[str, Any] = attrs.Factory(dict)  # for the keys that older converters left out
 
     # In a Hugging Face folder.
     model_type: str
@@ -33,6 +34,7 @@ class Family:
     fixed: Mapping[str, Any] = attrs.Factory(dict)  # and what it takes whatever config.json says
     tensors: Mapping[str, str] = DECODER_TENSORS  # what each part of a tensor's name is called, between its dots
     prefix: str = r"(model\.|language_model\.)+"  # the pattern of what may come before a tensor's name
+    quantizations: tuple[str, ...] = ()  # each quant_method whose tensors it declares
     own_code: bool = False  # whether config.json may name code in the repository, which is never run
     tokenizer: str = ""  # an encoder's class in transformers, unless its files name another
 

@@ -42,9 +42,6 @@ def smollm(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-
-
-
 @functools.cache
 def reference(path, ids):
     return reference_logits(path, ids)

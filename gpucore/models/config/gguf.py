@@ -56,6 +56,7 @@ class GGUFConfig(Config):
         self.family = find_family(self.origin, "architecture", self.name, causal=causal)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        default = self.family.gguf_defaults.get(key, default)
         return self._keys.get(key, kind) if default is None else self._keys.get(key, kind, default)
 
     def has_tensor(self, name: str) -> bool:

@@ -22,7 +22,6 @@ _OFF: dict[str, Any] = {
     "is_encoder_decoder": False,
     "add_cross_attention": False,
     "pruned_heads": {},
-    "quantization_config": {},
     "configuration_files": [],
     "transformers_weights": "model.safetensors",
 }
@@ -34,7 +33,7 @@ _HARMLESS = """
     | _sliding_window_pattern | router_aux_loss_coef | mtp_.*
 """
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
+_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn", "proportional")}
 _LONGROPE = dict.fromkeys(("longrope", "su", "yarn"), "longrope")  # with the names that the first Phi-3s had for it
 
 
@@ -42,15 +41,18 @@ class HuggingFaceConfig(Config):
     is_gguf = False
 
     def __init__(self, settings: Settings, *, causal: bool) -> None:
-        settings.only(**_OFF)
+        outer = settings
         if causal and any(settings.get("model_type", str) in family.wrappers for family in all_families()):
             settings = _text_part(settings)
         self.name, self.origin = settings.get("model_type", str), settings.origin
         self.family = find_family(self.origin, "model_type", self.name, causal=causal)
         self._settings = attrs.evolve(settings, values={**self.family.defaults, **settings.values, **self.family.fixed})
-        self._settings.only(**_OFF)
-        if not self.family.own_code:
-            self._settings.only(auto_map={})
+        for level in (outer, self._settings):
+            level.only(**_OFF)
+            if not self.family.own_code:
+                level.only(auto_map={})
+            if level.part("quantization_config").take("quant_method") not in self.family.quantizations:
+                level.only(quantization_config={})
         older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
         self._rope = older if older.values else newer
         self._layer_types = {_FULL, _SLIDING}
@@ -162,7 +164,7 @@ class HuggingFaceConfig(Config):
             return frequencies, parameters.number("attention_factor", rope.longrope_magnitude(factor, original))
         fast, slow = parameters.number("beta_fast", 32.0), parameters.number("beta_slow", 1.0)
         truncate, usual = parameters.get("truncate", bool, True), rope.yarn_magnitude(factor)
-        if all([parameters.take("mscale"), parameters.take("mscale_all_dim")]):
+        if parameters.values.get("mscale") and parameters.values.get("mscale_all_dim"):
             above, below = (rope.yarn_magnitude(factor, parameters.number(key)) for key in ("mscale", "mscale_all_dim"))
             usual = above / below
         frequencies = rope.yarn(base, size, factor, original, fast=fast, slow=slow, truncate=truncate)
@@ -177,7 +179,6 @@ def _divisors(parameters: Settings, key: str, count: int) -> Array:
 
 def _text_part(settings: Settings) -> Settings:
     """The language model of one that also takes images or sound. Either level may tie the embeddings."""
-    settings.only(auto_map={})
     text = settings.part("text_config")
     tied = settings.get("tie_word_embeddings", bool, True) or text.get("tie_word_embeddings", bool, False)
     return attrs.evolve(text, values={**text.values, "tie_word_embeddings": tied})
