@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gpucore.core.errors import UnsupportedModel
 from gpucore.formats.files import Folder
 
-_SCORER = "a reranker or classifier; run it with sentence-transformers' CrossEncoder or a text-classification pipeline"
+SCORER = "a reranker or classifier; run it with gpucore.embedding.Reranker"
 _TAGGER = "a token tagger; run it with transformers' token-classification pipeline"
 _READER = "a question-answering model; run it with transformers' AutoModelForQuestionAnswering"
 _WRITER = "a text generator; run it with gpucore.llm.LLM or transformers"
@@ -15,25 +15,41 @@ _COLBERT = (
     "a ColBERT-style encoder, with a vector for each token; run it with sentence-transformers' MultiVectorEncoder"
 )
 
-_MODEL_TYPES = {"CrossEncoder": _SCORER, "SparseEncoder": _SPARSE, "ColBERT": _COLBERT, "MultiVectorEncoder": _COLBERT}
-_MODULES = {r"cross_encoder": _SCORER, r"Splade|Sparse|MLMTransformer": _SPARSE, r"^pylate\.|multi_vector": _COLBERT}
+_MODEL_TYPES = {"CrossEncoder": SCORER, "SparseEncoder": _SPARSE, "ColBERT": _COLBERT, "MultiVectorEncoder": _COLBERT}
+_MODULES = {r"cross_encoder": SCORER, r"Splade|Sparse|MLMTransformer": _SPARSE, r"^pylate\.|multi_vector": _COLBERT}
 _ENCODERS = {r"(?i)colbert": _COLBERT, r"(?i)splade|sparse": _SPARSE}
 _HEADS = {
-    r"SequenceClassification|MultipleChoice|NextSentencePrediction": _SCORER,
+    r"SequenceClassification|MultipleChoice|NextSentencePrediction": SCORER,
     r"TokenClassification": _TAGGER,
     r"QuestionAnswering": _READER,
     r"CausalLM|LMHeadModel|ConditionalGeneration": _WRITER,
 }
 _HEAD_TENSORS = {
-    r"^(classifier|score)\.|^cls\.(output\.)?weight$": _SCORER,  # the second is GGUF's
+    r"^(classifier|score)\.|^cls\.(output\.)?weight$": SCORER,  # the second is GGUF's
     r"^qa_outputs\.": _READER,
     r"^linear\.weight$": _COLBERT,
 }
 
 
-def refuse_model_type(folder: Folder, model_type: str) -> None:
-    if model_type != "SentenceTransformer":
+def refuse_model_type(folder: Folder, model_type: str, scoring: bool) -> None:
+    """`model_type` is that of sentence-transformers, or empty if the folder has none."""
+    if scoring and model_type not in ("", "CrossEncoder"):
+        raise no_classifier(folder, f"has the model_type {model_type}")
+    if not scoring and model_type not in ("", "SentenceTransformer"):
         _refuse(folder, "the model_type", [model_type], _MODEL_TYPES | {"": "no SentenceTransformer"})
+
+
+def expect_classifier(folder: Folder, architectures: list[object]) -> None:
+    """sentence-transformers would give any other model a head with random weights."""
+    if architectures and not str(architectures[0]).endswith("ForSequenceClassification"):
+        raise no_classifier(folder, f"has the architecture {architectures[0]}")
+
+
+def no_classifier(origin: object, sign: str = "has no classifier") -> UnsupportedModel:
+    return UnsupportedModel(
+        f"{origin} {sign}, so it is no cross-encoder that gpucore runs. Load an embedding model with "
+        "gpucore.embedding.Embedder; to rerank, use a model such as cross-encoder/ms-marco-MiniLM-L6-v2"
+    )
 
 
 def refuse_modules(folder: Folder, types: Iterable[str]) -> None:

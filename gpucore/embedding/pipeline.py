@@ -11,8 +11,8 @@ from gpucore.core.tensor import Tensor
 from gpucore.embedding import jobs
 from gpucore.embedding.description import Description
 from gpucore.models.checkpoint import FileTensor, Tensors
+from gpucore.models.encoder import EncoderModel
 from gpucore.models.loading import Loader
-from gpucore.models.model import Model
 from gpucore.models.state import Packed
 from gpucore.ops import Norm, Projection
 
@@ -31,7 +31,7 @@ class Pipeline:
     description: Description
     device: Device
     dtype: DType  # of the activations
-    model: Model
+    model: EncoderModel
     head: tuple[Projection | Norm, ...]  # what follows pooling
     stored: list[dict[str, FileTensor]]  # the tensors that it was made of, for each module that has any
 
@@ -42,6 +42,8 @@ class Pipeline:
             model.embedding(inputs.ids, inputs.positions, out=x)
         model.forward(x, [inputs.context] * len(model.layers), blocks)
         if model.blocks[-1] in blocks:
+            if model.final_norm:
+                ops.norm(x, model.final_norm, out=x)
             vectors = ops.pool(x, inputs.pooled, self.description.pooling, out=None if self.head else out)
             for step in self.head:
                 target = out if step is self.head[-1] else None
@@ -51,18 +53,18 @@ class Pipeline:
 def load_pipeline(description: Description, device: Device, dtype: DType) -> Pipeline:
     checkpoint = description.checkpoint
     tensors = checkpoint.open_tensors()
-    if description.bare:
+    if description.bare and not description.score_activation:
         jobs.refuse_task_head(description.origin, tensors.by_name)
-    encoder = Loader(checkpoint.model, tensors, dtype)
-    if tensors.is_gguf:  # in a folder, the others belong to heads that are never run
-        tensors.refuse_unused(description.architecture.name)
+    encoder = Loader(description.model, tensors, dtype)
 
     stored, steps = [tensors.used], []
     for step in description.head:
-        if isinstance(step.declared, Projection):
-            tensors = Tensors(checkpoint.source, step.folder)
-            stored.append(tensors.used)
-        steps.append(Loader(step.declared, tensors))
+        own = tensors if step.folder is None else Tensors(checkpoint.source, step.folder)
+        if own is not tensors:
+            stored.append(own.used)
+        steps.append(Loader(step.declared, own))
+    if tensors.is_gguf:  # in a folder, the others belong to heads that are never run
+        tensors.refuse_unused(description.architecture.name)
 
     pool_of(device).require(encoder.least_bytes, description.origin)
     model = encoder.load(device)

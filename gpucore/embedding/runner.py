@@ -20,6 +20,8 @@ from gpucore.embedding.pace import Pace
 from gpucore.embedding.pipeline import Inputs, Pipeline
 from gpucore.embedding.tokens import Tokens
 from gpucore.embedding.turns import Turns
+from gpucore.models.architecture import Architecture
+from gpucore.models.blocks import SummedEmbedding
 from gpucore.models.state import Packed
 from gpucore.ops.transformer.encoder_attention import spans_of
 
@@ -66,17 +68,19 @@ class _Pass:
 def plan_runner(pipeline: Pipeline, batch_tokens: int | None, longest: int) -> "Runner":
     """A runner for texts of up to `longest` tokens, with the largest batch up to the usual one that memory allows."""
     if batch_tokens:
-        return Runner(pipeline, max(batch_tokens, longest))
+        return Runner(pipeline, batch_tokens, longest)
     device, model = pipeline.device, pipeline.model
-    tokens = _CPU_BATCH if device.info.kind == "cpu" else _UNIT_BATCH * max(device.info.units, 16)
-    a_token = (2 * model.architecture.width + max(model.inner_widths)) * pipeline.dtype.itemsize
+    tokens = usual = _CPU_BATCH if device.info.kind == "cpu" else _UNIT_BATCH * max(device.info.units, 16)
+    a_token = (
+        model.architecture.width + _attended_width(model.architecture) + max(model.inner_widths)
+    ) * pipeline.dtype.itemsize
     room = device.memory().plannable
     while tokens > longest:
         if 8 * tokens * a_token <= room:  # the ops need scratch too, and other models may follow
             with contextlib.suppress(*_SHORTAGE):
-                return Runner(pipeline, tokens)
+                return Runner(pipeline, tokens, longest)
         tokens //= 2
-    return Runner(pipeline, longest)
+    return Runner(pipeline, min(usual, longest), longest)
 
 
 class Runner:
@@ -85,20 +89,24 @@ class Runner:
     It holds all the memory that a full batch needs. Anything more only makes it faster, and is done without if short.
     """
 
-    def __init__(self, pipeline: Pipeline, tokens: int) -> None:
+    def __init__(self, pipeline: Pipeline, batch_tokens: int, longest: int) -> None:
+        """Texts share a batch up to `batch_tokens`. One may have up to `longest`."""
+        self.batch_tokens, tokens = batch_tokens, max(batch_tokens, longest)
         self.pipeline, self.model = pipeline, pipeline.model
         self.device = device = pipeline.device
-        self.max_tokens, self.max_texts = tokens, _texts(tokens)
+        self.max_tokens, self.max_texts = tokens, _texts(batch_tokens)
         self.turns, self.pace = Turns(), Pace()
 
         self._inputs = device.empty(_input_size(tokens), np.int32, "token ids")
-        self._vectors = device.empty((self.max_texts, pipeline.description.dimensions), name="text vectors")
-        shape, self._inner_widths = (tokens, self.model.architecture.width), self.model.inner_widths
-        self._x, self._attended = (device.empty(shape, pipeline.dtype, "activations") for _ in range(2))
+        self._vectors = device.empty((_texts(tokens), pipeline.description.dimensions), name="text vectors")
+        about, self._inner_widths = self.model.architecture, self.model.inner_widths
+        self._x = device.empty((tokens, about.width), pipeline.dtype, "activations")
+        self._attended = device.empty((tokens, _attended_width(about)), pipeline.dtype, "activations")
         self._inner = device.empty(tokens * max(self._inner_widths), pipeline.dtype, "activations")
         self._padding_id = pipeline.description.padding_id
+        self._second_type = self.model.embedding.second_type if isinstance(self.model.embedding, SummedEmbedding) else 0
         self._slots = deque(
-            _Slot(device.pinned(self._inputs.shape, np.int32), device.pinned(self._vectors.shape))
+            _Slot(device.pinned(self._inputs.shape, np.int32), device.pinned(self._vectors[: self.max_texts].shape))
             for _ in range(_IN_FLIGHT)
         )
         self._queued: deque[_Pass] = deque()  # of all threads, oldest first
@@ -221,6 +229,9 @@ class Runner:
             counted = tokens.ids != padding
             before = counted.cumsum() - counted
             positions[:count] = padding + (before - before[firsts] + 1) * counted
+        if tokens.seconds is not None:
+            second = self._counting[:count] >= spans[:count, 1] - tokens.seconds.repeat(tokens.counts)
+            positions[:count] += self._second_type * second
 
     def _forward(self, size: int, texts: int, blocks: range) -> None:
         ids, positions, spans, pooled = _split(self._inputs[: 4 * size + 2 * texts], size)
@@ -240,6 +251,10 @@ class Runner:
             if size not in self._graphs and most * size <= room * self.max_tokens:
                 self._graphs[size] = self._record(size)
                 room -= self._graphs[size].nbytes
+
+
+def _attended_width(architecture: Architecture) -> int:
+    return architecture.heads * architecture.head_size
 
 
 def _least_size(tokens: Tokens) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from gpucore.core.errors import FileFormat, UnsupportedModel
+from gpucore.formats.encoder import between_ends
 from gpucore.formats.files import Folder
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.formats.tokenizer_files import (
@@ -26,7 +27,7 @@ from gpucore.formats.tokenizer_files import (
 
 # In tokenizer_config.json: padding, which is never done; decoding; offsets; and what only the slow tokenizers heeded.
 _INERT = """
-    padding(_side)? | pad_to_multiple_of | pad_token_type_id | model_input_names
+    padding(_side)? | pad_to_multiple_of | pad_token_type_id
     | max_length | stride | truncation(_strategy)? | clean_up_tokenization_spaces | errors | trim_offsets
     | do_basic_tokenize | never_split | sp_model_kwargs | keep_accents
 """
@@ -39,14 +40,19 @@ class _Class:
     model: str | None = None  # None takes the file as it is
     tokens: Mapping[str, str] = attrs.Factory(dict)  # by role, unless the settings say otherwise
     ends: tuple[str, str] = ("cls", "sep")
+    two_separators: bool = False  # between the texts of a pair
+    gives_types: bool = False
 
 
 _CLASSES = {
     **dict.fromkeys(["PreTrainedTokenizer", "TokenizersBackend"], _Class()),
-    **dict.fromkeys(["BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer"], _Class("WordPiece", _SQUARE)),
-    "MPNetTokenizer": _Class("WordPiece", _ANGLED | {"unk": "[UNK]"}),
-    "RobertaTokenizer": _Class("BPE", _ANGLED),
-    **dict.fromkeys(["XLMRobertaTokenizer", "CamembertTokenizer"], _Class("Unigram", _ANGLED, ("bos", "eos"))),
+    **dict.fromkeys(["BertTokenizer", "ElectraTokenizer"], _Class("WordPiece", _SQUARE, gives_types=True)),
+    "DistilBertTokenizer": _Class("WordPiece", _SQUARE),
+    "MPNetTokenizer": _Class("WordPiece", _ANGLED | {"unk": "[UNK]"}, two_separators=True),
+    "RobertaTokenizer": _Class("BPE", _ANGLED, two_separators=True),
+    **dict.fromkeys(
+        ["XLMRobertaTokenizer", "CamembertTokenizer"], _Class("Unigram", _ANGLED, ("bos", "eos"), two_separators=True)
+    ),
 }
 _CLASSES |= {f"{name}Fast": kind for name, kind in _CLASSES.items()}
 
@@ -62,8 +68,13 @@ class TokenizerSettings:
     prefix_space: bool
     states_side: bool  # whether the side to cut from is settled without tokenizer.json
     tokens: ConfiguredTokens
+    gives_types: bool  # whether the model gets token types
 
-    def edit(self, file: Json) -> Json:
+    def edit_for_pairs(self, file: Json) -> Json:
+        """As `edit`, with a post_processor that is right for pairs of texts too."""
+        return self.edit(file, pairs=True)
+
+    def edit(self, file: Json, pairs: bool = False) -> Json:
         """The sections of tokenizer.json to replace."""
         if not self.states_side and (file.get("truncation") or {}).get("direction") == "Left":
             raise UnsupportedModel(f"the tokenizer of {self.origin} has truncation Left, which gpucore does not run")
@@ -76,7 +87,7 @@ class TokenizerSettings:
         edits: Json = {"added_tokens": added}
         if rebuilt:
             ids = {token["content"]: token["id"] for token in added}
-            edits |= self._steps(file, {role: token["content"] for role, token in special.items()}, ids)
+            edits |= self._steps(file, {role: token["content"] for role, token in special.items()}, ids, pairs)
         elif any(part["type_id"] for step in template_of(file) for part in step.values()):
             raise UnsupportedModel(f"the tokenizer of {self.origin} has a type_id not 0, which gpucore does not run")
         steps = steps_of(file | edits, "normalizer")
@@ -90,14 +101,14 @@ class TokenizerSettings:
         # No text could use a token that the settings add beyond the model's embeddings.
         return [{**tokens[at], "id": at} for at in sorted(tokens) if at < self.words or at in listed]
 
-    def _steps(self, file: Json, tokens: Mapping[str, str], ids: Mapping[str, int]) -> Json:
+    def _steps(self, file: Json, tokens: Mapping[str, str], ids: Mapping[str, int], pairs: bool) -> Json:
         for role in self.kind.ends:
             if tokens[role] not in ids:
                 raise FileFormat(f"the {role}_token of {self.origin}, {tokens[role]}, is not in the vocabulary")
         first, last = ([tokens[role], ids[tokens[role]]] for role in self.kind.ends)
         steps: Json = {}
-        if _ends(file) != [first, last]:  # a file that needs no change loads sooner
-            steps["post_processor"] = {"type": "BertProcessing", "cls": first, "sep": last}
+        if pairs or _ends(file) != [first, last]:  # a file that needs no change loads sooner
+            steps["post_processor"] = between_ends(first, last, two_separators=self.kind.two_separators)
         if self.kind.model == "WordPiece":
             model = {"unk_token": tokens["unk"], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
             steps["model"] = file["model"] | model
@@ -144,6 +155,7 @@ def read_tokenizer_settings(
         prefix_space=config.get("add_prefix_space", bool, kind.model == "Unigram"),
         states_side=config.take("truncation_side") is not None,
         tokens=ConfiguredTokens.read(folder, within, config),
+        gives_types="token_type_ids" in config.get("model_input_names", list, ["token_type_ids"] * kind.gives_types),
     )
     config.refuse_unread(_INERT, LOADING, only=COMPUTING)
     return settings

@@ -26,10 +26,18 @@ def check_text(text: object, what: str = "the text") -> str:
     return text
 
 
+def between_ends(first: list[Any], last: list[Any], *, two_separators: bool) -> dict[str, Any]:
+    """A post_processor that puts a text between two tokens, each given by its text and id."""
+    if two_separators:  # as RoBERTa parts a pair
+        return {"type": "RobertaProcessing", "cls": first, "sep": last, "trim_offsets": True, "add_prefix_space": False}
+    return {"type": "BertProcessing", "cls": first, "sep": last}
+
+
 class Encoder:
     """A tokenizer that never pads. Safe across threads."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, post_processor: dict[str, Any] | None = None) -> None:
+        self.post_processor = post_processor  # that section of tokenizer.json, where the sections were read
         self.is_unigram = type(tokenizer.model).__name__ == "Unigram"
         self._tokenizer = tokenizer.compile() if _is_1x() else tokenizer
         self._encode_batch = self._tokenizer.encode_batch if _is_1x() else self._tokenizer.encode_batch_fast
@@ -44,20 +52,23 @@ class Encoder:
         """
         with blaming(path):
             text = map_file(path)[:].decode("utf-8-sig")
-            if edit:
-                sections = json.loads(text)
-                if (edited := sections | edit(sections)) != sections:
-                    text = json.dumps(edited)
-            return cls._from_json(text, max_length)
+            if not edit:
+                return cls._from_json(text, max_length, None)
+            sections = json.loads(text)
+            if (edited := sections | edit(sections)) != sections:
+                text = json.dumps(edited)
+            return cls._from_json(text, max_length, edited.get("post_processor"))
 
     @classmethod
     def from_sections(cls, path: Path, sections: Mapping[str, Any], max_length: int | None = None) -> Self:
         """From the sections of a tokenizer.json, which were made of `path`."""
         with blaming(path):
-            return cls._from_json(json.dumps({"version": "1.0", **sections}), max_length)
+            return cls._from_json(
+                json.dumps({"version": "1.0", **sections}), max_length, sections.get("post_processor")
+            )
 
     @classmethod
-    def _from_json(cls, text: str, max_length: int | None) -> Self:
+    def _from_json(cls, text: str, max_length: int | None, post_processor: dict[str, Any] | None) -> Self:
         library = require("tokenizers")
         tokenizer = library.Tokenizer.from_str(text)
         if _is_1x():
@@ -68,7 +79,7 @@ class Encoder:
             tokenizer.no_truncation()
             if max_length:
                 tokenizer.enable_truncation(max_length)
-        return cls(tokenizer)
+        return cls(tokenizer, post_processor)
 
     @classmethod
     def from_merges(

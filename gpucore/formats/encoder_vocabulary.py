@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from gpucore.core.errors import FileFormat, UnsupportedModel, suggest
-from gpucore.formats.encoder import Encoder
+from gpucore.formats.encoder import Encoder, between_ends
 from gpucore.formats.gguf import GGUF
 from gpucore.formats.gguf_vocabulary import HARMLESS, TokenTable
 from gpucore.formats.tokenizer_files import Json, added_token, metaspace, sequence_of
@@ -23,7 +23,9 @@ def encoder_from_gguf(file: GGUF, max_length: int | None = None) -> Encoder:
         raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, _MODELS)}")
     sections = _MODELS[table.model](table)
     sections["added_tokens"] = [_added(table, index) for index in np.flatnonzero(np.isin(table.kinds, _WHOLE)).tolist()]
-    sections["post_processor"] = _ends(table)
+    sections["post_processor"] = _ends(
+        table, two_separators=table.model != "bert" and file.get("general.architecture", str, "") == "bert"
+    )
     table.keys.refuse_unread([*HARMLESS, "chat_template"])
     return Encoder.from_sections(file.path, sections, max_length)
 
@@ -107,13 +109,13 @@ def _added(table: TokenTable, index: int) -> Json:
     return token | {"id": index, "lstrip": text == "<mask>"}  # which stands for a word and the space before it
 
 
-def _ends(table: TokenTable) -> Json:
+def _ends(table: TokenTable, two_separators: bool) -> Json:
     table.keys.expect("ggml.add_bos_token", True)
     if not table.keys.get("ggml.add_sep_token", bool, False):  # as some converters say it of BERT's SEP
         table.keys.expect("ggml.add_eos_token", True)
     first = _needed(table, "token to start a text", ["cls", "bos"], ["[CLS]", "<s>"])
     last = _needed(table, "token to end a text", ["seperator", "eos"], ["[SEP]", "</s>"])  # GGUF spells it so
-    return {"type": "BertProcessing", "cls": [table.tokens[first], first], "sep": [table.tokens[last], last]}
+    return between_ends([table.tokens[first], first], [table.tokens[last], last], two_separators=two_separators)
 
 
 def _needed(table: TokenTable, what: str, roles: list[str], usual: list[str]) -> int:

@@ -238,10 +238,24 @@ def test_a_nearly_full_device_runs_a_full_batch(mock, tiny):
     assert 400_000 < loaded[0] < 700_000
 
 
-@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=9), max_size=5), st.integers(9, 30), st.integers(1, 9))
+@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=9), max_size=5), st.integers(5, 30), st.integers(1, 9))
 def test_batches_keep_every_token_in_order(runs, max_tokens, max_texts):
-    given = [Tokens(np.arange(sum(counts)), np.array(counts), np.array(counts) > 8) for counts in runs]
+    given = [
+        Tokens(np.arange(sum(counts)), np.array(counts), np.array(counts) > 8, np.array(counts) // 2) for counts in runs
+    ]
     made = list(batches(given, max_tokens, max_texts))
-    assert all(len(b.ids) == b.counts.sum() <= max_tokens and 0 < len(b.counts) <= max_texts for b in made)
+    assert all(len(b.ids) == b.counts.sum() and 0 < len(b.counts) <= max_texts for b in made)
+    assert all(len(b.ids) <= max_tokens or len(b.counts) == 1 for b in made)
     for ours, theirs in zip(zip(*made, strict=True), zip(*given, strict=True), strict=True):
         np.testing.assert_array_equal(np.concatenate(ours), np.concatenate(theirs))
+
+
+def test_fewer_dimensions(embedder, tmp_path):
+    whole, short = embedder.encode(["a b", "c"]), embedder.encode(["a b", "c"], dimensions=16)
+    np.testing.assert_allclose(short, whole[:, :16] / np.linalg.norm(whole[:, :16], axis=1, keepdims=True), atol=1e-6)
+    np.testing.assert_array_equal(embedder.shorten(whole, 16), short, strict=True)
+    plain = Embedder.load(write_model(tmp_path, head=()), "cpu")
+    np.testing.assert_array_equal(plain.encode("a b", dimensions=16), plain.encode("a b")[:16])
+    for bad in (0, 65, 1.5, True, "8"):
+        with pytest.raises(gpucore.InvalidArgument, match="from 1 to 64"):
+            embedder.encode("a", dimensions=bad)

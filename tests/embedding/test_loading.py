@@ -77,13 +77,13 @@ def test_inert_settings_and_free_notes_change_nothing(tiny, model):
 @pytest.mark.parametrize(
     ("file", "changes", "use"),
     [
-        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "CrossEncoder"),
+        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "Reranker"),
         ("config.json", {"architectures": ["BertForTokenClassification"]}, "token-classification"),
         ("config.json", {"architectures": ["BertForQuestionAnswering"]}, "AutoModelForQuestionAnswering"),
         ("config.json", {"architectures": ["BertLMHeadModel"]}, "LLM"),
         ("config.json", {"architectures": ["HF_ColBERT"]}, "MultiVectorEncoder"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
-        ("model.safetensors", {"classifier.weight": np.ones((1, 64), np.float32)}, "CrossEncoder"),
+        ("model.safetensors", {"classifier.weight": np.ones((1, 64), np.float32)}, "Reranker"),
         ("model.safetensors", {"linear.weight": np.ones((8, 64), np.float32)}, "MultiVectorEncoder"),
     ],
 )

@@ -10,7 +10,7 @@ import gpucore
 from gpucore.embedding import Embedder
 from gpucore.embedding.golden import TEXTS
 from gpucore.embedding.validation import sine_share
-from support.encoder_models import cosines, edit_json, write_json, write_model
+from support.encoder_models import cosines, edit_json, load_real, write_json, write_model
 
 ODD = [" ", " two  spaces \n then more ", "a <pad> b [PAD] c </s> [SEP]", "ΟΔΟΣ\u00a0ﬁne", "🙂", "東京"]
 ALL = [*TEXTS, *ODD, "ΟΔΟΣ ΑΘΗΝΑΣ", "İstanbul [MASK] xyzzy "]
@@ -107,17 +107,8 @@ def test_the_tokenizers_config_comes_before_its_file(tmp_path, name, change):
 
 
 def test_a_real_reranker_is_refused():
-    with pytest.raises(gpucore.UnsupportedModel, match=r"reranker.*CrossEncoder"):
-        load_real("cross-encoder/ms-marco-MiniLM-L6-v2", "cpu")
-
-
-def load_real(name, device):
-    try:
-        return Embedder.load(name, device)
-    except gpucore.FileFormat as error:
-        if "from the hub failed" not in error.message:
-            raise
-        pytest.skip(f"needs to download {name}")
+    with pytest.raises(gpucore.UnsupportedModel, match=r"reranker.*Reranker"):
+        load_real(Embedder, "cross-encoder/ms-marco-MiniLM-L6-v2", "cpu")
 
 
 @cache
@@ -144,7 +135,7 @@ def real_vectors(name):
     ],
 )
 def test_real_models(device, name):
-    embedder = load_real(name, device)
+    embedder = load_real(Embedder, name, device)
     result = embedder.embed(ALL)
     assert cosines(result.vectors, real_vectors(name)).min() >= 0.9999
     assert result.tokens.max() == embedder.max_tokens

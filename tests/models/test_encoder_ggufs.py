@@ -46,7 +46,7 @@ def test_each_family_and_pooling(convert, model_type, pooling):
 @pytest.mark.parametrize(("quant", "dtype"), [("F16", "float32"), ("Q8_0", "float32"), ("Q4_0", "float16")])
 def test_quantised_weights_on_a_device(convert, device, monkeypatch, quant, dtype):
     use_pieces_of(5000, monkeypatch, device, resolve("cpu"))  # so that pieces end within rows
-    monkeypatch.setattr("gpucore.models.loading._CONVERTED_AT_ONCE", 1000)
+    monkeypatch.setattr("gpucore.models.views._CONVERTED_AT_ONCE", 1000)
     _, path = convert(quant=quant)
     with Embedder.load(with_tensors(path, {}), "cpu") as expanded, Embedder.load(path, device, dtype=dtype) as ours:
         assert cosines(ours.encode(TEXTS), expanded.encode(TEXTS)).min() > 0.9999

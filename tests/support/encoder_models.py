@@ -6,8 +6,9 @@ import string
 from functools import cache
 
 import numpy as np
+import pytest
 
-from gpucore import dtypes
+from gpucore import FileFormat, dtypes
 from gpucore.embedding.description import describe
 from gpucore.formats import safetensors
 from gpucore.formats.files import Folder
@@ -16,6 +17,14 @@ from gpucore.models.family import all_families
 MINILM = {"width": 384, "inner": 1536, "layers": 6, "heads": 12, "words": 30522, "places": 512, "limit": 256}
 BERT_BASE = MINILM | {"width": 768, "inner": 3072, "layers": 12}
 SPECIAL = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
+
+_CLASSIFIERS = {  # the model's class, and its two products
+    "bert": ("Bert", "pooler.dense", "classifier"),
+    "distilbert": ("DistilBert", "pre_classifier", "classifier"),
+    "xlm-roberta": ("XLMRoberta", "classifier.dense", "classifier.out_proj"),
+    "mpnet": ("MPNet", "classifier.dense", "classifier.out_proj"),
+    "modernbert": ("ModernBert", "head.dense", "classifier"),
+}
 
 
 @cache
@@ -97,6 +106,23 @@ def write_model(
     return folder
 
 
+def make_reranker(folder, labels=1):
+    """Give a model a classifier in place of its sentence-transformers files, as transformers saves one."""
+    config, rng = json.loads((folder / "config.json").read_text()), np.random.default_rng(1)
+    width, (name, hidden, output) = config.get("hidden_size") or config["dim"], _CLASSIFIERS[config["model_type"]]
+    shapes = {f"{hidden}.weight": (width, width), f"{output}.weight": (labels, width), f"{output}.bias": (labels,)}
+    shapes |= {"head.norm.weight" if name == "ModernBert" else f"{hidden}.bias": (width,)}
+    head = {key: rng.standard_normal(shape, np.float32) * 2 * width**-0.5 for key, shape in shapes.items()}
+    edit_tensors(folder, {key: values + ("norm" in key) for key, values in head.items()})
+    named = {"id2label": {index: f"LABEL_{index}" for index in range(labels)}}
+    edit_json(folder / "config.json", architectures=[f"{name}ForSequenceClassification"], **named)
+    limit = json.loads((folder / "sentence_bert_config.json").read_text())["max_seq_length"]
+    edit_json(folder / "tokenizer_config.json", model_max_length=limit)
+    for file in ("modules.json", "sentence_bert_config.json"):
+        (folder / file).unlink()
+    return folder
+
+
 def _shapes(family, width, inner, layers, heads, words, places):
     names, token_types = family.tensors, family.model_type not in ("distilbert", "mpnet")
     tables = {"word": words, "position": places} | ({"token_type": 2} if token_types else {})
@@ -142,6 +168,16 @@ def word_piece(words, length):
             "vocab": {word: index for index, word in enumerate(words)},
         },
     }
+
+
+def load_real(kind, name, device, **options):
+    """An `Embedder` or a `Reranker` from the hub, or a skipped test."""
+    try:
+        return kind.load(name, device, **options)
+    except FileFormat as error:
+        if "from the hub failed" not in error.message:
+            raise
+        pytest.skip(f"needs to download {name}")
 
 
 def cosines(ours, theirs):

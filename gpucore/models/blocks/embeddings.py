@@ -3,8 +3,10 @@
 from typing import Any, Self
 
 import attrs
+import numpy as np
 
 from gpucore import ops
+from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks.scope import Scope
@@ -30,12 +32,13 @@ class TokenEmbedding:
 
 @attrs.frozen
 class SummedEmbedding:
-    """BERT's: the norm of a token's row plus its position's."""
+    """BERT's: the norm of a token's row plus its position's and its type's."""
 
     words: Any
-    places: Any  # with the first token type's embedding added in
+    places: Any  # a row for each position, with the first token type's embedding added in
     norm: Norm
     padding_id: int | None  # where set, positions count on from it, and that token keeps it as its position
+    second_type: int = 0  # what to add to the position of a token that has the second type
 
     @classmethod
     def declare(cls, architecture: Architecture, *, token_types: Presence, padding_id: int | None = None) -> Self:
@@ -45,6 +48,16 @@ class SummedEmbedding:
         summed = Computed(parts, lambda places, types=None: places if types is None else places + types[0])
         norm = Scope(architecture).norm("token_embd_norm")
         return cls(Matrix((_words(architecture),), plain=True), summed, norm, padding_id)
+
+    def with_two_types(self) -> Self:
+        """As it is declared for pairs of texts. The rows for the second type follow those for the first."""
+        first: Computed = self.places
+
+        def both(places: Array, types: Array | None = None) -> Array:
+            second = None if types is None else types[:2][::-1]
+            return np.vstack([first.compute(places, types), first.compute(places, second)])
+
+        return attrs.evolve(self, places=Computed(first.parts, both), second_type=first.parts[0].shape[0])
 
     def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         dtype = self.places.dtype if out is None else out.dtype

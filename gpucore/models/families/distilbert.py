@@ -1,6 +1,9 @@
 """DistilBERT: BERT under other names, without token types."""
 
+from functools import partial
+
 from gpucore.models.config import Config
+from gpucore.models.encoder import Classifier
 from gpucore.models.families import bert
 from gpucore.models.family import Family
 from gpucore.models.model import Model
@@ -29,7 +32,8 @@ _TENSORS = {
 def build(config: Config) -> Model:
     for key in ("embedding_length", "block_count", "attention.head_count"):  # transformers takes BERT's names too
         config.expect(KEYS[key], config.count(key))
-    return bert.build(config, token_types="none")
+    classifier = partial(Classifier.declare, hidden="pre_classifier", output="classifier", activation="relu")
+    return bert.build(config, token_types="none", classifier=classifier)
 
 
 DISTILBERT = Family(

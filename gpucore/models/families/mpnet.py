@@ -18,7 +18,9 @@ _BUCKETS, _REACH = 32, 128
 def build(config: Config) -> Model:
     by_bucket = Stored("attn_rel_b.weight", (_BUCKETS, config.count("attention.head_count")))
     by_distance = Computed((by_bucket,), lambda bias: bias[_buckets()].T)
-    return bert.build(config, token_types="none", from_padding=True, relative_bias=by_distance)
+    return bert.build(
+        config, token_types="none", from_padding=True, relative_bias=by_distance, classifier=bert.ROBERTA_CLASSIFIER
+    )
 
 
 def _buckets() -> Array:
