@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gpucore.cli.generate import generation_options, input_lines, load, stream
+from gpucore.cli.generate import generation_options, input_lines, load, opening_messages, stream
 from gpucore.core.errors import InvalidArgument
 
 
@@ -22,8 +22,7 @@ def command(model: str, system: str | None, encoding: str | None, **options: Any
 
     Ctrl-C cuts a reply short, /clear starts a new conversation, and Ctrl-D leaves.
     """
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    messages = opening
+    messages = opening = opening_messages(system)
     with load(model, options) as llm:
         for line in _typed_lines() if sys.stdin.isatty() else input_lines(encoding):
             if not (line := line.rstrip("\r\n")).strip():

@@ -40,6 +40,7 @@ generation_options = combined(
 @click.argument("model")
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, in the model's chat template.")
+@click.option("--system", metavar="TEXT", help="A system message to go before it. Implies --chat.")
 @click.option(
     "--parse-special/--no-parse-special",
     default=True,
@@ -48,21 +49,35 @@ generation_options = combined(
 @generation_options
 @json_option
 def command(
-    model: str, prompt: str, chat: bool, parse_special: bool, encoding: str | None, as_json: bool, **options: Any
+    model: str,
+    prompt: str,
+    chat: bool,
+    system: str | None,
+    parse_special: bool,
+    encoding: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Continue PROMPT, or standard input if it is "-", with MODEL.
 
     MODEL is a GGUF file, a Hugging Face folder, or a hub name: "owner/repository" or "owner/repository:Q4_K_M".
     """
     prompt = "".join(input_lines(encoding)) if prompt == STANDARD_INPUT else prompt
+    chat = chat or system is not None
     with load(model, options) as llm:
         if chat:
-            reply = llm.chat([{"role": "user", "content": prompt}], **options)
+            reply = llm.chat([*opening_messages(system), {"role": "user", "content": prompt}], **options)
         else:
             reply = llm.generate(prompt, parse_special=parse_special, **options)
         report = stream(reply, show=not as_json)
+        if not (chat or reply.text.strip()) and reply.finish_reason == "stop" and llm.tokenizer.chat_template:
+            click.echo("The model said nothing. It has a chat template, so try --chat.", err=True)
     if as_json:
         print_json(report | {"device": llm.device.id, "load_seconds": llm.load_seconds})
+
+
+def opening_messages(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
 
 
 def input_lines(encoding: str | None) -> Iterator[str]:

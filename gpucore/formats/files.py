@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import re
 import sys
 import weakref
 from pathlib import Path
@@ -15,12 +14,11 @@ import numpy as np
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
+from gpucore.formats import hub_names
 from gpucore.formats.hub import Snapshot
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_REPO = r"\w[\w.-]*/\w[\w.-]*"
-_FILE_SUFFIXES = ".gguf", ".safetensors", ".json"  # "models/x.gguf" is a mistyped path, not a repository
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,8 +47,8 @@ class Folder:
         path = as_path(name)
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some bad names)
             return cls(path, revision)
-        if isinstance(name, str) and re.fullmatch(_REPO, name) and not os.path.lexists(path):
-            return cls(name, revision)
+        if (hub := hub_names.parse(name, revision)) and not hub.file:
+            return cls(hub.repo, hub.revision)
         raise FileFormat(f'{name} is neither a folder nor a hub name such as "owner/model"')
 
     def find(self, name: str, *, rare: bool = False) -> Path | None:
@@ -81,7 +79,7 @@ def names_folder(name: PathLike) -> bool:
     """Whether `name` is a directory or a whole repository, rather than one file."""
     if os.path.lexists(path := as_path(name)):
         return path.is_dir()
-    return isinstance(name, str) and bool(re.fullmatch(_REPO, name)) and not name.endswith(_FILE_SUFFIXES)
+    return (hub := hub_names.parse(name)) is not None and not hub.file
 
 
 def locate(name: PathLike, revision: str | None = None) -> tuple[Folder, str]:
@@ -89,9 +87,11 @@ def locate(name: PathLike, revision: str | None = None) -> tuple[Folder, str]:
     path = as_path(name)
     if os.path.lexists(path):
         return Folder(path.parent, revision), path.name
-    if isinstance(name, str) and (hub := re.fullmatch(f"({_REPO}):(.+)", name)):
-        return Folder(hub[1], revision), hub[2]
-    raise FileFormat(f'{name} does not exist; give the path of a file, or a hub name such as "owner/repository:file"')
+    if (hub := hub_names.parse(name, revision)) and hub.file:
+        return Folder(hub.repo, hub.revision), hub.file
+    raise FileFormat(
+        f'{name} does not exist; give a path, or a hub name: "owner/repository" or "owner/repository:file"'
+    )
 
 
 class MappedFile(mmap.mmap):

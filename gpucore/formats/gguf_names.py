@@ -37,14 +37,25 @@ def choose(snapshot: Snapshot, wanted: str, origin: str) -> str:
     return wanted if wanted in names else _only_match(_by_quantisation(names), label, origin)
 
 
+def only_model(names: Iterable[str], origin: str) -> str | None:
+    """The file of the one model among `names`, or None if there is none."""
+    files = _by_quantisation(names)
+    if len(models := [name for each in files.values() for name in each]) > 1:
+        raise FileFormat(f"{origin} has several models; after a colon, name one of {_choices(files)}")
+    return models[0] if models else None
+
+
 def _only_match(files: dict[str, list[str]], label: str, origin: str, note: str = "") -> str:
     matches = files.get(label) or files.get(_DYNAMIC + label, [])
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise FileFormat(f"{origin} has several {label} models; after the colon, name one of {', '.join(matches)}")
-    choices = [choice for known, names in sorted(files.items()) for choice in ([known] if known else names)]
-    raise FileFormat(f"{origin} has no {label} model; it has {', '.join(choices) or 'no GGUF files'}{note}")
+    raise FileFormat(f"{origin} has no {label} model; it has {_choices(files) or 'no GGUF files'}{note}")
+
+
+def _choices(files: dict[str, list[str]]) -> str:
+    return ", ".join(choice for label, names in sorted(files.items()) for choice in ([label] if label else names))
 
 
 def _by_quantisation(names: Iterable[str]) -> dict[str, list[str]]:
@@ -56,5 +67,6 @@ def _by_quantisation(names: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for model, name in models.items():
         labels = _QUANTISATION.findall(model.upper())
-        found.setdefault(labels[-1] if labels else "", []).append(name)
+        if labels or "imatrix" not in model.lower():  # which holds the statistics that guided the quantising
+            found.setdefault(labels[-1] if labels else "", []).append(name)
     return found

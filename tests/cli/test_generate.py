@@ -64,6 +64,19 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model):
     assert run("generate", model, "hi", "--chat", "-n", "5").stdout_bytes.decode() == reply + "\n"
 
 
+def test_a_system_message_implies_chat(model):
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+    wanted = LLM.load(model, "cpu").chat(messages, max_tokens=5).wait()
+    report = json.loads(run("generate", model, "hi", "--system", "be brief", "-n", "5", "--json").stdout)
+    assert (report["text"], report["prompt_tokens"]) == (wanted.text, wanted.prompt_tokens)
+
+
+def test_a_chat_model_that_says_nothing_points_to_chat(model):
+    spoken = run("generate", model, "hello", "-n", "5")
+    assert "--chat" not in spoken.stderr
+    assert "try --chat" in run("generate", model, "hello", "--stop", spoken.stdout[0]).stderr
+
+
 def test_a_raw_prompts_special_tokens_count_unless_told_not_to(model):
     def count(*flags):
         return json.loads(run("generate", model, prompt, "-n", "1", "--json", *flags).stdout)["prompt_tokens"]

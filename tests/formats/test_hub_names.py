@@ -1,9 +1,10 @@
-"""`revision=` and "owner/repository:Q4_K_M", against a made-up hub on the loopback."""
+"""`revision=`, "owner/repository:Q4_K_M" and the other ways to name a model, against a made-up hub on the loopback."""
 
 import hashlib
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -27,7 +28,15 @@ REVISIONS = {"main": NEW, "v1": OLD, "refs/pr/7": OLD, OLD[:8]: OLD, OLD: OLD, N
 WHOLE = (
     "m-Q4_K_M.gguf", "m.q4_k.gguf", "m_q4_0.gguf", "m-Q4_0_4_4.gguf", "m-BF16.gguf", "m-f16.gguf", "mmproj-m-F16.gguf",
     "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "a-Q6_K.gguf", "b-Q6_K.gguf", "unmarked.gguf", "bare",
+    "m-imatrix.gguf",
 )  # fmt: skip
+# The files of those repositories that do not have them all.
+ONLY = {
+    "single": "m-Q4_K_M.gguf|mmproj|imatrix|config.json",
+    "split": "Q8_0/",
+    "several": "Q8_0/|m-Q4_K_M.gguf|mmproj|unmarked",
+    "projector": "mmproj",
+}
 # One process for every case, since the hub's client is slow to import.
 CLIENT = """
 import sys
@@ -48,25 +57,28 @@ for line in sys.stdin:
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Every repository has the same files, from the folder of each commit."""
+    """Repositories have the files in the folder of each commit."""
 
     def do_GET(self):
         self.server.requests += 1
         path = urllib.parse.urlsplit(self.path).path.removeprefix("/api/models")
-        _, _, _, action, revision, *name = path.split("/")
+        _, owner, repo, action, revision, *name = path.split("/")
         commit = REVISIONS.get(urllib.parse.unquote(revision))
         if self.server.refusing:
             return self.answer(403, {})
+        if (owner, repo) == ("sentence-transformers", "scorer") or repo == "absent":
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         if commit is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         root = self.server.root / commit
+        names = [file.relative_to(root).as_posix() for file in root.rglob("*") if file.is_file()]
+        names = [each for each in names if re.search(ONLY.get(repo, ""), each)]
         if action == "tree":
-            names = [file.relative_to(root).as_posix() for file in root.rglob("*") if file.is_file()]
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
             return self.answer(200, {}, json.dumps(entries).encode())
-        if not (file := root.joinpath(*name)).is_file():
+        if "/".join(name) not in names:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        body = file.read_bytes()
+        body = root.joinpath(*name).read_bytes()
         return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}, body)
 
     def do_HEAD(self):
@@ -147,6 +159,56 @@ def test_the_choices_are_listed(hub):
         "no Q5_K_M model; it has unmarked.gguf, BF16, F16, Q4_0, Q4_0_4_4, Q4_K, Q4_K_M, Q6_K, Q8_0, UD-Q2_K_XL, "
         "UD-Q4_K_M"
     )
+
+
+@pytest.mark.parametrize(("repo", "name"), [("single", "m-Q4_K_M.gguf"), ("split", "m-00001-of-00002.gguf")])
+def test_a_bare_repository_with_one_model_needs_no_more(hub, repo, name):
+    assert hub.ask(f"gguf('acme/{repo}', 'v1')") == str((name, "1", 2))
+    hub.refusing = True
+    assert hub.ask(f"gguf('acme/{repo}', 'v1')") == str((name, "1", 2))
+
+
+def test_one_with_several_lists_them_whatever_is_cached(hub):
+    for _ in ("uncached", "cached"):
+        assert hub.ask("gguf('acme/several')").endswith("name one of unmarked.gguf, Q4_K_M, Q8_0")
+        assert "m-Q4_K_M.gguf" in hub.ask("gguf('acme/several:q4_k_m')")
+    assert "config.json is missing" in hub.ask("gguf('acme/projector')")
+
+
+@pytest.mark.parametrize(
+    ("address", "digit"),
+    [
+        ("hf.co/acme/single", "2"),
+        ("hf.co/acme/pasted:q4_k_m", "2"),
+        ("https://huggingface.co/acme/single/ ", "2"),
+        ("https://huggingface.co/acme/single.git", "2"),
+        ("HTTP://www.HuggingFace.co/acme/single/tree/v1#usage", "1"),
+        ("https://huggingface.co/acme/pasted?show_file_info=m-Q4_K_M.gguf", "2"),
+        ("https://huggingface.co/acme/pasted/blob/refs%2Fpr%2F7/m-Q4_K_M.gguf", "1"),
+        ("huggingface.co/acme/pasted/resolve/refs/pr/7/m-Q4_K_M.gguf?download=true", "1"),
+    ],
+)
+def test_an_address_names_a_model(hub, address, digit):
+    for hub.refusing in (False, True):
+        assert hub.ask(f"gguf({address!r})") == str(("m-Q4_K_M.gguf", digit, 2))
+
+
+def test_an_address_and_a_revision(hub):
+    assert hub.ask("open_model('hf.co/acme/pasted/tree/main', 'v1')") == "the hub repository acme/pasted at v1"
+    assert "is at the revision v1, but" in hub.ask("open_model('hf.co/acme/pasted/tree/v1', 'v2')")
+    assert "only part of a model" in hub.ask("open_model('hf.co/acme/pasted/blob/main/config.json?x=1')")
+
+
+@pytest.mark.parametrize(("name", "owner"), [("mini-v1.5", "sentence-transformers"), ("scorer", "cross-encoder")])
+def test_a_short_name_finds_its_owner(hub, name, owner):
+    code = f"open_model({name!r}, owners=['sentence-transformers', 'cross-encoder'])"
+    assert owner in hub.ask(f"{code}.file('model.safetensors')")
+    requests = hub.requests
+    assert hub.ask(code) == f"the hub repository {owner}/{name}"
+    assert "does not exist" in hub.ask(f"open_model({name!r})")
+    assert "does not exist" in hub.ask("open_model('absent.gguf', owners=['acme'])")
+    assert hub.requests == requests
+    assert "did not open as acme/absent" in hub.ask("open_model('absent', owners=['acme'])")
 
 
 def test_the_cache_answers_without_the_hub(hub):
