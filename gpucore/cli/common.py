@@ -11,6 +11,8 @@ import click
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 device_option = click.option(
     "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: the best one.'
@@ -31,6 +33,11 @@ encoding_option = click.option(
 def combined(*options: Decorator) -> Decorator:
     """One decorator that adds them all, in this order."""
     return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would act on."""
+    return text.translate(_CONTROLS)
 
 
 def print_json(report: object) -> None:

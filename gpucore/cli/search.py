@@ -1,5 +1,6 @@
 """`gpucore search`"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,25 @@ import click
 import numpy as np
 
 from gpucore.cli import common
-from gpucore.cli.common import print_json, print_table, progress
+from gpucore.cli.common import print_json, print_table, printable, progress
 from gpucore.cli.data_files import lasting_name, reading_options, refuse_other_suffix, refuse_overwriting
+from gpucore.cli.search_folders import index_files, read_files
+from gpucore.cli.search_hits import find_hits, report_hits, reranked
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument
 from gpucore.core.files import as_path
 from gpucore.formats.data import ReadOptions, Wanted, format_given, open_rows
 from gpucore.formats.data.source import STANDARD_INPUT
+from gpucore.formats.text_folders import TextFile
 from gpucore.ops.search.scoring import METRICS
-from gpucore.search import Index
+from gpucore.search import Collection, Hit, Index
 from gpucore.search.inputs import as_matrix
 from gpucore.search.pieces import best_of_each
-from gpucore.search.storage import looks_saved
+from gpucore.search.storage import is_collection, looks_saved
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")  # which a terminal would act on
+_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_CANDIDATES, _CANDIDATES_A_RESULT = 50, 4  # that the reranker is given, at least
 
 
 @attrs.define
@@ -32,6 +37,7 @@ class _Rows:
     texts: list[str] = attrs.Factory(list)
     vectors: Array = attrs.Factory(lambda: np.empty(0))
     counts: Array | None = None  # of vectors for each text
+    files: list[TextFile] = attrs.Factory(list)  # whose texts they are, if FILE is a folder
 
 
 @click.command("search")
@@ -49,6 +55,14 @@ class _Rows:
 )
 @click.option("--model", help=f"Embeds texts and --query. Default: a saved index's own, or for texts {_MODEL}.")
 @common.revision_option
+@click.option(
+    "--rerank",
+    is_flag=False,
+    flag_value=_RERANKER,
+    metavar="[MODEL]",
+    help=f"Order the nearest texts with a reranker. Default: {_RERANKER}.",
+)
+@click.option("--rerank-revision", metavar="NAME", help="As --revision, for the reranker.")
 @reading_options()
 @reading_options("QUERIES", "query-")
 @common.encoding_option
@@ -64,6 +78,8 @@ def command(
     save: Path | None,
     model: str | None,
     revision: str | None,
+    rerank: str | None,
+    rerank_revision: str | None,
     prompt: str | None,
     device: str | None,
     as_json: bool,
@@ -73,11 +89,15 @@ def command(
 
     FILE is a saved index, or like QUERIES holds texts or vectors: as lines, JSON Lines, JSON, CSV, TSV, Parquet, .npy
     or .npz. Either may be compressed, or "-" for standard input.
+
+    FILE may also be a folder. Its text files are indexed in passages, and each result gives its file and line.
     """
     if (queries and words) or not (queries or words or save):
         raise click.UsageError("give either QUERIES or --query")
     if file == queries == STANDARD_INPUT:
         raise click.UsageError("only one of FILE and QUERIES can be standard input")
+    if rerank_revision and not rerank:
+        raise click.UsageError("--rerank-revision needs --rerank")
     if save:
         _check_target(save, file, queries)
     options, query_options = _options(reading, ""), _options(reading, "query_")
@@ -85,8 +105,11 @@ def command(
         raise click.UsageError("the options that start with --query- are for QUERIES")
     asked = _read_queries(queries, query_options) if queries else _Rows(list(words))
 
-    index, rows = None, _Rows()
-    if file != STANDARD_INPUT and looks_saved(as_path(file)):
+    index: Index | Collection | None = None
+    rows = _Rows()
+    if file != STANDARD_INPUT and os.path.isdir(as_path(file)):  # noqa: PTH112 (Path.is_dir raises on some bad names)
+        rows = _read_folder(as_path(file), options, save)
+    elif file != STANDARD_INPUT and looks_saved(as_path(file)):
         index = _load(file, options, metric, device)
     else:
         rows = _read(file, options, Wanted.VECTORS if queries and not asked.texts else Wanted.EITHER)
@@ -94,6 +117,8 @@ def command(
         raise InvalidArgument(f"--prompt goes before the texts of FILE, but {file} holds vectors")
     if rows.texts and queries and not (asked.texts or model):
         raise FileFormat(f"{file} holds texts, but {queries} vectors; give --query, or the --model that made those")
+    if rerank and not (asked.texts and (rows.texts or isinstance(index, Collection))):
+        raise InvalidArgument("--rerank needs queries in words, and texts: a file, a folder or a folder's saved index")
 
     recorded = None if index is None else index.model
     model, fingerprint = model or (_MODEL if rows.texts else recorded), None
@@ -112,7 +137,9 @@ def command(
                 check_model(index, file, embedder)
             if asked.texts:
                 asked.vectors, asked.counts = embed_whole(embedder, asked.texts, None)
-            if rows.texts:
+            if rows.files:
+                index = index_files(rows.files, embedder, prompt, metric or "cosine", advance)
+            elif rows.texts:
                 rows.vectors, rows.counts = embed_whole(embedder, rows.texts, prompt, advance)
             fingerprint = embedder.fingerprint if save else None
     if index is None:
@@ -123,7 +150,19 @@ def command(
         _save(index, save, model, fingerprint)
         if not (queries or words or as_json):
             return
-    scores, ids = _search(index, asked, k)
+    depth = max(_CANDIDATES, _CANDIDATES_A_RESULT * k) if rerank else k
+    if isinstance(index, Collection):
+        found = find_hits(index, asked.vectors, asked.counts, depth) if queries or words else []
+        if rerank:
+            found = reranked(asked.texts, found, k, rerank, rerank_revision, device)
+        report_hits(asked.texts or range(len(found)), found, as_json)
+        return
+    scores, ids = _search(index, asked, depth)
+    if rerank:
+        found = [[Hit(i, 0, {"text": rows.texts[i]}) for i in some] for some in ids.tolist()]
+        found = reranked(asked.texts, found, k, rerank, rerank_revision, device)
+        scores = np.array([[hit.score for hit in hits] for hits in found])
+        ids = np.array([[hit.key for hit in hits] for hits in found])
     _report(list(asked.texts or range(len(ids))), scores, ids, rows.texts, as_json)
 
 
@@ -157,11 +196,20 @@ def _read(path: str, options: ReadOptions, wanted: Wanted) -> _Rows:
         return _Rows(texts)
 
 
-def _load(file: str, options: ReadOptions, metric: str | None, device: str | None) -> Index:
+def _read_folder(folder: Path, options: ReadOptions, save: Path | None) -> _Rows:
+    if options.describes_layout:
+        raise InvalidArgument(f"{folder} is a folder, whose files are read as plain text, with no fields or format")
+    files = read_files(folder, options.encoding)
+    if save:
+        refuse_overwriting(save, "--save", *(str(folder.absolute() / file.name) for file in files))
+    return _Rows([file.text for file in files], files=files)
+
+
+def _load(file: str, options: ReadOptions, metric: str | None, device: str | None) -> Index | Collection:
     if options.describes_layout:
         raise InvalidArgument(f"{file} is a saved index, which has no fields or lines; for QUERIES, give --query-field")
     with progress(f"Loading {Path(file).name}"):
-        index = Index.load(file, device)
+        index = Collection.load(file, device) if is_collection(as_path(file)) else Index.load(file, device)
     if metric not in (None, index.metric):
         raise InvalidArgument(f"{file} was saved with the metric {index.metric}, so it cannot be searched by {metric}")
     return index
@@ -176,7 +224,7 @@ def _build(rows: _Rows, metric: str, device: str | None) -> Index:
         return index
 
 
-def _save(index: Index, path: Path, model: str | None, fingerprint: str | None) -> None:
+def _save(index: Index | Collection, path: Path, model: str | None, fingerprint: str | None) -> None:
     index.model = model and lasting_name(model)
     index.fingerprint = fingerprint or index.fingerprint
     with progress(f"Saving {path.name}"):
@@ -209,8 +257,8 @@ def _report(queries: list[str | int], scores: Array, ids: Array, texts: list[str
         )
     elif texts:
         for query, values, found in results:
-            rows = [(i, f"{v:.4f}", texts[i].translate(_CONTROLS)) for i, v in zip(found, values, strict=True)]
-            print_table(("id", "score", str(query).translate(_CONTROLS)), rows)
+            rows = [(i, f"{v:.4f}", printable(texts[i])) for i, v in zip(found, values, strict=True)]
+            print_table(("id", "score", printable(str(query))), rows)
     else:
         click.echo("query\tid\tscore")
         for query, values, found in results:

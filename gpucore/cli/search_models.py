@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucore.cli.data_files import lasting_name
+from gpucore.cli.search_folders import PIECE_TOKENS
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import FileFormat, InvalidArgument, UnsupportedModel
 from gpucore.embedding import Embedder
-from gpucore.search import Index
-
-_PIECE_TOKENS = 48  # two or three sentences; a vector of many more drowns the one that answers the query
+from gpucore.search.provenance import Provenance
 
 
 class Embedded(NamedTuple):
@@ -27,7 +26,7 @@ def embed_whole(
     result, counts = embedder.embed(texts, prompt=prompt, progress=progress), np.ones(len(texts), np.int64)
     pieces: list[str] = []
     for row in np.flatnonzero(result.truncated).tolist():
-        split = embedder.split(texts[row], prompt=prompt, max_tokens=_PIECE_TOKENS)
+        split = embedder.split(texts[row], prompt=prompt, max_tokens=PIECE_TOKENS)
         pieces += [piece.text for piece in split]
         counts[row] = len(split)
     if not pieces:
@@ -37,7 +36,7 @@ def embed_whole(
     return Embedded(vectors, counts)
 
 
-def check_model(index: Index, file: str, embedder: Embedder) -> None:
+def check_model(index: Provenance, file: str, embedder: Embedder) -> None:
     """Refuse another model than the one that made `index`. The same one may have moved, or go by another name."""
     given = lasting_name(embedder.name)
     fingerprint = index.fingerprint
