@@ -40,9 +40,8 @@ def reranked(
     results = []
     with Reranker.load(model, device, revision=revision) as reranker, progress("Reranking", len(queries)) as advance:
         for query, hits in zip(queries, found, strict=True):
-            scores = reranker.score(query, [hit.metadata["text"] for hit in hits])
-            order = np.argsort(-scores, stable=True)[:k]
-            results.append([attrs.evolve(hits[i], score=float(scores[i])) for i in order])
+            ranking = reranker.rank(query, [hit.metadata["text"] for hit in hits], k)
+            results.append([attrs.evolve(hits[each.index], score=each.score) for each in ranking])
             advance(1)
     return results
 

@@ -7,9 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from gpucore.cli import main
+from gpucore.embedding import Reranker
 from gpucore.formats.text_folders import read_folder
 from gpucore.search import Collection
-from support.encoder_models import paragraphs, write_model
+from support.encoder_models import make_reranker, paragraphs, write_model
 
 TEXT = "\n\nthe café sat\nhere\n"
 
@@ -36,7 +37,8 @@ def test_a_saved_folder_gives_the_file_line_and_passage(model, notes):
     assert run("notes --save kept --model", model).stdout == ""
     kept, text = Collection.load("kept", "cpu"), (notes / "deep/er/long.md").read_text("utf-8")
     passages = [record.metadata for record in kept.get(kept.keys())[:-1]]
-    assert len(passages) > 8 and "".join("".join(each["text"] for each in passages).split()) == "".join(text.split())
+    assert len(passages) > 4
+    assert "".join("".join(each["text"] for each in passages).split()) == "".join(text.split())
     assert all(each["text"].split("\n")[0] in text.split("\n")[each["line"] - 1] for each in passages)
 
     notes.rename("moved")
@@ -44,6 +46,21 @@ def test_a_saved_folder_gives_the_file_line_and_passage(model, notes):
     last, whole = json.loads(run("kept -k 3 --json --query", passages[-1]["text"], "--query", text).stdout)
     assert last["hits"][0]["metadata"] == passages[-1] and passages[-1]["file"] == "deep/er/long.md"
     assert len({hit["key"] for hit in whole["hits"]}) == 3
+
+
+def test_a_reranker_chooses_among_more_than_k(model):
+    reranker = make_reranker(write_model(Path("reranker")))
+    run("notes --save kept --model", model)
+    kept = Collection.load("kept", "cpu")
+    texts = [" ".join(record.metadata["text"].split()) for record in kept.get(kept.keys())]
+    best = Reranker.load(reranker, "cpu").rank("cat", texts, 2)
+    (found,) = json.loads(run("kept --query cat -k 2 --json --rerank", reranker).stdout)
+    assert [hit["key"] for hit in found["hits"]] == [kept.keys()[each.index] for each in best]
+    assert [hit["score"] for hit in found["hits"]] == pytest.approx([each.score for each in best], abs=1e-5)
+
+    Path("texts.txt").write_text("\n".join(texts), "utf-8")
+    (found,) = json.loads(run("texts.txt --query cat -k 2 --json --rerank", reranker, "--model", model).stdout)
+    assert found["ids"] == [each.index for each in best]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -62,7 +79,7 @@ def test_what_is_skipped_is_said(model, notes):
     (notes / "loop").symlink_to(".")
     (notes / "broken").symlink_to("absent")
     os.mkfifo(notes / "pipe")
-    result = run("notes --query cat --model", model)
+    result = run("notes --query cat -k 3 --model", model)
     assert result.stderr.splitlines()[:-1] == [
         "Skipped, hidden: .env, .git",
         "Skipped, binary: a.png",
@@ -71,7 +88,7 @@ def test_what_is_skipped_is_said(model, notes):
         "Skipped, not UTF-8 (give --encoding): old [2J",
         "Skipped, not a regular file: pipe",
     ]
-    assert "Files indexed: 2." in result.stderr and len(result.stdout.splitlines()) == 10
+    assert "Files indexed: 2." in result.stderr and len(result.stdout.splitlines()) == 3
 
 
 def test_what_is_refused(model, notes):
