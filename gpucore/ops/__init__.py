@@ -24,12 +24,13 @@ from gpucore.ops.search.similarity import cosine_similarity, similarity
 from gpucore.ops.search.sketch_rows import Sketch, sketch_rows
 from gpucore.ops.search.topk import topk
 from gpucore.ops.transformer import attention_portable as attention_portable
+from gpucore.ops.transformer import experts_portable as experts_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
 from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
 from gpucore.ops.transformer.delta_net import DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention
-from gpucore.ops.transformer.epilogue import ACTIVATIONS, Epilogue
+from gpucore.ops.transformer.epilogue import ACTIVATIONS, SWIGLU_LIMIT, SWIGLU_SLOPE, Epilogue
 from gpucore.ops.transformer.linear import Projection, fusing, linear
 from gpucore.ops.transformer.linear_pair import linear_pair
 from gpucore.ops.transformer.log_probabilities import log_probabilities
@@ -50,6 +51,8 @@ __all__ = [
     "ACTIVATIONS",
     "PAGE",
     "PLAIN",
+    "SWIGLU_LIMIT",
+    "SWIGLU_SLOPE",
     "AttentionExtras",
     "Axis",
     "Batch",

@@ -3,6 +3,7 @@
 #pragma once
 #include "activations.cuh"
 #include "dequantize.cuh"
+#include "token_groups.cuh"
 
 #define X_FORMAT (sizeof(T) == 4 ? FLOAT32 : FLOAT16)
 
@@ -29,6 +30,10 @@ DEVICE Bytes row_of(Bytes matrix, int format, int row, int rows, int width) {
     return matrix + (uint64_t)(uint)min(row, rows - 1) * bytes_of(format, width);
 }
 
+DEVICE Bytes matrix_of(GLOBAL const void* stack, int format, int expert, int rows, int width) {
+    return (Bytes)stack + (uint64_t)(uint)expert * (uint)rows * bytes_of(format, width);
+}
+
 DEVICE float activated(float x, int activation) {
     switch (activation) {
     case SILU:
@@ -46,14 +51,27 @@ DEVICE float activated(float x, int activation) {
     }
 }
 
+DEVICE float gating(float gate, float up, int activation) {
+    if (activation != CLAMPED_SWIGLU) return activated(gate, activation) * up;
+    gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;
+    up = up > SWIGLU_LIMIT ? SWIGLU_LIMIT : up < -SWIGLU_LIMIT ? -SWIGLU_LIMIT : up;
+    return gate / (1 + expf(-SWIGLU_SLOPE * gate)) * (up + 1);
+}
+
 // Stores the products a and b of row `i` of each half. `line` is where the token's result starts.
-DEVICE void store_epilogue(float a, float b, Share share, int i, GLOBAL const float* bias, int activation, int gated,
-                           GLOBAL const T* residual, GLOBAL T* out, int64_t line) {
+// In a stack, the up projection has a bias of its own. Otherwise that follows the gate's.
+DEVICE void store_epilogue(float a, float b, Share share, int i, int stacked, int expert, GLOBAL const float* bias,
+                           GLOBAL const float* up_bias, int activation, int gated, GLOBAL const T* residual,
+                           GLOBAL T* out, int64_t line) {
     for (int side = 0; side < 2 - gated; side++) {
         int row = (side ? share.second : share.first) + i, column = share.column + row;
         if (row >= share.rows) return;
-        float y = activated((side ? b : a) + (bias ? bias[column] : 0), activation);
-        if (gated) y *= b + (bias ? bias[share.rows + column] : 0);
+        int at = expert * share.rows + column;
+        float y = (side ? b : a) + (bias ? bias[at] : 0);
+        if (gated)
+            y = gating(y, b + (up_bias ? up_bias[at] : bias && !stacked ? bias[share.rows + at] : 0), activation);
+        else
+            y = activated(y, activation);
         store(out, line + column, residual ? y + load(residual, line + column) : y);
     }
 }

@@ -80,11 +80,14 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
                                               OPTIONAL GLOBAL const void* w1, OPTIONAL GLOBAL const void* w2, int rows0,
                                               int rows1, int rows2, int formats, OPTIONAL GLOBAL const float* bias,
                                               int activation, int gated, OPTIONAL GLOBAL const T* residual,
-                                              GLOBAL T* out, int columns) {
+                                              GLOBAL T* out, int columns, OPTIONAL GLOBAL const int* table,
+                                              OPTIONAL GLOBAL const float* up_bias) {
     // Neighbours take the same rows, which then come from the cache.
     int groups = (tokens + TOKENS - 1) / TOKENS, size = TEAM ? half_rows : 1, count = SQUARES(size) + TOKENS;
     uint job = TEAM ? blockIdx.x : thread_index();
-    int top = job % groups * TOKENS;
+    Group group = group_at(table, job % groups, TOKENS, tokens);
+    int top = group.top;
+    if (top >= group.end) return;
     Share share = share_of(job / groups, size, gated, rows0, rows1, rows2);
 
 #if TEAM
@@ -100,8 +103,11 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
 #endif
 
     Bytes inputs = (Bytes)(x + (int64_t)top * width);
-    Bytes a = (Bytes)(share.which == 0 ? w0 : share.which == 1 ? w1 : w2), b = gated ? (Bytes)w1 : a;
-#define MULTIPLY(first, second) multiply(sums, inputs, tokens - top, width, norm, share, size, a, first, b, second)
+    GLOBAL const void *a = share.which == 0 ? w0 : share.which == 1 ? w1 : w2, *b = gated ? w1 : a;
+#define MATRIX(stack, format) matrix_of(stack, format, group.expert, share.rows, width)
+#define MULTIPLY(first, second)                                                                                        \
+    multiply(sums, inputs, group.end - top, width, norm, share, size, MATRIX(a, first), first, MATRIX(b, second),      \
+             second)
 #ifndef FORMAT0
     int format = formats >> 8 * share.which & 255;
     MULTIPLY(format, gated ? formats >> 8 & 255 : format);
@@ -138,8 +144,9 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_rows(GLOBAL const T* x, int tokens, int
     for (int i = TEAM ? threadIdx.x : 0; i < size * TOKENS; i += TEAM ? blockDim.x : 1) {
         int row = i / TOKENS, t = i % TOKENS;
         float scale = norm ? rsqrtf(totals[SQUARES(size) + t] / width + epsilon) : 1;
-        if (top + t < tokens)
+        if (top + t < group.end)
             store_epilogue(scale * totals[2 * row * TOKENS + t], scale * totals[(2 * row + 1) * TOKENS + t], share, row,
-                           bias, activation, gated, residual, out, (int64_t)(top + t) * columns);
+                           table != 0, group.expert, bias, up_bias, activation, gated, residual, out,
+                           (int64_t)(top + t) * columns);
     }
 }

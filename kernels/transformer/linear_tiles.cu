@@ -25,18 +25,22 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
                                           OPTIONAL GLOBAL const void* w1, OPTIONAL GLOBAL const void* w2, int rows0,
                                           int rows1, int rows2, int formats, OPTIONAL GLOBAL const float* bias,
                                           int activation, int gated, OPTIONAL GLOBAL const T* residual, GLOBAL T* out,
-                                          int columns) {
+                                          int columns, OPTIONAL GLOBAL const int* table,
+                                          OPTIONAL GLOBAL const float* up_bias) {
     SHARED float slabs[2 * DEPTH * TILE];
     LOCAL float *inputs = slabs, *weights = slabs + DEPTH * TILE;
-    int groups = (tokens + TILE - 1) / TILE, top = blockIdx.x % groups * TILE;
+    int groups = (tokens + TILE - 1) / TILE;
+    Group group = group_at(table, blockIdx.x % groups, TILE, tokens);
+    int top = group.top;
+    if (top >= group.end) return;
     Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
 
     // A thread stages one vector of a token, and one of a row.
     int mine = threadIdx.x % TILE, deep = threadIdx.x / TILE * VEC;
     int which = gated ? mine / HALF : share.which, format = formats >> 8 * which & 255;
-    Bytes matrix = (Bytes)(which == 0 ? w0 : which == 1 ? w1 : w2);
+    Bytes matrix = matrix_of(which == 0 ? w0 : which == 1 ? w1 : w2, format, group.expert, share.rows, width);
     Bytes row = row_of(matrix, format, (mine < HALF ? share.first : share.second) + mine % HALF, share.rows, width);
-    Bytes token = row_of((Bytes)x, X_FORMAT, top + mine, tokens, width);
+    Bytes token = row_of((Bytes)x, X_FORMAT, top + mine, group.end, width);
     // A warp covers 4 x 8 threads, so that each of its reads is one pass over shared memory.
     int down = (threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8) * 4,
         across = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * 4;
@@ -70,8 +74,8 @@ KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int wid
             *(LOCAL float4*)place = make_float4(four[0], four[1], four[2], four[3]);
         }
         __syncthreads();
-        for (int t = threadIdx.x / HALF, i = threadIdx.x % HALF; t < min(HALF, tokens - top - part * HALF); t += 4)
-            store_epilogue(slabs[t * TILE + i], slabs[t * TILE + HALF + i], share, i, bias, activation, gated, residual,
-                           out, (int64_t)(top + part * HALF + t) * columns);
+        for (int t = threadIdx.x / HALF, i = threadIdx.x % HALF; t < min(HALF, group.end - top - part * HALF); t += 4)
+            store_epilogue(slabs[t * TILE + i], slabs[t * TILE + HALF + i], share, i, table != 0, group.expert, bias,
+                           up_bias, activation, gated, residual, out, (int64_t)(top + part * HALF + t) * columns);
     }
 }

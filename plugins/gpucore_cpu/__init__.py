@@ -22,5 +22,7 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cpu.ops.search_scores", "cpu", "admit_rows", "similarity")
     ops.provide("gpucore_cpu.ops.search_sketch", "cpu", "sketch_rows", "scan_sketch")
     ops.provide("gpucore_cpu.ops.search_ranking", "cpu", "topk", "rescore")
+    for name in ("mix_experts", "route"):
+        ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)
     for name in ("attention", "linear", "lookup", "norm", "prepare", "sample"):
         ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)

@@ -7,20 +7,32 @@ import attrs
 import numpy as np
 
 from gpucore import Tensor, dtypes, ops
-from gpucore_cpu.native import Pointer, Program, Step, Tile, in_turn, inline, side_by_side, simd, task, thread_count
+from gpucore_cpu.native import (
+    Pointer,
+    Program,
+    Step,
+    Tile,
+    in_turn,
+    inline,
+    jit,
+    side_by_side,
+    simd,
+    task,
+    thread_count,
+)
 from gpucore_cpu.ops.activations import activate
 from gpucore_cpu.ops.common import ceil_div, optional
 from gpucore_cpu.ops.inputs import Arranged, arrange
 from gpucore_cpu.ops.layouts import PANELS, Layout, layout_of
 from gpucore_cpu.ops.norm import norm_step
 
-_BATCH_BYTES = 256 << 10  # of the tokens that go through one panel after another, and so stay in the L2 cache
-_INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, and a large gate multiplies that
+BATCH_BYTES = 256 << 10  # of the tokens that go through one panel after another, and so stay in the L2 cache
+INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, and a large gate multiplies that
 _CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that starting a new run of reads is cheap
 # Up to so many tokens, and bytes of weights for each thread, evening out the work costs more than it saves.
 _FEW_TOKENS, _SMALL_SHARE = 128, 2 << 20
 _NO_ACTIVATION = ops.ACTIVATIONS.index("IDENTITY")
-_NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
+NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
 
 
 def _serves(call: ops.Call, quantized: bool) -> bool:
@@ -29,7 +41,7 @@ def _serves(call: ops.Call, quantized: bool) -> bool:
 
 
 @ops.linear.implement(backend="cpu", when=lambda call: _serves(call, quantized=False))
-@ops.linear.implement(backend="cpu", when=lambda call: _serves(call, quantized=True), tolerance=_INT8_ERROR)
+@ops.linear.implement(backend="cpu", when=lambda call: _serves(call, quantized=True), tolerance=INT8_ERROR)
 @ops.fusing(norm=True, branch_norm=True, post_norm=True)
 def by_panels(
     x: Tensor, weights: tuple[ops.Weight, ...], norm: ops.Norm | None, epilogue: ops.Epilogue, out: Tensor
@@ -80,7 +92,7 @@ def _height(heights: tuple[int, ...], tokens: int) -> int:
 
 
 def _batch(x: Arranged) -> int:
-    return max(_BATCH_BYTES // (4 * x.words * x.height + 1), 4) * x.height
+    return max(BATCH_BYTES // (4 * x.words * x.height + 1), 4) * x.height
 
 
 def _grain(weights: tuple[ops.Weight, ...], gated: bool, tokens: int, inputs: list[Arranged]) -> int:
@@ -128,11 +140,11 @@ def _product(
     matrix = _Matrix(panels, panels.shape[1], *weight.shape)
     tokens = _Tokens(x.records, x.words, shape[0], batch)
     items = ceil_div(tokens.total, batch) * len(panels)
-    return _multiply.bind(items, _Tiling(layout, x.height), matrix, tokens, epilogue, shape[1], grain=grain)
+    return _multiply.bind(items, Tiling(layout, x.height), matrix, tokens, epilogue, shape[1], grain=grain)
 
 
 @attrs.frozen(cache_hash=True)
-class _Tiling:
+class Tiling:
     layout: Layout
     height: int
     activations: tuple[str, ...] = ops.ACTIVATIONS  # their numbers are compiled in, so the cache must know them
@@ -151,9 +163,20 @@ def _accumulate(layout: Layout, sums: Tile, panel: Pointer, step: Any, records: 
     return layout.accumulate(sums, panel, step, records)
 
 
+@jit
+def tile_sums(tiling: Tiling, panel: Pointer, depth: int, records: Pointer, ahead: Pointer, pace: int) -> Tile:
+    """One pass: a panel times a tile of tokens. Meanwhile it fetches from `ahead` on, `pace` bytes a step."""
+    sums = simd.full(0, np.float32, tiling.layout.width, tiling.height)
+    for step in range(depth // tiling.layout.step):
+        simd.prefetch(ahead, tiling.lines, 2)
+        sums = _accumulate(tiling.layout, sums, panel, step, records)
+        ahead += pace
+    return sums
+
+
 @task
 def _multiply(
-    start: int, stop: int, tiling: _Tiling, matrix: _Matrix, x: _Tokens, epilogue: _Epilogue, stride: int
+    start: int, stop: int, tiling: Tiling, matrix: _Matrix, x: _Tokens, epilogue: _Epilogue, stride: int
 ) -> None:
     """An item is one panel times one batch of tokens, in a pass for each tile. The passes fetch the next panel."""
     layout, height, width = tiling.layout, tiling.height, tiling.layout.width
@@ -163,14 +186,11 @@ def _multiply(
         panel, column = matrix.panels + item % panels * matrix.panel_bytes, item % panels * width
         first, count = item // panels * x.batch, matrix.outputs - column
         passes = (simd.minimum(x.batch, x.total - first) + height - 1) // height
-        ahead, pace = panel + (_NEAR if passes == 1 else matrix.panel_bytes), layout.step_bytes // passes
+        ahead, pace = panel + (NEAR if passes == 1 else matrix.panel_bytes), layout.step_bytes // passes
         for index in range(passes):
             token = first + index * height
-            sums = simd.full(0, np.float32, width, height)
-            for step in range(matrix.depth // layout.step):
-                simd.prefetch(ahead, tiling.lines, 2)
-                sums = _accumulate(layout, sums, panel, step, x.records + token * x.words)
-                ahead += pace
+            sums = tile_sums(tiling, panel, matrix.depth, x.records + token * x.words, ahead, pace)
+            ahead += pace * (matrix.depth // layout.step)
             if simd.present(epilogue.bias):
                 sums += simd.load(epilogue.bias + column, width, count=count)
             simd.store(results, sums, width)
