@@ -5,22 +5,28 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
-from gpucore.core.locking import postponing_forks
+from gpucore.core.locking import cached_property, postponing_forks
 from gpucore.formats.encoder import check_text
 from gpucore.formats.extras import require
-from gpucore.formats.vocabulary import Finder
-
-Message: TypeAlias = Mapping[str, Any]
+from gpucore.formats.messages import (
+    Message,
+    checked_messages,
+    with_one_call_each,
+    with_preamble_as_reasoning,
+    with_short_ids,
+)
+from gpucore.formats.syntax import HARMONY, MARKER, MARKERS, REASONINGS
+from gpucore.formats.tool_support import Context, ToolSupport
+from gpucore.formats.vocabulary import Finder, Vocabulary
 
 _FIRST_STAND_IN = 0x20000  # rare ideographs: printable, caseless and not blank, so no filter alters them
 _STAND_INS = re.compile("[\U00020000-\U0002a6df]")
 _TAG = r"</?\w+>"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
-_TEXT_PARTS = "text", "input_text", "output_text"
-_REASONING = "reasoning_content", "thinking", "reasoning"  # one field, as different clients name it
+_CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "  # as `transformers` spells it, since some templates look for it
 # Templates disagree on how a message that only calls tools says so. `transformers` gives them the first.
 _NO_CONTENT: tuple[Message, ...] = {}, {"content": None}, {"content": ""}
 
@@ -29,7 +35,7 @@ class Prompt(NamedTuple):
     """A rendered conversation. Its control tokens are the template's own, as long as `reveal` comes after them."""
 
     text: str
-    stand_ins: Mapping[str, str]  # for each mark
+    stand_ins: Mapping[str, str]  # for each mark, and for ""
 
     def reveal(self, part: str) -> str:
         for mark, stand_in in self.stand_ins.items():
@@ -38,9 +44,13 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate:
-    """A Jinja template with the settings and helpers that `transformers` gives it, in the immutable sandbox."""
+    """A Jinja template with the settings and helpers that `transformers` gives it, in the immutable sandbox.
 
-    def __init__(self, source: str, controls: Finder, constants: Mapping[str, str]) -> None:
+    Its control tokens are the vocabulary's special ones, and its `markers`: added words, such as `<tool_call>`, that
+    give a conversation its structure.
+    """
+
+    def __init__(self, source: str, vocabulary: Vocabulary, constants: Mapping[str, str]) -> None:
         jinja = require("jinja2")
         # {% generation %} only marks text for training.
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endwith" if tag[2] else "with"), source)
@@ -56,12 +66,24 @@ class ChatTemplate:
             except (jinja.TemplateError, RecursionError, SyntaxError) as error:
                 raise FileFormat(f"the chat template is not valid Jinja: {error}") from error
 
-        tokens = controls.ids
-        self._source, self._controls = source, controls
+        self.reasoning = next((reasoning for reasoning in REASONINGS if reasoning.sign in source), None)
+        words = {*MARKERS, *MARKER.findall(source)}
+        self.markers = {word: index for word, index in vocabulary.added.items() if word in words}
+        tokens = vocabulary.control | self.markers
+        self.controls = Finder(tokens)
+        self.other_words = Finder({word: index for word, index in vocabulary.added.items() if word not in words})
         self._taken = set(_STAND_INS.findall(source + "".join(tokens)))
         self._marks = sorted({mark[0] for token in tokens if (mark := re.search(r"[^\w\s]", token))})
         # Templates look for tags such as </think> in messages, so those stay visible.
         self._tags = {tag for tag in re.findall(_TAG, source) if not any(tag in token for token in tokens)}
+
+        # An assistant's text may hold its reasoning, which templates then cut out or keep.
+        around_reasoning = self.reasoning.open + self.reasoning.close if self.reasoning else ""
+        self._assistant_tags = self.markers.keys() & MARKER.findall(around_reasoning)
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return ToolSupport.probe(self._with_calls)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
         """The prompt, in disguise.
@@ -69,45 +91,93 @@ class ChatTemplate:
         Each control token has a mark, such as "<", and the marks in messages and variables are swapped for
         stand-ins. So however the template cuts and joins them, every control token in the result is its own.
         """
-        if variables.get("continue_final_message") and "continue_final_message" not in self._source:
-            raise InvalidArgument("this template cannot continue_final_message; add that text's ids to the prompt's")
-        context = {"tools": None, "documents": None, **variables, "messages": _checked(messages)}
+        context = {"tools": None, "documents": None, **variables, "messages": checked_messages(messages)}
+        context = _map_strings(context, lambda text: check_text(text, "a message"))
         texts: list[str] = []
-        _map_strings(context, lambda text: texts.append(check_text(text, "a message")))
+        _map_strings(context, texts.append)
         given = "\n".join(texts)
         taken = self._taken.union(match[0] for match in _STAND_INS.finditer(given))
         free = (character for character in map(chr, itertools.count(_FIRST_STAND_IN)) if character not in taken)
-        stand_ins = dict(zip(self._marks, free, strict=False))
+        stand_ins = dict(zip([*self._marks, ""], free, strict=False))
+        context = self._adapted(context)
+        prompt = Prompt(self._conversation(self._disguised(context, stand_ins)), stand_ins)
+        return self._undisguised(prompt, context, given) if any(mark in given for mark in self._marks) else prompt
 
+    def _adapted(self, context: Context) -> Context:
+        """With the tools and the earlier calls as this template wants them."""
+        messages = context["messages"]
+        if any("tool_calls" in message for message in messages):
+            support = self.tool_support
+            if support.writes_calls and not support.writes_several:
+                messages = with_one_call_each(messages)
+            if support.calls and support.calls.has_ids:
+                messages = map(with_short_ids, messages)
+            if self.reasoning is HARMONY:
+                messages = map(with_preamble_as_reasoning, messages)
+            context = context | {"messages": list(messages)}
+        if context["tools"] and isinstance(context["tools"], list) and (place := self.tool_support.place):
+            return place.offer(context)
+        return context
+
+    def _disguised(self, context: Context, stand_ins: Mapping[str, str]) -> Context:
         def hide(text: str) -> str:
-            for mark, stand_in in stand_ins.items():
-                text = text.replace(mark, stand_in)
+            for mark in self._marks:
+                text = text.replace(mark, stand_ins[mark])
             return text
 
-        visible = {hide(tag): tag for tag in self._tags}
-
-        def disguise(text: str) -> str:
-            text = hide(text)
-            for hidden, tag in visible.items():
+        def show(text: str, tags: Mapping[str, str]) -> str:
+            for hidden, tag in tags.items():
                 text = text.replace(hidden, tag)
             return text
 
-        prompt = Prompt(self._with_calls(_map_strings(context, disguise)), stand_ins)
-        return self._undisguised(prompt, context, given) if any(mark in given for mark in self._marks) else prompt
+        def unlike_a_tag(text: str) -> str:
+            """Some templates make a tag of each key in a tool's schema."""
+            return text + stand_ins[""] if self.controls.ids.keys() & {f"<{text}>", f"</{text}>"} else text
 
-    def _undisguised(self, prompt: Prompt, context: dict[str, Any], given: str) -> Prompt:
+        tags, assistant_tags = ({hide(tag): tag for tag in each} for each in (self._tags, self._assistant_tags))
+        disguised: Context = _map_strings(context, lambda text: show(hide(text), tags))
+        disguised["tools"] = _map_strings(disguised["tools"], unlike_a_tag)
+        for message in disguised["messages"]:
+            if message["role"] == "assistant" and "content" in message:
+                message["content"] = show(message["content"], assistant_tags)
+        return disguised
+
+    def _undisguised(self, prompt: Prompt, context: Context, given: str) -> Prompt:
         """Some templates act on a mark, such as by escaping "<". They get to, if no control token changes by it."""
         try:
-            text = self._with_calls(_map_strings(context, str))
+            text = self._conversation(context)
         except InvalidArgument:
             return prompt
         if text == prompt.reveal(prompt.text):
             return prompt
-        written = self._controls.find(text)
-        unchanged = written == self._controls.find(prompt.text) and set(written).isdisjoint(self._controls.find(given))
+        written = self.controls.find(text)
+        unchanged = written == self.controls.find(prompt.text) and set(written).isdisjoint(self.controls.find(given))
         return Prompt(text, {}) if unchanged else prompt
 
-    def _with_calls(self, context: dict[str, Any]) -> str:
+    def _conversation(self, context: Context) -> str:
+        *earlier, last = messages = list(map(self._spelled_out, context["messages"]))
+        if not context.get("continue_final_message"):
+            return self._with_calls(context | {"messages": messages})
+        if last["role"] != "assistant" or "tool_calls" in context["messages"][-1]:
+            raise InvalidArgument("continue_final_message needs a last message from the assistant, with no tool calls")
+        tagged = [*earlier, {**last, "content": last["content"] + _CONTINUE_HERE}]
+        text = self._with_calls(context | {"messages": tagged, "add_generation_prompt": False})
+        start, found, rest = text.rpartition(_CONTINUE_HERE.rstrip())
+        if not found:
+            raise InvalidArgument("this template cannot continue_final_message, since it leaves that message out")
+        return start if rest.startswith(" ") else start.rstrip()  # as the template trims the message
+
+    def _spelled_out(self, message: Message) -> Message:
+        """Some templates expect a message's reasoning or its calls within its text."""
+        if (syntax := self.reasoning) and syntax.in_content and (reasoning := message.get("reasoning_content")):
+            message = {**message, "content": syntax.open + reasoning + syntax.close + message.get("content", "")}
+        if "tool_calls" in message and (calls := self.tool_support.calls) and not self.tool_support.writes_calls:
+            functions = [call["function"] for call in message["tool_calls"]]
+            written = calls.write((function["name"], function["arguments"]) for function in functions)
+            message = {**message, "content": message.get("content", "") + written}
+        return message
+
+    def _with_calls(self, context: Context) -> str:
         """Give messages that only call tools the first form in which the template writes those calls."""
         messages = context["messages"]
         if all("content" in message for message in messages):
@@ -122,13 +192,13 @@ class ChatTemplate:
             return outcomes[0]
         raise [outcome for outcome in outcomes if not isinstance(outcome, str)][-1]
 
-    def _attempt(self, context: dict[str, Any], messages: list[Message], form: Message) -> str | InvalidArgument:
+    def _attempt(self, context: Context, messages: list[Message], form: Message) -> str | InvalidArgument:
         try:
             return self._text(context | {"messages": [{"role": each["role"], **form, **each} for each in messages]})
         except InvalidArgument as error:
             return error
 
-    def _text(self, context: dict[str, Any]) -> str:
+    def _text(self, context: Context) -> str:
         try:
             return self._sandbox.render(self._template, context)
         except FileFormat:
@@ -153,32 +223,6 @@ class ChatTemplate:
     def _now(self, layout: str) -> str:
         self._sandbox.allow(1024 * len(layout))  # a field can state its width
         return datetime.datetime.now().strftime(layout)
-
-
-def _checked(messages: Sequence[Message]) -> list[Message]:
-    """The messages without their fields of None, each with its content as one string unless it only calls tools."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidArgument('messages must be a list such as [{"role": "user", "content": "Hi"}]')
-    checked: list[Message] = []
-    for index, message in enumerate(messages):
-        role = message.get("role") if isinstance(message, Mapping) else None
-        if not isinstance(role, str) or not role.isidentifier():
-            raise InvalidArgument(f'message {index} must be a mapping with a "role", one word such as "user"')
-        fields = {name: value for name, value in message.items() if value is not None}
-        if isinstance(parts := fields.get("content"), list | tuple):
-            if not all(map(_is_text, parts)):
-                raise InvalidArgument(f"message {index} has a part that is not text")
-            fields["content"] = "\n".join(part["text"] for part in parts)
-        if "content" in fields or not fields.get("tool_calls"):
-            check_text(fields.get("content"), f"the content of message {index}")
-        if given := [fields[name] for name in _REASONING if name in fields]:
-            fields = {"thinking": given[0], **fields, "reasoning_content": given[0]}
-        checked.append(fields)
-    return checked
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS and isinstance(part.get("text"), str)
 
 
 def _map_strings(value: Any, change: Callable[[str], Any]) -> Any:

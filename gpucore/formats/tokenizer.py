@@ -6,12 +6,13 @@ from typing import Any, Self
 
 from gpucore.core.errors import InvalidArgument, UnsupportedModel
 from gpucore.core.sealed import Sealed
-from gpucore.formats.chat import ChatTemplate, Message
+from gpucore.formats.chat import ChatTemplate
 from gpucore.formats.encoder import check_text
 from gpucore.formats.files import Folder, PathLike, names_folder
 from gpucore.formats.folder_vocabulary import read_folder_vocabulary
 from gpucore.formats.gguf import GGUF
 from gpucore.formats.gguf_vocabulary import read_gguf_vocabulary
+from gpucore.formats.messages import Message
 from gpucore.formats.streaming import StopFilter, TextStream
 from gpucore.formats.text_lists import list_items
 from gpucore.formats.vocabulary import Finder
@@ -21,7 +22,7 @@ class Tokenizer(Sealed):
     """Byte-level BPE or SentencePiece, from a GGUF file or a Hugging Face folder. Safe across threads.
 
     Special tokens are those that give a prompt its structure, such as `<|im_end|>`. Words that were merely added
-    to the vocabulary, such as Qwen3's `<think>`, are ordinary text, and always one id.
+    to the vocabulary, such as Qwen3's `<think>`, are ordinary text, and one id each, except within a message.
     """
 
     def __init__(self, source: GGUF | Folder) -> None:
@@ -30,9 +31,9 @@ class Tokenizer(Sealed):
             vocabulary, self._origin = read_gguf_vocabulary(source), str(source.path)
         else:
             vocabulary, self._origin = read_folder_vocabulary(source), str(source)
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._conventions = conventions = vocabulary.conventions
-        self._control = control = Finder(vocabulary.control)
+        self._control = Finder(vocabulary.control)
         self._added = Finder(vocabulary.added)
         self._template = conventions.template
         self.bos_id: int | None = conventions.bos
@@ -41,7 +42,7 @@ class Tokenizer(Sealed):
 
         named = {**conventions.named, "bos_token": self.bos_id, "eos_token": self.eos_id}
         constants = {name: "" if index is None else vocabulary.tokens[index] for name, index in named.items()}
-        self._compiled = functools.lru_cache(2)(lambda source: ChatTemplate(source, control, constants))
+        self._compiled = functools.lru_cache(2)(lambda source: ChatTemplate(source, vocabulary, constants))
 
     @classmethod
     def load(cls, model: PathLike, *, revision: str | None = None) -> Self:
@@ -55,7 +56,7 @@ class Tokenizer(Sealed):
 
     def __len__(self) -> int:
         """The number of ids."""
-        return len(self._vocabulary.tokens)
+        return len(self.vocabulary.tokens)
 
     @property
     def chat_template(self) -> str | None:
@@ -87,30 +88,39 @@ class Tokenizer(Sealed):
         messages: Sequence[Message],
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         limit: int | None = None,
         **variables: Any,
     ) -> list[int]:
         """The ids of a conversation, `[{"role": "user", "content": "Hi"}, ...]`, in the model's chat template.
 
-        Special tokens that the template writes are one id each; their text within a message stays text. If the
-        model expects a BOS there is one, whether or not the template writes it. `limit` is as for `encode`.
+        Special tokens and markers that the template writes are one id each; their text within a message stays text.
+        If the model expects a BOS there is one, whether or not the template writes it. `continue_final_message` ends
+        the prompt within the last message, an assistant's. `limit` is as for `encode`.
         `variables`, such as `tools` or `enable_thinking`, go to the template.
         """
 
         def ids_of(text: str) -> list[int]:
-            parts = self._control.split(text)
-            return self._encode(part if isinstance(part, int) else prompt.reveal(part) for part in parts)
+            parts = (part if isinstance(part, int) else prompt.reveal(part) for part in template.controls.split(text))
+            return self._encode(parts, template)
 
+        template = self.template(tools=variables.get("tools") is not None)
+        variables["add_generation_prompt"] = add_generation_prompt
+        if continue_final_message:
+            variables["continue_final_message"] = True
+        prompt = template.render(messages, variables)
+        return self._with_ends(_unless_far_over(limit, prompt.text, ids_of), eos=False)
+
+    def template(self, *, tools: bool = False) -> ChatTemplate:
+        """The compiled chat template, or the one for `tools`. It knows how the model writes reasoning and calls."""
         source = self._template
-        if variables.get("tools") is not None and source == self._conventions.template:
+        if tools and source == self._conventions.template:
             source = self._conventions.tools_template or source
         if not source:
             raise UnsupportedModel(
                 f"{self._origin} has no chat template; generate from a plain prompt, or set tokenizer.chat_template"
             )
-        variables["add_generation_prompt"] = add_generation_prompt
-        prompt = self._compiled(source).render(messages, variables)
-        return self._with_ends(_unless_far_over(limit, prompt.text, ids_of), eos=False)
+        return self._compiled(source)
 
     def decode(self, ids: Iterable[int], *, after: Sequence[int] = (), skip_special: bool = False) -> str:
         """The text of `ids`; bytes that are not UTF-8 become U+FFFD. The options are those of `stream`."""
@@ -131,10 +141,12 @@ class Tokenizer(Sealed):
         it. `skip_special` leaves special tokens out, though a `stop` string can still name them. Check for `end_ids`
         yourself, before pushing.
         """
-        return TextStream(self._vocabulary, after[-1] if len(after) else None, StopFilter(stop), skip_special)
+        return TextStream(self.vocabulary, after[-1] if len(after) else None, StopFilter(stop), skip_special)
 
-    def _encode(self, parts: Iterable[str | int]) -> list[int]:
-        pieces = [piece for part in parts for piece in ([part] if isinstance(part, int) else self._added.split(part))]
+    def _encode(self, parts: Iterable[str | int], template: ChatTemplate | None = None) -> list[int]:
+        """With a template, its markers stay text."""
+        words, markers = (template.other_words, set(template.markers.values())) if template else (self._added, set())
+        pieces = [piece for part in parts for piece in ([part] if isinstance(part, int) else words.split(part))]
         ids: list[int] = []
         for before, piece, after in zip([None, *pieces], pieces, [*pieces[1:], None], strict=False):
             if isinstance(piece, int):
@@ -143,8 +155,16 @@ class Tokenizer(Sealed):
             text = piece.lstrip() if before in self._conventions.strips_right else piece
             text = text.rstrip() if after in self._conventions.strips_left else text
             if text:
-                ids += self._vocabulary.encode(text, first=not ids)
+                ids += self._without(markers, self.vocabulary.encode(text, first=not ids))
         return ids
+
+    def _without(self, markers: set[int], ids: list[int]) -> list[int]:
+        """In some vocabularies, merges lead to a marker. Its characters take its place."""
+        if not markers or markers.isdisjoint(ids):
+            return ids
+        tokens, encode = self.vocabulary.tokens, self.vocabulary.model.encoder.encode
+        spelled = {index: [part for character in tokens[index] for part in encode(character)] for index in markers}
+        return [part for index in ids for part in spelled.get(index, [index])]
 
     def _with_ends(self, ids: list[int], *, eos: bool) -> list[int]:
         if self._conventions.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:

@@ -1,11 +1,27 @@
 """Text generation from GGUF files and Hugging Face folders."""
 
+from gpucore.formats.messages import ToolCall
 from gpucore.formats.tokenizer import Tokenizer
+from gpucore.llm.chat import ChatOptions, ChatPrompt
 from gpucore.llm.engine import Activity
 from gpucore.llm.generation import Generation
 from gpucore.llm.llm import LLM
 from gpucore.llm.options import Options
+from gpucore.llm.parser import ToolCallDelta
 from gpucore.llm.plan import MemoryPlan
-from gpucore.llm.request import Token
+from gpucore.llm.request import ScoredToken, Token
 
-__all__ = ["LLM", "Activity", "Generation", "MemoryPlan", "Options", "Token", "Tokenizer"]
+__all__ = [
+    "LLM",
+    "Activity",
+    "ChatOptions",
+    "ChatPrompt",
+    "Generation",
+    "MemoryPlan",
+    "Options",
+    "ScoredToken",
+    "Token",
+    "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
+]

@@ -1,18 +1,22 @@
 """A reply as its caller sees it."""
 
+import contextlib
+import json
 import math
-from collections.abc import Hashable
-from typing import Self
+from collections.abc import Generator, Hashable
+from typing import Any, Self
 
+from gpucore.core.locking import postponing_forks
 from gpucore.core.sealed import Sealed
+from gpucore.formats.messages import ToolCall
 from gpucore.llm.engine import Engine
-from gpucore.llm.request import FinishReason, Sequence, Token
+from gpucore.llm.request import FinishReason, ScoredToken, Sequence, Token
 
 _READ_AHEAD = 8  # tokens; enough that readers on several threads stay in one batch
 
 
 class Generation(Sealed):
-    """An iterator of Tokens. Closing or dropping it ends the work and frees its place in the batch.
+    """An iterator of Tokens, for `for` or `async for`. Closing or dropping it ends the work and frees its place.
 
     A model's generations advance together whenever one is asked for a token. One that is no longer read pauses.
     """
@@ -36,6 +40,24 @@ class Generation(Sealed):
             return sequence.tokens[sequence.given - 1]
         self._raise_failure()
         raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        if engine := self._engine:
+            engine.want(self._sequence, self._sequence.given + _READ_AHEAD)
+        await self._await_tokens(self._sequence.given + 1)
+        if (token := next(self, None)) is None:
+            raise StopAsyncIteration
+        return token
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """As `wait`, while the event loop goes on."""
+        if engine := self._engine:
+            engine.want(self._sequence, math.inf)
+        yield from self._await_tokens(math.inf).__await__()
+        return self.wait()
 
     def wait(self) -> Self:
         """Run to the end."""
@@ -67,11 +89,45 @@ class Generation(Sealed):
 
     @property
     def text(self) -> str:
-        return "".join(token.text for token in self.tokens)
+        """The answer so far. If nothing has asked for a token yet, this runs to the end, as do the next three."""
+        return "".join(token.text for token in self._started_tokens())
+
+    @property
+    def reasoning(self) -> str:
+        """What a chat model thought before its answer."""
+        return "".join(token.reasoning for token in self._started_tokens())
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that are complete."""
+        heads, arguments = [], []
+        for token in self._started_tokens():
+            for delta in token.tool_calls:
+                if delta.id and delta.name:
+                    heads.append((delta.id, delta.name))
+                    arguments.append(list[str]())
+                arguments[delta.index].append(delta.arguments)
+        calls = []
+        for head, pieces in zip(heads, arguments, strict=True):
+            with contextlib.suppress(json.JSONDecodeError):  # the last may have been cut short
+                calls.append(ToolCall(*head, json.loads("".join(pieces))))
+        return calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply, to append to its conversation."""
+        extras = {"reasoning": self.reasoning, "tool_calls": [call.as_dict() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in extras.items() if value}
+
+    @property
+    def prompt_logprobs(self) -> list[ScoredToken]:
+        """If the options asked for them: the prompt's tokens, from its second on."""
+        self._started_tokens()
+        return self._sequence.prompt_logprobs.copy()
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """None until it ends: with "stop" at the end of a turn or a stop string, "length", "cancelled" or "error"."""
+        """None, then "stop" at the end of a turn or a stop string, "tool_calls", "length", "cancelled" or "error"."""
         return self._sequence.finish_reason
 
     @property
@@ -87,6 +143,41 @@ class Generation(Sealed):
     def completion_tokens(self) -> int:
         return len(self._sequence.tokens)
 
+    @property
+    def drafted_tokens(self) -> int:
+        """How many tokens were guessed ahead, for the model to check."""
+        return self._sequence.drafted
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of those guesses were right."""
+        return self._sequence.accepted
+
+    def _started_tokens(self) -> list[Token]:
+        """The nothing that an unread generation has so far would pass for an empty answer."""
+        if self._sequence.caller is None:
+            self.wait()
+        return self.tokens
+
+    async def _await_tokens(self, count: float) -> None:
+        """A thread does one piece of work at a time, so that many readers share a few threads. Cancelling closes."""
+        with postponing_forks():
+            import asyncio
+
+        def pending() -> bool:
+            return len(self._sequence.tokens) < count and not self.finish_reason
+
+        def work() -> None:
+            if pending():  # another reader's thread may have done it
+                self.advance()
+
+        try:
+            while pending():
+                await asyncio.to_thread(work)
+        except BaseException:
+            self.close()
+            raise
+
     def _wait_for(self, tokens: float) -> None:
         if engine := self._engine:
             engine.wait(self._sequence, tokens)
@@ -101,6 +192,12 @@ class Generation(Sealed):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
         self.close()
 
     def __del__(self) -> None:

@@ -1,28 +1,33 @@
 """`LLM`: a language model on a device."""
 
+import functools
 import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, Unpack
 
 import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.errors import InvalidArgument
+from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.queues import refuse_recording
 from gpucore.core.sealed import Sealed
-from gpucore.formats.chat import Message
 from gpucore.formats.files import PathLike
+from gpucore.formats.messages import Message
 from gpucore.formats.sources import open_model
 from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.weights import leaving_nothing
 from gpucore.llm import request
+from gpucore.llm.chat import ChatAndOptionKeywords, ChatKeywords, ChatOptions, ChatPrompt, render_chat, reply_format
+from gpucore.llm.constraint import Grammars
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
-from gpucore.llm.options import Options, from_keywords
+from gpucore.llm.markers import Markers
+from gpucore.llm.options import BadOption, Keywords, Options, from_keywords
+from gpucore.llm.parser import ReplyParser
 from gpucore.llm.plan import Limits, MemoryPlan, plan_memory
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
@@ -32,7 +37,7 @@ from gpucore.models.loading import Loader, Progress, tensors_in
 from gpucore.models.model import Model
 from gpucore.registry import resolve
 
-Prompt: TypeAlias = str | Iterable[int]
+Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
 
 class LLM(Sealed):
@@ -44,6 +49,8 @@ class LLM(Sealed):
         self.plan: MemoryPlan = runner.plan
         self.context = self.plan.context
         self._engine = Engine(Scheduler(runner), name)
+        self._markers = Markers(self.tokenizer.vocabulary)
+        self._grammars = Grammars(self.tokenizer, self._markers)
         self.load_seconds = time.perf_counter() - started
 
     @classmethod
@@ -80,26 +87,37 @@ class LLM(Sealed):
             with leaving_nothing(device):
                 return cls(str(model), _start(loader, device, limits, progress), tokenizer, started)
 
-    def generate(self, prompt: Prompt, **options: Any) -> Generation:
-        """Continue a text or a list of ids. The keywords are the fields of `Options`.
+    def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Generation:
+        """Continue a text, a list of ids or a `chat_prompt`. The keywords are the fields of `Options`.
 
         A text gets the BOS that the model expects, and special tokens written in it stay text unless `parse_special`.
         """
         return Generation(self._engine, self._sequence(prompt, from_keywords(Options, options)))
 
     def chat(
-        self, messages: Sequence[Message], *, template: Mapping[str, Any] | None = None, **options: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        template: Mapping[str, Any] | None = None,
+        **keywords: Unpack[ChatAndOptionKeywords],
     ) -> Generation:
-        """Reply to `[{"role": "user", "content": "Hi"}, ...]`. `template` holds variables for the chat template."""
-        if not isinstance(template, Mapping | None):
-            raise InvalidArgument(
-                "template is a mapping of variables; to change the Jinja, set tokenizer.chat_template"
-            )
-        if taken := {"messages", "limit"}.intersection(template or ()):
-            raise InvalidArgument(f"{min(taken)} is an argument of the tokenizer's, not a template variable")
-        return self.generate(self.tokenizer.encode_chat(messages, limit=self.context, **template or {}), **options)
+        """Reply to `[{"role": "user", "content": "Hi"}, ...]`, with the keywords of `chat_prompt` and `generate`.
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
+        `template` is another name for `chat_template_kwargs`.
+        """
+        options: dict[str, Any] = dict(keywords)
+        if template is not None and options.setdefault("chat_template_kwargs", template) is not template:
+            raise InvalidArgument("template and chat_template_kwargs are one keyword; give only one of them")
+        if unknown := options.keys() - (known := ChatAndOptionKeywords.__optional_keys__):
+            raise InvalidArgument(suggest("option", min(unknown), sorted(known)))
+        of_chat = {name: options.pop(name) for name in options.keys() & ChatKeywords.__optional_keys__}
+        return self.generate(self.chat_prompt(messages, **of_chat), **options)
+
+    def chat_prompt(self, messages: Sequence[Message], **keywords: Unpack[ChatKeywords]) -> ChatPrompt:
+        """A conversation as a prompt, for several replies or for `generate_batch`. The keywords are `ChatOptions`."""
+        return render_chat(self.tokenizer, messages, from_keywords(ChatOptions, keywords), self.context)
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Keywords]) -> list[Generation]:
         """`generate` for many prompts at once. Returns their finished generations, in order."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_batch takes a list of prompts; for one, use generate")
@@ -108,6 +126,8 @@ class LLM(Sealed):
         for number, prompt in enumerate(list_items(prompts, "prompt")):
             try:
                 sequences.append(self._sequence(prompt, checked))
+            except BadOption:
+                raise
             except InvalidArgument as error:
                 raise InvalidArgument(f"prompt {number}: {error.message}") from None
         generations, caller = [], object()
@@ -161,7 +181,7 @@ class LLM(Sealed):
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, True, options.parse_special, limit=self.context)
         else:
-            ids = self._ids(prompt)
+            ids = self._ids(prompt.ids if isinstance(prompt, ChatPrompt) else prompt)
         if not ids:
             raise InvalidArgument("the prompt is empty, and this model needs at least one token to continue")
         if len(ids) > self.context:
@@ -169,7 +189,14 @@ class LLM(Sealed):
                 f"the prompt has {len(ids)} tokens, but the context holds {self.context}; "
                 "shorten it, or load the model with a larger context"
             )
-        return request.Sequence(ids, options, self.tokenizer, self.context)
+        if strange := [token for token in options.logit_bias if not 0 <= token < self.architecture.vocabulary]:
+            raise BadOption.about("logit_bias", f"in logit_bias, {self._no_token(strange[0])}")
+        form = reply_format(self.tokenizer, self._markers, prompt if isinstance(prompt, ChatPrompt) else ids, options)
+        if form is None:
+            return request.Sequence(ids, options, self.tokenizer, self.context)
+        constraint = self._grammars.constraint(form) if form.constrained else None
+        new_parser = functools.partial(ReplyParser, form, self.tokenizer, options.stop)
+        return request.Sequence(ids, options, self.tokenizer, self.context, constraint, new_parser)
 
     def _ids(self, prompt: Iterable[int]) -> list[int]:
         try:
@@ -178,8 +205,11 @@ class LLM(Sealed):
             raise InvalidArgument("a prompt is a string or a list of token ids; for messages, use chat") from None
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.architecture.vocabulary:
-                raise InvalidArgument(f"{token} is no token id; those go from 0 to {self.architecture.vocabulary - 1}")
+                raise InvalidArgument(self._no_token(token))
         return ids
+
+    def _no_token(self, token: int) -> str:
+        return f"{token} is no token id; those go from 0 to {self.architecture.vocabulary - 1}"
 
 
 def _start(loader: Loader[Model], device: Device, limits: Limits, progress: Progress | None) -> Runner:

@@ -1,15 +1,19 @@
 """What a caller may ask of a generation, and the checks of it."""
 
+import contextlib
+import json
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import attrs
 
 from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.formats.encoder import check_text
 from gpucore.formats.streaming import stop_strings
+from gpucore.llm.schemas import GivenSchema, read_schema, refuse_unenforceable
 
 Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 Record = TypeVar("Record", bound=attrs.AttrsInstance)
@@ -23,10 +27,22 @@ class BadOption(InvalidArgument):
     option: str
 
     @classmethod
-    def of(cls, field: "attrs.Attribute[Any]", wanted: str, value: Any) -> "BadOption":
-        error = cls(f"{field.name} must be {wanted}, not {value!r}")
-        error.option = field.name
+    def about(cls, option: str, message: str) -> "BadOption":
+        error = cls(message)
+        error.option = option
         return error
+
+    @classmethod
+    def of(cls, field: "attrs.Attribute[Any]", wanted: str, value: Any) -> "BadOption":
+        return cls.about(field.name, f"{field.name} must be {wanted}, not {value!r}")
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise BadOption.about(option, error.message) from None
 
 
 def from_keywords(record: type[Record], given: Mapping[str, Any]) -> Record:
@@ -56,7 +72,7 @@ def _within(kind: Any, noun: str, least: float, most: float, optional: bool) -> 
     return validate
 
 
-def _truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+def truth(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
     if value not in (True, False):
         raise BadOption.of(field, "True or False", value)
 
@@ -76,6 +92,19 @@ def _by_token(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
             raise BadOption.of(field, "token ids, each with a number from -100 to 100", {token: bias})
 
 
+def _schema_text(given: GivenSchema | None) -> str | None:
+    if given is None:
+        return None
+    with blaming("json_schema"):
+        refuse_unenforceable(schema := read_schema(given))
+    return json.dumps(schema, ensure_ascii=False)
+
+
+def _pattern(given: str | None) -> str | None:
+    with blaming("regex"):
+        return None if given is None else check_text(given, "regex")
+
+
 @attrs.frozen(kw_only=True)
 class Options:
     """The keywords of `generate` and `chat`. By default, each token is the likeliest one."""
@@ -92,6 +121,36 @@ class Options:
     seed: int | None = attrs.field(default=None, validator=whole_number(optional=True))
     stop: tuple[str, ...] = attrs.field(default=(), converter=stop_strings)
     logprobs: int = attrs.field(default=0, validator=whole_number(0, MAX_ALTERNATIVES))  # alternatives for each token
-    prompt_logprobs: bool = attrs.field(default=False, validator=_truth)  # score the prompt's own tokens too
-    ignore_eos: bool = attrs.field(default=False, validator=_truth)
-    parse_special: bool = attrs.field(default=False, validator=_truth)  # in a prompt that is given as text
+    prompt_logprobs: bool = attrs.field(default=False, validator=truth)  # score the prompt's own tokens too
+    ignore_eos: bool = attrs.field(default=False, validator=truth)
+    parse_special: bool = attrs.field(default=False, validator=truth)  # in a prompt that is given as text
+    speculate: bool = attrs.field(default=True, validator=truth)  # check several guessed tokens in a step
+    json_schema: str | None = attrs.field(default=None, converter=_schema_text)  # that the answer must fit
+    regex: str | None = attrs.field(default=None, converter=_pattern)  # that all of the answer must match
+
+    def __attrs_post_init__(self) -> None:
+        if self.json_schema is not None and self.regex is not None:
+            raise BadOption.about("regex", "give json_schema or regex, not both")
+
+
+class Keywords(TypedDict, total=False):
+    """`Options`, as the keywords of a call."""
+
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Iterable[str] | None
+    logprobs: int
+    prompt_logprobs: bool
+    ignore_eos: bool
+    parse_special: bool
+    speculate: bool
+    json_schema: GivenSchema | None
+    regex: str | None

@@ -1,0 +1,119 @@
+"""Holds a sequence to a grammar, through llguidance."""
+
+import functools
+import re
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpucore.core.dtypes import Array
+from gpucore.core.errors import InferenceFailed, InvalidArgument, UnsupportedModel
+from gpucore.core.locking import cached_property
+from gpucore.formats.extras import require
+from gpucore.formats.tokenizer import Tokenizer
+from gpucore.formats.vocabulary import Kind
+from gpucore.llm.grammar import reply_grammar
+from gpucore.llm.lark import ON_ONE_LINE, Lark
+from gpucore.llm.markers import Markers
+from gpucore.llm.options import blaming
+from gpucore.llm.reply_format import ReplyFormat
+from gpucore.llm.tools import Tool
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_KEPT_GRAMMARS = 16  # an agent sends the same tools at each turn
+_KEPT_TOOLS = 512
+
+
+class GrammarConstraint:
+    """A `Constraint`."""
+
+    def __init__(self, fresh: "LLMatcher", matcher: "LLMatcher | None" = None) -> None:
+        self._fresh, self._matcher = fresh, (matcher or fresh).deep_copy()
+
+    def write_mask(self, out: Array) -> None:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(out)]
+        if self._matcher.is_error():  # its mask would end the reply as though that were complete
+            raise InferenceFailed(f"the grammar could not go on: {_reason(self._matcher.get_error())}")
+        out[: len(mask)] = mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def reset(self) -> None:
+        self._matcher = self._fresh.deep_copy()
+
+    def copy(self) -> "GrammarConstraint":
+        return GrammarConstraint(self._fresh, self._matcher)
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. llguidance is imported, and given that vocabulary, only for the first."""
+
+    def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
+        self._tokenizer, self._markers = tokenizer, markers
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def constraint(self, form: ReplyFormat) -> GrammarConstraint:
+        """Refuses whatever it could not enforce."""
+        with blaming("tools"):
+            for tool in form.toolset.tools.values() if form.toolset else ():
+                self._check(tool)
+        option = "json_schema" if form.json_schema is not None else "regex" if form.regex is not None else "tools"
+        with blaming(option):
+            try:
+                matcher = self._compiled(reply_grammar(form))
+            except RecursionError:
+                raise InvalidArgument(f"{option} cannot be enforced: it is nested too deeply") from None
+            if isinstance(matcher, str):
+                raise InvalidArgument(f"{option} cannot be enforced: {matcher}")
+        return GrammarConstraint(matcher)
+
+    def _check(self, tool: Tool) -> None:
+        lark = Lark(self._markers)
+        if fault := _fault(lark.source(lark.json(tool.parameters, ON_ONE_LINE, tool.lenient))):
+            hint = "" if tool.lenient else '; with "strict": false in the tool, unsupported keywords are passed over'
+            raise InvalidArgument(f"the parameters of the tool {tool.name} cannot be enforced: {fault}{hint}")
+
+    def _compile(self, grammar: str) -> "LLMatcher | str":
+        """Or what is wrong with it."""
+        guidance = require("llguidance")
+        limits = guidance.LLParserLimits(verbose_errors=False)
+        matcher: LLMatcher = guidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        return _reason(trial.get_error()) if trial.is_error() else matcher
+
+    @cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        tokenizer, guidance = self._tokenizer, require("llguidance")
+        if not (ends := sorted(tokenizer.end_ids)):
+            raise UnsupportedModel("this model has no token that ends a reply, so a grammar could not end one")
+        tokens = list(map(tokenizer.stream().bytes_of, range(len(tokenizer))))
+        kinds, structural = tokenizer.vocabulary.kinds, {*ends, *self._markers.sigils}
+        # Text never matches a special token. llguidance marks those with a first byte of 255, which UTF-8 lacks.
+        special = [
+            token
+            for token, data in enumerate(tokens)
+            if kinds[token] == Kind.CONTROL or token in structural or data[:1] in (b"", b"\xff")
+        ]
+        for token in special:
+            tokens[token] = b"\xff<%d>" % token
+        description: Any = SimpleNamespace(
+            tokens=tokens, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None
+        )
+        vocabulary: LLTokenizer = guidance.LLTokenizer(guidance.TokenizerWrapper(description), eos_token=ends)
+        return vocabulary
+
+
+@functools.lru_cache(_KEPT_TOOLS)
+def _fault(grammar: str) -> str:
+    return _reason(require("llguidance").LLMatcher.validate_grammar(grammar))
+
+
+def _reason(error: str) -> str:
+    """llguidance's message, without the grammar that it quotes, which the caller never wrote."""
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\s*\||\s*\^*$", line)]
+    return re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(lines))[:500]

@@ -1,0 +1,95 @@
+"""The grammar of a whole reply: any reasoning, and then an answer or calls."""
+
+import json
+
+from gpucore.core.errors import InvalidArgument
+from gpucore.formats.syntax import Spellings
+from gpucore.llm.argument_grammar import arguments_grammar
+from gpucore.llm.lark import ANYTHING, INDENTED, Lark, either, quoted, regex, trigger, without
+from gpucore.llm.markers import SIGIL
+from gpucore.llm.reply_format import ReplyFormat, Start
+from gpucore.llm.tools import Toolset
+
+_SOME_SPACE = r"/ |\n{1,2}/?"
+
+
+def reply_grammar(form: ReplyFormat) -> str:
+    return _Writer(form).source()
+
+
+class _Writer:
+    def __init__(self, form: ReplyFormat) -> None:
+        self._form, self._lark, self._spell = form, Lark(form.markers), form.markers.spell
+        self._reasoning, self._toolset = form.reasoning, form.toolset
+        self._in_messages = bool(form.reasoning and form.reasoning.turn)
+        self._frames = form.markers.spell_all(form.reasoning.answer) if form.reasoning else ("",)
+
+    def source(self) -> str:
+        lark, form, syntax = self._lark, self._form, self._reasoning
+        body = lark.rule(self._body())
+        if not syntax or form.start is Start.IN_TEXT:
+            return lark.source(body)
+        reasoning = lark.through(lark.terminal(ANYTHING), self._spell(syntax.close))
+        if syntax.gap and form.regex is not None:
+            reasoning += " " + quoted(syntax.gap)
+        elif syntax.gap and (form.json_schema is not None or (self._toolset and self._toolset.required)):
+            reasoning += " " + _SOME_SPACE
+        if form.start is Start.IN_REASONING:
+            return lark.source(f"{reasoning} {body}")
+        return lark.source(f"({lark.literal(self._spell(syntax.open))} {reasoning})? {body}")
+
+    def _body(self) -> str:
+        lark, form, toolset = self._lark, self._form, self._toolset
+        frame = "" if form.start is Start.IN_TEXT else lark.literal(*self._frames)
+        if not (toolset and toolset.tools):
+            return f"{frame} {self._answer()}"
+        calls = lark.rule(self._calls(toolset))
+        text = lark.terminal(quoted("")) if toolset.required else self._answer()
+        ways = [] if toolset.required else [f"{frame} {text}"]
+        if form.start is not Start.IN_TEXT:
+            ways.append(f"{self._literal(form.openers)} {calls}")
+        if form.free_text and (form.start is Start.IN_TEXT or not toolset.required):
+            ways.append(f"{frame} {self._text_before_calls(text)} {calls}")
+        return either(ways)
+
+    def _text_before_calls(self, text: str) -> str:
+        """With the calls' opener."""
+        if self._reasoning and self._in_messages:
+            message = self._lark.through(text, self._spell(self._reasoning.answer_end))
+            return f"{message} {self._literal(self._form.openers)}"
+        return self._lark.through(text, *self._form.openers_in_text)
+
+    def _calls(self, toolset: Toolset) -> str:
+        """From the first name on."""
+        lark, syntax, ways = self._lark, toolset.syntax, []
+        after_name = self._literal(syntax.after_name)
+        for tool in toolset.tools.values():
+            try:
+                ways.append(f"{quoted(tool.name)} {after_name} {arguments_grammar(lark, syntax.notation, tool)}")
+            except InvalidArgument as error:
+                raise InvalidArgument(f"the tool {tool.name}: {error.message}") from None
+        call = lark.rule(either(ways))
+        more = f"({self._literal(syntax.between)} {call})*" if toolset.several and syntax.between else ""
+        return f"{call} {more} {self._literal(syntax.close)}"
+
+    def _answer(self) -> str:
+        """It cannot start as anything else does, or the parser would take it for that."""
+        form = self._form
+        if form.json_schema is not None:
+            return f"{_SOME_SPACE} {self._lark.json(json.loads(form.json_schema), INDENTED)}"
+        rules = [ANYTHING if form.regex is None else regex(form.regex)]
+        if form.start is not Start.IN_TEXT:
+            opener = self._spell(self._reasoning.open) if self._reasoning else ""
+            if others := _spelled_out((*form.openers, opener, *self._frames)):
+                rules.append(rf"~(/[\s\x1c-\x1f]*/ {either(quoted(other.lstrip()) for other in others)} {ANYTHING})")
+        if self._toolset and not self._toolset.tools:
+            rules += map(without, _spelled_out(form.openers_in_text))
+        return self._lark.terminal(" & ".join(rules))
+
+    def _literal(self, spellings: Spellings) -> str:
+        return self._lark.rule(self._lark.literal(*map(self._spell, spellings)))
+
+
+def _spelled_out(spellings: Spellings) -> list[str]:
+    """The triggers that ordinary tokens can make."""
+    return [trigger(spelling) for spelling in spellings if spelling and not SIGIL.match(spelling)]
