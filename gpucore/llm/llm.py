@@ -4,7 +4,6 @@ import functools
 import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeAlias, Unpack
 
 import numpy as np
@@ -12,30 +11,24 @@ import numpy as np
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
-from gpucore.core.queues import refuse_recording
 from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
 from gpucore.formats.messages import Message
-from gpucore.formats.sources import open_model
 from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
-from gpucore.formats.weights import leaving_nothing
 from gpucore.llm import request
 from gpucore.llm.chat import ChatAndOptionKeywords, ChatKeywords, ChatOptions, ChatPrompt, render_chat, reply_format
 from gpucore.llm.constraint import Grammars
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
+from gpucore.llm.loading import load_model
 from gpucore.llm.markers import Markers
 from gpucore.llm.options import BadOption, Keywords, Options, from_keywords
 from gpucore.llm.parser import ReplyParser
-from gpucore.llm.plan import Limits, MemoryPlan, plan_memory
-from gpucore.llm.runner import Runner
+from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
-from gpucore.models.checkpoint import Checkpoint
-from gpucore.models.loading import Loader, Progress, tensors_in
-from gpucore.models.model import Model
-from gpucore.registry import resolve
+from gpucore.models.loading import Progress, tensors_in
 
 Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
@@ -43,12 +36,13 @@ Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 class LLM(Sealed):
     """A language model, warm on one device. Threads may share it, and their requests run as one batch."""
 
-    def __init__(self, name: str, runner: Runner, tokenizer: Future[Tokenizer], started: float) -> None:
-        self.name, self.tokenizer, self.device = name, tokenizer.result(), runner.device
+    def __init__(self, name: str, scheduler: Scheduler, tokenizer: Tokenizer, started: float) -> None:
+        runner = scheduler.runner
+        self.name, self.tokenizer, self.device = name, tokenizer, runner.device
         self.architecture: Architecture = runner.workspace.model.architecture
         self.plan: MemoryPlan = runner.plan
         self.context = self.plan.context
-        self._engine = Engine(Scheduler(runner), name)
+        self._engine = Engine(scheduler, name)
         self._markers = Markers(self.tokenizer.vocabulary)
         self._grammars = Grammars(self.tokenizer, self._markers)
         self.load_seconds = time.perf_counter() - started
@@ -60,6 +54,7 @@ class LLM(Sealed):
         device: Device | str | None = None,
         *,
         revision: str | None = None,
+        draft: PathLike | None = None,
         context: int | None = None,
         cache_tokens: int | None = None,
         max_sequences: int | None = None,
@@ -69,6 +64,7 @@ class LLM(Sealed):
 
         A hub name is "owner/repository", "owner/repository:file" or "owner/repository:Q4_K_M", and `revision` its
         branch, tag or commit.
+        `draft` is a smaller model with the same vocabulary, whose guesses this one checks.
         `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
         `progress` gets the bytes done and the bytes in all.
@@ -76,16 +72,10 @@ class LLM(Sealed):
         if not (progress is None or callable(progress)):
             raise InvalidArgument(f"progress is a function of the bytes done and the bytes in all, not {progress!r}")
         started, limits = time.perf_counter(), Limits(context, cache_tokens, max_sequences)
-        checkpoint = Checkpoint.of(open_model(model, revision), causal=True)
-        tensors = checkpoint.open_tensors()
-        loader = Loader(checkpoint.model, tensors)
-        tensors.refuse_unused(checkpoint.model.architecture.name)
-        with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
-            tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
-            device = resolve(device)
-            refuse_recording(device, "load a model")
-            with leaving_nothing(device):
-                return cls(str(model), _start(loader, device, limits, progress), tokenizer, started)
+        scheduler, tokenizer = load_model(
+            model, device, revision=revision, draft=draft, limits=limits, progress=progress
+        )
+        return cls(str(model), scheduler, tokenizer, started)
 
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Generation:
         """Continue a text, a list of ids or a `chat_prompt`. The keywords are the fields of `Options`.
@@ -210,12 +200,3 @@ class LLM(Sealed):
 
     def _no_token(self, token: int) -> str:
         return f"{token} is no token id; those go from 0 to {self.architecture.vocabulary - 1}"
-
-
-def _start(loader: Loader[Model], device: Device, limits: Limits, progress: Progress | None) -> Runner:
-    """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    plan_memory(loader.declared, limits, device, to_load=loader.sizes)
-    model = loader.load(device, progress)
-    device.release_cached()
-    loaded = sum(tensor.nbytes for tensor in tensors_in(model))
-    return Runner(model, plan_memory(model, limits, device, loaded=loaded), device)
