@@ -37,9 +37,12 @@ def _of_folder(folder: Folder) -> Kind:
     if folder.find("modules.json", rare=True):  # which sentence-transformers wrote
         general = Settings.read(folder, "config_sentence_transformers.json", rare=True)
         return "reranker" if general.take("model_type") == "CrossEncoder" else "embedder"
-    if any("SequenceClassification" in str(name) for name in config.get("architectures", list, [])):
+    classes = " ".join(map(str, config.get("architectures", list, [])))
+    if "SequenceClassification" in classes:
         return "reranker"
-    return "embedder" if _is_encoder("model_type", config.get("model_type", str)) else "generator"
+    return (
+        "embedder" if "MaskedLM" in classes or _is_encoder("model_type", config.get("model_type", str)) else "generator"
+    )
 
 
 def _is_encoder(key: str, name: str) -> bool:

@@ -1,10 +1,11 @@
 // From an inverted index, whose postings are `terms` (ascending) and `owners`, to a bit for each row that a filter
 // keeps.
 
-// Sets marks[clause, row] for each posting of a wanted term. `parts` blocks share a term of wanted [clauses, choices].
+// For each posting of a term in wanted [clauses, choices], sets its row's bit in marks [clauses, pitch].
+// `parts` blocks share a term.
 KERNEL void mark_rows(GLOBAL const int64_t* terms, GLOBAL const int* owners, int64_t postings,
                       GLOBAL const int64_t* wanted, int choices, int parts, int64_t rows, int64_t pitch,
-                      GLOBAL uint8_t* marks) {
+                      GLOBAL uint* marks) {
     int which = blockIdx.x / parts;
     int64_t term = wanted[which], low = 0, high = postings;
     while (low < high) {
@@ -15,17 +16,18 @@ KERNEL void mark_rows(GLOBAL const int64_t* terms, GLOBAL const int* owners, int
             high = middle;
     }
     int64_t first = low + blockIdx.x % parts * blockDim.x + threadIdx.x;
-    for (int64_t i = first; i < postings && terms[i] == term; i += parts * blockDim.x)
-        if (owners[i] >= 0 && owners[i] < rows) marks[which / choices * pitch + owners[i]] = 1;
+    for (int64_t i = first; i < postings && terms[i] == term; i += parts * blockDim.x) {
+        int row = owners[i];
+        if (row >= 0 && row < rows) atomicOr(marks + which / choices * pitch + row / 32, 1u << row % 32);
+    }
 }
 
-// A thread makes one byte of `out`, from the marks of eight rows in each clause, which it reads as one word.
-KERNEL void pack_marks(GLOBAL const uint64_t* marks, int clauses, int64_t bytes, OPTIONAL GLOBAL const uint8_t* allowed,
-                       GLOBAL uint8_t* out) {
+// A thread makes one byte of `out`, from the rows that are allowed and are marked in every clause.
+KERNEL void join_marks(GLOBAL const uint* marks, int clauses, int64_t pitch, OPTIONAL GLOBAL const uint8_t* allowed,
+                       int64_t bytes, GLOBAL uint8_t* out) {
     int64_t i = thread_index();
     if (i >= bytes) return;
-    uint64_t in_all = marks[i];
-    for (int clause = 1; clause < clauses; clause++) in_all &= marks[clause * bytes + i];
-    uint bits = (in_all * 0x0102040810204080ul) >> 56; // moves the low bit of byte j to bit 56 + j
-    out[i] = allowed ? bits & allowed[i] : bits;
+    uint kept = allowed ? allowed[i] : 255;
+    for (int clause = 0; clause < clauses; clause++) kept &= marks[clause * pitch + i / 4] >> i % 4 * 8;
+    out[i] = kept;
 }

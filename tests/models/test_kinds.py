@@ -31,7 +31,8 @@ def test_a_gguf_file(tmp_path, architecture, settings, tensors, kind):
     ("model_type", "architecture", "wrapper", "kind"),
     [
         ("llama", "LlamaForCausalLM", None, "generator"),
-        ("bert", "BertForMaskedLM", None, "embedder"),
+        ("bert", "BertModel", None, "embedder"),
+        ("unheard-of", "UnheardOfForMaskedLM", None, "embedder"),
         ("qwen3", "Qwen3ForCausalLM", {}, "embedder"),
         ("bert", "BertForSequenceClassification", {}, "embedder"),
         ("bert", "BertForSequenceClassification", None, "reranker"),

@@ -14,7 +14,7 @@ from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.scoring import as_bits, expect_count
 
-_mark, _pack = (portable_kernel("search/match_rows.cu", name) for name in ("mark_rows", "pack_marks"))
+_mark, _join = (portable_kernel("search/match_rows.cu", name) for name in ("mark_rows", "join_marks"))
 _BLOCK = 256
 _BLOCKS_A_UNIT = 4  # for each clause, so that one common term fills the device
 
@@ -57,9 +57,9 @@ match_rows = Op("match_rows", _definition, _result, examples=_examples)
 
 @match_rows.portable()
 def by_postings(terms: Tensor, owners: Tensor, rows: int, wanted: Tensor, allowed: Tensor | None, out: Tensor) -> None:
-    device, (clauses, choices), size = out.device, wanted.shape, len(out)
-    marks = device.zeros((clauses, 8 * size), dtypes.uint8, "filter marks")
+    device, (clauses, choices), pitch = out.device, wanted.shape, -(-rows // 32)
+    marks = device.zeros((clauses, pitch), dtypes.uint32, "filter marks")
     parts = min(-(-_BLOCKS_A_UNIT * device.info.units // choices), -(-rows // _BLOCK))
-    geometry = {"grid": wanted.size * parts, "block": _BLOCK if is_gpu(device) else 1}
-    _mark(terms, owners, len(terms), wanted, choices, parts, rows, 8 * size, marks, **geometry)
-    _pack(marks.reinterpret(dtypes.uint64, clauses * size), clauses, size, allowed, out, threads=size)
+    grid, block = wanted.size * parts, _BLOCK if is_gpu(device) else 1
+    _mark(terms, owners, len(terms), wanted, choices, parts, rows, pitch, marks, grid=grid, block=block)
+    _join(marks, clauses, pitch, allowed, len(out), out, threads=len(out))
