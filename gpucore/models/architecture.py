@@ -82,11 +82,8 @@ class Architecture:
         `mtp` the files may end in layers for multi-token prediction, which are left out.
         """
         plain = cls._read(config, activation, dense=dense)
-        kv_heads = config.counts("attention.head_count_kv", plain.heads)
-        size = config.count("attention.key_length", plain.head_size)
-        for count in filter(None, kv_heads):
-            if plain.heads % count or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
-                raise FileFormat(f"{config.origin} cannot have {plain.heads} heads of {size} over {count} KV heads")
+        sizes = [config.count("attention.key_length", plain.head_size)] * plain.layers
+        plain = plain.varying(config, kv_heads=config.counts("attention.head_count_kv", plain.heads), head_size=sizes)
         layers = plain.layers - (config.count("nextn_predict_layers", 0, limit=plain.layers) if mtp else 0)
         ahead = [r"^mtp\.", *(rf"^blk\.{layer}\." for layer in range(layers, plain.layers))]
         qkv_biases = _biases(config, "attention_bias")
@@ -94,11 +91,8 @@ class Architecture:
             plain,
             causal=True,
             layers=layers,
-            kv_heads=max(kv_heads),
-            head_size=size,
             recurrent=config.recurrent(recurrent) if recurrent else (),
             windows=config.windows(plain.layers, global_every)[:layers],
-            by_layer={**plain.by_layer, "kv_heads": kv_heads},
             epsilon=config.number("attention.layer_norm_rms_epsilon"),
             layer_norm=False,
             qkv_biases=qkv_biases,
@@ -136,9 +130,21 @@ class Architecture:
     def attention_scale(self) -> float:
         return self.own_attention_scale or 1 / math.sqrt(self.head_size)
 
+    def varying(self, config: Config, **by_layer: Sequence[int]) -> Self:
+        """With a value for each layer in some of its sizes."""
+        largest: dict[str, Any] = {field: max(values) for field, values in by_layer.items()}
+        differing = {field: values for field, values in {**self.by_layer, **by_layer}.items() if len(set(values)) > 1}
+        varied = attrs.evolve(self, by_layer=differing, **largest)
+        for layer in map(varied.of_layer, range(self.layers if differing else 1)):
+            kv_heads, size = layer.kv_heads, layer.head_size
+            if (kv_heads and self.heads % kv_heads) or size % 2 or not 0 < size < _MOST_HEAD_SIZE:
+                raise FileFormat(f"{config.origin} cannot have {self.heads} heads of {size} over {kv_heads} KV heads")
+        return varied
+
     def of_layer(self, layer: int) -> Self:
         """With that layer's own sizes."""
-        return attrs.evolve(self, **{field: values[layer] for field, values in self.by_layer.items()})
+        own = {field: values[layer] for field, values in self.by_layer.items()}
+        return attrs.evolve(self, **own) if own else self
 
     def window_of(self, layer: int) -> int:
         return self.windows[layer]

@@ -7,7 +7,7 @@ import attrs
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks import LayerEnd, LayerInputs, LMHead, Scope, SummedEmbedding, TokenEmbedding
 from gpucore.models.state import Context, State
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
@@ -30,6 +30,7 @@ class Block(Protocol):
 class Layer(NamedTuple):
     mixer: Block  # across tokens: attention
     feed_forward: Block  # within each
+    end: LayerEnd | None = None
 
 
 @attrs.frozen
@@ -40,6 +41,7 @@ class Model:
     embedding: TokenEmbedding | SummedEmbedding
     layers: Sequence[Layer]
     lm_head: LMHead | None = None
+    layer_inputs: LayerInputs | None = None
 
     @classmethod
     def decoder(cls, architecture: Architecture, layer: Callable[[Scope], Layer]) -> Self:
@@ -55,19 +57,30 @@ class Model:
 
     @property
     def inner_widths(self) -> set[int]:
-        return {block.inner_width for layer in self.layers for block in layer}
+        return {block.inner_width for layer in self.layers for block in (layer.mixer, layer.feed_forward)}
+
+    @property
+    def carried_width(self) -> int:
+        """How many values a token has from the first layer to the last."""
+        return self.architecture.width + (self.layer_inputs.layers * self.layer_inputs.size if self.layer_inputs else 0)
 
     @property
     def blocks(self) -> range:
-        """Two to a layer. A pass can pause between any, where the residual stream is all that it holds."""
+        """Two to a layer. A pass can pause between any, where it holds only `x` and `inputs`."""
         return range(2 * len(self.layers))
 
-    def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range) -> Tensor:
-        """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context."""
+    def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range, inputs: Tensor | None = None) -> Tensor:
+        """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context.
+
+        `inputs` is what `layer_inputs` gave, in a model that has those.
+        """
         stream = ResidualStream(x)
         for block in blocks:
-            layer, half = divmod(block, 2)
-            self.layers[layer][half](stream, contexts[layer])
+            index, second = divmod(block, 2)
+            layer = self.layers[index]
+            (layer.feed_forward if second else layer.mixer)(stream, contexts[index])
+            if second and layer.end:
+                layer.end(stream, inputs)
         return stream.tensor()
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ from gpucore.ops.transformer.log_probabilities import log_probabilities
 from gpucore.ops.transformer.lookup import lookup
 from gpucore.ops.transformer.mix_experts import Experts, mix_experts
 from gpucore.ops.transformer.moe import SharedExpert, moe
+from gpucore.ops.transformer.multiply_part import multiply_part
 from gpucore.ops.transformer.norm import Norm, norm
 from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
@@ -106,6 +107,7 @@ __all__ = [
     "mix_experts",
     "moe",
     "multiply",
+    "multiply_part",
     "norm",
     "pool",
     "prepare",

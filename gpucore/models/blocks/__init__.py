@@ -6,6 +6,7 @@ from gpucore.models.blocks.embeddings import SummedEmbedding, TokenEmbedding
 from gpucore.models.blocks.experts import EXPERT_TENSORS, ExpertSizes, MixtureOfExperts
 from gpucore.models.blocks.feed_forward import FeedForward
 from gpucore.models.blocks.heads import LMHead
+from gpucore.models.blocks.layer_inputs import LayerEnd, LayerInputs
 from gpucore.models.blocks.scope import Scope
 from gpucore.models.blocks.short_conv import ShortConvolution
 
@@ -16,6 +17,8 @@ __all__ = [
     "FeedForward",
     "GatedDeltaNet",
     "LMHead",
+    "LayerEnd",
+    "LayerInputs",
     "MixtureOfExperts",
     "Scope",
     "ShortConvolution",

@@ -44,7 +44,7 @@ _EXTENSIONS = "prism.", "adapter.", "xielu."
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 _HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
-_SCALINGS = "none", "linear", "yarn", "longrope"
+_SCALINGS = "none", "linear", "yarn"
 
 
 class GGUFConfig(Config):
@@ -63,8 +63,7 @@ class GGUFConfig(Config):
         return name in self._file.tensors
 
     def _longrope_context(self) -> int:
-        has_it = self.has_tensor(_LONG) or self.get("rope.scaling.type", str, "") == "longrope"
-        return self.count("rope.scaling.original_context_length") if has_it else 0
+        return self.count("rope.scaling.original_context_length") if self.has_tensor(_LONG) else 0
 
     def _list(self, key: str) -> list[Any] | None:
         return self._keys.get(key, np.ndarray).reshape(-1).tolist() if self._keys.is_array(key) else None
@@ -141,7 +140,9 @@ class GGUFConfig(Config):
     def _scaled(self, base: float, head_size: int) -> tuple[Array, float]:
         """The frequencies and the magnitude."""
         factor = self.number("rope.scaling.factor", self.number("rope.scale_linear", 1.0))
-        if (kind := self.get("rope.scaling.type", str, "linear")) not in _SCALINGS:
+        if (kind := self.get("rope.scaling.type", str, "linear")) == "longrope" and self._longrope_context():
+            kind = "none"  # its tensors hold it all
+        if kind not in _SCALINGS:
             raise UnsupportedModel(f"{self.origin}: {suggest('rope scaling', kind, _SCALINGS)}")
         if kind != "yarn":
             return rope.plain(base, head_size) / (factor if kind == "linear" else 1), 1.0

@@ -32,6 +32,7 @@ _HARMLESS = """
     | .*_token_ids? | type_vocab_size | embedding_size | sinusoidal_pos_embds | intermediate_size | hidden_act
     | _sliding_window_pattern | router_aux_loss_coef | mtp_.*
 """
+_BY_LAYER = "head_dim", "num_key_value_heads"  # what per_layer_config may change
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn", "proportional")}
 _LONGROPE = dict.fromkeys(("longrope", "su", "yarn"), "longrope")  # with the names that the first Phi-3s had for it
@@ -69,7 +70,18 @@ class HuggingFaceConfig(Config):
 
     def _list(self, key: str) -> list[Any] | None:
         key = self.spelled(key)
+        if key in _BY_LAYER and self._settings.take("per_layer_config") is not None:
+            return [layer.get(key, int, self._settings.take(key)) for layer in self._overrides()]
         return self._settings.get(key, list) if isinstance(self._settings.values.get(key), list) else None
+
+    def _overrides(self) -> list[Settings]:
+        """The settings that each layer has for itself."""
+        listed = self._settings.part("per_layer_config")
+        keys = {key.lstrip("0") or "0": key for key in listed.values}
+        layers = [listed.part(keys.get(str(index), "")) for index in range(self.count("block_count"))]
+        for layer in layers:
+            layer.refuse_unread(*_BY_LAYER)
+        return layers
 
     def expect(self, key: str, value: object) -> None:
         self._settings.only(**{self.spelled(key): value})
