@@ -25,8 +25,7 @@ def build(config: Config) -> Model:
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "num_key_value_heads": 4, "use_sliding_window": False,
-    "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
-    "norm_topk_prob": False,
+    "sliding_window": 4096, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False,
 }  # fmt: skip
 QWEN3_MOE = Family(
     build=build,
