@@ -38,6 +38,23 @@ def test_the_best_implementation_that_fits_runs_and_the_rest_say_why(negate):
         assert line in reasons
 
 
+@pytest.mark.parametrize("planned", [False, True])
+def test_an_implementation_from_before_an_extension_serves_only_the_calls_without_it(planned):
+    extensions = {"offset": lambda call: call.offset}
+    op = ops.Op(
+        "shift", lambda x, *, offset=0: x + offset, lambda x, offset: ops.Spec(x.shape, x.dtype), extensions=extensions
+    )
+    op.implement(planned=planned)((lambda call: writing(7)) if planned else writing(7))
+    x = cpu.zeros(1)
+    assert [op(x).numpy()[0], op(x, offset=0).numpy()[0], op(x, offset=2).numpy()[0]] == [7, 7, 2]
+    assert "does not support offset" in str(op.explain(x, offset=2))
+
+    op.implement(supports=["offset"])(lambda x, offset, out: writing(10 * offset)(x, out))
+    assert op(x, offset=2).numpy()[0] == 20
+    with pytest.raises(gpucore.InvalidArgument, match="offset"):
+        op.implement(supports=["ofset"])
+
+
 def test_an_op_never_falls_back_to_the_host(negate, driver_device):
     with pytest.raises(gpucore.FeatureNotSupported, match="NumPy definition needs host_view"):
         negate(driver_device.zeros(4))

@@ -4,15 +4,20 @@
 //
 // Each warp takes 16 cached tokens at a time through its own shared memory, as the rows of mma, with the queries as its
 // columns. A block merges its warps. A long sequence is split over several blocks, and the last to finish merges those.
+// clang-format off
 // targets: sm_75+
-// variants: SIZE=128 SLICE=64 GROUP=4 INTERLEAVED=0 WARPS=8 ASYNC=1 DRY_RUN=1
-#include "heads.cuh"
+// variants: SIZE=128 SLICE=64 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1
+// clang-format on
+#include "extras.cuh"
+#include "partials.cuh"
 
 constexpr int CHUNK = 16, TEAM = GROUP < 8 ? GROUP : 8, TEAMS = ceil_div(GROUP, TEAM);
-constexpr int SLICES = SIZE / SLICE, KEY_BYTES = CHUNK * SIZE * 2, WARP_BYTES = KEY_BYTES + CHUNK * SLICE * 2;
+constexpr int SLICES = ROOM / SLICE, KEY_BYTES = CHUNK * ROOM * 2, WARP_BYTES = KEY_BYTES + CHUNK * SLICE * 2;
 constexpr int PANEL_BYTES = CHUNK * 128; // of `swizzled`
 constexpr int ALONE = 2 * WARPS;         // so many chunks take less time than merging blocks
-constexpr int RECORD = SLICE + 4; // a head's weighted sum of values, then its largest score and its sum of weights
+constexpr int RECORD = record_floats(SLICE);
+constexpr int KEPT = SIZE < SLICE ? SIZE : SLICE;         // of a slice's elements
+constexpr bool ONE_ROUND = TEAM * KEPT <= 4 * WARPS * 32; // whether each thread delivers at most once
 
 // Counts arrivals in memory that nobody has cleared. A count carries a mark that no float32 or float16 result has.
 struct Arrivals {
@@ -31,33 +36,6 @@ struct Arrivals {
     }
 };
 
-struct Partial {
-    float4 sum;
-    float top, mass;
-};
-
-// Four elements of one head, from `count` records that lie `stride` apart.
-template <int AT_ONCE> DEVICE Partial merge(const float* records, int stride, int element, int count) {
-    Partial all{{}, NO_SCORE, 0};
-    for (int first = 0; first < count; first += AT_ONCE) {
-        float4 sums[AT_ONCE];
-        float2 marks[AT_ONCE];
-        float top = all.top;
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            const float* record = records + min(first + i, count - 1) * stride;
-            sums[i] = *(const float4*)(record + element), marks[i] = *(const float2*)(record + SLICE);
-            top = fmaxf(top, marks[i].x);
-        }
-        float decay = exp2_fast(all.top - top);
-        all = {all.sum * decay, top, all.mass * decay};
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            float weight = first + i < count ? exp2_fast(marks[i].x - top) : 0;
-            all.sum = all.sum + sums[i] * weight, all.mass += marks[i].y * weight;
-        }
-    }
-    return all;
-}
-
 DEVICE uint transposed(uint pair) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
@@ -67,7 +45,7 @@ DEVICE uint transposed(uint pair) {
 DEVICE void score(float (&scores)[4], const uint8_t* keys, const half* query) {
     int lane = lane_index();
     float more[4] = {};
-    UNROLL for (int j = 0; j < SIZE / 32; j++) {
+    UNROLL for (int j = 0; j < ceil_div(SIZE, 32); j++) {
         uint4 q = load_matrices(query + 32 * j + lane / 8 * 8);
         uint4 first = load_matrices(keys + swizzled(lane % 16, j % 2 * 4 + lane / 16, CHUNK) + j / 2 * PANEL_BYTES);
         uint4 second =
@@ -88,13 +66,17 @@ DEVICE void mix(float (&sums)[SLICE / 16][4], const uint8_t* values, const float
 }
 
 // A short sequence takes about as long as fetching the instructions, so with DRY_RUN a dry run does that beforehand.
-KERNEL void __maxnreg__(112)
-    attend_decode(const float* qkv, EARLY half* keys, EARLY half* values, int cache_pages, int kv_heads,
-                  EARLY const int* positions, EARLY const int* tables, int table_width, EARLY const float* frequencies,
-                  float magnitude, float scale, OPTIONAL const float* q_norm, float q_epsilon,
-                  OPTIONAL const float* k_norm, float k_epsilon, int window, float* out, float* scratch) {
-    extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
-    SHARED half fresh[TEAM + 2][SIZE + 8];             // the queries, the key and the value
+// It writes the cache through `new_keys` and `new_values`, so that a layer which only reads it does not count as a
+// writer.
+KERNEL void __maxnreg__(SIZE > 256 ? 168 : 112)
+    attend_decode(const float* qkv, OPTIONAL half* new_keys, OPTIONAL half* new_values, int cache_pages, int kv_heads,
+                  EARLY const int* positions, EARLY const int* tables, int table_width,
+                  OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
+                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
+                  float v_epsilon, EARLY const half* keys, EARLY const half* values, int window,
+                  OPTIONAL const float* sinks, float* out, float* scratch) {
+    extern __shared__ __align__(128) uint8_t memory[];   // [WARPS][keys, values], and at the end their records
+    SHARED __align__(16) half fresh[TEAM + 2][ROOM + 8]; // the queries, the key and the value
 
     SHARED bool last_block;
     release_next_kernel();
@@ -119,37 +101,54 @@ KERNEL void __maxnreg__(112)
     const int first_page = page_of(first_chunk), second_page = page_of(first_chunk + stride);
     uint8_t *my_keys = memory + warp * WARP_BYTES, *my_values = my_keys + KEY_BYTES;
     values += slice;
+    const int cached = KV_WRITES ? position : position + 1;
     auto fetch_keys = [&](int page, int chunk) {
         __syncwarp();
-        if (chunk < end) copy_rows<CHUNK, 32>(my_keys, keys + offset_of(page, chunk), position - chunk * CHUNK);
+        if (chunk < end) copy_rows<CHUNK, 32>(my_keys, keys + offset_of(page, chunk), cached - chunk * CHUNK);
     };
     auto fetch_values = [&](int page, int chunk) {
         __syncwarp();
         if (chunk < end)
-            copy_rows<CHUNK, 32, SLICE>(my_values, values + offset_of(page, chunk), position - chunk * CHUNK);
+            copy_rows<CHUNK, 32, SLICE>(my_values, values + offset_of(page, chunk), cached - chunk * CHUNK);
     };
     // The copy has zeros from the new token on, so that goes in here, and into the cache.
     auto receive = [&](uint8_t* to, half* cache, const half* latest, int width, bool keeps) {
         chunk + stride < end || to == my_keys ? await_rows<1>() : await_rows<0>();
         __syncwarp();
-        if (chunk == end - 1 && lane < width / 8) {
-            uint4 part = ((const uint4*)latest)[lane];
-            *(uint4*)(to + swizzled(position % CHUNK, lane, CHUNK)) = part;
-            if (keeps) ((uint4*)(cache + slot_of(page, position)))[lane] = part;
+        UNROLL for (int first = 0; first < width / 8; first += 32) {
+            int column = first + lane;
+            if (!KV_WRITES || chunk != end - 1 || column >= width / 8) break;
+            uint4 part = ((const uint4*)latest)[column];
+            *(uint4*)(to + swizzled(position % CHUNK, column, CHUNK)) = part;
+            if (keeps) ((uint4*)(cache + slot_of(page, position)))[column] = part;
         }
         __syncwarp();
     };
 
-    constexpr int HEADS = ceil_div(TEAM + 2, WARPS);
+    constexpr int FRESH = TEAM + KV_WRITES, HEADS = ceil_div(FRESH, WARPS);
     auto norm_of = [&](int i) { return i < TEAM ? q_norm : i == TEAM ? k_norm : nullptr; };
     int unit = blockIdx.z * gridDim.x + blockIdx.x;
     float* parts = scratch + (int64_t)unit * (gridDim.y * TEAM * RECORD + 4) + 4;
     Arrivals arrivals{(uint64_t*)(parts - 4)};
-    qkv += (int64_t)blockIdx.z * kv_heads * (GROUP + 2) * SIZE;
+    Row row(qkv, blockIdx.z, kv_heads);
     out += ((int64_t)blockIdx.z * kv_heads * GROUP + first_head) * SIZE + slice;
     if (const float* norm = norm_of(warp ? TEAM : 0); norm && warp < 2 && !lane) prefetch_l2(norm, SIZE * 4);
-    auto deliver = [&](int i, Partial all) {
-        *(float4*)(out + i / SLICE * SIZE + i % SLICE) = all.sum * (position < 0 ? 0 : __fdividef(1, all.mass));
+    if (SINKS && !threadIdx.x) prefetch_l2(sinks + first_head, 4);
+    scale = query_scale(scale, growth, period, position);
+
+    // Four elements of the result, from number i of the team's. What they need is fetched ahead of the merge.
+    struct Ending {
+        float4 gates;
+        float sink;
+    };
+    auto gates_of = [&](int i) { return row.gates(first_head + i / KEPT) + slice + i % KEPT; };
+    auto ending_of = [&](int i) {
+        return Ending{GATED && position >= 0 ? *(const float4*)gates_of(i) : float4{},
+                      SINKS ? sinks[first_head + i / KEPT] : 0};
+    };
+    auto deliver = [&](int i, Partial all, Ending ending) {
+        float share = position < 0 ? 0 : __fdividef(1, with_sink(all.mass, all.top, ending.sink));
+        *(float4*)(out + i / KEPT * SIZE + i % KEPT) = gated(all.sum * share, ending.gates);
     };
 
 #pragma unroll 1
@@ -165,17 +164,22 @@ KERNEL void __maxnreg__(112)
         if (real) await_previous_kernel();
         UNROLL for (int n = 0; n < HEADS; n++) {
             int i = n * WARPS + warp;
-            int head = i < TEAM ? first_head + min(i, team - 1) : kv_heads * (GROUP + i - TEAM) + kv_head;
-            if (real && i < TEAM + 2) heads[n] = Head::read(qkv + head * SIZE);
+            const float* head = i < TEAM    ? row.query(first_head + min(i, team - 1))
+                                : i == TEAM ? row.key(kv_head)
+                                            : row.value(kv_head);
+            if (real && i < FRESH) heads[n] = Head::read(head);
             if (real && norm_of(i)) norms[n] = Head::read(norm_of(i));
         }
+        Ending first_ending =
+            ONE_ROUND && real && 4 * threadIdx.x < team * KEPT ? ending_of(4 * threadIdx.x) : Ending{};
         uint64_t seen = splits > 1 && !threadIdx.x ? *(volatile uint64_t*)arrivals.word : 0;
 
         UNROLL for (int n = 0; n < HEADS; n++) {
             int i = n * WARPS + warp;
             if (norm_of(i)) heads[n].normalise(norms[n], i < TEAM ? q_epsilon : k_epsilon);
-            if (i <= TEAM) heads[n].turn(turns, i < TEAM ? scale * LOG2_E : 1);
-            if (i < TEAM + 2) heads[n].write(fresh[i]);
+            if (i <= TEAM) heads[n].turn(turns, i < TEAM ? scale : 1);
+            if (V_NORM && i == TEAM + 1) heads[n].normalise(v_epsilon);
+            if (i < FRESH) heads[n].write<ROOM>(fresh[i]);
         }
         if (splits > 1 && !threadIdx.x) arrivals.open(seen);
         __syncthreads();
@@ -183,7 +187,7 @@ KERNEL void __maxnreg__(112)
         float sums[SLICE / 16][4] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
         for (; chunk < end; chunk += stride) {
             float scores[4] = {};
-            receive(my_keys, keys, fresh[TEAM], SIZE, real && !member && !slice);
+            receive(my_keys, new_keys, fresh[TEAM], SIZE, real && !member && !slice);
             score(scores, my_keys, fresh[min(lane % 8, TEAM - 1)]);
             fetch_keys(next_page, chunk + stride);
             int later_page = page_of(chunk + 2 * stride);
@@ -198,7 +202,7 @@ KERNEL void __maxnreg__(112)
                 top[c] = best, mass[c] = mass[c] * decay + scores[c] + scores[c + 2];
                 UNROLL for (int n = 0; n < SLICE / 16; n++) sums[n][c] *= decay, sums[n][c + 2] *= decay;
             }
-            receive(my_values, values, fresh[TEAM + 1] + slice, SLICE, real && !member);
+            receive(my_values, new_values + slice, fresh[TEAM + 1] + slice, KEPT, real && !member);
             mix(sums, my_values, scores);
             fetch_values(next_page, chunk + stride);
             page = next_page, next_page = later_page;
@@ -215,17 +219,18 @@ KERNEL void __maxnreg__(112)
         }
         __syncthreads();
 
-        for (int i = 4 * threadIdx.x; i < team * SLICE; i += 4 * WARPS * 32) {
-            Partial all = merge<ceil_div(WARPS, 2)>((float*)memory + i / SLICE * RECORD, WARP_BYTES / 4, i % SLICE,
-                                                    min(WARPS, chunks));
-            float* record = parts + (split * TEAM + i / SLICE) * RECORD;
+        for (int i = 4 * threadIdx.x; i < team * KEPT; i += 4 * WARPS * 32) {
+            Ending ending = ONE_ROUND ? first_ending : real && splits == 1 ? ending_of(i) : Ending{};
+            Partial all = merge<SLICE, ceil_div(WARPS, 2)>((float*)memory + i / KEPT * RECORD, WARP_BYTES / 4, i % KEPT,
+                                                           min(WARPS, chunks));
+            float* record = parts + (split * TEAM + i / KEPT) * RECORD;
             // So that the dry run goes through the merge as well.
             asm volatile("" : "+f"(all.sum.x), "+f"(all.sum.y), "+f"(all.sum.z), "+f"(all.sum.w), "+f"(all.mass));
             if (!real) continue;
             if (splits == 1)
-                deliver(i, all);
+                deliver(i, all, ending);
             else
-                *(float4*)(record + i % SLICE) = all.sum, *(float2*)(record + SLICE) = {all.top, all.mass};
+                *(float4*)(record + i % KEPT) = all.sum, *(float2*)(record + SLICE) = {all.top, all.mass};
         }
         if (real) break;
         __syncthreads();
@@ -234,6 +239,8 @@ KERNEL void __maxnreg__(112)
     __syncthreads();
     if (!threadIdx.x) last_block = arrivals.arrive_last(splits);
     __syncthreads();
-    for (int i = 4 * threadIdx.x; i < team * SLICE && last_block; i += 4 * WARPS * 32)
-        deliver(i, merge<8>(parts + i / SLICE * RECORD, TEAM * RECORD, i % SLICE, splits));
+    for (int i = 4 * threadIdx.x; i < team * KEPT && last_block; i += 4 * WARPS * 32) {
+        Ending ending = ending_of(i);
+        deliver(i, merge<SLICE, 8>(parts + i / KEPT * RECORD, TEAM * RECORD, i % KEPT, splits), ending);
+    }
 }

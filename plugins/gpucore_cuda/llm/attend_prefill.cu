@@ -1,76 +1,46 @@
-// Attention for prefill: `place` fills the cache and rounds the queries, then `attend_prefill` is flash attention.
+// Flash attention for prefill, once place.cu has filled the cache and rounded the queries.
+//
+// The grid is [KV heads, tiles, splits]. A tile is ROWS queries of one sequence: each token's GROUP heads, which read
+// the same keys, and then the next token's. The latest tiles have the most to do, so they go first.
+// With SPLIT, for a few tokens at depth, blocks take the steps of keys in turn, and `out` gets their records. Which
+// block takes a step depends only on its number, so a token's result does not depend on the others in its tile.
+// clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 INTERLEAVED=0 WARPS=12 STAGES=2 ASYNC=1 WGMMA=1
-#include "heads.cuh"
-#include "products.cuh"
-
-constexpr int ROWS = 16 * WARPS, PAGE_BYTES = PAGE * SIZE * 2;
-
-// A block a token, and a warp a head at a time.
-KERNEL void place(const float* qkv, half* keys, half* values, int cache_pages, int kv_heads, const int* positions,
-                  const int* tables, int table_width, const float* frequencies, float magnitude, float scale,
-                  OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                  const int* starts, int sequences, half* queries, float* out) {
-    release_next_kernel();
-    await_previous_kernel();
-    int token = blockIdx.x, position = position_within(positions[token], table_width), heads = kv_heads * GROUP;
-    int sequence = -1; // the one before the first that starts after this token
-    for (int first = 0; first <= sequences; first += 32)
-        if (uint later = __ballot_sync(ALL_LANES, starts[min(first + lane_index(), sequences)] > token)) {
-            sequence = first + __ffs(later) - 2;
-            break;
-        }
-    if (position < 0 || sequence < 0) {
-        for (int i = threadIdx.x; i < heads * SIZE; i += blockDim.x) out[(int64_t)token * heads * SIZE + i] = 0;
-        return;
-    }
-    int page = nearest_page(tables[(int64_t)sequence * table_width + position / PAGE], cache_pages);
-    int all = heads + 2 * kv_heads;
-    Head turns = Head::turns(frequencies, position, magnitude);
-    constexpr int AT_ONCE = 3;
-    for (int first = warp_index() * AT_ONCE; first < all; first += blockDim.x / 32 * AT_ONCE) {
-        Head some[AT_ONCE];
-        UNROLL for (int i = 0; i < AT_ONCE; i++) some[i] =
-            Head::read(qkv + ((int64_t)token * all + min(first + i, all - 1)) * SIZE);
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int head = first + i;
-            if (head >= all) break;
-            bool query = head < heads, value = head >= heads + kv_heads;
-            if (const float* norm = query ? q_norm : value ? nullptr : k_norm)
-                some[i].normalise(Head::read(norm), query ? q_epsilon : k_epsilon);
-            if (!value) some[i].turn(turns, query ? scale * LOG2_E : 1);
-            int64_t slot = cache_offset(page, head - heads - value * kv_heads, kv_heads, position);
-            some[i].write(query ? queries + ((int64_t)token * heads + head) * SIZE : (value ? values : keys) + slot);
-        }
-    }
-}
-
-DEVICE void await_pages() {
-    await_rows<0>();
-#if WGMMA && __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 SPLIT=0
+// clang-format on
+#include "extras.cuh"
+#include "flash.cuh"
+#include "partials.cuh"
+#if TURNS && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#include "flash_turns.cuh"
+#define attend attend_by_turns
+#else
+#define attend attend_in_step
 #endif
-    __syncthreads();
+
+constexpr int ROWS = 16 * WARPS / HALVES;
+constexpr int PREFETCHED = 4; // steps of a split that go to the L2 cache while the kernel ahead still runs
+
+// A block with no work makes room at once, but one must wait even if all tokens are padding.
+DEVICE void leave() {
+    if (!(blockIdx.x | blockIdx.y | blockIdx.z)) release_next_kernel(), await_previous_kernel();
 }
 
-// The grid is [KV heads, tiles]. A tile is ROWS queries of one sequence: each token's GROUP heads, which read the same
-// keys, and then the next token's. The latest tiles have the most to do, so they go first.
-KERNEL void __launch_bounds__(WARPS * 32, 1)
-    attend_prefill(const half* queries, const half* keys, const half* values, int cache_pages, const int* positions,
-                   int tokens, const int* tables, int table_width, const int* starts, int sequences, int window,
+KERNEL void __launch_bounds__(THREADS, 1)
+    attend_prefill(const half* queries, const half* keys, const half* values, int cache_pages,
+                   EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
+                   EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,
                    float* out) {
-    extern __shared__ __align__(1024) uint8_t pages[]; // [STAGES][keys, values]
-    await_previous_kernel();
-    release_next_kernel();
-    int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x, tile = gridDim.y - 1 - blockIdx.y,
-        sequence = 0, start = min(max(starts[0], 0), tokens), rows;
+    extern __shared__ __align__(1024) uint8_t memory[];
+    int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x, tile = gridDim.y - 1 - blockIdx.y;
+    int sequence = 0, start = min(max(__ldcg(starts), 0), tokens), rows;
     for (int end;; tile -= ceil_div(rows, ROWS), start = end, sequence++) {
-        if (sequence == sequences) return;
-        end = min(max(starts[sequence + 1], start), tokens), rows = (end - start) * GROUP;
+        if (sequence == sequences) return leave();
+        end = min(max(__ldcg(starts + sequence + 1), start), tokens), rows = (end - start) * GROUP;
         if (tile * ROWS < rows) break;
     }
     auto position_of = [&](int row) {
-        return position_within(positions[start + min(row, rows - 1) / GROUP], table_width);
+        return position_within(__ldcg(positions + start + min(row, rows - 1) / GROUP), table_width);
     };
     int earliest = INT_MAX, latest = -1; // of the tile's tokens that are not padding
     UNROLL for (int token = 0; token < ROWS / GROUP + 2; token += 32) {
@@ -78,76 +48,61 @@ KERNEL void __launch_bounds__(WARPS * 32, 1)
         earliest = min((uint)earliest, (uint)position), latest = max(latest, position);
     }
     earliest = warp_least(earliest), latest = warp_greatest(latest);
-    if (latest < 0) return;
+    if (latest < 0) return leave();
+
     if (!window) window = INT_MAX;
-    int first_page = max(earliest - window + 1, 0) / PAGE, last_page = latest / PAGE;
+    int splits = SPLIT ? gridDim.z : 1;
+    auto oldest_step = [&](int position) { return max(position - window + 1, 0) / KEYS; };
+    auto steps_to_mine = [&](int from) { return SPLIT ? (blockIdx.z + splits - from % splits) % splits : 0; };
+    int first = oldest_step(earliest) + steps_to_mine(oldest_step(earliest));
     const int* table = tables + (int64_t)sequence * table_width;
-    int upcoming = table[first_page];
-    auto fetch = [&](int page) {
-        int64_t offset = cache_offset(nearest_page(upcoming, cache_pages), kv_head, kv_heads, 0);
-        uint8_t* to = pages + page % STAGES * 2 * PAGE_BYTES;
-        copy_rows<PAGE, WARPS * 32>(to, keys + offset, latest + 1 - page * PAGE);
-        copy_rows<PAGE, WARPS * 32>(to + PAGE_BYTES, values + offset, latest + 1 - page * PAGE);
-        upcoming = table[min(page + 1, last_page)];
-    };
-    if (STAGES > 1) fetch(first_page);
-
-    // A lane has parts of two queries, eight rows apart.
-    int first_row = tile * ROWS + warp_index() * 16 + lane / 4;
-    auto offset_of = [&](int row) {
-        return (((int64_t)(start + row / GROUP) * kv_heads + kv_head) * GROUP + row % GROUP) * SIZE + lane % 4 * 2;
-    };
-    uint q[SIZE / 4];
-    int position[2];
-    UNROLL for (int h = 0; h < 2; h++) {
-        int row = min(first_row + 8 * h, rows - 1);
-        position[h] = position_of(row);
-        UNROLL for (int j = 0; j < SIZE / 8; j++) q[2 * j + h] = *(const uint*)(queries + offset_of(row) + 8 * j);
+    Steps steps{keys,     values, table,  cache_pages, kv_head,       kv_heads,
+                earliest, latest, window, first,       latest / KEYS, splits};
+    if (steps.first > steps.last) return leave();
+    Entries entries = steps.entries(first);
+    for (int step = first; SPLIT && step <= min(steps.last, first + (PREFETCHED - 1) * splits); step += splits) {
+        int64_t offset = steps.offset(steps.entries(step).pages[0], step);
+        for (int at = 64 * threadIdx.x; at < RUN * SIZE; at += 64 * THREADS)
+            prefetch_l2(keys + offset + at, 128), prefetch_l2(values + offset + at, 128);
     }
 
-    float sums[SIZE / 2] = {}, top[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
-    for (int page = first_page; page <= last_page; page++) {
-        if (STAGES == 1) __syncthreads(), fetch(page);
-        await_pages();
-        const uint8_t* here = pages + page % STAGES * 2 * PAGE_BYTES;
-#if WGMMA // ptxas 13.0 may reuse the registers of an operand that no turn of a loop changes, so xor it with a zero
-        UNROLL for (int i = 0; i < SIZE / 4; i++) q[i] ^= nearest_page(upcoming, cache_pages) >> 31;
-#endif
-        float scores[PAGE / 2] = {};
-        multiply<PAGE, SIZE>(scores, q, here, [&] {
-            if (STAGES > 1 && page < last_page) fetch(page + 1);
-        });
-        if (page * PAGE + PAGE - 1 > earliest || latest - page * PAGE >= window) {
-            UNROLL for (int i = 0; i < PAGE / 2; i++) {
-                uint age = position[i / 2 % 2] - (page * PAGE + i / 4 * 8 + lane % 4 * 2 + i % 2);
-                if (age >= window) scores[i] = -INFINITY;
-            }
-        }
-        uint weights[PAGE / 4];
-        float decay[2];
+    Queries mine;
+    int first_row = tile * ROWS + warp_index() % (ROWS / 16) * 16 + lane / 4;
+    int element = (HALVES > 1 ? warp_index() / (ROWS / 16) * WIDTH : 0) + lane % 4 * 2;
+    UNROLL for (int h = 0; h < 2; h++) mine.position[h] = position_of(first_row + 8 * h);
+    auto head_of = [&](int row) { return kv_head * GROUP + row % GROUP; };
+    auto query_of = [&](int row) { return (int64_t)(start + row / GROUP) * kv_heads * GROUP + head_of(row); };
+    await_previous_kernel();
+    release_next_kernel();
+
+    attend(mine, steps, entries, memory, [&] {
         UNROLL for (int h = 0; h < 2; h++) {
-            float best = top[h];
-            UNROLL for (int n = 0; n < PAGE / 8; n++) best =
-                fmaxf(best, fmaxf(scores[4 * n + 2 * h], scores[4 * n + 2 * h + 1]));
-            best = warp_max<4>(best);
-            // Weights up to 2^8 do no harm, and letting the reference lag spares most of the rescaling.
-            best = best > top[h] + 8 ? best : top[h];
-            decay[h] = exp2_fast(top[h] - best), top[h] = best, mass[h] *= decay[h];
-            UNROLL for (int n = 0; n < PAGE / 8; n++) {
-                float even = exp2_fast(scores[4 * n + 2 * h] - best), odd = exp2_fast(scores[4 * n + 2 * h + 1] - best);
-                weights[2 * n + h] = pair_of(even, odd), mass[h] += even + odd;
-            }
+            const half* query = queries + query_of(min(first_row + 8 * h, rows - 1)) * SIZE + element;
+            UNROLL for (int j = 0; j < WIDTH / 8; j++) mine.pairs[2 * j + h] =
+                8 * j < SIZE ? *(const uint*)(query + 8 * j) : 0;
         }
-        if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1))
-            UNROLL for (int i = 0; i < SIZE / 2; i++) sums[i] *= decay[i / 2 % 2];
-        multiply<SIZE, PAGE, true>(sums, weights, here + PAGE_BYTES, [] {});
-    }
+    });
 
+    constexpr int PIECES = (SIZE < WIDTH ? SIZE : WIDTH) / 8;
     UNROLL for (int h = 0; h < 2; h++) {
-        float share = 1 / warp_sum<4>(mass[h]);
-        if (first_row + 8 * h >= rows || position[h] < 0) continue;
-        float* row = out + offset_of(first_row + 8 * h);
-        UNROLL for (int n = 0; n < SIZE / 8; n++) *
-            (float2*)(row + 8 * n) = {sums[4 * n + 2 * h] * share, sums[4 * n + 2 * h + 1] * share};
+        int row = first_row + 8 * h;
+        float top = mine.softmax.top[h], mass = mine.softmax.total(h);
+        const float* sums = mine.sums + 2 * h;
+        if (row >= rows || mine.position[h] < 0) continue;
+        if (SPLIT) {
+            float* record =
+                out + (query_of(row) * splits + steps_to_mine(oldest_step(mine.position[h]))) * record_floats(SIZE);
+            UNROLL for (int n = 0; n < PIECES; n++) *
+                (float2*)(record + element + 8 * n) = {sums[4 * n], sums[4 * n + 1]};
+            if (!element) *(float2*)(record + SIZE) = {top, mass};
+            continue;
+        }
+        float share = 1 / with_sink(mass, top, SINKS ? sinks[head_of(row)] : 0);
+        const float* gates = Row(qkv, start + row / GROUP, kv_heads).gates(head_of(row)) + element;
+        float2 gate[PIECES] = {};
+        UNROLL for (int n = 0; n < (GATED ? PIECES : 0); n++) gate[n] = *(const float2*)(gates + 8 * n);
+        float* result = out + query_of(row) * SIZE + element;
+        UNROLL for (int n = 0; n < PIECES; n++) * (float2*)(result + 8 * n) = {
+            gated(sums[4 * n] * share, gate[n].x), gated(sums[4 * n + 1] * share, gate[n].y)};
     }
 }

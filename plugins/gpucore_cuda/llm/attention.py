@@ -3,102 +3,134 @@
 from typing import Any, NamedTuple
 
 from gpucore import Tensor, dtypes, ops
-from gpucore.ops import PAGE, Batch, KVCache, Norm, Rope
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, shared_bytes, variant
+from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Norm, Rope, Temperature
+from gpucore_cuda.llm.attention_plans import Work, decode_plan, prefill_plan, record_floats
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, variant
 
-_SIZES = (64, 128, 256)  # of a head
-_CHUNK, _TEAM = 16, 8  # as in attend_decode.cu
-_SLICE, _FEW_BLOCKS = 64, 8  # fewer blocks than that each take a slice of the values
-_MAX_SPLITS = 64  # one block merges them all
+_SIZES = (64, 80, 96, 112, 128, 256, 512)  # of a head
+_PLACED_AT_ONCE = 24  # heads, by a block of `place`
 
-_attend_decode = kernel("attend_decode.cu")
-_place, _attend_prefill = (kernel("attend_prefill.cu", name) for name in ("place", "attend_prefill"))
+_attend_decode, _attend_prefill = kernel("attend_decode.cu"), kernel("attend_prefill.cu")
+_place, _join = (kernel("place.cu", name) for name in ("place", "join"))
 
 
 class _Heads(NamedTuple):
     """The first arguments of the kernels that norm the heads, apply rope and write the cache."""
 
     qkv: Tensor
-    keys: Tensor
-    values: Tensor
+    new_keys: Tensor | None  # the cache, if it is written
+    new_values: Tensor | None
     cache_pages: int
     kv_heads: int
     positions: Tensor
     tables: Tensor
     table_width: int
-    frequencies: Tensor
+    frequencies: Tensor | None
     magnitude: float
     scale: float
+    growth: float
+    period: int
     q_norm: Tensor | None
     q_epsilon: float
     k_norm: Tensor | None
     k_epsilon: float
+    v_epsilon: float
 
 
 def _serves(call: ops.Call) -> bool:
-    tensors = call.cache.keys, call.cache.values, call.out
+    tensors = call.cache.keys, call.cache.values, call.out, call.qkv if call.extras and call.extras.gated else None
     return call.cache.keys.shape[3] in _SIZES and all(tensor is None or tensor.aligned for tensor in tensors)
 
 
-@ops.attention.implement(**GATE, when=_serves, tolerance=FLOAT16_ARITHMETIC)
+@ops.attention.implement(**GATE, when=_serves, supports=["partial_rope", "extras"], tolerance=FLOAT16_ARITHMETIC)
 def on_tensor_cores(
     qkv: Tensor,
     cache: KVCache,
     batch: Batch,
-    rope: Rope,
+    rope: Rope | None,
     *,
     scale: float,
     window: int,
     q_norm: Norm | None,
     k_norm: Norm | None,
+    extras: AttentionExtras | None,
     out: Tensor,
 ) -> None:
-    pages, kv_heads, _, size = cache.keys.shape
-    shape = {"SIZE": size, "GROUP": out.shape[1] // (kv_heads * size), "INTERLEAVED": rope.interleaved}
-    paged = cache.keys, cache.values, pages, kv_heads, batch.positions, batch.tables, batch.tables.shape[1]
-    heads = _Heads(qkv, *paged, rope.frequencies, rope.magnitude, scale, *rms_arguments(q_norm), *rms_arguments(k_norm))
     if not out.size:
         return
+    extras = extras or AttentionExtras()
+    pages, kv_heads, _, size = cache.keys.shape
+    sequences, table_width = batch.tables.shape
+    work = Work(len(out), sequences, kv_heads, out.shape[1] // (kv_heads * size), size, table_width * PAGE, window)
+
+    written = (None, None) if extras.parts == "q" else (cache.keys, cache.values)
+    paged = pages, kv_heads, batch.positions, batch.tables, table_width
+    rotation = (rope.frequencies, rope.magnitude) if rope else (None, 1.0)
+    temperature = extras.temperature or Temperature(0.0, 1)
+    scaling = scale, temperature.growth, temperature.period
+    norms = *rms_arguments(q_norm), *rms_arguments(k_norm), extras.v_norm_epsilon or 0.0
+    heads, constants = _Heads(qkv, *written, *paged, *rotation, *scaling, *norms), _constants(work, rope, extras)
     if batch.starts is None:
-        _decode(heads, shape, window, out)
+        _decode(work, heads, constants, cache, extras.sinks, out)
     else:
-        _prefill(heads, shape, batch.starts, window, out)
+        _prefill(work, heads, constants, cache, batch.starts, extras.sinks, out)
 
 
-def _decode(heads: _Heads, shape: dict[str, Any], window: int, out: Tensor) -> None:
-    device, sequences, size = out.device, len(out), shape["SIZE"]
-    team = min(shape["GROUP"], _TEAM)  # the query heads of a GQA group that share a block
-    teams = heads.kv_heads * ceil_div(shape["GROUP"], team)
-    width = _SLICE if sequences * teams * size // _SLICE < _FEW_BLOCKS else size
-    teams *= size // width
-    # A block leaves room for the product before it and for the one after.
-    warp_bytes = _CHUNK * (size + width) * 2
-    warps = min(8 if width <= 128 else 6, (shared_bytes(device) - 4096) // warp_bytes)
-    longest = min(heads.table_width * PAGE, window + _CHUNK if window else 1 << 31)
-    # Sequences of uneven length share the card better in smaller pieces.
-    blocks = device.info.units * (1 if sequences == 1 else 2)
-    splits = max(1, min(blocks // (teams * sequences), ceil_div(longest, warps * _CHUNK), _MAX_SPLITS))
-    scratch = device.empty(sequences * teams * (splits * team * (width + 4) + 4), name="attention splits")
-    dry_run = sequences == 1 and device.supports("cuda.dependent_launch")
-    method = {"ASYNC": device.supports("async_copy"), "DRY_RUN": dry_run}
-    attend = variant(_attend_decode, device, **shape, **method, SLICE=width, WARPS=warps)
-    attend(*heads, window, out, scratch, grid=(teams, splits, sequences), block=32 * warps, shared=warps * warp_bytes)
+def _constants(work: Work, rope: Rope | None, extras: AttentionExtras) -> dict[str, Any]:
+    """Those of heads.cuh and extras.cuh."""
+    return {
+        "SIZE": work.size,
+        "GROUP": work.group,
+        "TURNED": len(rope.frequencies) if rope else 0,
+        "INTERLEAVED": bool(rope and rope.interleaved),
+        "KV_PARTS": len(extras.parts) - 1,
+        "GATED": extras.gated,
+        "SINKS": extras.sinks is not None,
+        "V_NORM": extras.v_norm_epsilon is not None,
+        "TEMPERATURE": extras.temperature is not None,
+    }
 
 
-def _prefill(heads: _Heads, shape: dict[str, Any], starts: Tensor, window: int, out: Tensor) -> None:
-    device, tokens, sequences = out.device, len(out), len(heads.tables)
-    page_bytes = 2 * PAGE * shape["SIZE"] * 2  # keys and values, as float16
-    warps = 12 if shape["SIZE"] <= 128 else 8  # as many as have registers enough
-    stages = 2 if 2 * page_bytes <= shared_bytes(device) else 1
-    method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma")}
-    constants = shape | method | {"WARPS": warps, "STAGES": stages}
+def _decode(
+    work: Work, heads: _Heads, constants: dict[str, Any], cache: KVCache, sinks: Tensor | None, out: Tensor
+) -> None:
+    device, plan = out.device, decode_plan(work, out.device)
+    records = plan.splits * work.team * record_floats(plan.width)
+    scratch = device.empty(work.sequences * plan.teams * (records + 4), name="attention splits")
+    dry_run = work.sequences == 1 and device.supports("cuda.dependent_launch")
+    method = {"ASYNC": device.supports("async_copy"), "DRY_RUN": dry_run, "SLICE": plan.width, "WARPS": plan.warps}
+    geometry = {"grid": (plan.teams, plan.splits, work.sequences), "block": 32 * plan.warps, "shared": plan.shared}
+    attend = variant(_attend_decode, device, **constants, **method)
+    attend(*heads, cache.keys, cache.values, work.window, sinks, out, scratch, **geometry)
+
+
+def _prefill(
+    work: Work,
+    heads: _Heads,
+    constants: dict[str, Any],
+    cache: KVCache,
+    starts: Tensor,
+    sinks: Tensor | None,
+    out: Tensor,
+) -> None:
+    device, plan, query_heads = out.device, prefill_plan(work, out.device), work.kv_heads * work.group
     queries = device.empty(out.shape, dtypes.float16, "queries")
-    variant(_place, device, **constants)(*heads, starts, sequences, queries, out, grid=tokens, block=256)
+    sharing = ceil_div(query_heads + 2 * work.kv_heads, _PLACED_AT_ONCE) if work.tokens < device.info.units else 1
+    place = variant(_place, device, **constants)
+    place(*heads, starts, work.sequences, queries, out, grid=(work.tokens, sharing), block=256)
 
-    cache = heads.keys, heads.values, heads.cache_pages
-    batch = heads.positions, tokens, heads.tables, heads.table_width, starts, sequences
-    tiles = tokens * shape["GROUP"] // (16 * warps) + sequences  # each sequence may end in a partial one
-    attend = variant(_attend_prefill, device, **constants)
-    attend(
-        queries, *cache, *batch, window, out, grid=(heads.kv_heads, tiles), block=32 * warps, shared=stages * page_bytes
-    )
+    split = plan.splits > 1
+    records = work.tokens, query_heads, plan.splits, record_floats(work.size)
+    results = device.empty(records, name="attention splits") if split else out
+    method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma"), "SPLIT": split}
+    loop = {"WARPS": plan.warps, "KEYS": plan.keys, "STAGES": plan.stages, "TURNS": plan.by_turns}
+    stored = cache.keys, cache.values, heads.cache_pages
+    batch = heads.positions, work.tokens, heads.tables, heads.table_width, starts, work.sequences
+    geometry = {"grid": (work.kv_heads, plan.tiles, plan.splits), "block": 32 * plan.warps, "shared": plan.shared}
+    attend = variant(_attend_prefill, device, **constants, **method, **loop)
+    attend(queries, *stored, *batch, work.window, heads.qkv, sinks, results, **geometry)
+    if split:
+        join = variant(_join, device, **constants)
+        placed = heads.positions, heads.table_width, starts, work.sequences
+        geometry = {"grid": (work.tokens, query_heads), "block": max(work.room // 4, 32)}
+        join(results, plan.splits, plan.keys, heads.qkv, *placed, work.window, sinks, out, **geometry)

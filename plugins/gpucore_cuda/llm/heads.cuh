@@ -1,26 +1,32 @@
-// What both kinds of attention do with heads of SIZE: norm, rope and rounding, a warp a head; and reading the cache.
-// Rope pairs neighbours if INTERLEAVED, and otherwise the two halves of a head.
+// What every kind of attention does with heads of SIZE: norm, rope and rounding, a warp a head; and reading the cache.
+// Rope turns the first TURNED pairs, which are neighbours if INTERLEAVED, and otherwise lie TURNED apart.
 #pragma once
 #include "warp.cuh"
 
 constexpr int PAGE = 64;
-constexpr float NO_SCORE = -1e30f; // finite, so that the difference of two is not NaN
+constexpr int ROOM = SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : SIZE; // a head in shared memory, with zeros past its end
+constexpr float NO_SCORE = -1e30f;                               // finite, so that the difference of two is not NaN
 
 // A lane's pairs of one head.
 struct Head {
-    static constexpr int PAIRS = SIZE / 64;
+    static constexpr int PAIRS = ROOM / 64;
     float2 pairs[PAIRS];
+
+    // Whether this lane's pair i is among the head's first `count`.
+    static METHOD bool among(int i, int count) {
+        return 32 * i + 32 <= count || 32 * i < count && 32 * i + lane_index() < count;
+    }
 
     static METHOD int2 elements(int i) {
         int pair = 32 * i + lane_index();
-        return INTERLEAVED ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + SIZE / 2};
+        return !INTERLEAVED && among(i, TURNED) ? int2{pair, pair + TURNED} : int2{2 * pair, 2 * pair + 1};
     }
 
-    static METHOD Head read(const float* from) {
-        Head head;
+    template <class Element> static METHOD Head read(const Element* from) {
+        Head head = {};
         UNROLL for (int i = 0; i < PAIRS; i++) {
             int2 at = elements(i);
-            head.pairs[i] = {from[at.x], from[at.y]};
+            if (among(i, SIZE / 2)) head.pairs[i] = {load(from, at.x), load(from, at.y)};
         }
         return head;
     }
@@ -29,6 +35,8 @@ struct Head {
     static METHOD Head turns(const float* frequencies, int position, float magnitude) {
         Head head;
         UNROLL for (int i = 0; i < PAIRS; i++) {
+            head.pairs[i] = {1, 0};
+            if (!among(i, TURNED)) continue;
             float angle = __fmul_rn(position, frequencies[32 * i + lane_index()]), whole = rintf(angle * 0.15915494f);
             angle = fmaf(whole, 1.7484555e-7f, fmaf(whole, -6.2831855f, angle)); // 2 pi in two parts
             head.pairs[i] = {__cosf(angle) * magnitude, __sinf(angle) * magnitude};
@@ -36,25 +44,35 @@ struct Head {
         return head;
     }
 
-    METHOD void normalise(const Head& weight, float epsilon) {
+    METHOD float inverse_rms(float epsilon) const {
         float squares = 0;
         for (float2 pair : pairs) squares += pair.x * pair.x + pair.y * pair.y;
-        float rms = rsqrtf(warp_sum(squares) / SIZE + epsilon);
+        return rsqrtf(warp_sum(squares) / SIZE + epsilon);
+    }
+
+    METHOD void normalise(const Head& weight, float epsilon) {
+        float rms = inverse_rms(epsilon);
         UNROLL for (int i = 0; i < PAIRS; i++) pairs[i].x *= rms * weight.pairs[i].x,
             pairs[i].y *= rms * weight.pairs[i].y;
+    }
+
+    METHOD void normalise(float epsilon) {
+        float rms = inverse_rms(epsilon);
+        for (float2& pair : pairs) pair.x *= rms, pair.y *= rms;
     }
 
     METHOD void turn(const Head& turns, float scale) {
         UNROLL for (int i = 0; i < PAIRS; i++) {
             float2 p = pairs[i], by = turns.pairs[i];
-            pairs[i] = {(p.x * by.x - p.y * by.y) * scale, (p.x * by.y + p.y * by.x) * scale};
+            if (32 * i < TURNED) p = {p.x * by.x - p.y * by.y, p.x * by.y + p.y * by.x};
+            pairs[i] = {p.x * scale, p.y * scale};
         }
     }
 
-    METHOD void write(half* to) const {
+    template <int WIDTH = SIZE> METHOD void write(half* to) const {
         UNROLL for (int i = 0; i < PAIRS; i++) {
             int2 at = elements(i);
-            store(to, at.x, pairs[i].x), store(to, at.y, pairs[i].y);
+            if (among(i, WIDTH / 2)) store(to, at.x, pairs[i].x), store(to, at.y, pairs[i].y);
         }
     }
 };
@@ -72,27 +90,36 @@ DEVICE int64_t cache_offset(int page, int kv_head, int kv_heads, int position) {
     return (((int64_t)page * kv_heads + kv_head) * PAGE + position % PAGE) * SIZE;
 }
 
-// THREADS threads copy ROWS keys or values into shared memory, as `swizzled`, with zeros after the first `filled`.
-// Of each they take the first TAKEN elements.
-template <int ROWS, int THREADS, int TAKEN = SIZE> DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
-    constexpr int ACROSS = TAKEN / 8, AT_ONCE = THREADS / ACROSS;
-    int first = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS;
-    UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
-        int row = first + down;
-        if (ROWS % AT_ONCE && row >= ROWS) break;
-        uint8_t* chunk = to + swizzled(first + down % 8, column, ROWS) + down / 8 * 1024;
-        const uint4* source = (const uint4*)from + (first * (SIZE / 8) + column) + down * (SIZE / 8);
-#if ASYNC && __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
-                     "r"(row < filled ? 16 : 0)
-                     : "memory");
-#else
-        *(uint4*)chunk = row < filled ? *source : uint4{};
-#endif
-    }
+// Ends one of the copies that `await_rows` counts.
+DEVICE void commit_rows() {
 #if ASYNC && __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
+}
+
+// THREADS threads copy ROWS keys or values into shared memory, as `swizzled`, with zeros after the first `filled`.
+// Of each they take the first TAKEN elements. A panel has room for PANEL rows.
+template <int ROWS, int THREADS, int TAKEN = ROOM, int PANEL = ROWS>
+DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
+    constexpr int ACROSS = TAKEN / 8 < THREADS ? TAKEN / 8 : THREADS, AT_ONCE = THREADS / ACROSS;
+    int first = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS;
+    if (SIZE < ROOM && column >= SIZE / 8) filled = 0;
+    UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
+        int row = first + down;
+        if (ROWS % AT_ONCE && row >= ROWS) break;
+        UNROLL for (int right = 0; right < TAKEN / 8; right += ACROSS) {
+            uint8_t* chunk = to + swizzled(first + down % 8, column, PANEL) + down / 8 * 1024 + right * PANEL * 16;
+            const uint4* source = (const uint4*)from + (first * (SIZE / 8) + column) + down * (SIZE / 8) + right;
+#if ASYNC && __CUDA_ARCH__ >= 800
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
+                         "r"(row < filled ? 16 : 0)
+                         : "memory");
+#else
+            *(uint4*)chunk = row < filled ? *source : uint4{};
+#endif
+        }
+    }
+    commit_rows();
 }
 
 // Waits for this thread's part of all but the latest PENDING copies.

@@ -87,6 +87,14 @@ def test_attention_waits_for_a_write_to_its_cache_however_far_back(card, attend)
     assert card.overlaps() == [True, True, False, False, True]  # a full wait ends all that was ahead of it
 
 
+def test_of_the_layers_that_only_read_a_cache_just_the_first_waits(card, attend):
+    cache, batch, queries = new_cache(card), new_batch(card), card.empty((1, 64))
+    attend(cache)
+    for _ in range(2):
+        ops.attention(queries, cache, batch, None, scale=1.0, extras=ops.AttentionExtras(parts="q"))
+    assert card.overlaps() == [True, False, True]
+
+
 def test_a_decode_step_waits_for_a_prefill_into_its_cache(card, attend):
     cache = new_cache(card)
     attend(cache, new_batch(card, prefill=True))

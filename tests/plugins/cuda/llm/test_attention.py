@@ -2,10 +2,25 @@ import numpy as np
 import pytest
 
 from gpucore import dtypes, ops
-from gpucore.ops import PAGE, Batch, KVCache, Rope
+from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Rope, Temperature
 from gpucore.ops.transformer.attention import _example
+from gpucore_cuda.llm import attention_plans
 
 SHAPES = [(8, 2, 128), (3, 1, 64), (4, 1, 256), (12, 1, 128)]
+FAMILIES = {
+    "llama": ((8, 2, 128), {"interleaved": True}),
+    "qwen35": ((12, 2, 256), {"normed": True, "turned": 64, "extras": AttentionExtras(gated=True)}),
+    "gpt-oss": ((16, 2, 64), {"extras": AttentionExtras(sinks=np.linspace(-3, 9, 16, dtype=np.float32))}),
+    "gemma4": ((16, 2, 512), {"normed": True, "extras": AttentionExtras(parts="qk", v_norm_epsilon=0.1)}),
+    "gemma4-shared": ((4, 1, 256), {"normed": True, "extras": AttentionExtras(parts="q")}),
+    "phi3": ((3, 3, 96), {"turned": 72, "magnitude": 1.2, "extras": AttentionExtras(temperature=Temperature(0.3, 99))}),
+}
+
+
+@pytest.fixture
+def full_card(monkeypatch):
+    """Plans prefill as if there were queries enough to fill the card, which NumPy would take long to check."""
+    monkeypatch.setattr(attention_plans, "_blocks", lambda work, warps: 1000)
 
 
 def test_the_ops_own_examples(card, passes):
@@ -30,6 +45,41 @@ def test_one_short_sequence(card, passes, shape):
 def test_prompts_of_several_tiles(card, passes, shape):
     rng = np.random.default_rng(1)
     passes(ops.attention, card, [_example(rng, shape, [0, 333], [400, 130], window=window) for window in (0, 150)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_decodes(card, passes, family):
+    rng, (shape, options) = np.random.default_rng(4), FAMILIES[family]
+    cases = [([0], 0), ([79], 0), ([2500], 0), ([900], 128), ([3, 700, -1, 384], 0), ([15] * 40, 0)]
+    examples = [_example(rng, shape, cached, window=window, **options) for cached, window in cases]
+    passes(ops.attention, card, examples)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_few_tokens_at_depth_split_their_keys(card, passes, family):
+    rng, (shape, options) = np.random.default_rng(5), FAMILIES[family]
+    cases = [([2558], [4], 0), ([0, 1000, 190], [3, 0, 5], 0), ([1020], [30], 300)]
+    examples = [_example(rng, shape, cached, new, window=window, **options) for cached, new, window in cases]
+    passes(ops.attention, card, examples)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prompts_that_fill_the_card(card, passes, full_card, family):
+    rng, (shape, options) = np.random.default_rng(6), FAMILIES[family]
+    passes(ops.attention, card, [_example(rng, shape, [0, 633], [270, 70], window=w, **options) for w in (0, 150)])
+
+
+def test_a_split_tokens_result_does_not_depend_on_the_others_in_its_pass(card):
+    rng = np.random.default_rng(7)
+    cache = KVCache(*(card.asarray(rng.standard_normal((40, 1, PAGE, 64)).astype(np.float16)) for _ in range(2)))
+    queries, tables = card.asarray(rng.standard_normal((4, 64), np.float32)), card.asarray(np.int32([range(40)]))
+
+    def first_result(*positions):
+        batch = Batch(card.asarray(np.int32(positions)), tables, card.asarray(np.int32([0, 4])))
+        options = {"scale": 0.125, "window": 1000, "extras": AttentionExtras(parts="q")}
+        return ops.attention(queries, cache, batch, None, **options).numpy()[0]
+
+    np.testing.assert_array_equal(first_result(1500, -1, -1, -1), first_result(1500, 7, 2559, 1501))
 
 
 def test_steps_back_to_back_in_a_graph_see_each_others_keys(card):
