@@ -27,7 +27,8 @@ from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import experts_portable as experts_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
 from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
-from gpucore.ops.transformer.delta_net import DeltaNet, delta_net
+from gpucore.ops.transformer.convolution import Sequences
+from gpucore.ops.transformer.delta_net import DeltaHeads, DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention
 from gpucore.ops.transformer.epilogue import ACTIVATIONS, SWIGLU_LIMIT, SWIGLU_SLOPE, Epilogue
@@ -59,6 +60,7 @@ __all__ = [
     "Batch",
     "Call",
     "Choice",
+    "DeltaHeads",
     "DeltaNet",
     "Epilogue",
     "Example",
@@ -72,6 +74,7 @@ __all__ = [
     "Rope",
     "Router",
     "Sampler",
+    "Sequences",
     "SharedExpert",
     "Sketch",
     "Slots",

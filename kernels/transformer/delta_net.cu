@@ -1,6 +1,12 @@
 // The gated delta net, after convolution.cu has made `mixed` [tokens, CHANNELS].
-// variants: KEY_HEADS=16 KEY_SIZE=128 HEADS=32 VALUE_SIZE=128 TILED=1
+// variants: KEY_HEADS=16 KEY_SIZE=128 HEADS=32 VALUE_SIZE=128 TILED=1 IN_REGISTERS=1
 #include "delta_net.cuh"
+
+#if IN_REGISTERS // a CPU has too few, and would only take long to compile
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL
+#endif
 
 struct Factors {
     float decay, strength, key_scale, query_scale;
@@ -21,7 +27,7 @@ KERNEL void weigh(const float* x, const float* mixed, const float* rate, const f
     queries = group_sum(queries, group, scratch), keys = group_sum(keys, group, scratch);
     if (token >= tokens || lane) return;
     float alpha = x[token * INPUTS + ALPHAS_AT + head], beta = x[token * INPUTS + BETAS_AT + head];
-    Factors found = {decay_of(alpha + alpha_bias[head], rate[head]), logistic(beta), unit_scale(keys),
+    Factors found = {expf(rate[head] * softplus(alpha + alpha_bias[head])), logistic(beta), unit_scale(keys),
                      unit_scale(queries) * rsqrtf(KEY_SIZE)};
     factors[index] = found;
 }
@@ -37,26 +43,22 @@ KERNEL void recur(const float* mixed, const Factors* factors, float* memory, SEQ
     memory += head * KEY_SIZE * VALUE_SIZE + column;
 
     float state[KEY_SIZE];
-#pragma unroll
-    for (int i = 0; i < KEY_SIZE; i++) state[i] = source < 0 ? 0 : memory[source * slot_size + i * VALUE_SIZE];
+    UNROLL for (int i = 0; i < KEY_SIZE; i++) state[i] = source < 0 ? 0 : memory[source * slot_size + i * VALUE_SIZE];
     for (int64_t token = run.first; token < run.end; token++) {
         if (!pass.real(token)) continue;
         const float *query = mixed + token * CHANNELS + key_head_of(head) * KEY_SIZE, *key = query + KEYS_AT;
         Factors by = factors[token * HEADS + head];
         float known = 0, recalled = 0, value = mixed[token * CHANNELS + VALUES_AT + head * VALUE_SIZE + column];
-#pragma unroll
-        for (int i = 0; i < KEY_SIZE; i++) known += key[i] * state[i];
+        UNROLL for (int i = 0; i < KEY_SIZE; i++) known += key[i] * state[i];
         float change = by.strength * (value - known * by.key_scale * by.decay) * by.key_scale;
-#pragma unroll
-        for (int i = 0; i < KEY_SIZE; i++) {
+        UNROLL for (int i = 0; i < KEY_SIZE; i++) {
             state[i] = state[i] * by.decay + key[i] * change;
             recalled += query[i] * state[i];
         }
         out[(token * HEADS + head) * VALUE_SIZE + column] = recalled * by.query_scale;
         int64_t target = pass.target(token);
         if (target < 0) continue;
-#pragma unroll
-        for (int i = 0; i < KEY_SIZE; i++) memory[target * slot_size + i * VALUE_SIZE] = state[i];
+        UNROLL for (int i = 0; i < KEY_SIZE; i++) memory[target * slot_size + i * VALUE_SIZE] = state[i];
     }
 }
 

@@ -15,7 +15,7 @@ DEVICE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / (HEA
 
 DEVICE float logistic(float x) { return 1 / (1 + expf(-x)); }
 
-DEVICE float decay_of(float alpha, float rate) { return expf(rate * (fmaxf(alpha, 0) + log1pf(expf(-fabsf(alpha))))); }
+DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // What brings a vector with this sum of squares to unit length.
 DEVICE float unit_scale(float squares) { return rsqrtf(squares + 1e-6f); }

@@ -4,18 +4,17 @@
 #ifndef PAGE
 #define PAGE 64
 #endif
-#ifndef EARLY
-#define EARLY // marks what CUDA's own kernels read before their wait
-#endif
 
 // A kernel takes convolution.py's `Sequences` as these parameters. `Sequences pass = SEQUENCES` gathers them.
 #define SEQUENCES_PARAMETERS                                                                                           \
-    EARLY const int *positions, int pages, int tokens, OPTIONAL EARLY const int *starts, int sequences,                \
-        EARLY const int *sources, EARLY const int *targets, int slots
+    const int *positions, int pages, int tokens, OPTIONAL const int *starts, int sequences, const int *sources,        \
+        const int *targets, int slots
 #define SEQUENCES {positions, starts, sources, targets, pages, tokens, sequences, slots}
 
 struct Run {
     int sequence, first, end; // its tokens
+
+    __device__ bool holds(int token) const { return token >= first && token < end; }
 };
 
 struct Sequences {

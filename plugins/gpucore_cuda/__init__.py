@@ -23,4 +23,5 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cuda.llm.linear", "cuda", "linear")
     ops.provide("gpucore_cuda.llm.linear_pair", "cuda", "linear_pair")
     ops.provide("gpucore_cuda.llm.attention", "cuda", "attention")
+    ops.provide("gpucore_cuda.llm.recurrent", "cuda", "delta_net", "short_conv")
     ops.provide("gpucore_cuda.llm.sampling", "cuda", "sample")

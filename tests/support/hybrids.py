@@ -7,8 +7,9 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from support.checkpoints import Case, Twin, edit_json
+from support.gguf_models import TINY, generated_vocabulary, write_file
 
-_KEY_HEADS, _HEADS, _SIZE = 2, 4, 64
+_KEY_HEADS, _HEADS, _SIZE = 2, 4, 128
 _QWEN = {
     "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 64,
     "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS,
@@ -106,3 +107,30 @@ CASES = {
     "lfm2": Case("lfm2", _LFM2, twin=Twin("lfm2", _LFM2_KEYS)),
     "lfm2 as first released, with biases": Case("lfm2", _LFM2 | {"conv_bias": True}, edit=_as_first_released),
 }
+
+
+def write_lfm2(path, context=512):
+    """A GGUF file with random weights, which needs no torch. Of its three layers, the middle one has attention."""
+    rng, width, size = np.random.default_rng(0), 256, 64
+    shapes = {"token_embd": (512, width), "token_embd_norm": (width,)}
+    for layer, kv_heads in enumerate(_LFM2_KEYS["attention.head_count_kv"]):
+        own = dict.fromkeys(["attn_norm", "ffn_norm"], (width,))
+        own |= dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"], (width, width))
+        if kv_heads:
+            own |= dict.fromkeys(["attn_q", "attn_output"], (width, width))
+            own |= dict.fromkeys(["attn_k", "attn_v"], (kv_heads * size, width))
+            own |= dict.fromkeys(["attn_q_norm", "attn_k_norm"], (size,))
+        else:
+            own |= {"shortconv.in_proj": (3 * width, width), "shortconv.out_proj": (width, width)}
+            own["shortconv.conv"] = width, 3
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    tensors = {
+        f"{name}.weight": (rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32), "F32")
+        for name, shape in shapes.items()
+    }
+    keys = {
+        "context_length": context, "embedding_length": width, "feed_forward_length": width, "block_count": 3,
+        "attention.head_count": width // size, "attention.layer_norm_rms_epsilon": 1e-5,
+    }  # fmt: skip
+    metadata = {f"lfm2.{key}": value for key, value in (keys | _LFM2_KEYS).items()}
+    return write_file(path, metadata | {"general.architecture": "lfm2"} | generated_vocabulary(TINY["llama"]), tensors)

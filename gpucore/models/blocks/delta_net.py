@@ -12,8 +12,7 @@ from gpucore.models.blocks.short_conv import declare_taps
 from gpucore.models.config import Config
 from gpucore.models.parameters import Computed, Matrix, Stored, vector
 from gpucore.models.state import Context, Recurrent, RecurrentState
-from gpucore.ops import DeltaNet, Projection
-from gpucore.ops.transformer.delta_net import Heads
+from gpucore.ops import DeltaHeads, DeltaNet, Projection
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
@@ -59,10 +58,10 @@ class GatedDeltaNet:
         x.add(self.output, recalled)
 
 
-def _read_sizes(config: Config) -> Heads:
+def _read_sizes(config: Config) -> DeltaHeads:
     """GGUF borrows its keys from Mamba."""
     key_heads, heads = config.count("ssm.group_count"), config.count("ssm.time_step_rank")
     values = config.count("ssm.inner_size") if config.is_gguf else heads * config.count("linear_value_head_dim")
     if heads % key_heads or values % heads:
         raise FileFormat(f"{config.origin} cannot have {values} values in {heads} heads over {key_heads} key heads")
-    return Heads(key_heads, config.count("ssm.state_size"), heads, values // heads)
+    return DeltaHeads(key_heads, config.count("ssm.state_size"), heads, values // heads)

@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import by_rows, portable_kernel, sample
+from gpucore.ops.dispatch.launching import by_rows, is_gpu, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.attention import Batch
@@ -46,7 +46,7 @@ class DeltaNet:
     tiled: bool = False  # head h has the key head `h % key heads`, as in GGUF; or else neighbours share one
 
 
-class Heads(NamedTuple):
+class DeltaHeads(NamedTuple):
     """The sizes of a delta net. Each key head has a query and a key, and serves one or more heads."""
 
     key_heads: int
@@ -93,7 +93,7 @@ def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: B
     recalls for the key moves towards the value, by `sigmoid(beta)`. The result is what it recalls for the query, over
     the root of the key size, normed, and multiplied by SiLU of the gate. Padding leaves S alone.
     """
-    sizes, silu = Heads.of(net, memory), ACTIVATION_FUNCTIONS["silu"]
+    sizes, silu = DeltaHeads.of(net, memory), ACTIVATION_FUNCTIONS["silu"]
     heads = np.arange(sizes.heads)
     key_head = heads % sizes.key_heads if net.tiled else heads // (sizes.heads // sizes.key_heads)
     out = np.zeros((len(x), sizes.values), np.float32)
@@ -128,7 +128,7 @@ def _result(x: Tensor, net: DeltaNet, history: Tensor, memory: Tensor, batch: Ba
     tokens = len(expect("x", x, (None, None), dtypes.float32))
     channels = expect_convolution(tokens, net.taps, history, batch, slots)
     head_shape = expect("memory", memory, (len(history), None, None, None), dtypes.float32).shape[1:]
-    sizes = Heads.of(net, memory) if all(head_shape) else None
+    sizes = DeltaHeads.of(net, memory) if all(head_shape) else None
     if not sizes or sizes.key_heads < 1 or sizes.channels != channels or sizes.heads % sizes.key_heads:
         raise ShapeMismatch(f"{channels} channels are not the queries, keys and values for memory {list(memory.shape)}")
     expect("x", x, (tokens, sizes.inputs))
@@ -140,7 +140,9 @@ def _result(x: Tensor, net: DeltaNet, history: Tensor, memory: Tensor, batch: Ba
     return Spec((tokens, sizes.values), dtypes.float32)
 
 
-def example(rng: "np.random.Generator", sizes: Heads, batch: Batch, slots: Slots, *, tiled: bool = False) -> Example:
+def example(
+    rng: "np.random.Generator", sizes: DeltaHeads, batch: Batch, slots: Slots, *, tiled: bool = False
+) -> Example:
     """Its heads range from those that forget within a few tokens to those that hardly do."""
     rate = -np.geomspace(0.01, 2, sizes.heads, dtype=np.float32)
     taps, alpha_bias = sample(rng, (4, sizes.channels)), sample(rng, (sizes.heads,))
@@ -152,8 +154,8 @@ def example(rng: "np.random.Generator", sizes: Heads, batch: Batch, slots: Slots
 
 def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     for batch, slots in example_passes():
-        yield example(rng, Heads(2, 128, 4, 128), batch, slots, tiled=True)
-        yield example(rng, Heads(2, 12, 6, 21), batch, slots)
+        yield example(rng, DeltaHeads(2, 128, 4, 128), batch, slots, tiled=True)
+        yield example(rng, DeltaHeads(2, 12, 6, 21), batch, slots)
 
 
 delta_net = Op("delta_net", _definition, _result, examples=_examples)
@@ -163,8 +165,9 @@ delta_net = Op("delta_net", _definition, _result, examples=_examples)
 def by_column(
     x: Tensor, net: DeltaNet, history: Tensor, memory: Tensor, batch: Batch, slots: Slots, out: Tensor
 ) -> None:
-    device, tokens, sizes = x.device, len(x), Heads.of(net, memory)
-    sequences, constants = Sequences.of(batch, slots, len(memory)), sizes.constants(net.tiled)
+    device, tokens, sizes = x.device, len(x), DeltaHeads.of(net, memory)
+    sequences = Sequences.of(batch, slots, len(memory))
+    constants = sizes.constants(net.tiled) | {"IN_REGISTERS": is_gpu(device)}
     mixed = device.empty((tokens, sizes.channels), name="queries, keys and values")
     convolve(x, net.taps, None, history, sequences, mixed, gated=False)
 

@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+
+from gpucore import ops
+from gpucore.ops.dispatch.launching import WILD
+from gpucore.ops.transformer.convolution import example_pass, example_passes
+from gpucore.ops.transformer.delta_net import example
+
+
+def prompts():
+    """Sequences that begin and end within chunks, with snapshots, padding, and starts that name nothing."""
+    saved = {3: 7, 63: 4, 64: 5, 100: 6, 199: 2, 200: 0, 270: 3}
+    targets = [saved.get(token, -1) for token in range(280)]
+    yield example_pass([2, 0, -1], targets, [1, 200, 201, 275], {65: -1, 128: WILD[1], 273: -1, 274: -1})
+    yield example_pass([2, WILD[0], 1, 1], targets, [WILD[2], 200, 7, 265, WILD[1]], {0: WILD[2]})
+
+
+def examples(sizes, tiled):
+    rng = np.random.default_rng(0)
+    return [example(rng, sizes, batch, slots, tiled=tiled) for batch, slots in (*example_passes(), *prompts())]
+
+
+@pytest.mark.parametrize("op", [ops.delta_net, ops.short_conv], ids=lambda op: op.name)
+def test_the_examples(card, passes, op):
+    passes(op, card)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "tiled"), [(2, 2, False), (2, 4, True), (2, 6, False)])
+def test_groups_of_heads(card, passes, key_heads, heads, tiled):
+    passes(ops.delta_net, card, examples(ops.DeltaHeads(key_heads, 128, heads, 128), tiled))
