@@ -17,6 +17,7 @@ HARMLESS = (
     "ggml.token_type_count",  # an encoder's segments
     "ggml.pre", "ggml.merges", "ggml.scores", "ggml.add_space_prefix",  # each is read by the kind that it applies to
     "ggml.clean_spaces",  # an option to tidy decoded text, which generated text never gets
+    "ggml.suppress_tokens",  # the model's head reads it
     "ggml.added_tokens", "huggingface.json",  # the same vocabulary again
     "chat_templates", "chat_template.*",  # templates that are used only when asked for by name
 )  # fmt: skip
@@ -44,6 +45,9 @@ class TokenTable:
         index = self.keys.get(f"ggml.{role}_token_id", int, None)
         index = default if index is None else index
         return index if index is not None and 0 <= index < len(self.tokens) else None  # writers use -1 for "none"
+
+    def merges(self) -> list[tuple[str, ...]]:
+        return [tuple(merge.split(" ")) for merge in self.keys.get("ggml.merges", list)]
 
     def pre_tokenizer(self) -> PreTokenizer:
         name = self.keys.get("ggml.pre", str, None)
@@ -78,30 +82,43 @@ def read_gguf_vocabulary(file: GGUF) -> Vocabulary:
         bos, eos, unknown = table.id_of("bos", 1), table.id_of("eos", 2), table.id_of("unknown", 0)
         model = SentencePiece(_sentencepiece_encoder(table, ids, unknown), table.space_prefix(), nfc)
         usually_adds_bos = True
+    elif table.model == "gemma4":  # SentencePiece's tokens, but with a list of merges
+        bos, eos, unknown = table.id_of("bos"), table.id_of("eos"), table.id_of("unknown")
+        keys.expect("ggml.add_space_prefix", False)
+        model = SentencePiece(Encoder.from_merges(table.path, ids, table.merges()), SpacePrefix.NEVER, nfc)
+        usually_adds_bos = True
     else:
-        raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, ['gpt2', 'llama'])}")
+        raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, ['gemma4', 'gpt2', 'llama'])}")
 
     listed = keys.get("ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()  # Ollama's
     conventions = Conventions(
         bos=bos,
         eos=eos,
-        add_bos=keys.get("ggml.add_bos_token", bool, usually_adds_bos),
+        add_bos=keys.get("ggml.add_bos_token", bool, usually_adds_bos)
+        or table.model == "gemma4",  # its first files err
         add_eos=keys.get("ggml.add_eos_token", bool, False),
         ends=[*map(table.id_of, _END_ROLES), *(int(index) for index in listed if 0 <= index < len(tokens))],
         named={"unk_token": unknown, "pad_token": table.id_of("padding")},
         template=keys.get("chat_template", str, None),
         tools_template=keys.get("chat_template.tool_use", str, None),
+        strips_right=_stripping(table) if file.get("general.architecture", str, "") == "phi3" else frozenset(),
     )
     keys.refuse_unread(HARMLESS)
     return Vocabulary(tokens, ids, table.kinds, model, conventions)
 
 
+def _stripping(table: TokenTable) -> frozenset[int]:
+    """The tokens of Phi-3's SentencePiece that swallow the white space after them. GGUF has no key for that."""
+    whole = np.flatnonzero(np.isin(table.kinds, (Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+    stripping = (index for index in whole if table.tokens[index] not in ("<unk>", "<s>", "<|endoftext|>"))
+    return frozenset(stripping if table.model == "llama" else ())
+
+
 def _byte_level_encoder(table: TokenTable, ids: dict[str, int]) -> Encoder:
     pre = table.pre_tokenizer()
     table.keys.expect("ggml.metaspace.prepend_scheme", "never")
-    merges = [tuple(merge.split(" ")) for merge in table.keys.get("ggml.merges", list)]
     return Encoder.from_merges(
-        table.path, ids, merges, patterns=pre.patterns, byte_level=True, ignore_merges=pre.whole_words
+        table.path, ids, table.merges(), patterns=pre.patterns, byte_level=True, ignore_merges=pre.whole_words
     )
 
 

@@ -53,6 +53,7 @@ class Architecture:
     tied_embeddings: bool = False  # whether the head may share the embedding's matrix
     logit_divisor: float = 1.0
     logit_cap: float = 0  # a soft cap, or 0 for none
+    suppressed: tuple[int, ...] = ()  # ids that get the lowest of logits
     fused: Mapping[str, str] = attrs.Factory(dict)  # the one tensor that holds a product's matrices, by their first
     spare: str = ""  # the pattern found in the names of tensors that are left unloaded, as the files spell them
 
@@ -100,6 +101,7 @@ class Architecture:
             output_biases="optional" if config.get("attention_out_bias", bool, qkv_biases != "none") else "none",
             feed_forward_biases=_biases(config, "mlp_bias"),
             tied_embeddings=config.is_gguf or config.get("tie_word_embeddings", bool, False),
+            suppressed=tuple(id for id in config.suppressed() if type(id) is int and 0 <= id < plain.vocabulary),
             spare="|".join(ahead) if mtp else "",
         )
 

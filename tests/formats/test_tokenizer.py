@@ -13,10 +13,19 @@ from gpucore.formats.gguf import GGUF
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from support.fuzzing import fuzz
-from support.gguf_models import write_vocabulary
+from support.gguf_models import write_file, write_vocabulary
 
 SHARED = pathlib.Path(__file__).parents[3] / "shared" / "vocab"
 BOS, EOS, IM_START, IM_END = 1, 2, 3, 4
+NEXT_CASE = "\n__ggml_vocab_test__\n"
+ENDS = {
+    "gpt-2": "<|endoftext|>",
+    "llama-spm": "</s>",
+    "gemma-4": "<eos> <turn|> <|tool_response>",
+    "phi-3": "<|endoftext|> <|end|>",
+    "qwen35": "<|endoftext|> <|im_end|>",
+    "refact": "<|endoftext|> <reponame> <fim_pad>",
+}
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
@@ -30,16 +39,31 @@ def build(tmp_path):
     return lambda *args, **metadata: Tokenizer.from_gguf(write_vocabulary(tmp_path / "v.gguf", *args, **metadata))
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@pytest.mark.parametrize("name", ENDS)
 def test_the_cases_of_llama_cpp(name):
     path = SHARED / f"ggml-vocab-{name}.gguf"
     if not path.exists():
         pytest.skip("needs ../shared")
     tokenizer = Tokenizer.from_gguf(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(NEXT_CASE).split(NEXT_CASE)
     expected = [[int(word) for word in line.split()] for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert [tokenizer.encode(text) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
+    assert {tokenizer.decode([index]) for index in tokenizer.end_ids} == set(ENDS[name].split())
+
+
+def test_phi3s_special_tokens_swallow_the_space_after_them(tmp_path):
+    keys = GGUF.open(write_vocabulary(tmp_path / "llama.gguf", "mistral")).metadata
+    keys = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in keys.items()}
+    tokenizer = Tokenizer.from_gguf(write_file(tmp_path / "phi3.gguf", keys | {"general.architecture": "phi3"}))
+    assert tokenizer.encode("<|im_start|>\n a", parse_special=True) == [IM_START, *tokenizer.encode("a")]
+    assert tokenizer.encode("<s>\n a", parse_special=True) == [BOS, *tokenizer.encode("\n a")]
+
+
+def test_gemma4_goes_by_its_merges_and_always_has_a_bos(build):
+    tokenizer = build("gemma3", model="gemma4", merges=["b c", "a b"], add_bos_token=False)
+    pieces = [tokenizer.decode([index]) for index in tokenizer.encode("abc ab", add_special=True)]
+    assert pieces == ["<s>", "a", "bc", " ", "ab"]
 
 
 @seeded
@@ -176,7 +200,7 @@ def test_an_ordinary_token_named_as_bos_stays_ordinary(build):
         ({"normalizer.lowercase": True}, UnsupportedModel, "tokenizer.ggml.normalizer.lowercase is True"),
         ({"remove_extra_whitespaces": True}, UnsupportedModel, "remove_extra_whitespaces"),
         ({"metaspace.prepend_scheme": "first"}, UnsupportedModel, "prepend_scheme"),
-        ({"suppress_tokens": [7, 8]}, UnsupportedModel, r"suppress_tokens is \[7, 8\]"),
+        ({"banned_tokens": [7, 8]}, UnsupportedModel, r"banned_tokens is \[7, 8\]"),
         ({"not_yet_invented": 0}, UnsupportedModel, "not_yet_invented"),
         ({"pre": None}, UnsupportedModel, "does not name its pre-tokenizer"),
         ({"model": "rwkv"}, UnsupportedModel, "tokenizer model 'rwkv'"),

@@ -83,5 +83,6 @@ TestFamilies = checks_of(
         "ministral3": MINISTRAL,
         "smollm3": SMOLLM3,
         "phi3 within the original context": longrope(256, None),
+        "phi3 past it": longrope(64, 512),
     }
 )

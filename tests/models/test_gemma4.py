@@ -1,9 +1,12 @@
 """Gemma 4: dense, with experts, and with per-layer embeddings and shared keys and values."""
 
 import numpy as np
+import pytest
 
 from support.checkpoints import Case, Twin, edit_json
+from support.decoders import defined_logits, random_ids
 from support.families import checks_of
+from support.gguf_models import write_random
 
 _LOCAL = [True, False, True, False]
 _SETTINGS = {
@@ -66,3 +69,14 @@ SMALL = gemma4(
 )
 
 TestGemma4 = checks_of({"dense": DENSE, "experts": EXPERTS})
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_suppressed_tokens_are_never_generated(tmp_path, family):
+    ids, options = random_ids(8), {"final_logit_softcapping": 30.0} if family == "gemma3" else {}
+    usual = defined_logits(write_random(tmp_path / "usual.gguf", family, **options), ids)
+    likeliest = usual.argmax(1).tolist()
+    keys = {"tokenizer.ggml.suppress_tokens": [*likeliest, 9999]}
+    logits = defined_logits(write_random(tmp_path / "suppressing.gguf", family, metadata=keys, **options), ids)
+    assert logits[:, likeliest].max() <= -30
+    np.testing.assert_array_equal(np.delete(logits, likeliest, 1), np.delete(usual, likeliest, 1))

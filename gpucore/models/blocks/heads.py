@@ -3,14 +3,17 @@
 from typing import Any, Self
 
 import attrs
+import numpy as np
 
 from gpucore import ops
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks.embeddings import TokenEmbedding
 from gpucore.models.blocks.scope import Scope
-from gpucore.models.parameters import Matrix, Stored
+from gpucore.models.parameters import Matrix, Stored, constant
 from gpucore.ops import Projection
+
+_NEVER = -1e4  # a bias that leaves a token no chance, and its logit finite
 
 
 @attrs.frozen
@@ -27,7 +30,10 @@ class LMHead:
         stored = Stored("output.weight", shape, optional=architecture.tied_embeddings)
         weight: Any = Matrix((stored,), tied_to=embedding.words)
         norm = Scope(architecture).norm("output_norm", divisor=architecture.logit_divisor * (cap or 1))
-        return cls(Projection((weight,), norm, activation="tanh" if cap else None), cap)
+        bias = None
+        if suppressed := architecture.suppressed:
+            bias = constant("suppressed tokens", _NEVER * np.isin(np.arange(architecture.vocabulary), suppressed))
+        return cls(Projection((weight,), norm, bias, activation="tanh" if cap else None), cap)
 
     def __call__(self, x: Tensor, out: Tensor) -> Tensor:
         self.projection(x, out=out)

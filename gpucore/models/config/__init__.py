@@ -93,6 +93,10 @@ class Config(ABC):
         """The number of token ids."""
 
     @abstractmethod
+    def suppressed(self) -> list[Any]:
+        """The ids that the model is never to generate."""
+
+    @abstractmethod
     def recurrent(self, layer_type: str) -> list[bool]:
         """For each layer of a hybrid, whether it has in place of attention what transformers calls `layer_type`."""
 

@@ -77,6 +77,9 @@ class GGUFConfig(Config):
     def vocabulary(self) -> int:
         return len(self._file.get("tokenizer.ggml.tokens", list))
 
+    def suppressed(self) -> list[Any]:
+        return list(self._file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.empty(0)).tolist())
+
     def recurrent(self, layer_type: str) -> list[bool]:
         if flags := self.per_layer("attention.recurrent_layers", bool):
             self.count("full_attention_interval", 0)

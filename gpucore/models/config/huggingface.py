@@ -41,8 +41,9 @@ _LONGROPE = dict.fromkeys(("longrope", "su", "yarn"), "longrope")  # with the na
 class HuggingFaceConfig(Config):
     is_gguf = False
 
-    def __init__(self, settings: Settings, *, causal: bool) -> None:
-        outer = settings
+    def __init__(self, settings: Settings, *, causal: bool, generation: Settings | None = None) -> None:
+        """`generation` is a decoder's generation_config.json."""
+        outer, self._generation = settings, generation
         if causal and any(settings.get("model_type", str) in family.wrappers for family in all_families()):
             settings = _text_part(settings)
         self.name, self.origin = settings.get("model_type", str), settings.origin
@@ -94,6 +95,9 @@ class HuggingFaceConfig(Config):
 
     def vocabulary(self) -> int:
         return self.count("vocab_size")
+
+    def suppressed(self) -> list[Any]:
+        return self._generation.get("suppress_tokens", list, []) if self._generation else []
 
     def recurrent(self, layer_type: str) -> list[bool]:
         """Older files have a period, or the numbers of the layers with attention."""
