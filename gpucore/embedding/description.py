@@ -68,11 +68,12 @@ class Description:
     @property
     def most_tokens(self) -> int:
         """That there are positions for."""
-        return self.architecture.trained_context - (0 if self.padding_id is None else self.padding_id + 1)
+        positions = self.model.longest or self.architecture.trained_context
+        return positions - (0 if self.padding_id is None else self.padding_id + 1)
 
     @property
     def max_tokens(self) -> int:
-        return min(self.stated_limit or self.most_tokens, self.most_tokens)
+        return min(self.stated_limit or self.architecture.trained_context, self.most_tokens)
 
     @property
     def dimensions(self) -> int:
@@ -108,7 +109,10 @@ def _embedder_in_gguf(file: GGUF) -> Description:
             ", so it is " + jobs.SCORER if pooling == _GGUF_RANK else "; gpucore pools by the mean, first or last token"
         )
         raise UnsupportedModel(f"{key} is {pooling} in {file.path}{other}")
-    head = (modules.normalize(description.dimensions),)
+    if not pooling and description.architecture.causal:
+        raise UnsupportedModel(f"{file.path} has no {key}, so it is {jobs.WRITER}")
+    dense = description.model.dense()
+    head = (*dense, modules.normalize(dense[-1].outputs if dense else description.dimensions))
     return attrs.evolve(description, pooling=_GGUF_POOLINGS[pooling], head=head)
 
 
@@ -202,7 +206,7 @@ def _read_folder(folder: Folder, *, scoring: bool) -> _Files:
         origin=str(folder),
         checkpoint=checkpoint,
         bare=bare,
-        stated_limit=tokenizer.limit,
+        stated_limit=tokenizer.limit_within(checkpoint.model.architecture.trained_context),
         open_encoder=lambda limit: Encoder.from_file(
             folder.file(posixpath.join(within, "tokenizer.json")), limit, edit
         ),
@@ -210,7 +214,7 @@ def _read_folder(folder: Folder, *, scoring: bool) -> _Files:
         default_prompt_name=general.choose("default_prompt_name", {name: name for name in ("", *prompts)}, ""),
         token_types=scoring and tokenizer.gives_types,
     )
-    if not 0 < description.most_tokens <= description.architecture.trained_context:
+    if description.most_tokens < 1 or (description.padding_id or 0) < -1:
         raise FileFormat(f"pad_token_id in {config.origin} leaves no positions for a text")
     modules.passed_on(wrapper, "model_args", "model_kwargs").refuse_unread(LOADING)
     # What is left may only be keys that cannot change a result in sentence-transformers 6.3.

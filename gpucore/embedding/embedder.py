@@ -15,6 +15,7 @@ from gpucore.embedding.loaded import LoadedEncoder
 from gpucore.embedding.splitting import Piece
 from gpucore.embedding.tokens import Tokenizer, in_runs
 from gpucore.formats.encoder import check_text
+from gpucore.formats.sources import EMBEDDERS
 from gpucore.formats.text_lists import check_texts
 from gpucore.ops import Norm
 
@@ -32,6 +33,7 @@ class Embedder(LoadedEncoder[Tokenizer]):
     """A text embedding model, warm on one device. Threads may share it; their calls take turns, a piece at a time."""
 
     _describe = staticmethod(describe)
+    _usual_owner = EMBEDDERS
 
     def __init__(
         self,

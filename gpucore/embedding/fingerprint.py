@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gpucore.core.errors import FileFormat, NotInitialized
 from gpucore.embedding.description import Description
 from gpucore.formats.encoder import Encoder
+from gpucore.models.blocks import Attention
 from gpucore.models.checkpoint import FileTensor
 from gpucore.ops import Norm
 
@@ -45,7 +47,10 @@ class Fingerprint:
             raise NotInitialized(f"{about.origin} was closed before its fingerprint was taken; load it again")
         head = ["normalize" if isinstance(step.declared, Norm) else step.declared.activation for step in about.head]
         architecture = about.architecture
-        encoding = [architecture.heads, architecture.activation, architecture.epsilon, about.padding_id]
+        encoding: list[object] = [architecture.heads, architecture.activation, architecture.epsilon, about.padding_id]
+        encoding += [
+            _with_rope(block) for block, _ in about.model.layers if isinstance(block, Attention) and block.rope
+        ]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
         tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
         digest = hashlib.sha256(json.dumps([encoding, pooling, tokens]).encode())
@@ -57,6 +62,12 @@ class Fingerprint:
             if inode_now == inode and changed_now != changed:
                 raise FileFormat(f"{path} was written over since the model was loaded; load it again")
         return digest.digest()
+
+
+def _with_rope(block: Any) -> list[object]:
+    table = block.rope.frequencies
+    frequencies = [f"{value:.4g}" for value in table.compute(*[None] * len(table.parts))]  # the same on any machine
+    return [block.causal, block.window, block.scale, block.rope.magnitude, frequencies]
 
 
 def _sums(entry: FileTensor) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from gpucore.formats.files import Folder
 SCORER = "a reranker or classifier; run it with gpucore.embedding.Reranker"
 _TAGGER = "a token tagger; run it with transformers' token-classification pipeline"
 _READER = "a question-answering model; run it with transformers' AutoModelForQuestionAnswering"
-_WRITER = "a text generator; run it with gpucore.llm.LLM or transformers"
+WRITER = "a text generator; run it with gpucore.llm.LLM or transformers"
 _SPARSE = "a sparse encoder; run it with sentence-transformers' SparseEncoder"
 _COLBERT = (
     "a ColBERT-style encoder, with a vector for each token; run it with sentence-transformers' MultiVectorEncoder"
@@ -22,7 +22,7 @@ _HEADS = {
     r"SequenceClassification|MultipleChoice|NextSentencePrediction": SCORER,
     r"TokenClassification": _TAGGER,
     r"QuestionAnswering": _READER,
-    r"CausalLM|LMHeadModel|ConditionalGeneration": _WRITER,
+    r"CausalLM|LMHeadModel|ConditionalGeneration": WRITER,
 }
 _HEAD_TENSORS = {
     r"^(classifier|score)\.|^cls\.(output\.)?weight$": SCORER,  # the second is GGUF's

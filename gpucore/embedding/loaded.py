@@ -4,7 +4,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from typing import Generic, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class _Calls(threading.local):
 
 class LoadedEncoder(Sealed, Generic[Cutter]):
     """Threads may share it; their calls take turns, a piece at a time."""
+
+    _usual_owner: ClassVar[str]  # on the hub, of a model that is named without one
 
     def __init__(
         self,
@@ -74,18 +76,23 @@ class LoadedEncoder(Sealed, Generic[Cutter]):
     ) -> Self:
         """Load a folder or a GGUF file, by its path or its hub name. `revision` is the hub's branch, tag or commit.
 
-        `dtype` is that of the activations: float16 on a device with tensor cores, else float32. Sums are float32 either
-        way. `batch_tokens` is how many tokens run at a time, and `max_tokens` where texts are cut. The larger of the
-        two sets the working memory.
+        `dtype` is that of the activations: float16 on a device with tensor cores if the model allows it, else float32.
+        Sums are float32 either way. `batch_tokens` is how many tokens run at a time, and `max_tokens` where texts are
+        cut. The larger of the two sets the working memory.
         """
         started, device = time.perf_counter(), resolve(device)
-        if dtype is None:
-            dtype = dtypes.float16 if device.supports(Feature.TENSOR_CORES) else dtypes.float32
-        if (dtype := dtype_of(dtype)) not in (dtypes.float32, dtypes.float16):
+        if dtype is not None and (dtype := dtype_of(dtype)) not in (dtypes.float32, dtypes.float16):
             raise DtypeMismatch(f"an encoder runs in float32 or float16, not {dtype}")
         if batch_tokens is not None and not (isinstance(batch_tokens, int) and batch_tokens > 0):
             raise InvalidArgument(f"batch_tokens must be a positive whole number, not {batch_tokens!r}")
-        description = cls._describe(open_model(model, revision))
+        description = cls._describe(open_model(model, revision, [cls._usual_owner]))
+        takes_float16 = description.model.takes_float16
+        if dtype is None:
+            dtype = dtypes.float16 if takes_float16 and device.supports(Feature.TENSOR_CORES) else dtypes.float32
+        elif dtype is dtypes.float16 and not takes_float16:
+            raise DtypeMismatch(
+                f"the activations of {model} can be too large for float16; leave out dtype to use float32"
+            )
         with leaving_nothing(device):
             loaded = cls(str(model), description, device, dtype, batch_tokens, max_tokens)
         loaded._load_seconds = time.perf_counter() - started

@@ -6,12 +6,13 @@ import attrs
 
 from gpucore import ops
 from gpucore.core.device import Device, pool_of
-from gpucore.core.dtypes import DType
+from gpucore.core.dtypes import DType, float16
 from gpucore.core.tensor import Tensor
 from gpucore.embedding import jobs
 from gpucore.embedding.description import Description
 from gpucore.models.checkpoint import FileTensor, Tensors
 from gpucore.models.encoder import EncoderModel
+from gpucore.models.headroom import with_headroom
 from gpucore.models.loading import Loader
 from gpucore.models.state import Packed
 from gpucore.ops import Norm, Projection
@@ -55,7 +56,7 @@ def load_pipeline(description: Description, device: Device, dtype: DType) -> Pip
     tensors = checkpoint.open_tensors()
     if description.bare and not description.score_activation:
         jobs.refuse_task_head(description.origin, tensors.by_name)
-    encoder = Loader(description.model, tensors, dtype)
+    encoder = Loader(with_headroom(description.model) if dtype is float16 else description.model, tensors, dtype)
 
     stored, steps = [tensors.used], []
     for step in description.head:

@@ -13,6 +13,7 @@ from gpucore.embedding.loaded import LoadedEncoder
 from gpucore.embedding.pairs import PairTokenizer
 from gpucore.embedding.tokens import in_runs
 from gpucore.formats.encoder import check_text
+from gpucore.formats.sources import RERANKERS
 from gpucore.formats.text_lists import check_texts
 
 _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
@@ -44,6 +45,7 @@ class Reranker(LoadedEncoder[PairTokenizer]):
     """A cross-encoder, warm on one device. Threads may share it; their calls take turns, a piece at a time."""
 
     _describe = staticmethod(describe_reranker)
+    _usual_owner = RERANKERS
 
     def score(
         self, query: str, documents: str | Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None

@@ -12,6 +12,7 @@ import attrs
 from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.formats.encoder import between_ends
 from gpucore.formats.files import Folder
+from gpucore.formats.pretokenizers import PRE_TOKENIZERS
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.formats.tokenizer_files import (
     ROLES,
@@ -42,9 +43,22 @@ class _Class:
     ends: tuple[str, str] = ("cls", "sep")
     two_separators: bool = False  # between the texts of a pair
     gives_types: bool = False
+    steps: Json | None = None  # a decoder's class always has these, and keeps the file's post_processor
 
+
+_QWEN_WORDS = {
+    "type": "Split",
+    "pattern": {"Regex": PRE_TOKENIZERS["qwen2"].patterns[0]},
+    "behavior": "Isolated",
+    "invert": False,
+}
+_TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_QWEN = {"normalizer": {"type": "NFC"}, "pre_tokenizer": sequence_of("pre_tokenizer", [_QWEN_WORDS, _TO_BYTES])}
+_GEMMA = {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}, "pre_tokenizer": None}
 
 _CLASSES = {
+    "Qwen2Tokenizer": _Class("BPE", dict.fromkeys(["unk", "eos", "pad"], "<|endoftext|>"), steps=_QWEN),
+    "GemmaTokenizer": _Class("BPE", {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}, steps=_GEMMA),
     **dict.fromkeys(["PreTrainedTokenizer", "TokenizersBackend"], _Class()),
     **dict.fromkeys(["BertTokenizer", "ElectraTokenizer"], _Class("WordPiece", _SQUARE, gives_types=True)),
     "DistilBertTokenizer": _Class("WordPiece", _SQUARE),
@@ -62,6 +76,7 @@ class TokenizerSettings:
     origin: str
     kind: _Class
     limit: int | None
+    insists: bool  # whether sentence-transformers sets the limit, which may then be past the trained context
     words: int  # that the model has embeddings for
     lower_case_first: bool  # sentence-transformers' own step
     bert_normalizer: Json
@@ -69,6 +84,9 @@ class TokenizerSettings:
     states_side: bool  # whether the side to cut from is settled without tokenizer.json
     tokens: ConfiguredTokens
     gives_types: bool  # whether the model gets token types
+
+    def limit_within(self, trained_context: int) -> int | None:
+        return self.limit if self.insists else self.limit and min(self.limit, trained_context)
 
     def edit_for_pairs(self, file: Json) -> Json:
         """As `edit`, with a post_processor that is right for pairs of texts too."""
@@ -85,7 +103,9 @@ class TokenizerSettings:
         special |= self.tokens.special
         added = self._added_tokens(file, special, rebuilt)
         edits: Json = {"added_tokens": added}
-        if rebuilt:
+        if rebuilt and self.kind.steps:
+            edits |= self.kind.steps
+        elif rebuilt:
             ids = {token["content"]: token["id"] for token in added}
             edits |= self._steps(file, {role: token["content"] for role, token in special.items()}, ids, pairs)
         elif any(part["type_id"] for step in template_of(file) for part in step.values()):
@@ -97,7 +117,8 @@ class TokenizerSettings:
 
     def _added_tokens(self, file: Json, special: Mapping[str, Json], rebuilt: bool) -> list[Json]:
         tokens = attrs.evolve(self.tokens, special=special).merged(file, rebuilt=rebuilt)
-        listed = {token["id"] for token in file.get("added_tokens") or ()}
+        # Gemma's file lists an image's token, for which its text models have no embedding.
+        listed = () if self.kind.steps else {token["id"] for token in file.get("added_tokens") or ()}
         # No text could use a token that the settings add beyond the model's embeddings.
         return [{**tokens[at], "id": at} for at in sorted(tokens) if at < self.words or at in listed]
 
@@ -134,6 +155,8 @@ def read_tokenizer_settings(
     arguments.only(add_bos_token=None, add_eos_token=None, tokenizer_class=None)
     config = config.overruled_by(arguments)
     config.only(truncation_side="right", split_special_tokens=False, fix_mistral_regex=False)
+    if kind.steps:
+        config.only(add_prefix_space=False)
     config.only(auto_map={}, fast_tokenizer_files=[], init_inputs=[])
     template = config.take("chat_template")  # sentence-transformers applies it where no modules.json says otherwise
     if bare and (template or folder.find(posixpath.join(within, "chat_template.jinja"), rare=True)):
@@ -143,6 +166,7 @@ def read_tokenizer_settings(
         origin=str(folder),
         kind=kind,
         limit=_limit(config, wrapper, arguments),
+        insists=wrapper.take("max_seq_length") is not None or "model_max_length" in arguments.values,
         words=words,
         lower_case_first=wrapper.get("do_lower_case", bool, False),
         bert_normalizer={

@@ -41,3 +41,11 @@ class EncoderModel(Model):
 
     final_norm: Norm | None = None  # of each token, where the layers leave the residual stream without one
     classifier: Callable[[int], Classifier] | None = None  # declares it for a number of labels
+    dense: Callable[[], tuple[Step, ...]] = tuple  # declares the Dense modules that a GGUF file holds
+    longest: int = 0  # the most tokens in a text, where that is not the trained context
+    takes_float16: bool = True
+
+
+def two_sided(width: int) -> int:
+    """The ops' window for one that reaches `width // 2` tokens to either side."""
+    return width // 2 + 1

@@ -69,14 +69,16 @@ class Attention:
         # What the two attention ops lack.
         if about.causal and relative_bias:
             raise UnsupportedModel(f"{about.name}: gpucore's causal attention takes no relative bias")
-        if not about.causal and (ropes or qk_norm or scope.window or not plain):
-            raise UnsupportedModel(f"{about.name}: gpucore's encoders have no rope, QK norm or window")
+        if not about.causal and not plain:
+            raise UnsupportedModel(f"{about.name}: gpucore's encoders have none of the `AttentionExtras`")
         queries, keys = about.heads * about.head_size, about.kv_heads * about.head_size
         rows = {"attn_q": 2 * queries if output_gate else queries} | {f"attn_{part}": keys for part in extras.parts[1:]}
         pages = KVPages(about.kv_heads, about.head_size, scope.window) if shares is None else SharedPages(shares)
         return cls(
-            # An encoder's products are large, and fastest as one. A decoder's keep their own quantisation.
-            qkv=scope.projection(rows, about.width, about.qkv_biases, stacked=not about.causal, norm=norm),
+            # BERT's products are fastest as one. A decoder's keep their own quantisation.
+            qkv=scope.projection(
+                rows, about.width, about.qkv_biases, stacked=about.layer_norm and not about.causal, norm=norm
+            ),
             output=scope.projection(
                 {"attn_output": about.width}, queries, about.output_biases, branch_norm=branch_norm, post_norm=post_norm
             ),
@@ -96,19 +98,18 @@ class Attention:
 
     def __call__(self, x: ResidualStream, context: Context) -> None:
         qkv = x.project(self.qkv, out=context.inner.get(self.inner_width))
+        both = {
+            "scale": self.scale,
+            "window": self.window,
+            "rope": self.rope,
+            "q_norm": self.q_norm,
+            "k_norm": self.k_norm,
+        }
         if isinstance(context, Packed):
-            attended = ops.encoder_attention(qkv, context.spans, self.heads, self.relative_bias, out=context.attended)
+            assert self.extras is None
+            heads = {"heads": self.heads, "kv_heads": self.kv_heads, "causal": self.causal, "bias": self.relative_bias}
+            attended = ops.encoder_attention(qkv, context.spans, **heads, **both, out=context.attended)
         else:
             assert isinstance(context, Paged)
-            attended = ops.attention(
-                qkv,
-                context.cache,
-                context.batch,
-                self.rope,
-                scale=self.scale,
-                window=self.window,
-                q_norm=self.q_norm,
-                k_norm=self.k_norm,
-                extras=self.extras,
-            )
+            attended = ops.attention(qkv, context.cache, context.batch, **both, extras=self.extras)
         x.add(self.output, attended)

@@ -49,15 +49,28 @@ class SummedEmbedding:
         norm = Scope(architecture).norm("token_embd_norm")
         return cls(Matrix((_words(architecture),), plain=True), summed, norm, padding_id)
 
+    @classmethod
+    def without_positions(cls, architecture: Architecture, *, token_types: Presence) -> Self:
+        """For a model with rope. Its table has one row, which is the nearest to every position."""
+        types = Stored("token_types.weight", (None, architecture.width), token_types == "optional")
+
+        def row(types: Array | None = None) -> Array:
+            return np.zeros((1, architecture.width)) if types is None else types[:1]
+
+        places = Computed(() if token_types == "none" else (types,), row, "token type")
+        return attrs.evolve(cls.declare(architecture, token_types=token_types), places=places)
+
     def with_two_types(self) -> Self:
         """As it is declared for pairs of texts. The rows for the second type follow those for the first."""
         first: Computed = self.places
+        if len(first.parts) < 2:  # it has no table of types
+            return self
 
-        def both(places: Array, types: Array | None = None) -> Array:
+        def both(places: Array, types: Array | None) -> Array:
             second = None if types is None else types[:2][::-1]
             return np.vstack([first.compute(places, types), first.compute(places, second)])
 
-        return attrs.evolve(self, places=Computed(first.parts, both), second_type=first.parts[0].shape[0])
+        return attrs.evolve(self, places=Computed(first.parts, both), second_type=first.parts[0].shape[0] or 0)
 
     def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         dtype = self.places.dtype if out is None else out.dtype

@@ -1,14 +1,12 @@
-"""The ops of an encoder, beside `linear` and `norm`."""
+"""An encoder's first step and its last: `embedding_sum` and `pool`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from gpucore import DType, Tensor, dtypes, ops
-from gpucore_cpu.native import Pointer, Program, inline, jit, simd, task
-from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
-from gpucore_cpu.ops.flash import KEY_BLOCK, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
+from gpucore_cpu.native import Pointer, Program, inline, simd, task
+from gpucore_cpu.ops.common import rows_at_once
 from gpucore_cpu.ops.layouts import widen
 from gpucore_cpu.ops.norm import norm_step
 
@@ -37,77 +35,6 @@ def _sum_rows(
             count = width - at
             values = _widen(simd.load(word + at, 16, count=count), stored) + simd.load(place + at, 16, count=count)
             simd.store(out + token * width + at, values, count=count)
-
-
-def _attends(call: ops.Call) -> bool:
-    return bool(call.qkv.dtype == dtypes.float32 and call.qkv.shape[1] <= 3 * call.heads * LARGEST_HEAD)
-
-
-@ops.encoder_attention.implement(backend="cpu", when=_attends)
-def by_tiles(qkv: Tensor, spans: Tensor, heads: int, bias: Tensor | None, out: Tensor) -> None:
-    tokens, width = out.shape
-    flash, reach = Flash(width // heads), 0 if bias is None else bias.shape[1] // 2
-    arguments = flash, qkv, spans, tokens, heads, flash.size**-0.5, optional(bias), reach, out
-    out.device.submit(_attend.bind(ceil_div(tokens, flash.width) * heads, *arguments))
-
-
-@task
-def _attend(
-    start: int, stop: int, flash: Flash, qkv: Pointer, spans: Pointer, tokens: int, heads: int, scale: float,
-    bias: Pointer, reach: int, out: Pointer,
-) -> None:  # fmt: skip
-    """Each text's queries are cut into tiles. An item is a head, and the tiles that begin in a run of tokens."""
-    width, stride = flash.width, heads * flash.size
-    state, sources, targets = new_state(flash), simd.scratch(np.int64, width), simd.scratch(np.int64, width)
-    for item in range(start, stop):
-        head, near = item % heads, item // heads * width
-        queries = qkv + head * flash.size
-        following = near
-        for token in range(near, simd.minimum(near + width, tokens)):
-            if token < following or not _begins_tile(flash, spans, token, tokens):
-                continue
-            first, end = _span_of(spans, token, tokens)
-            count = _tile_size(flash, spans, token, first, end, tokens)
-            following = token + count
-            for lane in range(width):
-                targets[lane] = (token + simd.minimum(lane, count - 1)) * stride
-                sources[lane] = 3 * targets[lane]
-            begin(flash, state, queries, sources, scale)
-            for key in range(first, end, KEY_BLOCK):
-                run, keys = simd.minimum(end - key, KEY_BLOCK), queries + (3 * key + 1) * stride
-                score(flash, state, keys, 3 * stride, run)
-                for row in range(run if simd.present(bias) else 0):
-                    for lane in range(count):
-                        distance = simd.clamp(key + row - token - lane, -reach, reach)
-                        state.scores[row * width + lane] += bias[head * (2 * reach + 1) + reach + distance]
-                absorb(flash, state, keys + stride, 3 * stride, run)
-            finish(flash, state, out + head * flash.size, targets, count)
-
-
-@jit
-def _span_of(spans: Pointer, token: int, tokens: int) -> tuple[Any, Any]:
-    return simd.clamp(spans[2 * token], 0, token), simd.clamp(spans[2 * token + 1], token + 1, tokens)
-
-
-@jit
-def _begins_tile(flash: Flash, spans: Pointer, token: int, tokens: int) -> Any:
-    """A tile is up to `width` neighbours with one span."""
-    first, end = _span_of(spans, token, tokens)
-    if (token - first) % flash.width == 0:
-        return True
-    first_before, end_before = _span_of(spans, token - 1, tokens)
-    return first != first_before or end != end_before
-
-
-@jit
-def _tile_size(flash: Flash, spans: Pointer, token: int, first: int, end: int, tokens: int) -> Any:
-    most = simd.minimum(end - token, flash.width - (token - first) % flash.width)
-    for count in range(1, most):
-        if spans[2 * (token + count)] != first or spans[2 * (token + count) + 1] != end:  # seldom
-            own_first, own_end = _span_of(spans, token + count, tokens)
-            if own_first != first or own_end != end:
-                return count
-    return most
 
 
 @ops.pool.implement(backend="cpu", when=lambda call: call.x.dtype == dtypes.float32)
