@@ -48,9 +48,8 @@ class Fingerprint:
         head = ["normalize" if isinstance(step.declared, Norm) else step.declared.activation for step in about.head]
         architecture = about.architecture
         encoding: list[object] = [architecture.heads, architecture.activation, architecture.epsilon, about.padding_id]
-        encoding += [
-            _with_rope(block) for block, _ in about.model.layers if isinstance(block, Attention) and block.rope
-        ]
+        mixers = (layer.mixer for layer in about.model.layers)
+        encoding += [_with_rope(block) for block in mixers if isinstance(block, Attention) and block.rope]
         pooling = [about.pooling, about.pools_prompt, head, about.kept_dimensions]
         tokens = [encoder.vocabulary(), [encoder.encode(probe) for probe in _PROBES]]
         digest = hashlib.sha256(json.dumps([encoding, pooling, tokens]).encode())

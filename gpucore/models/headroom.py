@@ -30,7 +30,7 @@ def with_headroom(model: EncoderModel) -> EncoderModel:
     return attrs.evolve(
         model,
         embedding=attrs.evolve(embedding, norm=norm),
-        layers=[Layer(_attention(mixer), _feed_forward(feed_forward)) for mixer, feed_forward in model.layers],
+        layers=[Layer(_attention(layer.mixer), _feed_forward(layer.feed_forward)) for layer in model.layers],
         final_norm=_of_stream(model.final_norm),
     )
 

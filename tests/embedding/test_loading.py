@@ -19,7 +19,7 @@ LAST = "encoder.layer.1.output.dense.weight"
 @pytest.mark.parametrize(
     ("file", "changes", "error", "message"),
     [
-        ("config.json", {"model_type": "nomic_bert"}, UnsupportedModel, "model_type 'nomic_bert'"),
+        ("config.json", {"model_type": "deberta-v2"}, UnsupportedModel, "model_type 'deberta-v2'"),
         ("config.json", {"position_embedding_type": "alibi"}, UnsupportedModel, "'alibi'"),
         ("config.json", {"hidden_act": "mish"}, UnsupportedModel, "'mish'"),
         ("config.json", {"is_decoder": True}, UnsupportedModel, "is_decoder"),

@@ -66,7 +66,7 @@ def test_queries_keys_and_values_of_different_types(convert):
         ({"bert.attention.causal": True}, "attention.causal is True"),
         ({"bert.attention.head_count_kv": 1}, "head_count_kv is 1"),
         ({"bert.rope.freq_base": 1e3}, "rope.freq_base is"),
-        ({"general.architecture": "nomic-bert"}, "architecture 'nomic-bert'"),
+        ({"general.architecture": "neo-bert"}, "architecture 'neo-bert'"),
     ],
 )
 def test_settings_are_refused_by_name(convert, metadata, message):
