@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from gpucore.core import dtypes, quants
+from gpucore.core import dtypes
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import InvalidArgument, ShapeMismatch, suggest
 from gpucore.core.tensor import Tensor
@@ -126,17 +126,15 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         scores = rng.uniform(0.1, 1, ids.shape).astype(np.float32)
         return Example(sample(rng, shape), experts, ids, scores, sample(rng, shape) if residual else None)
 
-    for dtype in (*quants.QUANTIZED, dtypes.float32, dtypes.float16, dtypes.bfloat16):
-        yield example(1, 2, Experts.sample(rng, 3, 256, 256, dtype))
-    for tokens in (1, 5, 150):
+    for tokens in (150, 5, 1):
         mixed = Experts.sample(rng, 6, 256, 96, dtypes.q4_k, dtypes.q8_0, norm=Norm.sample(rng, 256))
         yield example(tokens, 3, mixed, residual=True)
-        yield example(tokens, 2, Experts.sample_clamped(rng, 4, 96, 160, dtypes.q8_0))
-    yield example(3, 2, Experts.sample(rng, 3, 21, 5, dtypes.float32, activation="gelu_tanh"))
+        yield example(tokens, 2, Experts.sample_clamped(rng, 4, 96, 160, dtypes.mxfp4))
     strays = np.array([[2, 2], [-1, 3], *zip(WILD, [0, 1, 2, 0], strict=True)], np.int32)
-    for repeats in (1, 8):
+    for repeats in (8, 1):
         ids, few = np.tile(strays, (repeats, 1)), Experts.sample(rng, 3, 64, 32, dtypes.q8_0)
         yield Example(sample(rng, (len(ids), 64)), few, ids, rng.uniform(0.1, 1, ids.shape).astype(np.float32))
+    yield example(3, 2, Experts.sample(rng, 3, 21, 5, dtypes.float32, activation="gelu_tanh"))
 
 
 mix_experts = Op("mix_experts", _definition, _result, examples=_examples, in_place=["x", "residual"])

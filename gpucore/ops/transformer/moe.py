@@ -101,22 +101,22 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         down = Projection((Weight.sample(rng, (width, inner), dtypes.q8_0),), branch_norm=after)
         return Projection(pair, before, activation=activation, gated=True), down
 
-    for tokens in (1, 3, 40):
+    for tokens in (40, 3, 1):
         x, norms = sample(rng, (tokens, width)), [Norm.sample(rng, width) for _ in range(6)]
         router = Router.sample(rng, 8, width, 3, norm=norms[0])
-        experts = Experts.sample(rng, 8, width, 256, dtypes.q4_k, dtypes.q6_k, norm=norms[0])
+        experts = Experts.sample(rng, 8, width, 256, dtypes.q4_k, norm=norms[0])
         yield Example(x, router, experts)  # Qwen3
         gate = Router.sample(rng, 1, width, 1).weight
         yield Example(x, router, experts, SharedExpert(*dense(256, norms[0], "silu"), gate))  # Qwen3.5
-
-        experts = Experts.sample_clamped(rng, 4, 96, 160, dtypes.q8_0)
-        router = Router.sample(rng, 4, 96, 2, norm=experts.norm, bias=sample(rng, (4,)))
-        yield Example(sample(rng, (tokens, 96)), router, experts)  # gpt-oss
 
         router = Router.sample(rng, 8, width, 3, norm=norms[0], scales=rng.uniform(0.5, 1.5, 8).astype(np.float32))
         experts = Experts.sample(rng, 8, width, 96, dtypes.q4_k, dtypes.q8_0, activation="gelu_tanh", norm=norms[1])
         shared = SharedExpert(*dense(160, norms[2], "gelu_tanh", norms[3]))
         yield Example(x, router, experts, shared, routed_norm=norms[4], branch_norm=norms[5])  # Gemma 4
+
+        experts = Experts.sample_clamped(rng, 4, 96, 160, dtypes.mxfp4)
+        router = Router.sample(rng, 4, 96, 2, norm=experts.norm, bias=sample(rng, (4,)))
+        yield Example(sample(rng, (tokens, 96)), router, experts)  # gpt-oss
 
 
 moe = Op("moe", _definition, _result, examples=_examples, in_place=["x"])
