@@ -211,6 +211,12 @@ def test_a_short_name_finds_its_owner(hub, name, owner):
     assert "did not open as acme/absent" in hub.ask("open_model('absent', owners=['acme'])")
 
 
+@pytest.mark.parametrize(("kind", "owner"), [("Embedder", "sentence-transformers"), ("Reranker", "cross-encoder")])
+def test_each_kind_of_encoder_has_its_owner(hub, kind, owner):
+    answer = hub.ask(f"__import__('gpucore.embedding').embedding.{kind}.load('absent', 'cpu')")
+    assert f"did not open as {owner}/absent;" in answer
+
+
 def test_the_cache_answers_without_the_hub(hub):
     answers = {wanted: hub.ask(f"gguf('acme/cached:{wanted}', 'v1')") for wanted in ("Q2_K_XL", "Q8_0")}
     hub.refusing, requests = True, hub.requests
