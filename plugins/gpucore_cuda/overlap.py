@@ -3,7 +3,8 @@
 A kernel's signature declares what it touches. It writes through its pointers that are not `const`, and before
 `await_previous_kernel()` it reads only those marked `EARLY`. A kernel may release the next before its own wait, so any
 number of earlier ones can still be running. A launch therefore overlaps only if none of them writes what it reads
-early. docs/cuda.md has the rest of the contract.
+early. A kernel that releases the next only after its wait may mark an input `AWAITED`: that is complete for all later
+kernels. docs/cuda.md has the rest of the contract.
 """
 
 import threading
@@ -38,6 +39,7 @@ class OverlappingLauncher(Launcher):
         self._streams = _in_flight.setdefault(device, WeakKeyDictionary())
         qualifiers = [each.declared.partition("*")[0].split() for each in entry.parameters if each.pointer]
         self._reads_early = ["EARLY" in words for words in qualifiers]
+        self._awaits = ["AWAITED" in words for words in qualifiers]
         self._writes = ["const" not in words for words in qualifiers]
 
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
@@ -50,6 +52,7 @@ class OverlappingLauncher(Launcher):
                 # Memory that another library shares may also be written under another address.
                 if lease and (lease.block.address in stream.written or lease.block.exported):
                     must_wait = True
+            stream.written.difference_update(lease.block.address for lease in compress(leases, self._awaits) if lease)
             stream.written.update(writes)
             if must_wait:
                 self.waiting.launch(geometry, arguments, leases)

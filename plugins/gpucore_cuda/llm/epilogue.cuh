@@ -15,6 +15,14 @@ DEVICE float activate(float x, int kind) {
     return __fdividef(x, 1 + __expf(-slope * x));
 }
 
+// What an expert makes of its gate and up products.
+DEVICE float apply_gate(float gate, float up, int kind) {
+    if (kind != CLAMPED_SWIGLU) return activate(gate, kind) * up;
+    auto at_most = [](float x, float limit) { return x > limit ? limit : x; }; // fminf would hide a NaN
+    gate = at_most(gate, SWIGLU_LIMIT), up = -at_most(-at_most(up, SWIGLU_LIMIT), SWIGLU_LIMIT);
+    return __fdividef(gate, 1 + __expf(-SWIGLU_SLOPE * gate)) * (up + 1);
+}
+
 // For one column of the result.
 struct Epilogue {
     int activation;

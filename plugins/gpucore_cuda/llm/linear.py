@@ -8,7 +8,16 @@ from gpucore import Device, DType, Tensor, dtypes, ops
 from gpucore.ops import Epilogue, Norm, Weight
 from gpucore_cuda.llm.layout import LAYOUT, SLAB, Tiling
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, copy_method, kernel, rms_arguments, variant
+from gpucore_cuda.llm.support import (
+    FLOAT16_ARITHMETIC,
+    GATE,
+    block_for,
+    ceil_div,
+    copy_method,
+    kernel,
+    rms_arguments,
+    variant,
+)
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
 _stage, _reduce, _norm_add = (kernel("linear_passes.cu", name) for name in ("stage", "reduce_splits", "norm_add"))
@@ -43,7 +52,7 @@ def over_tiles(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilog
     _multiply(x, weights, norm, Epilogue(epilogue.bias, epilogue.activation, epilogue.gated), branch)
     (tokens, width), residual = out.shape, epilogue.residual
     vectors = out.aligned and in_vectors(branch if residual is None else residual, epilogue.branch_norm)
-    norm_add, block = variant(_norm_add, out.device, VECTORS=vectors), _block_for(ceil_div(width, 4))
+    norm_add, block = variant(_norm_add, out.device, VECTORS=vectors), block_for(ceil_div(width, 4))
     norm_add(branch, *rms_arguments(epilogue.branch_norm), residual, out, width, grid=tokens, block=block)
 
 
@@ -59,10 +68,6 @@ def _multiply(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue:
 def in_vectors(x: Tensor, norm: Norm | None) -> bool:
     """Whether its rows, and the norm's weight, can be read as float4."""
     return x.aligned and x.shape[1] % 4 == 0 and (not norm or norm.weight.aligned)
-
-
-def _block_for(items: int) -> int:
-    return min(1024, 32 * ceil_div(items, 32))
 
 
 def _matrices(weights: Sequence[Weight]) -> tuple[dict[str, str], list[Any]]:
@@ -101,7 +106,7 @@ def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, ep
     staged = device.empty(tiles * plan.tile * job.slabs * SLAB * 2, dtypes.uint8, "staged tokens")
     scales = device.empty(tokens, name="token scales")
     stage = variant(_stage, device, VECTORS=in_vectors(x, norm))
-    stage(x, inputs, *rms_arguments(norm), staged, scales, plan.tile, grid=tokens, block=_block_for(8 * job.slabs))
+    stage(x, inputs, *rms_arguments(norm), staged, scales, plan.tile, grid=tokens, block=block_for(8 * job.slabs))
 
     def multiply(some: Sequence[Weight], epilogue: Epilogue, target: Tensor, width: int) -> None:
         constants, matrices = _matrices(some)

@@ -9,28 +9,13 @@
 // variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=32 WGMMA=1
 // variants: FORMAT0=Q8_0 FORMAT1=Q8_0 FORMAT2=Q8_0 COPY=TMA TOKENS=8 WGMMA=0
 #include "epilogue.cuh"
+#include "matmul.cuh"
 #include "matrices.cuh"
-#include "products.cuh"
-#include "ring.cuh"
 
 constexpr int MAX_WARPS = 16, STAGED_BYTES = TOKENS * SLAB * 2;
 constexpr bool STREAMED = TOKENS <= 32; // larger tiles may be one of several, which share the weights
 
 constexpr bool RESIDENT = TOKENS <= 16 || COPY == DIRECT;
-
-// Without asynchronous copies, the tokens come through the L1 cache.
-DEVICE void multiply_directly(float (&sums)[TOKENS / 2], uint (&a)[32], const uint8_t* x) {
-    UNROLL for (int i = 0; i < 8; i++) {
-        UNROLL for (int group = 0; group < TOKENS / 8; group++) {
-            uint b[2];
-            UNROLL for (int j = 0; j < 2; j++) { // volatile, or the compiler would load them all first, and spill
-                const uint8_t* chunk = x + swizzled(lane_index() / 4, 2 * i + j, TOKENS) + 1024 * group;
-                asm volatile("ld.global.u32 %0, [%1];" : "=r"(b[j]) : "l"(chunk + lane_index() % 4 * 4));
-            }
-            mma(sums + 4 * group, a + 4 * i, b[0], b[1]);
-        }
-    }
-}
 
 template <class F> DEVICE void multiply_resident(float (&sums)[TOKENS / 2], Ring<STREAMED> weights, const uint8_t* x) {
     float more[TOKENS / 2] = {}; // two chains of products hide each other's latency
@@ -41,29 +26,16 @@ template <class F> DEVICE void multiply_resident(float (&sums)[TOKENS / 2], Ring
         UNROLL for (int slab = 0; slab < F::SLABS; slab++, x += STAGED_BYTES) {
             uint a[32];
             Fragment<F>(tile, slab, lane_index()).decode(a);
-            COPY == DIRECT ? multiply_directly(sums, a, x) : multiply<TOKENS, SLAB>(slab ? more : sums, a, x, [] {});
+            COPY == DIRECT ? multiply_directly<TOKENS>(sums, a, x)
+                           : multiply<TOKENS, SLAB>(slab ? more : sums, a, x, [] {});
         }
     }
     UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i] += more[i];
 }
 
-// `readers` counts the warps that have finished with each slot of `x`.
 template <class F>
-DEVICE void multiply_streamed(float (&sums)[TOKENS / 2], Ring<STREAMED> weights, Ring<false> x, uint* readers) {
-    weights.bytes = F::BYTES;
-#pragma unroll 1
-    for (; weights.item < weights.count; weights.pop()) {
-        const uint8_t* tile = weights.front();
-        UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
-            uint a[32];
-            Fragment<F>(tile, slab, lane_index()).decode(a);
-            multiply<TOKENS, SLAB>(sums, a, x.front(), [] {});
-            __syncwarp();
-            bool last = !lane_index() && atomicAdd(readers + x.slot, 1) == blockDim.x / 32 - 1;
-            if (last) readers[x.slot] = 0;
-            x.pop(__any_sync(ALL_LANES, last));
-        }
-    }
+DEVICE void multiply_split(float (&sums)[TOKENS / 2], Ring<STREAMED> weights, Ring<false> x, uint* readers) {
+    multiply_streamed<F, TOKENS>(sums, weights, weights.count, x, readers, blockDim.x / 32);
 }
 
 // `out` is [splits, tokens, width]. A split is `split_slabs` long, and a warp takes `warp_slabs` of those, for one of
@@ -119,7 +91,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     if constexpr (RESIDENT)
         WITH_FORMAT(share.matrix.which, multiply_resident, sums, weights, x.front() + skipped * STAGED_BYTES);
     else
-        WITH_FORMAT(share.matrix.which, multiply_streamed, sums, weights, x, readers);
+        WITH_FORMAT(share.matrix.which, multiply_split, sums, weights, x, readers);
 
     // Through shared memory, to turn the products round and to bring gate and up together.
     __syncthreads();

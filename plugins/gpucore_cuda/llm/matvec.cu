@@ -4,22 +4,14 @@
 // while the kernel ahead still runs (PDL). A spare warp goes on into the L2 cache, so that memory stays busy through
 // the short kernels of a layer. Both keep to a pace, or what the kernel ahead reads would queue behind them.
 //
-// A run is the 32 neighbouring inputs of a lane's Fragment.
-// Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Two columns of
-// the product take the low and high bytes of one run alone, so that its sums land in the lane that holds its scales.
-// For float weights, one column takes the run as float16.
-//
 // targets: sm_75+
 // variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA NORM_ADD=0,1
 #include "epilogue.cuh"
 #include "matrices.cuh"
-#include "ring.cuh"
+#include "matvec.cuh"
 
-constexpr int MAX_WORKERS = 16, MAX_WARPS = 20;
+constexpr int MAX_WARPS = 20;
 constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
-
-// Exact for small numbers, in a fraction of an integer division's time.
-DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
 // As `uniform`, for a lane's own value. The compiler would put its work off until after the wait, where it counts.
 DEVICE int ahead_of_time(int value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
@@ -49,70 +41,6 @@ struct PdlFlag {
     METHOD bool signaled() const { return true; }
 #endif
 };
-
-// A slab of x in shared memory.
-struct Staged {
-    uint4 parts[4][4];   // by part and run. Low and high bytes of each half of a run, or float16 of each quarter
-    float2 groups[2][4]; // by group and run: the inputs' sum, and the scale of the parts
-};
-
-struct Staging {
-    bool quantized, whole_runs;
-};
-
-template <class F> DEVICE Staging staging_for() { return {F::QUANTIZED, F::GROUPS == 1}; }
-
-// A warp stages two slabs, of which each lane has eight inputs.
-DEVICE void stage_slabs(float4 a, float4 b, Staging how, Staged& staged) {
-    int run = lane_index() / 4 % 4, quarter = lane_index() % 4;
-    float sum = warp_sum<2>(sum_of(a) + sum_of(b)), other = shuffle_xor(sum, 2);
-    Headroom room(warp_max<4>(fmaxf(magnitude(a), magnitude(b))));
-    if (how.quantized) {
-        // The sum's lowest bits are the rounded integer plus 128, which carries so that both bytes can be signed.
-        auto digits = [&](float x) { return __float_as_uint(fmaf(x, room.gain / 2, 0x1.8p23f + 128)); };
-        auto low_and_high = [&](float4 v) {
-            uint even = __byte_perm(digits(v.x), digits(v.z), 0x5140);
-            uint odd = __byte_perm(digits(v.y), digits(v.w), 0x5140);
-            return uint2{__byte_perm(even, odd, 0x5410) ^ 0x80808080, __byte_perm(even, odd, 0x7632)};
-        };
-        uint2 first = low_and_high(a), second = low_and_high(b);
-        ((uint2*)&staged.parts[quarter / 2 * 2][run])[quarter % 2] = {first.x, second.x};
-        ((uint2*)&staged.parts[quarter / 2 * 2 + 1][run])[quarter % 2] = {first.y, second.y};
-        room.inverse *= 0x1p-23f; // so that a code counts as it does in float16
-    } else {
-        a = a * room.gain, b = b * room.gain;
-        staged.parts[quarter][run] = {pair_of(a.x, a.y), pair_of(a.z, a.w), pair_of(b.x, b.y), pair_of(b.z, b.w)};
-    }
-    if (quarter % 2 == 0) staged.groups[quarter / 2][run] = {how.whole_runs ? sum + other : sum, room.inverse};
-}
-
-// Stages x times the norm's weight, and gives this thread's share of sum(x * x).
-template <bool NORMED>
-DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp, int warps) {
-    constexpr int AT_ONCE = NORMED ? 1 : 4;
-    int lane = lane_index(), slabs = ceil_div(inputs, SLAB);
-    float squares = 0;
-#pragma unroll 1
-    for (int first = 2 * warp; first * SLAB < inputs; first += 2 * AT_ONCE * warps) {
-        float4 values[AT_ONCE][2], weights[AT_ONCE][2];
-        await_previous_kernel(); // as late as this, so that the addresses are ready by then
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int at = (first + 2 * i * warps) * 32 + 2 * lane;
-            UNROLL for (int j = 0; j < 2; j++) {
-                values[i][j] = 4 * (at + j) < inputs ? (x + at)[j] : float4{};
-                if (NORMED) weights[i][j] = 4 * (at + j) < inputs ? (norm + at)[j] : float4{};
-            }
-        }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int slab = first + 2 * i * warps;
-            if ((i == 1 || i == 2) && slab >= slabs) break; // the last two overlap their latencies
-            float4 a = values[i][0], b = values[i][1];
-            if (NORMED) squares += sum_of_squares(a) + sum_of_squares(b), a = a * weights[i][0], b = b * weights[i][1];
-            stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs)]); // one more takes what is past the end
-        }
-    }
-    return squares;
-}
 
 // With NORM_ADD, x is a branch that has yet to be normed and added to the residual.
 struct NormAdd {
@@ -151,77 +79,6 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
     int slab = min(2 * warp + lane / 16, ceil_div(inputs, SLAB));
     stage_slabs(sums[0] * weights[0], sums[1] * weights[1], how, staged[slab]);
     return sum_of_squares(sums[0]) + sum_of_squares(sums[1]);
-}
-
-// Adds to `totals` the products of this lane's run in its two rows. `b` stays zero in lanes that feed no column.
-template <class F>
-DEVICE void multiply_slab(float (&totals)[2], const Fragment<F>& weights, const Staged& x, uint4 (&b)[2]) {
-    int run = lane_index() % 4, column = lane_index() / 4;
-    uint a[8];
-    if constexpr (F::QUANTIZED) {
-        int sums[F::GROUPS][4] = {};
-        UNROLL for (int side = 0; side < 2; side++) {
-            UNROLL for (int i = 0; i < 8; i++) a[i] = weights.codes(i % 2, 4 * side + i / 2);
-            if (column / 2 == run) b[side] = x.parts[2 * side + column % 2][run];
-            mma(sums[side % F::GROUPS], a, b[side].x, b[side].y),
-                mma(sums[side % F::GROUPS], a + 4, b[side].z, b[side].w);
-        }
-        UNROLL for (int group = 0; group < F::GROUPS; group++) {
-            float2 inputs = x.groups[group][run];
-            UNROLL for (int row = 0; row < 2; row++) {
-                float sum = (sums[group][2 * row] + 256 * sums[group][2 * row + 1]) * inputs.y;
-                if (F::ZERO) sum -= F::ZERO * 0x1p-24f * inputs.x;
-                totals[row] += sum * pair_member(weights.scale(group), row);
-                if (F::HAS_ADDEND) totals[row] += inputs.x * pair_member(weights.addend(group), row);
-            }
-        }
-    } else {
-        float sums[4] = {};
-        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-            UNROLL for (int i = 0; i < 8; i++) a[i] = weights.bare(i % 2, 4 * quarter + i / 2);
-            uint4& part = b[quarter % 2];
-            if (column == 2 * run) part = x.parts[quarter][run];
-            mma(sums, a, part.x, part.y), mma(sums, a + 4, part.z, part.w);
-        }
-        UNROLL for (int row = 0; row < 2; row++) totals[row] += sums[2 * row] * x.groups[0][run].y;
-    }
-}
-
-// Multiplies a warp's tiles, which start at `column`, and leaves two sums a row for each strip that they touch.
-// `partials` is this lane's place for the first.
-template <class F>
-DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged* staged, float* partials) {
-    int lane = lane_index(), run = lane % 4;
-    float totals[2] = {};
-    uint4 b[2] = {};
-    ring.bytes = F::BYTES;
-#pragma unroll 1
-    while (ring.item < ring.count) {
-        const uint8_t* tile = ring.front();
-        UNROLL for (int slab = 0; slab < F::SLABS; slab++)
-            multiply_slab(totals, Fragment<F>(tile, slab, lane), staged[column * F::SLABS + slab], b);
-        ring.pop();
-
-        if (++column == across || ring.item == ring.count) {
-            float total = (run / 2 ? totals[1] : totals[0]) + shuffle_xor(run / 2 ? totals[0] : totals[1], 2);
-            *partials = total;
-            totals[0] = totals[1] = 0, column = 0, partials += 2 * STRIP;
-        }
-    }
-}
-
-// The sums that `count` warps left for one row.
-DEVICE float add_up(const float2* partials, int count) {
-    float2 sum = {};
-    auto add = [&](int first, int end) {
-        UNROLL for (int w = first; w < end; w++) {
-            float2 part = w < count ? partials[w * STRIP] : float2{};
-            sum.x += part.x, sum.y += part.y;
-        }
-    };
-    add(0, 4);
-    if (count > 4) add(4, MAX_WORKERS);
-    return sum.x + sum.y;
 }
 
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
@@ -292,8 +149,7 @@ KERNEL void __maxnreg__(56)
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
     if (NORM_ADD && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
     int strip = quotient(first, across), column = uniform(first - strip * across);
-    int place = lane / 4 * 2 + lane % 4 / 2 * STRIP + lane % 2; // among the sums that a warp leaves for a strip
-    int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place);
+    int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place_in_partials());
     row.column = ahead_of_time(row.column), row.first_partial = ahead_of_time(row.first_partial);
     row.warps = ahead_of_time(row.warps);
     int up_partials = uniform((strips + team) * STRIP), block_rows = uniform(strips * STRIP);
@@ -332,7 +188,7 @@ KERNEL void __maxnreg__(56)
         float sum = warp_sum(sum_of(sums));
         if (!lane) rms = rsqrtf(__fdividef(sum, inputs) + epsilon);
     }
-    WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged, (float*)partials + partial);
+    WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged, (float*)partials + partial, [](int) {});
     __syncthreads();
 
     auto finish = [&] {

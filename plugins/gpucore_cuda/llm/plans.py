@@ -11,10 +11,10 @@ from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
-_WARPS = 16  # the most that multiply in a block
-MAX_NORM_ADD = _WARPS * 2 * SLAB  # inputs that matvec.cu stages in one round
+WORKERS = 16  # the most that multiply in a block
+MAX_NORM_ADD = WORKERS * 2 * SLAB  # inputs that matvec.cu stages in one round
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
-_STAGED_BYTES = 320  # of a slab in matvec.cu
+STAGED_BYTES = 320  # of a slab in matvec.cu
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
@@ -78,11 +78,11 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
     paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
     if not device.supports("cuda.dependent_launch"):
         paces = 0, 0
-    for warps, least, most in _footprints(device, normed):
-        for workers in range(min(_WARPS, max(4, tiles + tiles % 2)), 2, -2):
+    for warps, least, most in footprints(device, normed):
+        for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), 2, -2):
             partial_sums = ((strips << job.gated) + workers) * STRIP * 8
             squares = warps * 32 * 4 if normed else 0
-            fixed = (job.slabs + 1) * _STAGED_BYTES + partial_sums + squares
+            fixed = (job.slabs + 1) * STAGED_BYTES + partial_sums + squares
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= min(2, needed):
@@ -92,7 +92,7 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
     return None
 
 
-def _footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
+def footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
     """A block's warps, and the least and most shared memory that it may take; best first.
 
     A kernel should share each multiprocessor with the next, which fills its rings meanwhile, but never with another
@@ -103,8 +103,8 @@ def _footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
     if device.supports("cuda.dependent_launch"):
         # The margins keep two normless blocks from fitting together, and let one of each kind fit.
         half = shared_bytes(device, 2)
-        yield (_WARPS + 4, 0, half - 2048) if normed else (_WARPS, half + 1280, half + 3072)
-    yield _WARPS, 0, shared_bytes(device)
+        yield (WORKERS + 4, 0, half - 2048) if normed else (WORKERS, half + 1280, half + 3072)
+    yield WORKERS, 0, shared_bytes(device)
 
 
 class MatrixSchedule(NamedTuple):
@@ -145,9 +145,9 @@ def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool
     product = tile if wgmma else 2 * tile
     busy = max(product, 50, *(tiling.nbytes / tiling.slabs / 25 for tiling in job.tilings))
     latency = (500 if resident else 750) + 2 * product
-    for strips, parts in itertools.product(range(1, _WARPS + 1), range(1, _WARPS + 1) if resident else [1]):
+    for strips, parts in itertools.product(range(1, WORKERS + 1), range(1, WORKERS + 1) if resident else [1]):
         warps, blocks = strips * parts << job.gated, ceil_div(tokens, tile) * job.shares(strips)
-        if not 4 <= warps <= _WARPS or (wgmma and warps % 4):
+        if not 4 <= warps <= WORKERS or (wgmma and warps % 4):
             continue
         for split_slabs in {2 * ceil_div(job.slabs, 2 * splits) for splits in _SPLITS} | {2}:
             warp_slabs, splits = 2 * ceil_div(split_slabs, 2 * parts), ceil_div(job.slabs, split_slabs)

@@ -17,6 +17,7 @@ DEVICE int bits(const uint8_t* packed, int width, int run, int i) {
 DEVICE int code(const uint8_t* block, int i) {
     const uint8_t* after_scales = block + 2 * F::TERMS;
     if (SAME<F, Q8_0>) return after_scales[i] ^ 0x80;
+    if (SAME<F, MXFP4>) return bits(block + 1, 4, 16, i) ^ 8;
     if (SAME<F, Q5_0> || SAME<F, Q5_1>) return bits(after_scales + 4, 4, 16, i) | bits(after_scales, 1, 1, i) << 4;
     if (SAME<F, Q2_K>) return bits(block + 16, 2, 32, i);
     if (SAME<F, Q3_K>) return bits(block + 32, 2, 32, i) | bits(block, 1, 32, i) << 2;
@@ -40,6 +41,7 @@ DEVICE int factor(const uint8_t* block, int group, int term) {
 // A block's scale or addend; for a float type, its one value.
 DEVICE float term_of(const uint8_t* block, int term) {
     if (F::BITS == 32) return *(const float*)block;
+    if (F::EXPONENTS) return ldexpf(1, *block - 128); // half of what it says, since the levels are doubled
     if (BFLOAT) return bf16_to_float(*(const ushort*)block);
     const uint8_t* at = block + (SAME<F, Q2_K> ? 80 : SAME<F, Q3_K> ? 108 : SAME<F, Q6_K> ? 208 : 0) + 2 * term;
     float value = half_to_float(at[0] | at[1] << 8);
@@ -104,9 +106,11 @@ KERNEL void MAX_THREADS(512) repack(const uint8_t* stored, int rows, int inputs,
             }
             UNROLL for (int j = 0; j < F::BITS; j++) * (uint*)(tile + F::word_at(slab, lane, 2 * j + side)) = words[j];
             for (int term = 0; term < F::TERMS * F::QUANTIZED; term++) {
-                if (!slab && lane % (32 / F::SCALE_PAIRS) == 0)
-                    ((ushort*)(tile + F::scale_at(lane, term)))[side] =
-                        float_to_half(block ? term_of(block, term) * gains[row] : 0);
+                float scale = block ? term_of(block, term) * gains[row] : 0;
+                if (F::EXPONENTS)
+                    tile[F::scale_at(lane, term) + side] = __float_as_uint(scale) >> 23;
+                else if (!slab && lane % (32 / F::SCALE_PAIRS) == 0)
+                    ((ushort*)(tile + F::scale_at(lane, term)))[side] = float_to_half(scale);
                 for (int group = 0; F::FACTOR_BITS && block && group < F::GROUPS; group++)
                     put_field<16>(factors, F::FACTOR_BITS, F::factor_index(slab, group, term), side,
                                   factor(block, first % BLOCK / 32 * F::GROUPS + group, term));

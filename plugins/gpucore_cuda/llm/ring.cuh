@@ -26,13 +26,18 @@
 constexpr int MAX_DEPTH = 8;
 
 // STREAMED items are read once, and so should be the first to leave the L2 cache.
-template <bool STREAMED> struct Ring {
+// A CYCLIC queue goes round the same `period` items again and again.
+template <bool STREAMED, bool CYCLIC = false> struct Ring {
     const uint8_t* source;
     int count, bytes;
     uint8_t* slots;
     int depth;
     uint barriers; // the shared address of one a slot
-    int item = 0, slot = 0, phase = 0;
+    int period = 0, item = 0, slot = 0, phase = 0;
+
+    METHOD const uint8_t* address(int which) const {
+        return source + (int64_t)(CYCLIC ? which % period : which) * bytes;
+    }
 
     // One warp calls `open` and then `fill`.
     METHOD void open() {
@@ -57,7 +62,7 @@ template <bool STREAMED> struct Ring {
 
     METHOD const uint8_t* front() {
 #if COPY == DIRECT
-        return source + (int64_t)item * bytes;
+        return address(item);
 #else
         asm volatile("{.reg .pred done; again:"
 #if COPY == TMA
@@ -82,7 +87,7 @@ template <bool STREAMED> struct Ring {
 
     METHOD void fetch(int which, int into) {
 #if COPY != DIRECT
-        const uint8_t* from = source + (int64_t)which * bytes;
+        const uint8_t* from = address(which);
         uint to = shared_address(slots + into * bytes), barrier = barriers + 8 * into;
 #endif
 #if COPY == TMA

@@ -33,6 +33,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def block_for(items: int) -> int:
+    """The threads of a block that has one for each item, as far as it can."""
+    return min(1024, 32 * ceil_div(items, 32))
+
+
 def copy_method(device: Device) -> str:
     """The best way to fill shared memory, as ring.cuh names it."""
     if device.supports("cuda.bulk_copy"):

@@ -8,7 +8,8 @@
 //   codes    for each slab and lane, 2 * BITS words, alternately of the two rows. The four bytes of a word carry the
 //            bits of inputs 0, 2, 1 and 3 of every four, so that one mask yields four int8, and another a float16 pair.
 //   factors  the small integers by which a group multiplies its block's scale and addend, a row to each half of a word
-//   scales   a float16 pair for the two rows; then one of addends, if the type has them
+//   scales   a float16 pair for the two rows; then one of addends, if the type has them. MXFP4's are powers of two,
+//            and take a byte each: a float's exponent.
 //
 // A code in a pair is a subnormal float16, code * 2^-24, so one multiply-add makes two weights. For that, each row's
 // scales are moved by a power of two to the top of float16's range, which the row's float undoes.
@@ -17,23 +18,29 @@
 
 constexpr int STRIP = 16, SLAB = 128;
 
-template <int BITS_, int GROUP = 32, bool HAS_ADDEND_ = false, int FACTOR_BITS_ = 0, bool TABLE_ = false>
+enum Table { NO_TABLE, IQ4_TABLE, E2M1_TABLE }; // for levels that are not evenly spaced
+
+template <int BITS_, int GROUP = 32, bool HAS_ADDEND_ = false, int FACTOR_BITS_ = 0, Table TABLE_ = NO_TABLE>
 struct Format {
     static constexpr int BITS = BITS_, FACTOR_BITS = FACTOR_BITS_;
-    static constexpr bool HAS_ADDEND = HAS_ADDEND_, TABLE = TABLE_, QUANTIZED = BITS <= 8;
+    static constexpr Table TABLE = TABLE_;
+    static constexpr bool HAS_ADDEND = HAS_ADDEND_, QUANTIZED = BITS <= 8, EXPONENTS = TABLE == E2M1_TABLE;
     static constexpr int SLABS = FACTOR_BITS ? 2 : 1, GROUPS = 32 / GROUP, TERMS = 1 + HAS_ADDEND;
     static constexpr int ZERO = HAS_ADDEND || !QUANTIZED ? 0 : TABLE ? 128 : 1 << (BITS - 1) % 8;
     static constexpr int FACTOR_ZERO = HAS_ADDEND ? 0 : (1 << FACTOR_BITS) / 2;
     static constexpr int FACTOR_BYTES = ceil_div(SLABS * GROUPS * TERMS * FACTOR_BITS, 8); // of a lane's row
     static constexpr int SLAB_BYTES = STRIP * SLAB * BITS / 8, FACTORS_AT = SLABS * SLAB_BYTES;
     static constexpr int SCALES_AT = FACTORS_AT + 64 * FACTOR_BYTES, SCALE_PAIRS = FACTOR_BITS ? 8 : 32;
-    static constexpr int BYTES = SCALES_AT + QUANTIZED * TERMS * SCALE_PAIRS * 4;
+    static constexpr int PAIR_BYTES = EXPONENTS ? 2 : 4;
+    static constexpr int BYTES = SCALES_AT + QUANTIZED * TERMS * SCALE_PAIRS * PAIR_BYTES;
 
     // Lanes load four words at once, and the last two by themselves.
     static METHOD int word_at(int slab, int lane, int word) {
         return slab * SLAB_BYTES + word / 4 * 512 + lane * (word / 4 < BITS / 2 ? 16 : 8) + word % 4 * 4;
     }
-    static METHOD int scale_at(int lane, int term) { return SCALES_AT + (lane * SCALE_PAIRS / 32 * TERMS + term) * 4; }
+    static METHOD int scale_at(int lane, int term) {
+        return SCALES_AT + (lane * SCALE_PAIRS / 32 * TERMS + term) * PAIR_BYTES;
+    }
     static METHOD constexpr int factor_index(int slab, int group, int term) {
         return (slab * GROUPS + group) * TERMS + term;
     }
@@ -49,8 +56,9 @@ using Q3_K = Format<3, 16, false, 6>;
 using Q4_K = Format<4, 32, true, 6>;
 using Q5_K = Format<5, 32, true, 6>;
 using Q6_K = Format<6, 16, false, 8>;
-using IQ4_NL = Format<4, 32, false, 0, true>; // each half of a word has four codes, in that order
-using IQ4_XS = Format<4, 32, false, 6, true>;
+using IQ4_NL = Format<4, 32, false, 0, IQ4_TABLE>; // each half of a word has four codes, in that order
+using IQ4_XS = Format<4, 32, false, 6, IQ4_TABLE>;
+using MXFP4 = Format<4, 32, false, 0, E2M1_TABLE>; // with its sign bits flipped, so that low codes are negative too
 using FLOAT16 = Format<16>;
 using FLOAT32 = Format<32>; // a word an input
 
@@ -66,12 +74,19 @@ template <int WIDTH, int TRACK> DEVICE uint fields(const uint* words, int index)
     return (words[word] >> at & low * ONES) | (words[word + 1] << (TRACK - at) & (MASK ^ low) * ONES);
 }
 
-// The levels of the IQ4 types, plus 128, for the four codes in half `which` of `word`. Each table has eight
-// magnitudes, and gives zero for a code whose top bit is set.
-DEVICE uint levels(uint word, int which) {
-    uint negative, positive;
-    asm("prmt.b32 %0, 0x4153687f, 0x0a162331, %1;" : "=r"(negative) : "r"(word >> 16 * which));
-    asm("prmt.b32 %0, 0x26190d01, 0x71594535, %1;" : "=r"(positive) : "r"((word ^ 0x88888888) >> 16 * which));
+// The levels, plus 128, for the four codes in half `which` of `word`. Each half of a table has eight magnitudes, and
+// gives zero for a code whose top bit is set.
+template <Table TABLE> DEVICE uint levels(uint word, int which) {
+    auto look_up = [&](uint64_t magnitudes, uint codes) {
+        uint four;
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(four)
+            : "r"((uint)magnitudes), "r"((uint)(magnitudes >> 32)), "r"(codes >> 16 * which));
+        return four;
+    };
+    constexpr uint64_t DOUBLED_E2M1 = 0x0c08060403020100;
+    uint negative = look_up(TABLE == IQ4_TABLE ? 0x0a1623314153687f : DOUBLED_E2M1, word);
+    uint positive = look_up(TABLE == IQ4_TABLE ? 0x7159453526190d01 : DOUBLED_E2M1, word ^ 0x88888888);
     uint sum;
     asm("{.reg .b32 d; sub.u32 d, %1, %2; add.u32 %0, d, 0x80808080;}" : "=r"(sum) : "r"(positive), "r"(negative));
     return sum;
@@ -101,13 +116,15 @@ template <class F> struct Fragment {
         if (F::FACTOR_BYTES == 4) factors[1] = ((const uint*)(first + 128))[lane];
         if (F::HAS_ADDEND)
             *(uint2*)terms = *(const uint2*)(tile + F::scale_at(lane, 0));
+        else if (F::EXPONENTS)
+            terms[0] = *(const ushort*)(tile + F::scale_at(lane, 0));
         else if (F::QUANTIZED)
             terms[0] = *(const uint*)(tile + F::scale_at(lane, 0));
     }
 
     // The codes of inputs 4 * quad + {0, 2, 1, 3}, a byte each.
     METHOD uint codes(int row, int quad) const {
-        return F::TABLE ? levels(words[row][quad / 2], quad % 2)
+        return F::TABLE ? levels<F::TABLE>(words[row][quad / 2], quad % 2)
                         : fields<F::QUANTIZED ? F::BITS : 8, 8>(words[row], quad);
     }
 
@@ -131,15 +148,22 @@ template <class F> struct Fragment {
             return __byte_perm(codes(row, pair / 2), 0, pair % 2 ? 0x4341 : 0x4240);
     }
 
+    METHOD float power(int row) const { return __uint_as_float(terms[0] << (23 - 8 * row) & 0x7f800000); }
+
     // A weight is `bare * scale + addend`. Each is a pair, for the two rows.
     METHOD uint scale(int group) const {
         constexpr uint INTEGER = twice(0x6400); // 1024, whose last place is worth one
+        if (F::EXPONENTS) return pair_of(power(0), power(1));
         if (!F::FACTOR_BITS) return terms[0];
         return pair_multiply(terms[0], pair_subtract(factor(group, 0) | INTEGER, INTEGER + twice(F::FACTOR_ZERO)));
     }
     METHOD uint addend(int group) const {
         return F::HAS_ADDEND ? pair_multiply(terms[1], factor(group, 1))
                              : pair_multiply(scale(group), twice(0x8000 | F::ZERO));
+    }
+
+    METHOD float row_scale(int group, int row) const {
+        return F::EXPONENTS ? power(row) : pair_member(scale(group), row);
     }
 
     // The weights as eight operands for mma.
@@ -164,6 +188,7 @@ template <class F> struct Fragment {
         } else {
             int group = input * F::GROUPS / 32;
             auto term = [&](int which) {
+                if (F::EXPONENTS) return power(row);
                 return pair_member(terms[which], row) * ((ushort)(factor(group, which) >> 16 * row) - F::FACTOR_ZERO);
             };
             int level = (uint8_t)(codes(row, input / 4) >> 8 * byte_of(input)) - F::ZERO;

@@ -2,7 +2,8 @@
 #pragma once
 
 #define METHOD __device__ __forceinline__
-#define EARLY GLOBAL // marks a pointer that is read before await_previous_kernel(); see overlap.py
+#define EARLY GLOBAL   // marks a pointer that is read before await_previous_kernel(); see overlap.py
+#define AWAITED GLOBAL // marks one that the next kernel may read early, since this one releases it only after its wait
 #define UNROLL _Pragma("unroll")
 
 constexpr uint ALL_LANES = ~0u;
@@ -61,6 +62,8 @@ DEVICE float exp2_fast(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // The power of two that takes `largest` to the top of float16's range, and its inverse.
 struct Headroom {

@@ -1,0 +1,96 @@
+// The down products of a few tokens' experts, and their weighted sum. The grid is [blocks, tokens].
+//
+// A block takes the same strips of every slot, with a team of warps for each. The router has ended before this starts,
+// so the rings fill while experts_up.cu still runs.
+// targets: sm_75+
+// variants: FORMAT0=Q6_K FORMAT1=Q6_K COPY=TMA PER_LANE=4
+#include "slots.cuh"
+
+constexpr int MAX_SLOTS = MAX_WORKERS;
+
+// The logit of the shared expert's gate follows the others, if `stride` leaves room for it. With `shared_out`, that
+// expert's product goes there, and not into the sum. `strips` are a block's, and each slot has a team of so many warps.
+KERNEL void __maxnreg__(56)
+    experts_down(const float4* hidden, int width, EARLY const float* logits, int stride, int count, int top_k,
+                 int scoring, OPTIONAL EARLY const float* scales, const uint8_t* routed_tiles, int inner,
+                 OPTIONAL EARLY const float* bias, OPTIONAL const uint8_t* shared_tiles, int shared_inner,
+                 OPTIONAL const float* residual, float* out, OPTIONAL float* shared_out, int strips, int routed_team,
+                 int shared_team, int ring_bytes, int pace) {
+    extern __shared__ __align__(128) uint8_t memory[];
+    SHARED int experts[MAX_SLOTS];
+    SHARED float scores[MAX_SLOTS];
+    release_next_kernel();
+    int lane = lane_index(), warp = warp_index(), workers = top_k * routed_team + shared_team;
+    Logits choice{logits + blockIdx.y * stride, count};
+    int expert = 0;
+    if (warp == MAX_WORKERS - 1) {
+        expert = choice.top(top_k);
+        if (lane < MAX_SLOTS) experts[lane] = expert;
+    }
+
+    Hidden layout{top_k, inner, shared_inner};
+    int first_row = blockIdx.x * strips * STRIP;
+    strips = min(strips, (width - first_row) / STRIP);
+    // `stage` needs a spare slab after the routed experts' inputs, and another after the shared one's.
+    Staged *routed_staged = (Staged*)(memory + workers * ring_bytes),
+           *shared_staged = routed_staged + layout.start(top_k) / SLAB + 1;
+    float2* partials = (float2*)(shared_staged + layout.slabs(true) + 1);
+    auto matrix_of = [&](int slot) {
+        return slot < top_k ? Matrix{routed_tiles, 0, count * width, 0, inner}
+                            : Matrix{shared_tiles, 1, width, 0, shared_inner};
+    };
+    auto stretches_of = [&](int slot) {
+        return Stretches(strips, matrix_of(slot).across(), slot < top_k ? routed_team : shared_team);
+    };
+    auto partials_of = [&](int slot) { return partials + slot * (strips + routed_team) * STRIP; };
+
+    int slot = warp < workers ? min(quotient(warp, routed_team), top_k) : 0, member = warp - slot * routed_team;
+    Matrix matrix = matrix_of(slot);
+    Stretches stretches = stretches_of(slot);
+    Ring<true> ring = open_ring(stretches.count(member), matrix.tile_bytes(), memory, ring_bytes);
+    __syncthreads();
+    ring.source = matrix.tile((uniform(experts[slot]) * width + first_row) / STRIP, stretches.first(member));
+
+    // In the end a thread weighs one slot's product for a row, or for several in a tall share.
+    int my_slot = threadIdx.x % MAX_SLOTS, my_row = threadIdx.x / MAX_SLOTS;
+    bool counted = my_slot < top_k + (shared_team > 0);
+    auto scale_and_bias = [&](int i) {
+        if (!counted || i >= strips * STRIP) return float2{};
+        int row = experts[my_slot] * width + first_row + i;
+        return float2{matrix_of(my_slot).row_scales()[row], bias && my_slot < top_k ? bias[row] : 0};
+    };
+    float2 terms = scale_and_bias(my_row);
+    if (warp == MAX_WORKERS - 1) {
+        float gate = stride > count ? sigmoid(__ldcg(choice.values + count)) : 1;
+        float score = choice.score(expert, top_k, scoring, scales);
+        if (lane < MAX_SLOTS) scores[lane] = lane < top_k ? score : gate;
+    }
+    fill_slowly(ring, workers, pace);
+
+    int routed_stagers = MAX_WORKERS - min(ceil_div(layout.slabs(true), 4), MAX_WORKERS / 2);
+    bool stages_shared = warp >= routed_stagers;
+    hidden += (blockIdx.y * layout.size() + stages_shared * layout.start(top_k)) / 4;
+    stage<false>(hidden, nullptr, stages_shared ? shared_inner : layout.start(top_k),
+                 WITH_FORMAT(stages_shared, staging_for), stages_shared ? shared_staged : routed_staged,
+                 warp - stages_shared * routed_stagers, stages_shared ? MAX_WORKERS - routed_stagers : routed_stagers);
+    await_previous_kernel(); // for warps with nothing to stage
+    int corner = blockIdx.y * width + first_row;
+    auto residual_at = [&](int i) { return residual && !my_slot && i < strips * STRIP ? residual[corner + i] : 0; };
+    float addend = residual_at(my_row);
+    __syncthreads();
+    WITH_FORMAT(matrix.which, multiply_tiles, ring, stretches.column(member), stretches.across,
+                slot < top_k ? routed_staged + layout.start(slot) / SLAB : shared_staged,
+                stretches.place(partials_of(slot), member), [](int) {});
+    __syncthreads();
+
+#pragma unroll 1
+    for (int i = my_row; i < strips * STRIP; i += blockDim.x / MAX_SLOTS) {
+        if (i > my_row) terms = scale_and_bias(i), addend = residual_at(i);
+        float part =
+            counted ? (stretches_of(my_slot).product(partials_of(my_slot), i) * terms.x + terms.y) * scores[my_slot]
+                    : 0;
+        if (shared_out && my_slot == top_k) shared_out[corner + i] = part, part = 0;
+        float sum = warp_sum<MAX_SLOTS>(part);
+        if (!my_slot) out[corner + i] = sum + addend;
+    }
+}

@@ -1,0 +1,58 @@
+// What the two kernels that take a few tokens through their experts share.
+//
+// A token has a slot for each of its `top_k` experts, in the order of their ranks, and after those one for the shared
+// expert, if there is one. The routed experts' weights are of the type FORMAT0, and the shared one's of FORMAT1.
+// No kernel writes down the choice: each block makes it again from the logits, which is quicker than a launch.
+#pragma once
+#define FORMAT2 FORMAT0
+#include "matrices.cuh"
+#include "matvec.cuh"
+#include "top_k.cuh"
+
+// What lies between the two kernels for one token: each slot's values, with zeros up to a whole slab.
+struct Hidden {
+    int top_k, inner, shared_inner;
+
+    METHOD int slabs(bool shared) const { return ceil_div(shared ? shared_inner : inner, SLAB); }
+    METHOD int start(int slot) const { return slot * slabs(false) * SLAB; }
+    METHOD int size() const { return start(top_k) + slabs(true) * SLAB; }
+};
+
+// Some strips of one matrix, whose tiles are dealt in equal stretches to a team of warps.
+struct Stretches {
+    int across, tiles, each;
+
+    METHOD Stretches(int strips, int across, int team)
+        : across(across), tiles(strips * across), each(quotient(tiles + team - 1, team)) {}
+
+    METHOD int first(int member) const { return member * each; }
+    METHOD int count(int member) const { return min(each, tiles - first(member)); }
+    METHOD int strip(int member) const { return quotient(first(member), across); }
+    METHOD int column(int member) const { return first(member) - strip(member) * across; }
+
+    // The team's `partials` are [strip + member][STRIP]: no two pieces of work have the same such sum.
+    METHOD float* place(float2* partials, int member) const {
+        return (float*)(partials + (strip(member) + member) * STRIP) + place_in_partials();
+    }
+    METHOD float product(const float2* partials, int row) const {
+        int tile = row / STRIP * across, member = quotient(tile, each);
+        return add_up(partials + row + member * STRIP, quotient(tile + across - 1, each) + 1 - member);
+    }
+};
+
+// Opens a warp's ring, whose source may not be known yet.
+DEVICE Ring<true> open_ring(int count, int bytes, uint8_t* rings, int ring_bytes) {
+    SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
+    int warp = warp_index(), depth = min(quotient(ring_bytes, bytes), MAX_DEPTH);
+    Ring<true> ring{nullptr, count, bytes, rings + warp * ring_bytes, depth, uniform(shared_address(barriers[warp]))};
+    if (count > 0) ring.open();
+    return ring;
+}
+
+// The block's copies take `pace` cycles a KiB, or what the kernel ahead reads would queue behind them.
+DEVICE void fill_slowly(Ring<true>& ring, int workers, int pace) {
+    uint began = clock(), warp = warp_index();
+    ring.fill([&](int item) {
+        while ((uint)clock() - began < (item * workers + warp) * (ring.bytes * pace / 1024)) __nanosleep(20);
+    });
+}
