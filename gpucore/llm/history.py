@@ -19,11 +19,17 @@ class PassShape(NamedTuple):
     prompt: bool  # or else a step, with one token of each sequence
     alternatives: int = 0
     samples: bool = False
+    verifies: bool = False  # it is laid out as over prompts, but samples after every token
     steered: bool = False  # it samples only once the host knows every token before
 
     @property
+    def rows(self) -> int:
+        """Of its logits."""
+        return self.tokens if self.verifies else self.sequences
+
+    @property
     def results(self) -> tuple[int, int, int]:
-        return 2, self.sequences, 1 + self.alternatives
+        return 2, self.rows, 1 + self.alternatives
 
     @property
     def layers(self) -> "PassShape":

@@ -116,7 +116,7 @@ class Pages:
             for twins in self._twins:
                 twins.forget(page)
             sequence.pages.append(self._hold(page))
-        if self._slots and not self._slots.slide(sequence):
+        if self._slots and not self._slots.slide(sequence, tokens):
             return False
         return not self._windows or self._windows.slide(sequence, tokens)
 

@@ -1,5 +1,6 @@
 """One pass of the model over some sequences: its inputs on the device, its work, and the graph that repeats it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Self
@@ -39,7 +40,7 @@ class Workspace:
 
     model: Model
     stores: tuple[_Store, ...]  # one for each layer
-    logits: Tensor  # [most sequences, vocabulary]
+    logits: Tensor  # [the most rows, vocabulary]
     seen: Tensor  # the sampler's, for as many
 
     @classmethod
@@ -54,7 +55,7 @@ class Workspace:
                 stores.append(stores[state.layer])
             else:
                 stores.append(_Store(state.allocate(device, plan.state_slots) if state else ()))
-        rows, vocabulary = plan.max_sequences, model.architecture.vocabulary
+        rows, vocabulary = plan.logit_rows, model.architecture.vocabulary
         logits = device.empty((rows, vocabulary), name="logits")
         seen = device.zeros((rows, -(-vocabulary // 32)), dtypes.uint32, "seen tokens")
         return cls(model, tuple(stores), logits, seen)
@@ -75,13 +76,13 @@ class Pass:
             "tables": ((kinds, count, shape.pages), dtypes.int32),
             "sources": ((count,), dtypes.int32),
             "targets": ((shape.tokens,), dtypes.int32),
-            **sampler_fields(count),
+            **sampler_fields(shape.rows),
         }
         if shape.prompt:
             sizes = {"ids": shape.tokens, "places": shape.tokens, "starts": count + 1, "last_rows": count}
             fields |= {name: ((size,), dtypes.int32) for name, size in sizes.items()}
         self._inputs = inputs = Inputs(workspace.logits.device, fields)
-        seen = workspace.seen[:count]
+        seen = workspace.seen[: shape.rows]
         self._sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
 
     @property
@@ -93,11 +94,11 @@ class Pass:
         with self._inputs.writing() as host:
             _write_places(host, sequences, counts)
             host["positions"][:] = -1
-            for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
-                if count == sequence.pending or not self.shape.prompt:
-                    last = sequence.cached + count - 1
-                    host["tokens"][row], host["positions"][row] = sequence.ids[last], last
-                    host["seeds"][row], host["options"][row] = sequence.seed, sampling_options(sequence)
+            for row, sequence, position in self._sampled(sequences, counts):
+                host["positions"][row], host["seeds"][row] = position, sequence.seed
+                host["options"][row] = sampling_options(sequence)
+                if not self.shape.prompt:
+                    host["tokens"][row] = sequence.ids[position]
             if self.shape.prompt:
                 _write_prompts(host, sequences, counts)
 
@@ -134,7 +135,7 @@ class Pass:
 
     def sample_steered(self, results: Tensor, sampled: list[Sequence | None]) -> None:
         """Queue the sampling that `run` leaves out of a steered pass."""
-        sample_steered(self.workspace.logits[: self.shape.sequences], self._sampler, sampled, self._split(results))
+        sample_steered(self.workspace.logits[: self.shape.rows], self._sampler, sampled, self._split(results))
 
     def queue_logits(self, rows: Tensor | slice) -> Tensor:
         """Queue the layers that are left, and the head for some rows of their output."""
@@ -148,11 +149,21 @@ class Pass:
             if not self.shape.samples:
                 self.queue_layers(len(self.workspace.stores))
                 return
-            logits = self.queue_logits(self._inputs["last_rows"] if self.shape.prompt else slice(self.shape.sequences))
+            some = self.shape.prompt and not self.shape.verifies
+            logits = self.queue_logits(self._inputs["last_rows"] if some else slice(self.shape.rows))
         finally:
             self._hidden, self._layers_done = None, 0
         if results is not None:
             ops.sample(logits, self._sampler, self.shape.alternatives, out=self._split(results))
+
+    def _sampled(self, sequences: list[Sequence], counts: list[int]) -> Iterator[tuple[int, Sequence, int]]:
+        """Each row that samples, with its sequence and the position of the token that gives its logits."""
+        rows = itertools.count()
+        for sequence, count in zip(sequences, counts, strict=True):
+            for taken in range(1 if self.shape.verifies else count, count + 1):
+                row = next(rows)
+                if taken >= sequence.pending or not self.shape.prompt:
+                    yield row, sequence, sequence.cached + taken - 1
 
     def _split(self, results: Tensor) -> tuple[Tensor, Tensor]:
         both = results.reinterpret(dtypes.int32, self.shape.results)
@@ -191,5 +202,5 @@ def _write_prompts(host: Mapping[str, Array], sequences: list[Sequence], counts:
     host["places"][:], host["starts"][:] = -1, starts[-1]
     host["starts"][: len(starts)], host["last_rows"][: len(counts)] = starts, starts[1:] - 1
     for sequence, start, count in zip(sequences, starts, counts, strict=False):
-        host["ids"][start : start + count] = sequence.ids[sequence.cached : sequence.cached + count]
+        host["ids"][start : start + count] = sequence.ids[sequence.cached : sequence.cached + count] + sequence.draft
         host["places"][start : start + count] = np.arange(sequence.cached, sequence.cached + count)

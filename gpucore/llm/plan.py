@@ -21,6 +21,8 @@ _CONTEXTS_CACHED = 4  # by default, where that takes no more than a quarter of t
 _SEQUENCES_A_WINDOW = 4  # by default; few of a full batch are as long as a window
 _SEQUENCES_A_SNAPSHOT = 4  # slots of recurrent state beyond the sequences' own, of which there are at least:
 _FEWEST_SNAPSHOTS = 3  # a prompt's, and the last two of its reply
+DRAFT_SLOTS = 4  # and these, for the state after each token of a draft
+VERIFIED_TOKENS = 16  # the most in a pass that verifies drafts; up to here, a GPU's products cost the same
 PREFILLS_AT_ONCE = 5  # a long prompt, one of at most half its length that overtook it, and so on
 
 
@@ -39,6 +41,11 @@ class MemoryPlan:
     state_slots: int  # of recurrent state, for sequences and snapshots; 0 if the model has none
     max_sequences: int  # that run at once
     pass_tokens: int  # of prompts that run at once
+
+    @property
+    def logit_rows(self) -> int:
+        """The most tokens that one pass samples."""
+        return max(self.max_sequences, VERIFIED_TOKENS)
 
     @property
     def total(self) -> int:
@@ -181,7 +188,7 @@ def _layouts(model: Model, limits: Limits, room: _Room, pages: int) -> Iterator[
     while True:
         recorded = (tokens // 2 + 4 * sequences) * row
         paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * architecture.width
-        logits = 8 * sequences * architecture.vocabulary  # twice over, for the sampler
+        logits = 8 * max(sequences, VERIFIED_TOKENS) * architecture.vocabulary  # twice over, for the sampler
         scratch = max(tokens, sequences) * row + recorded + paused + logits
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
         windows = limits.max_sequences or -(-sequences // _SEQUENCES_A_WINDOW)
@@ -195,7 +202,7 @@ def _layouts(model: Model, limits: Limits, room: _Room, pages: int) -> Iterator[
 
 
 def _slots(sequences: int) -> int:
-    return sequences + max(sequences // _SEQUENCES_A_SNAPSHOT, _FEWEST_SNAPSHOTS)
+    return sequences + max(sequences // _SEQUENCES_A_SNAPSHOT, _FEWEST_SNAPSHOTS + DRAFT_SLOTS)
 
 
 def _state_buffers(model: Model, layout: _Layout) -> list[int]:

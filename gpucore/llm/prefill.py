@@ -26,8 +26,8 @@ class _Prefill(NamedTuple):
 class Prefills:
     """Prompts run in order, but that a short one overtakes a long one. Passes under way take turns."""
 
-    def __init__(self, runner: Runner, queue: Queue, pages: Pages, seeded_tokens: int) -> None:
-        self._runner, self._queue, self._pages, self._seeded_tokens = runner, queue, pages, seeded_tokens
+    def __init__(self, runner: Runner, queue: Queue, pages: Pages) -> None:
+        self._runner, self._queue, self._pages = runner, queue, pages
         self._under_way: collections.deque[_Prefill] = collections.deque()
         self._overtook = False
 
@@ -79,7 +79,7 @@ class Prefills:
         if first.to_score:
             return _Prefill({first: first.pages}, self._runner.score(first, min(first.to_score - first.cached, room)))
         if first.options.seed is not None:
-            counts = {first: min(first.pending, self._seeded_tokens)}
+            counts = {first: min(first.pending, self._runner.seeded_tokens)}
         else:
             counts = {}
             for sequence in prompts:

@@ -85,6 +85,8 @@ class Sequence:
         self.verified = 0  # those known to have given finite logits
         self.prefill_end = 0  # it takes steps once so many are cached
         self.reused = 0  # those of the prompt that an earlier sequence computed
+        self.draft: list[int] = []  # a guess at its next tokens, while a pass verifies it
+        self.drafted = self.accepted = 0  # tokens in all its drafts, and those that were right
         self.history = History()  # of the cached positions
         self.script: History | None = None  # how its prompt was computed before, if it is to be so again
 
@@ -115,6 +117,13 @@ class Sequence:
         """Whether it has run as far ahead of its reader as it may."""
         return len(self.tokens) >= self.wanted and self.caller is not None
 
+    def shadow(self) -> "Sequence":
+        """Its ids and its way of sampling, for another model to go on from."""
+        options = attrs.evolve(self.options, prompt_logprobs=False)
+        shadow = Sequence(self.ids.copy(), options, self._tokenizer, self.end)
+        shadow.prompt_tokens, shadow.seed = self.prompt_tokens, self.seed
+        return shadow
+
     def claim(self, caller: Hashable | None) -> None:
         """Somebody asks for it for the first time."""
         self.asked_at = next(_numbers)
@@ -136,9 +145,17 @@ class Sequence:
         if reason:
             self.finish(reason)
 
+    def confirms(self, token: int) -> bool:
+        """Whether its draft goes on with the token that it has just accepted, so that the next row counts too."""
+        if self.finish_reason or self.draft[:1] != [token]:
+            self.draft = []
+            return False
+        self.draft, self.cached, self.accepted = self.draft[1:], self.cached + 1, self.accepted + 1
+        return True
+
     def recover(self) -> None:
         """Forget its pages, and undo or complete an `accept` that was interrupted."""
-        self.pages, self.cached, self.verified = [], 0, 0
+        self.pages, self.cached, self.verified, self.draft = [], 0, 0, []
         self.window_pages, self.window_start, self.slot, self.snapshots = [], 0, None, {}
         if self.guide:
             self.guide.reset()

@@ -21,6 +21,7 @@ from gpucore.ops import PAGE
 
 _LARGEST_RECORDED = 1024  # tokens; the host queues a longer pass faster than the device runs it
 _MAX_KEPT = 32
+_SEEDED_PASS = 512  # tokens, on a GPU; a CPU is as fast on one page at a time
 PIECE_SECONDS = 0.1  # the longest that other work should wait for a pass over prompts
 _LONGEST_WHOLE = 1.5  # pieces; a recording cannot pause, but saves a twentieth of so short a pass on a CPU
 
@@ -45,16 +46,16 @@ class Runner:
     def __init__(self, model: Model, plan: MemoryPlan, device: Device) -> None:
         self.plan, self.device = plan, device
         self.asynchronous = device.info.kind != "cpu"  # so padding is cheap, and a step can be queued early
+        self.seeded_tokens = min(_SEEDED_PASS, plan.pass_tokens) if self.asynchronous else PAGE
         self.workspace = Workspace.allocate(model, plan, device)
         # Results go to two places by turns, so that the host can read one while the device fills the other.
-        size = 2 * plan.max_sequences * (1 + MAX_ALTERNATIVES)
+        size = 2 * plan.logit_rows * (1 + MAX_ALTERNATIVES)
         mapped = [buffer for _ in range(2) if (buffer := device.mapped(size, np.int32))]
         staged = device.empty(size, np.int32, "sampled tokens")
         self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
         self._promise = pool_of(device).promise(plan.scratch)
-        # Where in a page a step's tables or slots differ from the last one's. A snapshot is written, and then read.
-        self._moves = (PAGE - 1, 0, 1) if plan.state_slots else (0,)
+        self._moved = False  # whether the last step read or wrote a slot other than its sequences' own
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
 
@@ -95,25 +96,61 @@ class Runner:
 
     def step(self, sequences: list[Sequence]) -> Step:
         """Queue one token of each sequence."""
-        counts = [1] * len(sequences)
+        counts, moved = [1] * len(sequences), any(sequence.snapshots for sequence in sequences)
         if self._stepping and self.can_go_on(sequences):
             each, known = self._stepping[1], True
-            if any(sequence.cached % PAGE in self._moves for sequence in sequences):
+            if moved or self._moved or any(sequence.cached % PAGE == 0 for sequence in sequences):
                 each.feed_places(sequences, counts)
         else:
-            self._stepping = None
             shape = self._with_head(self._shape(sequences, counts, prompt=False), sequences)
-            known = shape in self._kept  # only a shape that comes again is worth recording
-            each = self._keep(self._kept.get(shape) or Pass(self.workspace, shape))
-            each.feed(sequences, counts)
-            feed_seen(self.workspace.seen, sequences)
-            _note_shape(sequences, shape)
+            each, known = self._fed(shape, sequences, counts, list(sequences))
             self._stepping = list(sequences), each
+        self._moved = moved
         return self._queue(each, known, sequences, counts, list(sequences))
+
+    def verify(self, sequences: list[Sequence]) -> QueuedPass:
+        """Queue one token of each sequence and then its draft, and sample after each. The drafts are not cached yet."""
+        counts = [1 + len(sequence.draft) for sequence in sequences]
+        shape = self._shape(sequences, counts, prompt=True)
+        tokens = _round_up(sum(counts), 8) if self.asynchronous else sum(counts)
+        shape = self._with_head(shape._replace(tokens=tokens, verifies=True), sequences)
+        sampled: list[Sequence | None] = [s for s, count in zip(sequences, counts, strict=True) for _ in range(count)]
+        each, known = self._fed(shape, sequences, counts, sampled)
+        for sequence in sequences:
+            sequence.drafted += len(sequence.draft)
+        return self._queue(each, known, sequences, [1] * len(sequences), sampled)()
+
+    def propose(self, sequences: list[Sequence], count: int) -> list[list[int]]:
+        """Each one's tokens from so many steps, which leave it where it was."""
+        ones, sampled = [1] * len(sequences), list[Sequence | None](sequences)
+        shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True)
+        each, known = self._fed(shape, sequences, ones, sampled)
+        steps, ahead = [], self._queue(each, known, sequences, ones, sampled)()
+        for _ in range(count - 1):
+            if self.plan.state_slots:
+                each.feed_places(sequences, ones)
+            queued, ahead = ahead, self._queue(each, True, sequences, ones, sampled)()
+            steps.append(queued.wait()[0])
+        steps.append(ahead.wait()[0])
+        for sequence in sequences:
+            sequence.cached -= count
+        drafts = ([step[row][0] for step in steps] for row in range(len(sequences)))
+        return [list(itertools.takewhile(lambda token: token >= 0, draft)) for draft in drafts]
 
     def forget(self) -> None:
         """The next step takes its inputs from the host."""
         self._stepping = None
+
+    def _fed(
+        self, shape: PassShape, sequences: list[Sequence], counts: list[int], sampled: list[Sequence | None]
+    ) -> tuple[Pass, bool]:
+        """A pass with its inputs queued, and whether its shape has come before, which makes it worth recording."""
+        self._stepping, known = None, shape in self._kept
+        each = self._keep(self._kept.get(shape) or Pass(self.workspace, shape))
+        each.feed(sequences, counts)
+        feed_seen(self.workspace.seen, sampled)
+        _note_shape(sequences, shape)
+        return each, known
 
     def _in_pieces(self, shape: PassShape, sequences: list[Sequence], counts: list[int]) -> Iterator[QueuedPass | None]:
         """A pass that was quick last time is replayed whole. Any other pauses between layers, which changes no bit."""
@@ -185,7 +222,8 @@ class Runner:
         return lambda: queued
 
     def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
-        tokens, rows = sum(counts), len(sequences)
+        rows = len(sequences)
+        tokens = sum(counts) if prompt else rows
         if self.asynchronous:
             rows = min(_round_up(rows, 8), self.plan.max_sequences)
             tokens = _round_up(tokens, PAGE) if prompt else rows

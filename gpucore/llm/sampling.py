@@ -1,6 +1,6 @@
 """From logits to tokens: what the sampler needs to know of each sequence, and what it gives back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.llm.inputs import Fields, Inputs
 from gpucore.llm.request import ScoredToken, Sequence
+from gpucore.llm.steering import Guide
 from gpucore.ops.transformer.log_probabilities import log_probabilities
 from gpucore.ops.transformer.sample import OPTIONS
 from gpucore.ops.transformer.steer import Steering, steer
@@ -31,12 +32,12 @@ def sampling_options(sequence: Sequence) -> list[float]:
     return [temperature if temperature > _COLDEST else 0, *rest]
 
 
-def feed_seen(seen: Tensor, sampled: Iterable[Sequence | None]) -> None:
+def feed_seen(seen: Tensor, sampled: list[Sequence | None]) -> None:
     """Queue the ids that each row penalises. All passes share this memory, so no other may run in between."""
     for row, sequence in enumerate(sampled):
         if sequence and sequence.options.repetition_penalty != 1:
             flags = np.zeros(32 * seen.shape[1], bool)
-            flags[sequence.ids] = True
+            flags[sequence.ids + sequence.draft[: row - sampled.index(sequence)]] = True
             seen[row].write(np.packbits(flags, bitorder="little").view(np.uint32), wait=False)
 
 
@@ -52,19 +53,22 @@ def _steering(logits: Tensor, sampled: list[Sequence | None]) -> Steering:
     """A constraint that fails ends its own sequence."""
     rows, words = len(logits), -(-logits.shape[1] // 32)
     masks: dict[int, Array] = {}
+    done: set[Sequence] = set()  # one with a draft has several rows
     counts, ids, biases = np.zeros(rows, int), [], []
     for row, sequence in enumerate(sampled):
-        if not sequence or sequence.finish_reason or not (guide := sequence.guide):
+        if not sequence or sequence.finish_reason or not (guide := sequence.guide) or sequence in done:
             continue
+        done.add(sequence)
         try:
             guide.follow(sequence.ids, sequence.prompt_tokens)
-            if guide.constraint:
-                guide.constraint.write_mask(masks.setdefault(row, np.zeros(words, np.uint32)))
+            for offset, (ahead, mask) in enumerate(_along_draft(guide, sequence.draft, words)):
+                if mask is not None:
+                    masks[row + offset] = mask
+                counts[row + offset] = len(ahead.ids)
+                ids.append(ahead.ids)
+                biases.append(ahead.biases)
         except Exception as error:
             sequence.finish("error", error)
-        counts[row] = len(guide.ids)
-        ids.append(guide.ids)
-        biases.append(guide.biases)
 
     total = int(counts.sum())
     room = 1 << total.bit_length()  # few sizes, so that the op's dispatch is remembered
@@ -84,6 +88,18 @@ def _steering(logits: Tensor, sampled: list[Sequence | None]) -> Steering:
             host["starts"][1:] = counts.cumsum()
             host["ids"][:total], host["biases"][:total] = np.concatenate(ids), np.concatenate(biases)
     return Steering(**{name: inputs[name] for name in fields})
+
+
+def _along_draft(guide: Guide, draft: list[int], words: int) -> Iterator[tuple[Guide, Array | None]]:
+    """The guide and the mask for each of a sequence's rows, up to a drafted token that is not allowed."""
+    for token in [*draft, None]:
+        mask = None
+        if guide.constraint:
+            guide.constraint.write_mask(mask := np.zeros(words, np.uint32))
+        yield guide, mask
+        if token is None or (mask is not None and not mask[token // 32] >> token % 32 & 1):
+            return
+        guide = guide.assuming(token)
 
 
 def take_scores(sequence: Sequence, logits: Tensor, start: int) -> bool:

@@ -8,9 +8,9 @@ from gpucore.llm.prefill import Prefills
 from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
 from gpucore.llm.runner import QueuedPass, Runner, Step
+from gpucore.llm.speculation import Speculator
 from gpucore.ops import PAGE
 
-_SEEDED_PASS = 512  # tokens, on a GPU; a CPU is as fast on one page at a time
 _DECODE_SHARE = 0.1  # of a piece's time, for which other callers' steps go on after it
 
 
@@ -20,8 +20,8 @@ class Scheduler:
     While the batch stays the same, each step is queued before the one ahead of it is awaited.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.plan = runner, runner.plan
+    def __init__(self, runner: Runner, draft: Runner | None = None) -> None:
+        self.runner, self.draft, self.plan = runner, draft, runner.plan
         self.queue = Queue()
         self._scripts = Scripts()
         self._in_flight: Step | None = None
@@ -55,9 +55,9 @@ class Scheduler:
         self._restart()
 
     def _start(self) -> None:
-        seeded_tokens = min(_SEEDED_PASS, self.plan.pass_tokens) if self.runner.asynchronous else PAGE
-        self._pages = Pages(self.plan, seeded_tokens, self._scripts)
-        self._prefills = Prefills(self.runner, self.queue, self._pages, seeded_tokens)
+        self._pages = Pages(self.plan, self.runner.seeded_tokens, self._scripts)
+        self._prefills = Prefills(self.runner, self.queue, self._pages)
+        self._speculator = Speculator(self.runner, self._pages, self.draft)
         self._admission = Admission(self.queue, self._pages, self.plan.max_sequences, self.runner.forget)
         self._steps_turn = False  # a decode step goes before the next piece of prefill
         self._steps_until = 0.0  # and so do all until this time
@@ -85,9 +85,11 @@ class Scheduler:
             self._prefill(prompts)
             return
         self._steps_turn = False
-        if not steps:
+        if not steps or not self._speculator.draft(steps):
             return
-        if self.runner.asynchronous:
+        if any(sequence.draft for sequence in steps):
+            self._take_tokens(self.runner.verify(steps))
+        elif self.runner.asynchronous:
             self._in_flight = self.runner.step(steps)
         else:
             self._take_tokens(self.runner.step(steps)())
@@ -107,15 +109,15 @@ class Scheduler:
 
     def _can_step_early(self) -> bool:
         running = self.running
-        if self.queue.changed or not self.runner.can_go_on(running):
+        if self.queue.changed or not self.runner.can_go_on(running) or self._speculator.expects(running):
             return False
         return all(sequence.cached + 1 < sequence.end for sequence in running) and self._admission.grow()
 
     def _take_tokens(self, queued: QueuedPass) -> None:
         """A first token puts its prompt's pages in the prefix cache, from which other prompts may then skip ahead."""
-        published = False
+        published, rejected = False, None
         for sequence, ids, logprobs in zip(queued.sampled, *queued.wait(), strict=False):
-            if sequence is None:
+            if sequence is None or sequence is rejected:
                 continue
             if ids[0] < 0:
                 sequence.fail_as_not_finite()
@@ -125,6 +127,7 @@ class Scheduler:
             if not sequence.tokens and self.running == [sequence]:
                 self._scripts.remember(sequence)
             sequence.accept(ids, logprobs)
+            rejected = None if sequence.confirms(ids[0]) else sequence
             if len(sequence.tokens) == 1:
                 self._pages.publish(sequence)
                 sequence.script, published = None, True

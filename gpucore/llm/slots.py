@@ -25,19 +25,29 @@ class StateSlots(Twins):
         sequence.snapshots = {len(shared) * PAGE: self._hold(slot) for slot in resumed}
         return True
 
-    def slide(self, sequence: Sequence) -> bool:
-        """Let go of the snapshots that it has passed, and try to hold what its next token needs."""
-        for position in [position for position in sequence.snapshots if position < sequence.cached]:
-            self._let_go(sequence.snapshots.pop(position))
+    def slide(self, sequence: Sequence, tokens: int) -> bool:
+        """Let go of the slots that it has passed, and try to hold those that its next step needs, up to `tokens`.
+
+        Any token of a draft may turn out to be the last, so the state after each goes into a slot of its own.
+        """
+        cached, stepping = sequence.cached, not sequence.prefilling
+        for end in [end for end in sequence.snapshots if end < cached or (stepping and end > cached)]:
+            self._let_go(slot := sequence.snapshots.pop(end))
+            if end > cached and slot in self._page_of:
+                self.forget(self._page_of[slot])
         if sequence.slot is None:
             if not self._idle:
                 return False
             sequence.slot = self._take()
-        end = sequence.cached + 1
-        if end % PAGE == 0 and end > sequence.prompt_tokens and not sequence.prefilling:
-            if end - 2 * PAGE > sequence.prompt_tokens:  # a long reply must not push out other sequences' snapshots
-                self.forget(sequence.pages[end // PAGE - 3])
-            self._mark(sequence, end)
+        for end in range(cached + 1, tokens + 1) if stepping else ():
+            if end % PAGE == 0 and end > sequence.prompt_tokens:
+                if end - 2 * PAGE > sequence.prompt_tokens:  # a long reply must not push out others' snapshots
+                    self.forget(sequence.pages[end // PAGE - 3])
+                self._mark(sequence, end)
+            elif end < tokens and self._idle:
+                sequence.snapshots[end] = self._take()
+            if end < tokens and end not in sequence.snapshots:
+                return False
         return True
 
     def mark_prompt(self, sequence: Sequence, matched: int, grain: int) -> None:
@@ -50,7 +60,6 @@ class StateSlots(Twins):
             self._let_go(slot)
         if sequence.slot is not None:
             self._let_go(sequence.slot)
-            self._idle.move_to_end(sequence.slot, last=False)
         sequence.slot, sequence.snapshots = None, {}
 
     def _mark(self, sequence: Sequence, end: int) -> None:

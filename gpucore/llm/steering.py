@@ -1,6 +1,7 @@
 """What the host adds to each choice of a token: a constraint's mask, the caller's biases, and penalties."""
 
-from typing import Protocol
+import copy
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -20,6 +21,9 @@ class Constraint(Protocol):
     def reset(self) -> None:
         """Go back to the start of the reply."""
 
+    def copy(self) -> Self:
+        """One that goes on from here by itself."""
+
 
 class Guide:
     """Follows one reply. `ids`, in order, and their `biases` are what to add to its next logits."""
@@ -37,11 +41,15 @@ class Guide:
     def follow(self, ids: list[int], prompt_tokens: int) -> None:
         """Catch up with a sequence's ids."""
         for token in ids[prompt_tokens + self._followed :]:
-            if self.constraint:
-                self.constraint.advance(token)
-            if self._options.presence_penalty or self._options.frequency_penalty:
-                self._penalise(token)
-            self._followed += 1
+            self._advance(token)
+
+    def assuming(self, token: int) -> "Guide":
+        """A copy that has gone on with a drafted token."""
+        ahead = copy.copy(self)
+        ahead.constraint = self.constraint and self.constraint.copy()
+        ahead.biases, ahead._present = self.biases.copy(), self._present.copy()
+        ahead._advance(token)
+        return ahead
 
     def reset(self) -> None:
         if self.constraint:
@@ -54,6 +62,13 @@ class Guide:
         self.biases = np.array([bias for _, bias in given], np.float32)
         self._present: set[int] = set()
         self._followed = 0
+
+    def _advance(self, token: int) -> None:
+        if self.constraint:
+            self.constraint.advance(token)
+        if self._options.presence_penalty or self._options.frequency_penalty:
+            self._penalise(token)
+        self._followed += 1
 
     def _penalise(self, token: int) -> None:
         at = int(self.ids.searchsorted(token))

@@ -43,3 +43,4 @@ class Twins:
         self._users[twin] -= 1
         if not self._users[twin]:
             self._idle[twin] = None
+            self._idle.move_to_end(twin, last=twin in self._page_of)

@@ -1,0 +1,184 @@
+"""Speculative decoding: when to draft, from what, and how many tokens.
+
+A pass samples after each drafted token just as a step would, with the same noise, and a draft stands for as long as it
+has the tokens that were sampled. So drafts never change what is sampled. Every choice here rests on counts and none on
+a clock, so that a seed repeats its text.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from gpucore.llm.draft_model import DraftModel
+from gpucore.llm.lookup import Acceptance, PromptLookup
+from gpucore.llm.pages import Pages
+from gpucore.llm.plan import DRAFT_SLOTS, VERIFIED_TOKENS
+from gpucore.llm.request import Sequence
+from gpucore.llm.runner import Runner
+from gpucore.models.blocks import MixtureOfExperts
+from gpucore.models.loading import tensors_in
+from gpucore.models.model import Layer
+
+_LEAST_CHANCE = 0.4  # of a guess that is worth a place in a pass
+_LEAST_GAIN = 1.1  # the estimates are rough, and speculation should never cost speed
+_MODEL_PRIOR = 0.8
+_RESTS = 16, 512  # tokens: the first and the longest that a model waits after its drafts stopped paying
+
+
+class _Costs(NamedTuple):
+    """In plain steps of the same batch."""
+
+    verifying: float  # a pass that verifies, with no draft in it
+    token: float  # each drafted token in it, for each sequence
+    layer_bytes: float  # what a device could read in the time that a layer takes to start
+
+
+# Measured with Llama 8B on an H100, and SmolLM2-360M on two Zen 5 cores.
+_GPU, _CPU = _Costs(1.45, 0.01, 30e6), _Costs(1.05, 0.15, 0)
+
+
+class _Choice(NamedTuple):
+    gain: float  # in speed, over plain steps
+    count: int  # of tokens in each draft
+    sequences: list[Sequence]
+
+
+_NONE = _Choice(_LEAST_GAIN, 0, [])
+
+
+class _Trials:
+    """How a model's drafts have fared for one sequence. They can only be judged by trying them."""
+
+    def __init__(self) -> None:
+        self.acceptance = Acceptance(_MODEL_PRIOR)
+        self._rest, self._resumes = _RESTS[0], 0
+
+    def chance(self, tokens: int) -> float:
+        """For the draft after so many tokens."""
+        if not self._resumes:
+            return self.acceptance.chance
+        return _MODEL_PRIOR if tokens >= self._resumes else 0
+
+    def judge(self, drafted: int, accepted: int) -> None:
+        for index in range(min(accepted + 1, drafted)):
+            self.acceptance.count(index < accepted)
+
+    def back_off(self, tokens: int, paying: bool) -> None:
+        self._resumes = 0 if paying else tokens + self._rest
+        self._rest = _RESTS[0] if paying else min(2 * self._rest, _RESTS[1])
+
+
+class Speculator:
+    """Drafts come from a sequence's own text, or from a model: a smaller one if there is any, or else the MTP layer."""
+
+    def __init__(self, runner: Runner, pages: Pages, draft: Runner | None) -> None:
+        self._runner, self._pages = runner, pages
+        self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
+        self._trials: WeakKeyDictionary[Sequence, _Trials] = WeakKeyDictionary()
+        self._draft_model = draft and DraftModel(draft)
+        self._by_model: dict[Sequence, tuple[int, int]] = {}  # the last drafts' lengths, and `accepted` before them
+
+        model, costs = runner.workspace.model, _GPU if runner.asynchronous else _CPU
+        step = _step_bytes(model.layers, model.lm_head, costs)
+        routed = sum(_routed_bytes(layer)[0] for layer in model.layers)
+        self._verifying, self._token_cost = costs.verifying, costs.token + routed / step  # a token has its own experts
+        self._draft_cost = 0.0  # of a model's step; 0 with no model
+        if draft:
+            self._draft_cost = _step_bytes(draft.workspace.model.layers, draft.workspace.model.lm_head, costs) / step
+        recurrent = runner.plan.state_slots or (draft and draft.plan.state_slots)
+        self._most_drafted = DRAFT_SLOTS if recurrent else VERIFIED_TOKENS
+        self._most_by_model = (draft or runner).plan.max_sequences
+
+    def expects(self, batch: list[Sequence]) -> bool:
+        """Whether there may be drafts after the next token, so that no step should be queued ahead."""
+        willing = _willing(batch, ahead=1)
+        return bool(self._choose_lookup(willing, len(batch)).count or self._choose_model(willing, len(batch), 1).count)
+
+    def draft(self, batch: list[Sequence]) -> bool:
+        """Give drafts to those that would gain. False if a lone one should wait for the draft model instead.
+
+        It drafts only where `expects` would have said so a token ago. Else the text would depend on how it is read.
+        """
+        self._judge()
+        if self._draft_model:
+            self._draft_model.keep_only(batch)
+        willing, size = _willing(batch), len(batch)
+        by_lookup, by_model = self._choose_lookup(willing, size), self._choose_model(willing, size)
+        if by_lookup.count and not self._choose_lookup(willing, size, before=True).count:
+            by_lookup = _NONE
+        choice = by_model if by_model.gain > by_lookup.gain else by_lookup
+        count = min([choice.count, *(each.end - len(each.ids) - 1 for each in choice.sequences)])
+        chosen = [each for each in choice.sequences if self._pages.grow(each, len(each.ids) + count)]
+        if choice is by_lookup:
+            for sequence in chosen:
+                sequence.draft = self._lookups[sequence].draft(sequence.ids, count)
+        elif model := self._draft_model:
+            for sequence, draft in model.draft(chosen, count).items():
+                sequence.draft, self._by_model[sequence] = draft, (len(draft), sequence.accepted)
+            return not (size == 1 and chosen and model.is_behind(chosen[0]))
+        return True
+
+    def _judge(self) -> None:
+        """Count how the model's last drafts fared."""
+        for sequence, (drafted, before) in self._by_model.items():
+            trials = self._trials[sequence]
+            trials.judge(drafted, sequence.accepted - before)
+            paying = self._best([(sequence, trials.acceptance.chance)], 1, self._draft_cost).count
+            trials.back_off(len(sequence.tokens), bool(paying))
+        self._by_model.clear()
+
+    def _choose_lookup(self, willing: list[Sequence], size: int, *, before: bool = False) -> _Choice:
+        chances = []
+        for sequence in willing:
+            if not (lookup := self._lookups.get(sequence)):
+                lookup = self._lookups[sequence] = PromptLookup(sequence.ids[: sequence.prompt_tokens])
+            lookup.follow(sequence.ids)
+            chances.append((sequence, lookup.chance_before if before else lookup.chance))
+        return self._best(chances, size, 0)
+
+    def _choose_model(self, willing: list[Sequence], size: int, ahead: int = 0) -> _Choice:
+        chances = [
+            (sequence, self._trials.setdefault(sequence, _Trials()).chance(len(sequence.tokens) + ahead))
+            for sequence in (willing[: self._most_by_model] if self._draft_cost else ())
+        ]
+        return self._best(chances, size, self._draft_cost)
+
+    def _best(self, chances: list[tuple[Sequence, float]], size: int, draft_cost: float) -> _Choice:
+        """The length of draft that gives a batch of this size the most tokens for its time."""
+        best, tokens = _NONE, float(size)
+        if not (likely := {sequence: chance for sequence, chance in chances if chance >= _LEAST_CHANCE}):
+            return best
+        for count in range(1, min(VERIFIED_TOKENS - size, self._most_drafted) // len(likely) + 1):
+            tokens += sum(chance**count for chance in likely.values())
+            cost = self._verifying + count * (draft_cost + self._token_cost * len(likely) / size)
+            if tokens / size / cost > best.gain:
+                best = _Choice(tokens / size / cost, count, list(likely))
+        return best
+
+
+def _willing(batch: list[Sequence], ahead: int = 0) -> list[Sequence]:
+    """Those that can take a draft after so many more tokens. A large batch has no room for any, and little to gain."""
+    if 2 * len(batch) > VERIFIED_TOKENS:
+        return []
+    return [s for s in batch if s.options.speculate and len(s.tokens) + ahead > 1 and len(s.ids) + ahead < s.end - 1]
+
+
+def _routed_bytes(layer: Layer) -> tuple[float, float]:
+    """Of its experts: those that a token reads, and all."""
+    if not isinstance(block := layer.feed_forward, MixtureOfExperts):
+        return 0, 0
+    stored = _nbytes(block.experts)
+    return stored * block.sizes.top_k / block.sizes.count, stored
+
+
+def _step_bytes(layers: Iterable[Layer], head: object, costs: _Costs) -> float:
+    """A step's time, as the bytes that the device would read in it."""
+    total = float(_nbytes(head))
+    for layer in layers:
+        read, stored = _routed_bytes(layer)
+        total += _nbytes(layer) - stored + read + costs.layer_bytes
+    return total
+
+
+def _nbytes(record: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(record))
