@@ -5,33 +5,9 @@ import collections
 import numpy as np
 import pytest
 
-from gpucore.llm import LLM, Generation, Options
-from gpucore.llm.request import Sequence
+from gpucore.llm import LLM
+from support.constraints import Residues, constrained
 from support.decoders import assert_its_own, ids_of, log_softmax, plain_device, random_ids
-
-
-class Residues:
-    """Allows only the ids that follow the last one, modulo 7."""
-
-    def __init__(self, fails_after=None):
-        self.fails_after = fails_after
-        self.reset()
-
-    def write_mask(self, out):
-        if self.count == self.fails_after:
-            raise ValueError("no way on")
-        out[:] = np.packbits(np.arange(32 * len(out)) % 7 == (self.last + 1) % 7, bitorder="little").view(np.uint32)
-
-    def advance(self, token):
-        self.last, self.count = token, self.count + 1
-
-    def reset(self):
-        self.last, self.count = -1, 0
-
-
-def constrained(llm, prompt, constraint, **options):
-    options = Options(ignore_eos=True, **options)
-    return Generation(llm._engine, Sequence(list(prompt), options, llm.tokenizer, llm.context, constraint))
 
 
 @pytest.fixture(params=["cpu", "discrete"])

@@ -1,0 +1,35 @@
+"""A constraint with no grammar behind it, for testing the engine."""
+
+import copy
+
+import numpy as np
+
+from gpucore.llm import Generation, Options
+from gpucore.llm.request import Sequence
+
+
+class Residues:
+    """Allows only the ids that follow the last one, modulo 7."""
+
+    def __init__(self, fails_after=None):
+        self.fails_after = fails_after
+        self.reset()
+
+    def write_mask(self, out):
+        if self.count == self.fails_after:
+            raise ValueError("no way on")
+        out[:] = np.packbits(np.arange(32 * len(out)) % 7 == (self.last + 1) % 7, bitorder="little").view(np.uint32)
+
+    def advance(self, token):
+        self.last, self.count = token, self.count + 1
+
+    def copy(self):
+        return copy.copy(self)
+
+    def reset(self):
+        self.last, self.count = -1, 0
+
+
+def constrained(llm, prompt, constraint, **options):
+    options = Options(ignore_eos=True, **options)
+    return Generation(llm._engine, Sequence(list(prompt), options, llm.tokenizer, llm.context, constraint))
