@@ -8,8 +8,9 @@ from gpucore.llm.runner import Runner
 class DraftModel:
     """Each sequence has a shadow there, which falls behind while it is not drafted for, and then catches up."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, vocabulary: int) -> None:
+        """`vocabulary` is the other model's, which may be padded less."""
+        self._runner, self._vocabulary = runner, vocabulary
         self._pages = Pages(runner.plan, runner.seeded_tokens, Scripts())
         self._shadows: dict[Sequence, Sequence] = {}
 
@@ -24,7 +25,7 @@ class DraftModel:
                 self._catch_up(self._shadows[sequence])
         ready = [each for each in sequences if self._make_room(each, count) and not self.is_behind(each)]
         shadows = [self._shadows[sequence] for sequence in ready]
-        drafts = self._runner.propose(shadows, count) if ready else []
+        drafts = self._runner.propose(shadows, count, self._vocabulary) if ready else []
         for shadow, draft in zip(shadows, drafts, strict=True):
             if draft:
                 shadow.verified, shadow.draft = len(shadow.ids), draft[:-1]  # that much has run beyond its ids

@@ -34,6 +34,7 @@ class MemoryPlan:
     cache: int  # with the recurrent state
     scratch: int  # an upper estimate; it is allocated as work needs it
     recorded: int  # the part of the scratch that recorded passes may keep
+    draft: int = 0  # all that a draft model takes
     context: int  # the most tokens in one sequence
     cache_tokens: int  # shared by all sequences
     window: int  # of the sliding-window layers if they have a smaller cache, or else 0
@@ -49,11 +50,12 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.scratch
+        return self.weights + self.cache + self.scratch + self.draft
 
     def __str__(self) -> str:
         sizes = [format_size(size) for size in (self.total, self.weights, self.cache, self.scratch)]
-        return "{}: weights {}, cache {} and scratch {}, for a context of {:,}".format(*sizes, self.context)
+        draft = f", with {format_size(self.draft)} for the draft model" if self.draft else ""
+        return "{}: weights {}, cache {} and scratch {}{}, for a context of {:,}".format(*sizes, draft, self.context)
 
 
 @attrs.frozen

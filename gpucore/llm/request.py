@@ -1,21 +1,24 @@
 """The tokens of a reply, and the sequence that the engine makes them from."""
 
+import functools
 import itertools
 import secrets
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Literal, TypeAlias
 
 import attrs
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InferenceFailed
+from gpucore.formats.streaming import TextStream
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm.history import History
 from gpucore.llm.options import Options
+from gpucore.llm.parser import ReplyParser, ToolCallDelta
 from gpucore.llm.steering import Constraint, Guide
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "cancelled", "error"]
 
 _numbers = itertools.count()
 
@@ -44,6 +47,8 @@ class Token:
     alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids, with their log-probabilities
     finish_reason: FinishReason | None = None  # on the last token
     offset: int = 0  # where its own characters start in the reply, even if they are held back
+    reasoning: str = ""  # what it adds to the reasoning, which is no part of the text
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
 
 class Sequence:
@@ -56,6 +61,7 @@ class Sequence:
         tokenizer: Tokenizer,
         context: int,
         constraint: Constraint | None = None,
+        new_parser: Callable[[], ReplyParser] | None = None,  # for a reply that is more than free text
     ) -> None:
         self.ids, self.prompt_tokens, self.options = prompt, len(prompt), options
         self.guide = Guide.of(options, constraint)
@@ -90,8 +96,9 @@ class Sequence:
         self.history = History()  # of the cached positions
         self.script: History | None = None  # how its prompt was computed before, if it is to be so again
 
-        self._tokenizer = tokenizer
-        self._text = tokenizer.stream(after=prompt, stop=options.stop, skip_special=True)
+        new_stream = functools.partial(tokenizer.stream, after=prompt[-1:], stop=options.stop, skip_special=True)
+        self._new_text: Callable[[], TextStream | ReplyParser] = new_parser or new_stream
+        self._text = self._new_text()
         self._ends = frozenset() if options.ignore_eos else tokenizer.end_ids
 
     @property
@@ -140,8 +147,11 @@ class Sequence:
         if ended or self._text.stopped or len(self.ids) >= self.end:
             text += self._text.finish()
             reason = "stop" if ended or self._text.stopped else "length"
+        parts = self._text.take_parts() if isinstance(self._text, ReplyParser) else ("", ())
+        if ended and isinstance(self._text, ReplyParser) and self._text.calls:
+            reason = "tool_calls"
         alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()
-        self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason, offset))
+        self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason, offset, *parts))
         if reason:
             self.finish(reason)
 
@@ -161,10 +171,11 @@ class Sequence:
             self.guide.reset()
         given = self.prompt_tokens + len(self.tokens)
         if len(self.ids) > given:
-            prompt = self.ids[: self.prompt_tokens]
-            self._text = self._tokenizer.stream(after=prompt, stop=self.options.stop, skip_special=True)
+            self._text = self._new_text()
             for token in self.tokens:
                 self._text.push(token.id)
+            if isinstance(self._text, ReplyParser):
+                self._text.take_parts()  # its tokens have those
             del self.ids[given:]
         if self.tokens and (reason := self.tokens[-1].finish_reason):
             self.finish(reason)

@@ -120,8 +120,8 @@ class Runner:
             sequence.drafted += len(sequence.draft)
         return self._queue(each, known, sequences, [1] * len(sequences), sampled)()
 
-    def propose(self, sequences: list[Sequence], count: int) -> list[list[int]]:
-        """Each one's tokens from so many steps, which leave it where it was."""
+    def propose(self, sequences: list[Sequence], count: int, vocabulary: int) -> list[list[int]]:
+        """Each one's tokens from so many steps, which leave it where it was, up to any outside the `vocabulary`."""
         ones, sampled = [1] * len(sequences), list[Sequence | None](sequences)
         shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True)
         each, known = self._fed(shape, sequences, ones, sampled)
@@ -135,7 +135,7 @@ class Runner:
         for sequence in sequences:
             sequence.cached -= count
         drafts = ([step[row][0] for step in steps] for row in range(len(sequences)))
-        return [list(itertools.takewhile(lambda token: token >= 0, draft)) for draft in drafts]
+        return [list(itertools.takewhile(range(vocabulary).__contains__, draft)) for draft in drafts]
 
     def forget(self) -> None:
         """The next step takes its inputs from the host."""

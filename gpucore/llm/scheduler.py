@@ -2,6 +2,7 @@
 
 import time
 
+from gpucore.core.tensor import Tensor
 from gpucore.llm.admission import Admission
 from gpucore.llm.pages import Pages, Scripts
 from gpucore.llm.prefill import Prefills
@@ -9,6 +10,7 @@ from gpucore.llm.queue import Queue
 from gpucore.llm.request import Sequence
 from gpucore.llm.runner import QueuedPass, Runner, Step
 from gpucore.llm.speculation import Speculator
+from gpucore.models.loading import tensors_in
 from gpucore.ops import PAGE
 
 _DECODE_SHARE = 0.1  # of a piece's time, for which other callers' steps go on after it
@@ -31,6 +33,11 @@ class Scheduler:
     @property
     def running(self) -> list[Sequence]:
         return self._admission.running
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The weights and caches."""
+        return tensors_in([runner.workspace for runner in (self.runner, self.draft) if runner])
 
     def advance(self) -> None:
         """Await the step in flight, with the next queued behind it if possible. With none, prefill or start one."""

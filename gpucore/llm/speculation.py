@@ -75,7 +75,7 @@ class Speculator:
         self._runner, self._pages = runner, pages
         self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
         self._trials: WeakKeyDictionary[Sequence, _Trials] = WeakKeyDictionary()
-        self._draft_model = draft and DraftModel(draft)
+        self._draft_model = draft and DraftModel(draft, runner.workspace.model.architecture.vocabulary)
         self._by_model: dict[Sequence, tuple[int, int]] = {}  # the last drafts' lengths, and `accepted` before them
 
         model, costs = runner.workspace.model, _GPU if runner.asynchronous else _CPU
