@@ -57,16 +57,12 @@ def _open(model: PathLike, revision: str | None, limits: Limits) -> tuple[Checkp
 
 def _compare_vocabularies(first: Checkpoint, second: Checkpoint, names: str) -> None:
     """Models of one family pad theirs to different sizes, and may give other names to spare control tokens."""
-    ours, theirs = (Tokenizer(each.source).vocabulary for each in (first, second))
-    words = [
-        {
-            token: text
-            for token, (text, kind) in enumerate(zip(each.tokens, each.kinds, strict=True))
-            if kind == Kind.NORMAL
-        }
-        for each in (ours, theirs)
-    ]
-    if differing := words[0].items() ^ words[1].items():
+
+    def words(checkpoint: Checkpoint) -> set[tuple[int, str]]:
+        vocabulary = Tokenizer(checkpoint.source).vocabulary
+        return {pair for pair in enumerate(vocabulary.tokens) if vocabulary.kinds[pair[0]] == Kind.NORMAL}
+
+    if differing := words(first) ^ words(second):
         raise UnsupportedModel(f"{names} must have the same vocabulary, but they differ at token {min(differing)[0]}")
 
 

@@ -1,5 +1,6 @@
 """The tokens of a reply, and the sequence that the engine makes them from."""
 
+import copy
 import functools
 import itertools
 import secrets
@@ -126,9 +127,9 @@ class Sequence:
 
     def shadow(self) -> "Sequence":
         """Its ids and its way of sampling, for another model to go on from."""
-        options = attrs.evolve(self.options, prompt_logprobs=False)
-        shadow = Sequence(self.ids.copy(), options, self._tokenizer, self.end)
-        shadow.prompt_tokens, shadow.seed = self.prompt_tokens, self.seed
+        shadow = copy.copy(self)
+        shadow.ids, shadow.digests, shadow.guide = self.ids.copy(), self.digests.copy(), None
+        shadow._forget_pages()
         return shadow
 
     def claim(self, caller: Hashable | None) -> None:
@@ -165,8 +166,7 @@ class Sequence:
 
     def recover(self) -> None:
         """Forget its pages, and undo or complete an `accept` that was interrupted."""
-        self.pages, self.cached, self.verified, self.draft = [], 0, 0, []
-        self.window_pages, self.window_start, self.slot, self.snapshots = [], 0, None, {}
+        self._forget_pages()
         if self.guide:
             self.guide.reset()
         given = self.prompt_tokens + len(self.tokens)
@@ -181,6 +181,10 @@ class Sequence:
             self.finish(reason)
         elif len(self.ids) >= self.end and not self.to_score:
             self.finish("length")
+
+    def _forget_pages(self) -> None:
+        self.pages, self.cached, self.verified, self.draft = [], 0, 0, []
+        self.window_pages, self.window_start, self.slot, self.snapshots = [], 0, None, {}
 
     def fail_as_not_finite(self) -> None:
         cause = f"the model's logits are not finite within {len(self.ids)} tokens; its weights may be damaged"

@@ -12,14 +12,15 @@ from support.decoders import ids_of, log_softmax, plain_device, random_ids
 from support.hybrids import write_lfm2
 
 SAMPLED = {"temperature": 1.0, "top_k": 3, "seed": 7, "ignore_eos": True}
+SMALL = {"types": "F32", "hidden_size": 64, "intermediate_size": 64, "head_dim": 64}
 PROMPT = random_ids(40)
 
 
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     return {
-        "dense": tiny(types="F32"),
-        "window": tiny("gemma3", "F32", sliding_window=20, num_hidden_layers=2),
+        "dense": tiny(**SMALL),
+        "window": tiny("gemma3", **SMALL, sliding_window=20, num_hidden_layers=2),
         "recurrent": write_lfm2(tmp_path_factory.mktemp("hybrid") / "model.gguf"),
     }
 
@@ -152,7 +153,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, free_drafts, mod
 
 
 def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, device, used):
-    with LLM.load(models["dense"], device, draft=tiny(types="F32", seed=1)) as llm:
+    with LLM.load(models["dense"], device, draft=tiny(**SMALL, seed=1)) as llm:
         reply = llm.generate(PROMPT, max_tokens=300, **SAMPLED).wait()
         assert_same(reply, llm.generate(PROMPT, max_tokens=300, speculate=False, **SAMPLED).wait())
         assert 0 < reply.drafted_tokens < 100 and used() <= llm.plan.total
@@ -162,5 +163,5 @@ def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, d
 
 def test_a_draft_model_with_another_vocabulary_is_refused(models, tiny, device, used):
     with pytest.raises(UnsupportedModel, match="vocabulary"):
-        LLM.load(models["dense"], device, draft=tiny("qwen2"))
+        LLM.load(models["dense"], device, draft=tiny("gemma3"))
     assert not used()
