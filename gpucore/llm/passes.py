@@ -69,6 +69,7 @@ class Pass:
         self.seconds = math.inf  # that its last run took, for a pass over prompts
         self.nbytes = 0  # of scratch that its recordings keep
         self._hidden: Tensor | None = None  # after the layers that have been queued so far
+        self._layer_inputs: Tensor | None = None  # in a model with per-layer embeddings
         self._layers_done = 0
         self._graphs: dict[Tensor | None, Graph] = {}  # by where they put their results
         count, kinds = shape.sequences, 1 + any(store.windowed for store in workspace.stores)
@@ -116,8 +117,11 @@ class Pass:
             ids, positions, starts = inputs["tokens"], inputs["positions"], None
         contexts = list(self._contexts(positions, starts))
         blocks = model.blocks[2 * self._layers_done :][: 2 * count]
-        hidden = model.embedding(ids, positions) if self._hidden is None else self._hidden
-        self._hidden, self._layers_done = model.forward(hidden, contexts, blocks), self._layers_done + count
+        if self._hidden is None:
+            self._hidden = model.embedding(ids, positions)
+            self._layer_inputs = model.layer_inputs(ids, self._hidden) if model.layer_inputs else None
+        self._hidden = model.forward(self._hidden, contexts, blocks, self._layer_inputs)
+        self._layers_done += count
         return self._hidden
 
     def run(self, results: Tensor, record: bool) -> None:
@@ -152,7 +156,7 @@ class Pass:
             some = self.shape.prompt and not self.shape.verifies
             logits = self.queue_logits(self._inputs["last_rows"] if some else slice(self.shape.rows))
         finally:
-            self._hidden, self._layers_done = None, 0
+            self._hidden, self._layer_inputs, self._layers_done = None, None, 0
         if results is not None:
             ops.sample(logits, self._sampler, self.shape.alternatives, out=self._split(results))
 

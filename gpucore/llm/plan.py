@@ -181,7 +181,7 @@ def _layouts(model: Model, limits: Limits, room: _Room, pages: int) -> Iterator[
     """From the fastest to the smallest."""
     architecture, window = model.architecture, _window(_paged(model))
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
-    row = 6 * (2 * architecture.width + inner)  # float32, and half again for the ops' own use
+    row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
     tokens = min(256 if room.device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * pages * PAGE)
     slot_bytes = sum(sum(state.nbytes(1)) for state in model.states if isinstance(state, RecurrentState))
     sequences = limits.max_sequences or _USUAL_SEQUENCES
@@ -189,7 +189,7 @@ def _layouts(model: Model, limits: Limits, room: _Room, pages: int) -> Iterator[
         sequences //= 2
     while True:
         recorded = (tokens // 2 + 4 * sequences) * row
-        paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * architecture.width
+        paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * model.carried_width
         logits = 8 * max(sequences, VERIFIED_TOKENS) * architecture.vocabulary  # twice over, for the sampler
         scratch = max(tokens, sequences) * row + recorded + paused + logits
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.

@@ -1,11 +1,8 @@
 """SmolLM2 against transformers, and with -m slow and llama.cpp's tools on the PATH, against those."""
 
 import functools
-import re
 import shutil
-from pydoc_data.topics import topics
 
-import numpy as np
 import pytest
 
 from gpucore.llm import LLM
@@ -13,7 +10,6 @@ from support.decoders import (
     SMOLLM,
     VARIANTS,
     allowed_kl,
-    log_softmax,
     mean_kl,
     plain_device,
     smollm_folder,
@@ -21,9 +17,7 @@ from support.decoders import (
 )
 from support.gguf_models import reference_logits
 from support.llama_cpp import llama_cpp
-
-TEXT = "\n".join(topics[name] for name in ("execmodel", "compound", "objects", "types")).strip()
-CHUNK = 512
+from support.perplexity import TEXT, perplexity, their_perplexity
 
 
 @pytest.fixture(scope="module")
@@ -77,28 +71,6 @@ def test_so_does_it_from_safetensors_by_its_hub_name(device):
         assert divergence < 1e-4
         reply = llm.chat([{"role": "user", "content": "What is the capital of France?"}]).wait()
     assert "Paris" in reply.text and reply.finish_reason == "stop"
-
-
-@functools.cache
-def their_perplexity(path, chunks):
-    text = path.with_suffix(".txt")
-    text.write_text(TEXT, "utf-8")
-    output = llama_cpp(
-        "perplexity", "-m", path, "-f", text, "-c", CHUNK, "-b", CHUNK, "--chunks", chunks, "--no-escape"
-    )
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
-
-
-def perplexity(path, device, chunks):
-    """As llama.cpp measures it: over the second half of each chunk."""
-    with LLM.load(path, device, context=CHUNK) as llm:
-        ids, start = llm.tokenizer.encode(TEXT, add_special=True), llm.tokenizer.encode("", add_special=True)
-        scores = []
-        for chunk in np.reshape(ids[: chunks * CHUNK], (chunks, CHUNK)):
-            chunk[: len(start)] = start
-            rows = log_softmax(llm.logits(chunk)[CHUNK // 2 : -1])
-            scores += list(rows[np.arange(len(rows)), chunk[CHUNK // 2 + 1 :]])
-    return np.exp(-np.mean(scores))
 
 
 @pytest.mark.slow
