@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from gpucore.llm import LLM, runner
 from support.decoders import assert_its_own, ids_of, plain_device, random_ids
-from support.hybrids import write_lfm2
+from support.shapes import write_shape
 
 SAMPLED = {"temperature": 1.5, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return write_lfm2(tmp_path_factory.mktemp("hybrid") / "model.gguf")
+    return write_shape(tmp_path_factory.mktemp("hybrid") / "model.gguf", "tiny-lfm2")
 
 
 def assert_exact(llm, prompt, tokens):

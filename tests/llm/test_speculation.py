@@ -9,7 +9,7 @@ from gpucore import UnsupportedModel
 from gpucore.llm import LLM, lookup, speculation
 from support.constraints import Residues, constrained
 from support.decoders import ids_of, log_softmax, plain_device, random_ids
-from support.hybrids import write_lfm2
+from support.shapes import write_shape
 
 SAMPLED = {"temperature": 1.0, "top_k": 3, "seed": 7, "ignore_eos": True}
 SMALL = {"types": "F32", "hidden_size": 64, "intermediate_size": 64, "head_dim": 64}
@@ -21,7 +21,7 @@ def models(tiny, tmp_path_factory):
     return {
         "dense": tiny(**SMALL),
         "window": tiny("gemma3", **SMALL, sliding_window=20, num_hidden_layers=2),
-        "recurrent": write_lfm2(tmp_path_factory.mktemp("hybrid") / "model.gguf"),
+        "recurrent": write_shape(tmp_path_factory.mktemp("hybrid") / "model.gguf", "tiny-lfm2"),
     }
 
 
