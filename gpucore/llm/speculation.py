@@ -39,7 +39,7 @@ _GPU, _CPU = _Costs(1.45, 0.01, 30e6), _Costs(1.05, 0.15, 0)
 
 class _Choice(NamedTuple):
     gain: float  # in speed, over plain steps
-    count: int  # of tokens in each draft
+    length: int  # of each draft
     sequences: list[Sequence]
 
 
@@ -92,7 +92,7 @@ class Speculator:
     def expects(self, batch: list[Sequence]) -> bool:
         """Whether there may be drafts after the next token, so that no step should be queued ahead."""
         willing = _willing(batch, ahead=1)
-        return bool(self._choose_lookup(willing, len(batch)).count or self._choose_model(willing, len(batch), 1).count)
+        return bool(self._choose_lookup(willing, len(batch)).length or self._choose_model(willing, len(batch), 1).length)
 
     def draft(self, batch: list[Sequence]) -> bool:
         """Give drafts to those that would gain. False if a lone one should wait for the draft model instead.
@@ -104,10 +104,10 @@ class Speculator:
             self._draft_model.keep_only(batch)
         willing, size = _willing(batch), len(batch)
         by_lookup, by_model = self._choose_lookup(willing, size), self._choose_model(willing, size)
-        if by_lookup.count and not self._choose_lookup(willing, size, before=True).count:
+        if by_lookup.length and not self._choose_lookup(willing, size, before=True).length:
             by_lookup = _NONE
         choice = by_model if by_model.gain > by_lookup.gain else by_lookup
-        count = min([choice.count, *(each.end - len(each.ids) - 1 for each in choice.sequences)])
+        count = min([choice.length, *(each.end - len(each.ids) - 1 for each in choice.sequences)])
         chosen = [each for each in choice.sequences if self._pages.grow(each, len(each.ids) + count)]
         if choice is by_lookup:
             for sequence in chosen:
@@ -123,7 +123,7 @@ class Speculator:
         for sequence, (drafted, before) in self._by_model.items():
             trials = self._trials[sequence]
             trials.judge(drafted, sequence.accepted - before)
-            paying = self._best([(sequence, trials.acceptance.chance)], 1, self._draft_cost).count
+            paying = self._best([(sequence, trials.acceptance.chance)], 1, self._draft_cost).length
             trials.back_off(len(sequence.tokens), bool(paying))
         self._by_model.clear()
 

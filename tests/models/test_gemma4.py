@@ -68,7 +68,7 @@ SMALL = gemma4(
     wrapper=("gemma4", {}),
 )
 
-TestGemma4 = checks_of({"dense": DENSE, "experts": EXPERTS})
+TestGemma4 = checks_of({"dense": DENSE, "experts": EXPERTS, "per-layer embeddings": SMALL})
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
