@@ -17,7 +17,7 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cuda.cublas", "cuda", "matmul")
     ops.provide("gpucore_cuda.cumsum", "cuda", "cumsum")
     ops.provide("gpucore_cuda.search", "cuda", "scan_sketch")
-    ops.provide("gpucore_cuda.encoder.linear", "cuda", "prepare", "linear")
+    ops.provide("gpucore_cuda.encoder.linear", "cuda", "prepare", "linear", "norm")
     ops.provide("gpucore_cuda.encoder.attention", "cuda", "encoder_attention")
     ops.provide("gpucore_cuda.llm.layout", "cuda", "prepare", "lookup")
     ops.provide("gpucore_cuda.llm.linear", "cuda", "linear")

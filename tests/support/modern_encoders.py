@@ -13,8 +13,11 @@ MODERNBERT_BASE = {"width": 768, "inner": 1152, "layers": 22, "heads": 12, "word
 FAMILIES = ("modernbert", "nomic_bert", "qwen3", "gemma3_text")
 
 
-def write_modern(folder, family, config=None, **sizes):
-    """`sizes` overrule those of SMALL, and `config` the keys of config.json."""
+def write_modern(folder, family, config=None, spread=1.5, **sizes):
+    """`sizes` overrule those of SMALL, and `config` the keys of config.json.
+
+    The usual `spread` of the weights is enough for attention to choose, and for gates to open and shut.
+    """
     sizes = SMALL | sizes
     pooling, head = {"qwen3": ("lasttoken", ()), "gemma3_text": ("mean", (256, sizes["width"]))}.get(
         family, ("mean", ())
@@ -34,8 +37,8 @@ def write_modern(folder, family, config=None, **sizes):
     rng = np.random.default_rng(0)
 
     def values(name, shape):
-        if len(shape) == 2:  # wide enough for attention to choose, and for gates to open and shut
-            return rng.standard_normal(shape, np.float32) * np.float32(1.5 * shape[1] ** -0.5)
+        if len(shape) == 2:
+            return rng.standard_normal(shape, np.float32) * np.float32(spread * shape[1] ** -0.5)
         return rng.standard_normal(shape, np.float32) * 0.3 + (name.endswith("weight") and family != "gemma3_text")
 
     safetensors.write(

@@ -1,17 +1,28 @@
-"""`encoder_attention` on tensor cores."""
+"""`encoder_attention` on tensor cores: one launch for BERT's, and two where there is rope or a mask."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from gpucore import Kernel, Tensor, dtypes, ops
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div
+from gpucore import Device, Kernel, Tensor, dtypes, ops
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, rms_arguments, shared_bytes, variant
 
-_kernel = Kernel.from_file(Path(__file__).with_name("attention.cu"), overlap=True)
+_TURNED_AT_ONCE = 768  # elements of a token's heads that a warp takes, as in turn.cu
+
+_kernel, _turn, _flash = (
+    Kernel.from_file(Path(__file__).with_name(f"{name}.cu"), overlap=True) for name in ("attention", "turn", "flash")
+)
+
+
+def _head_size(call: ops.Call) -> int:
+    return int(call.qkv.shape[1] // (call.heads + 2 * (call.kv_heads or call.heads)))
+
+
+def _aligned(call: ops.Call) -> bool:
+    return all(tensor.aligned for tensor in (call.qkv, call.out) if tensor is not None) and not call.spans.address % 8
 
 
 def _serves(call: ops.Call) -> bool:
-    aligned = all(tensor.aligned for tensor in (call.qkv, call.out) if tensor is not None)
-    head = call.qkv.shape[1] // 3 // call.heads
-    return call.qkv.dtype is dtypes.float16 and head in (32, 64, 96, 128) and aligned and not call.spans.address % 8
+    return call.qkv.dtype is dtypes.float16 and _head_size(call) in (32, 64, 96, 128) and _aligned(call)
 
 
 @ops.encoder_attention.implement(**GATE, when=_serves, tolerance=FLOAT16_ARITHMETIC)
@@ -20,3 +31,80 @@ def by_warps(qkv: Tensor, spans: Tensor, heads: int, bias: Tensor | None, out: T
     kernel = _kernel.specialize(HEAD=width // heads, BIASED=bias is not None)
     reach = 0 if bias is None else bias.shape[1] // 2
     kernel(qkv, spans, bias, reach, out, tokens, heads, grid=ceil_div(tokens, 64) * heads, block=128)
+
+
+class FlashPlan(NamedTuple):
+    warps: int
+    blocks: int  # that share a multiprocessor
+    keys: int  # in a step
+    stages: int
+    by_turns: bool = False  # whether the loop is flash_turns.cuh's
+
+
+def plan_flash(device: Device, room: int, tokens: int, seen: int) -> FlashPlan:
+    """For heads that take `room` elements in shared memory, and queries that see at most so many keys."""
+    stages = 2 if 4 * 64 * room * 2 <= shared_bytes(device) else 1
+    if room > 64:
+        return FlashPlan(8 if seen > 1024 else 4, 1, 64, stages)
+    return FlashPlan(8, 2, 64, stages) if seen > 1024 else FlashPlan(4, 4, 64, stages)
+
+
+def _takes_flash(call: ops.Call) -> bool:
+    """BERT's calls in float32 are left to the portable kernel, which is exact."""
+    size, extended = _head_size(call), any(uses(call) for uses in ops.encoder_attention.extensions.values())
+    return extended and call.bias is None and size in (*range(32, 129, 16), 256) and _aligned(call)
+
+
+@ops.encoder_attention.implement(
+    **GATE, when=_takes_flash, tolerance=FLOAT16_ARITHMETIC, supports=ops.encoder_attention.extensions
+)
+def turn_then_flash(
+    qkv: Tensor,
+    spans: Tensor,
+    heads: int,
+    bias: None,
+    *,
+    kv_heads: int | None,
+    scale: float | None,
+    causal: bool,
+    window: int,
+    rope: ops.Rope | None,
+    q_norm: ops.Norm | None,
+    k_norm: ops.Norm | None,
+    out: Tensor,
+) -> None:
+    device, tokens, kv_heads, size = out.device, len(out), kv_heads or heads, out.shape[1] // heads
+    if not tokens:
+        return
+    room, constants = (
+        max(1 << (size - 1).bit_length(), 64),
+        {"T": qkv.dtype, "SIZE": size, "ASYNC": device.supports("async_copy")},
+    )
+    turned = device.empty((heads + 2 * kv_heads, tokens, size), dtypes.float16, "turned heads")
+    turn = _turn.specialize(
+        **constants, TURNED=len(rope.frequencies) if rope else 0, INTERLEAVED=bool(rope and rope.interleaved)
+    )
+    rotation = (rope.frequencies, rope.magnitude) if rope else (None, 1.0)
+    norms, scale = rms_arguments(q_norm) + rms_arguments(k_norm), size**-0.5 if scale is None else scale
+    grid = ceil_div(tokens, 8), ceil_div(len(turned), _TURNED_AT_ONCE // room)
+    turn(qkv, spans, tokens, heads, kv_heads, scale, *rotation, *norms, turned, grid=grid, block=8 * 32)
+
+    before = min(window or tokens, tokens)
+    after = 1 if causal else before
+    plan = plan_flash(device, room, tokens, min(before + after, tokens))
+    shape = {
+        "WARPS": plan.warps,
+        "BLOCKS": plan.blocks,
+        "KEYS": plan.keys,
+        "STAGES": plan.stages,
+        "TURNS": plan.by_turns,
+    }
+    flash = variant(
+        _flash, device, **constants, **shape, TURNED=0, INTERLEAVED=False, WGMMA=device.supports("cuda.wgmma")
+    )
+    flash(
+        *(turned, spans, tokens, heads, kv_heads, before, after, out),
+        grid=ceil_div(tokens, 16 * plan.warps) * heads,
+        block=32 * plan.warps,
+        shared=plan.stages * 2 * plan.keys * room * 2,
+    )

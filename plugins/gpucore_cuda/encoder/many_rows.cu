@@ -3,12 +3,15 @@
 // of slabs, 64 inputs deep. Two groups of four warps take alternate tiles, so that one multiplies while the other
 // starts its sums or finishes them. out may be residual.
 // The two blocks of a cluster take tiles one above the other, and each fetches half of their weights for both.
-// variants: ACTIVATION=IDENTITY,GELU
+// If GATED, those halves are 96 rows of `weight` and the same of `up`, so that a lane holds a gate and what it gates.
+// variants: ACTIVATION=IDENTITY,GELU GATED=0
+// variants: ACTIVATION=GELU GATED=1
 // targets: sm_90
 #include "../llm/wgmma.cuh"
 #include "eights.cuh"
 
 constexpr int ROWS = 128, COLUMNS = 192, DEPTH = 64, SLOTS = 5, CLUSTER = 2; // as in linear.py
+constexpr int RESULTS = GATED ? COLUMNS / 2 : COLUMNS;                       // the columns of out in a tile
 constexpr int X_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLUMNS * DEPTH * 2, SLAB_BYTES = X_BYTES + WEIGHT_BYTES;
 
 struct alignas(64) CUtensorMap {
@@ -75,14 +78,14 @@ struct Share {
     float sums[2][COLUMNS / 2];
 
     METHOD int row(int r) { return top + threadIdx.x / 32 % 4 * 16 + lane_index() / 4 + r / 2 * 64 + r % 2 * 8; }
-    METHOD int column(int j) { return left + 32 * j + lane_index() % 4 * 8; }
+    METHOD int column(int j) { return left + 32 * j % RESULTS + lane_index() % 4 * 8; }
     METHOD float& sum(int r, int j, int i) { return sums[r / 2][16 * j + i / 2 * 4 + r % 2 * 2 + i % 2]; }
 
     // The residual's loads share one branch, so that they are on their way together. The bias is added even if there is
     // none: were any sum a constant, the compiler would make each product wait for the one before.
     METHOD void start(const float* bias, const half* residual, int tokens, int outputs) {
         UNROLL for (int i = 0; i < COLUMNS; i++) sums[i % 2][i / 2] = 0;
-        if (residual) {
+        if (!GATED && residual) {
             UNROLL for (int r = 0; r < 4; r++) UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
                 int64_t at = (int64_t)min(row(r), tokens - 1) * outputs + min(column(j), outputs - 8);
                 Eight carried = Eight().add(*(const uint4*)(residual + at));
@@ -91,32 +94,34 @@ struct Share {
         }
         UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
             if (j % 2 == 0) __syncwarp(); // or these loads all move to the top, and the sums spill
-            Eight biases = Eight().add(bias, min(column(j), outputs - 8));
+            Eight biases = Eight().add(bias, min(column(j), outputs - 8) + (32 * j < RESULTS ? 0 : outputs));
             UNROLL for (int r = 0; r < 4; r++) UNROLL for (int i = 0; i < 8; i++) sum(r, j, i) += biases[i];
         }
     }
 
     METHOD void finish(half* out, int tokens, int outputs) {
-        UNROLL for (int r = 0; r < 4; r++) UNROLL for (int j = 0; j < COLUMNS / 32; j++) {
+        UNROLL for (int r = 0; r < 4; r++) UNROLL for (int j = 0; j < RESULTS / 32; j++) {
             Eight result;
             UNROLL for (int i = 0; i < 8; i++) result[i] = activated<ACTIVATION>(sum(r, j, i));
+            UNROLL for (int i = 0; i < 8 * GATED; i++) result[i] *= sum(r, j + RESULTS / 32, i);
             if (row(r) < tokens && column(j) < outputs) result.store(out, (int64_t)row(r) * outputs + column(j));
         }
     }
 };
 
-// x and weight are read through their maps. They are passed too so that a recorded launch keeps them alive.
+// x and the weights are read through their maps. They are passed too so that a recorded launch keeps them alive.
 KERNEL void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER)
-    many_rows(const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap weight_map, const half* x,
-              const half* weight, OPTIONAL const float* bias, OPTIONAL const half* residual, half* out, int tokens,
-              int inputs, int outputs) {
+    many_rows(const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap weight_map,
+              const __grid_constant__ CUtensorMap up_map, const half* x, const half* weight, const half* up,
+              OPTIONAL const float* bias, OPTIONAL const half* residual, half* out, int tokens, int inputs,
+              int outputs) {
     extern __shared__ __align__(1024) uint8_t slabs[][SLAB_BYTES];
     __shared__ Barrier filled[SLOTS], emptied[SLOTS];
     int group = warp_index() / 4, rank = blockIdx.x % CLUSTER, steps = ceil_div(inputs, DEPTH);
-    int across = ceil_div(outputs, COLUMNS), tiles = across * ceil_div(tokens, ROWS * CLUSTER);
+    int across = ceil_div(outputs, RESULTS), tiles = across * ceil_div(tokens, ROWS * CLUSTER);
     int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER, turns = ceil_div(tiles - first, stride);
     auto top_of = [&](int turn) { return ((first + turn * stride) / across * CLUSTER + rank) * ROWS; };
-    auto left_of = [&](int turn) { return (first + turn * stride) % across * COLUMNS; };
+    auto left_of = [&](int turn) { return (first + turn * stride) % across * RESULTS; };
 
     if (threadIdx.x < SLOTS) filled[threadIdx.x].open(1), emptied[threadIdx.x].open(4 * CLUSTER);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -127,14 +132,14 @@ KERNEL void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER)
     if (group == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
         for (int turn = 0, slab = 0; threadIdx.x == 256 && turn < turns; turn++) {
-            int top = top_of(turn), left = left_of(turn) + rank * COLUMNS / CLUSTER;
+            int top = top_of(turn), left = left_of(turn) + (GATED ? 0 : rank * COLUMNS / CLUSTER);
             for (int input = 0; input < inputs; input += DEPTH, slab++) {
                 int slot = slab % SLOTS;
                 emptied[slot].wait(slab / SLOTS + 1);
                 filled[slot].expect(SLAB_BYTES);
                 fetch_x(slabs[slot], x_map, input, top, filled[slot]);
-                fetch_weights(slabs[slot] + X_BYTES + rank * WEIGHT_BYTES / CLUSTER, weight_map, input, left,
-                              filled[slot]);
+                fetch_weights(slabs[slot] + X_BYTES + rank * WEIGHT_BYTES / CLUSTER,
+                              GATED && rank ? up_map : weight_map, input, left, filled[slot]);
             }
         }
         __syncwarp();

@@ -80,7 +80,7 @@ DEVICE void add_other_half(float (&scores)[KEYS / 2], float4* exchange) {
 }
 
 // All warps take each step together. `entries` are the first step's. The first copy starts ahead of `read_queries`.
-template <class Read>
+template <class Steps, class Read>
 DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
     auto fetch = [&](int step, int stage) {
         steps.copy(memory + stage * STAGE_BYTES, steps.keys, entries, step);

@@ -34,7 +34,7 @@ template <int PENDING, int N> DEVICE void await_product(float (&sums)[N]) {
     pin(sums);
 }
 
-template <class Read>
+template <class Steps, class Read>
 DEVICE void attend_by_turns(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
     int group = warp_index() / 4, fetched = steps.first, filling = 0, stage = 0;
     Entries before = entries;

@@ -7,7 +7,7 @@ import pytest
 
 from gpucore import Kernel, dtypes, ops
 from gpucore.ops.dispatch.launching import sample
-from gpucore.ops.transformer.encoder_attention import spans_of
+from gpucore.ops.transformer.encoder_attention import example, spans_of
 
 HALF = dtypes.float16
 
@@ -38,11 +38,44 @@ def test_linear(cuda, tokens, inputs, outputs):
 def test_attention(cuda, size, reach):
     rng, counts = np.random.default_rng(0), [1] * 20 + [512, 31, 32, 33, 2, 5, 97]
     qkv = (2 * rng.standard_normal((sum(counts), 3 * 2 * size))).astype(np.float16)
-    example = ops.Example(qkv, spans_of(counts).repeat(counts, 0), 2, reach and sample(rng, (2, 2 * reach + 1)))
-    assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [example]))
+    call = ops.Example(qkv, spans_of(counts).repeat(counts, 0), 2, reach and sample(rng, (2, 2 * reach + 1)))
+    assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [call]))
 
 
-def test_the_compiler_lets_hoppers_products_overlap(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(3, 768, 1152), (70, 160, 96), (700, 128, 1120), (90, 72, 40)]
+)
+def test_gated_linear_after_a_norm(cuda, tokens, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, norm = sample(rng, (tokens, inputs), HALF), ops.Norm.sample(rng, inputs, centered=True)
+    weights = tuple(ops.Weight.sample(rng, (outputs, inputs), dtypes.float32, HALF) for _ in range(2))
+    endings = [{"activation": "gelu", "norm": norm}, {"activation": "silu", "bias": sample(rng, (2 * outputs,))}]
+    examples = [ops.Example(x, weights, gated=True, **ending) for ending in endings]
+    assert_tuned_kernels_pass(ops.linear.check(cuda, examples))
+    assert_tuned_kernels_pass(ops.norm.check(cuda, [ops.Example(x, norm)]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "mask"),
+    [
+        ((2, 2, 64), HALF, {}),
+        ((2, 2, 64), HALF, {"window": 65}),
+        ((3, 3, 32), HALF, {"window": 2}),
+        ((4, 2, 128), dtypes.float32, {"causal": True}),
+        ((3, 1, 256), dtypes.float32, {}),
+        ((3, 1, 256), dtypes.float32, {"window": 257}),
+    ],
+    ids=str,
+)
+def test_attention_with_rope(cuda, shape, dtype, mask):
+    rng, counts, size = np.random.default_rng(0), [1] * 20 + [1100, 63, 64, 65, 2, 5, 129], shape[2]
+    norms = {"q_norm": ops.Norm.sample(rng, size), "k_norm": ops.Norm.sample(rng, size)} if size > 64 else {}
+    call = example(rng, counts, shape, dtype, rope=ops.Rope.sample(size), **norms, **mask)
+    assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [call]))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_compiler_lets_hoppers_products_overlap(monkeypatch, tmp_path, gated):
     """A small change to the source can make it wait for each, which costs a quarter of the speed and nothing else."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from gpucore_cuda import toolchain
@@ -51,7 +84,7 @@ def test_the_compiler_lets_hoppers_products_overlap(monkeypatch, tmp_path):
     monkeypatch.setattr(toolchain, "_fetch", lambda program, _: logs.append(fetch(program, "ProgramLog")) or b"binary")
     monkeypatch.setenv("GPUCORE_CACHE_DIR", str(tmp_path))
     source = Path(toolchain.__file__).parent / "encoder" / "many_rows.cu"
-    Kernel.from_file(source, constants={"ACTIVATION": "GELU"}, options=["-Xptxas=-v"]).program.build(
+    Kernel.from_file(source, constants={"ACTIVATION": "GELU", "GATED": gated}, options=["-Xptxas=-v"]).program.build(
         toolchain.Nvrtc("sm_90")
     )
     assert b"many_rows" in logs[0]
