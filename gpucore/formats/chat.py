@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpucore.core.errors import Error, FileFormat, InvalidArgument
 from gpucore.core.locking import cached_property, postponing_forks
+from gpucore.core.sealed import Sealed
 from gpucore.formats.encoder import check_text
 from gpucore.formats.extras import require
 from gpucore.formats.messages import (
@@ -19,7 +20,7 @@ from gpucore.formats.messages import (
     with_short_ids,
 )
 from gpucore.formats.syntax import HARMONY, MARKER, MARKERS, REASONINGS
-from gpucore.formats.tool_support import Context, ToolSupport
+from gpucore.formats.tool_support import Context, ToolSupport, offering
 from gpucore.formats.vocabulary import Finder, Vocabulary
 
 _FIRST_STAND_IN = 0x20000  # rare ideographs: printable, caseless and not blank, so no filter alters them
@@ -43,7 +44,7 @@ class Prompt(NamedTuple):
         return part
 
 
-class ChatTemplate:
+class ChatTemplate(Sealed):
     """A Jinja template with the settings and helpers that `transformers` gives it, in the immutable sandbox.
 
     Its control tokens are the vocabulary's special ones, and its `markers`: added words, such as `<tool_call>`, that
@@ -116,7 +117,7 @@ class ChatTemplate:
                 messages = map(with_preamble_as_reasoning, messages)
             context = context | {"messages": list(messages)}
         if context["tools"] and isinstance(context["tools"], list) and (place := self.tool_support.place):
-            return place.offer(context)
+            return offering(context, place)
         return context
 
     def _disguised(self, context: Context, stand_ins: Mapping[str, str]) -> Context:

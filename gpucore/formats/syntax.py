@@ -20,7 +20,7 @@ class Reasoning:
     sign: str  # a template that has this in its source is of this kind
     open: str
     close: str
-    gap: str = ""  # white space after `close`
+    blank_line: bool = False  # after `close` come up to two newlines
     answer: Spellings = ("",)
     answer_end: str = ""  # where the answer has a start of its own
     turn: str = ""  # where a reply is a series of messages, what a prompt that asks for one ends with
@@ -104,7 +104,7 @@ REASONINGS = (
         answer=("", "<response>"),
         answer_end="</response>",
     ),
-    Reasoning(sign="</think>", open="<think>", close="</think>", gap="\n\n"),  # Qwen3, SmolLM3, LFM2.5
+    Reasoning(sign="</think>", open="<think>", close="</think>", blank_line=True),  # Qwen3, SmolLM3, LFM2.5
 )
 
 _NAME, _ARGUMENTS = '{"name": "', ('", "arguments": ',)

@@ -1,9 +1,8 @@
 """What a chat template does with tools, as found by giving it a made-up conversation."""
 
-import enum
 import json
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import attrs
 
@@ -12,6 +11,8 @@ from gpucore.formats.messages import Message, ToolCall
 from gpucore.formats.syntax import CALLS, ID, Calls
 
 Context: TypeAlias = dict[str, Any]  # a template's variables, with its messages
+# Where a template looks for the tools. The second is SmolLM3's, and the third Phi-4-mini's.
+Place: TypeAlias = Literal["tools", "xml_tools", "system message"]
 
 _PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "description": "N"}}, "required": ["n"]}
 _TOOL = {"type": "function", "function": {"name": "offered_tool", "description": "A tool", "parameters": _PARAMETERS}}
@@ -19,24 +20,15 @@ _FIRST, _SECOND = ToolCall("a" * 9, "first_call", {"n": 7}), ToolCall("b" * 9, "
 _QUESTION = {"role": "user", "content": "Hi"}
 
 
-class Place(enum.Enum):
-    """Where a template looks for the tools."""
-
-    TOOLS = "tools"
-    XML_TOOLS = "xml_tools"  # SmolLM3
-    SYSTEM_MESSAGE = "system message"  # Phi-4-mini, as JSON text
-
-    def offer(self, context: Context) -> Context:
-        """The context, with its `tools` in this place too."""
-        tools, messages = context["tools"], context["messages"]
-        if self is not Place.SYSTEM_MESSAGE:
-            return {self.value: tools, **context}
-        if messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": "You are a helpful assistant with some tools."}, *messages]
-        functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
-        return context | {
-            "messages": [{"tools": json.dumps(functions, ensure_ascii=False), **messages[0]}, *messages[1:]]
-        }
+def offering(context: Context, place: Place) -> Context:
+    """The context, with its `tools` in that place too."""
+    tools, messages = context["tools"], context["messages"]
+    if place != "system message":
+        return {place: tools, **context}
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": "You are a helpful assistant with some tools."}, *messages]
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
+    return context | {"messages": [{"tools": json.dumps(functions, ensure_ascii=False), **messages[0]}, *messages[1:]]}
 
 
 @attrs.frozen
@@ -56,11 +48,11 @@ class ToolSupport:
                 messages.append({"role": "assistant", "tool_calls": [call.as_dict() for call in calls]})
             context = {"messages": messages, "tools": [_TOOL], "documents": None, "add_generation_prompt": not calls}
             try:
-                return render(place.offer(context))
+                return render(offering(context, place))
             except InvalidArgument:
                 return ""
 
-        place = next((place for place in Place if "offered_tool" in text(place)), None)
+        place = next((place for place in get_args(Place) if "offered_tool" in text(place)), None)
         if place is None:
             return cls()
         if _FIRST.name not in (called := text(place, _FIRST)):

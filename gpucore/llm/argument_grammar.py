@@ -19,7 +19,7 @@ from gpucore.llm.tools import Tool
 
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _BARE_KEY = r"[\w$@#.-]([\w$@#. /\[\]-]*[\w$@#.\]-])?"
-_MOST_KEYS = 63  # a rule's parameter has a bit for each key that has come, and one for all others
+_MOST_KEYS = 64  # the bits in a rule's parameter
 _IN_QUOTES = {quote: rf"/{quote}([^{quote}\\]|\\[^u]|\\u([^dD'\x22\\]|[dD][0-7]))*{quote}/" for quote in "'\""}
 
 
@@ -121,22 +121,23 @@ class _Writer:
         names = required + [name for name in listed if name not in required and listed[name] is not False]
         keys = {name: quoted(name) if bare else self._constant(name) for name in [*names, *listed]}
 
-        rule, step = self._lark.new_name(), self._lark.new_name()
-        steps = []
-        for bit, name in enumerate(names):
-            written = self._lark.rule(member(keys[name], listed.get(name, others or True)))
-            steps.append(f"{written} {rule}::set_bit({bit}) %if bit_clear({bit})")
+        members = [self._lark.rule(member(keys[name], listed.get(name, others or True))) for name in names]
+        other = ""
         if others is not False:
             key = regex(_BARE_KEY) if bare else r"""/"[^"\\]*"|'[^'\\]*'/"""
-            key = f"({key} & ~{either(keys.values())})" if keys else key
-            steps.append(f"{self._lark.rule(member(key, others))} {rule}::set_bit({_MOST_KEYS})")
-        if not steps:
-            return '""'
-        complete = f'"" %if is_ones([0:{len(required)}])' if required else '""'
-        go_on = f"{step}::_ %if is_zeros(_) | {comma} {step}::_ %if not(is_zeros(_))"
-        self._lark.define(f"{rule}::_", f"{complete} | {go_on}")
-        self._lark.define(f"{step}::_", " | ".join(steps))
-        return f"{rule}::0x0"
+            other = self._lark.rule(member(f"({key} & ~{either(keys.values())})" if keys else key, others))
+        if not members:
+            return f"({other} ({comma} {other})*)?" if other else ""
+
+        rest = self._lark.new_name()  # its parameter has a bit set for each of `members` that has come
+        starts = [f"{each} {rest}::{1 << bit:#x}" for bit, each in enumerate(members)]
+        steps = [f"{comma} {each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(members)]
+        if other:
+            starts.append(f"{other} {rest}::0x0")
+            steps.append(f"{comma} {other} {rest}::_")
+        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        self._lark.define(f"{rest}::_", " | ".join([end, *steps]))
+        return either(starts) + ("" if required else "?")
 
 
 def _can_list(schema: dict[str, Any], bare: bool) -> bool:

@@ -129,4 +129,4 @@ def _collection_type(text: str) -> str | None:
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return None
-    return {list: "array", dict: "object"}.get(type(value))
+    return "array" if isinstance(value, list) else "object" if isinstance(value, dict) else None

@@ -1,6 +1,6 @@
 """From a conversation to a prompt, and from a prompt to the form of its reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import attrs
@@ -24,7 +24,7 @@ _TAIL = 48  # tokens: enough for the end of any generation prompt, even spelled 
 class ChatOptions:
     """The keywords of `chat` that shape its prompt."""
 
-    tools: Sequence[Mapping[str, Any]] | None = None  # as in OpenAI's API
+    tools: Iterable[Mapping[str, Any]] | None = None  # as in OpenAI's API
     tool_choice: ToolChoice | None = None  # "auto" by default
     parallel_tool_calls: bool = attrs.field(default=True, validator=truth)
     continue_final_message: bool = attrs.field(default=False, validator=truth)
@@ -35,7 +35,7 @@ class ChatOptions:
 class ChatKeywords(TypedDict, total=False):
     """`ChatOptions`, as the keywords of a call."""
 
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Iterable[Mapping[str, Any]] | None
     tool_choice: ToolChoice | None
     parallel_tool_calls: bool
     continue_final_message: bool
@@ -119,9 +119,10 @@ def _with_reasoning(form: ReplyFormat, syntax: Reasoning, tokenizer: Tokenizer, 
     tail = text_of(ids[-_TAIL:]).rstrip()
     if tail.endswith(syntax.open):
         return attrs.evolve(form, reasoning=syntax, start=Start.IN_REASONING)
+    forced = not form.free_text or (form.toolset and form.toolset.required)
     if syntax.turn:
         possible = tail.endswith(syntax.turn)
-    elif form.constrained:  # a grammar must not lead a model into reasoning that it was not asked for
+    elif forced:  # with its usual first words barred, a model could fall into reasoning that it was not asked for
         known = SIGIL.match(form.markers.spell(syntax.open)) or leading_marker(syntax.open) in text_of(ids)
         possible = bool(known) and not tail.endswith(syntax.close)
     else:

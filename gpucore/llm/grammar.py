@@ -26,29 +26,28 @@ class _Writer:
 
     def source(self) -> str:
         lark, form, syntax = self._lark, self._form, self._reasoning
-        body = lark.rule(self._body())
+        calls = lark.rule(self._calls(self._toolset)) if self._toolset and self._toolset.tools else ""
+        body = after_reasoning = lark.rule(self._body(calls))
         if not syntax or form.start is Start.IN_TEXT:
             return lark.source(body)
-        reasoning = lark.through(lark.terminal(ANYTHING), self._spell(syntax.close))
-        if syntax.gap and form.regex is not None:
-            reasoning += " " + quoted(syntax.gap)
-        elif syntax.gap and (form.json_schema is not None or (self._toolset and self._toolset.required)):
-            reasoning += " " + _SOME_SPACE
+        if syntax.blank_line and form.regex is not None:  # the parser drops two newlines, so the answer's come after
+            after_reasoning = f'("\\n\\n" {body} | "\\n"? {lark.rule(self._body(calls, newline_first=False))})'
+        elif syntax.blank_line and (form.json_schema is not None or (self._toolset and self._toolset.required)):
+            after_reasoning = f"{_SOME_SPACE} {body}"
+        reasoned = f"{lark.through(lark.terminal(ANYTHING), self._spell(syntax.close))} {after_reasoning}"
         if form.start is Start.IN_REASONING:
-            return lark.source(f"{reasoning} {body}")
-        return lark.source(f"({lark.literal(self._spell(syntax.open))} {reasoning})? {body}")
+            return lark.source(reasoned)
+        return lark.source(f"{lark.literal(self._spell(syntax.open))} {reasoned} | {body}")
 
-    def _body(self) -> str:
-        lark, form, toolset = self._lark, self._form, self._toolset
-        frame = "" if form.start is Start.IN_TEXT else lark.literal(*self._frames)
-        if not (toolset and toolset.tools):
-            return f"{frame} {self._answer()}"
-        calls = lark.rule(self._calls(toolset))
-        text = lark.terminal(quoted("")) if toolset.required else self._answer()
-        ways = [] if toolset.required else [f"{frame} {text}"]
-        if form.start is not Start.IN_TEXT:
+    def _body(self, calls: str, newline_first: bool = True) -> str:
+        """An answer, or the rule `calls` after its opener, or both."""
+        form, required = self._form, self._toolset and self._toolset.required
+        frame = "" if form.start is Start.IN_TEXT else self._lark.literal(*self._frames)
+        text = self._lark.terminal(quoted("")) if required else self._answer(newline_first)
+        ways = [] if required else [f"{frame} {text}"]
+        if calls and form.start is not Start.IN_TEXT:
             ways.append(f"{self._literal(form.openers)} {calls}")
-        if form.free_text and (form.start is Start.IN_TEXT or not toolset.required):
+        if calls and form.free_text and (form.start is Start.IN_TEXT or not required):
             ways.append(f"{frame} {self._text_before_calls(text)} {calls}")
         return either(ways)
 
@@ -72,12 +71,14 @@ class _Writer:
         more = f"({self._literal(syntax.between)} {call})*" if toolset.several and syntax.between else ""
         return f"{call} {more} {self._literal(syntax.close)}"
 
-    def _answer(self) -> str:
+    def _answer(self, newline_first: bool) -> str:
         """It cannot start as anything else does, or the parser would take it for that."""
         form = self._form
         if form.json_schema is not None:
             return f"{_SOME_SPACE} {self._lark.json(json.loads(form.json_schema), INDENTED)}"
         rules = [ANYTHING if form.regex is None else regex(form.regex)]
+        if not newline_first:
+            rules.append(r"~/\n(?s:.*)/")
         if form.start is not Start.IN_TEXT:
             opener = self._spell(self._reasoning.open) if self._reasoning else ""
             if others := _spelled_out((*form.openers, opener, *self._frames)):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from gpucore.core.errors import InvalidArgument
 from gpucore.formats.syntax import ID, ID_LENGTH
 from gpucore.llm.markers import SIGIL, Markers, leading_marker
 
@@ -96,8 +97,11 @@ def quoted(text: str) -> str:
 
 def regex(pattern: str) -> str:
     """What it matches, Python's `re` matches too."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise InvalidArgument("a regular expression cannot end with a lone backslash")
     changes = _CLASSES | _IN_LARK
-    return "/(?:" + re.sub(r"(?s)\\.|[/\n\r]", lambda found: changes.get(found[0], found[0]), pattern) + ")/"
+    escaped = re.sub(r"(?s)\\.|[/\n\r]", lambda found: changes.get(found[0], found[0]), pattern)
+    return f"/{escaped}/" if pattern else '""'
 
 
 def without(text: str) -> str:

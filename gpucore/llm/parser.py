@@ -111,14 +111,18 @@ class ReplyParser:
 
     def _any_reasoning(self, syntax: Reasoning, start: Start) -> Reading[None]:
         scanner, opener = self._scanner, [self._markers.spell(syntax.open)]
-        begun = start is Start.IN_REASONING or (yield from scanner.take(opener))
+        begun = start is Start.IN_REASONING or bool((yield from scanner.take(opener)))
         while begun:
             self._reasoning_now = True
             yield from scanner.skip_space()
             yield from scanner.until([self._markers.spell(syntax.close)], self._add_reasoning)
             self._reasoning_now, self._space = False, ""
-            yield from scanner.skip_space() if self._form.regex is None else self._drop(syntax.gap)
-            begun = bool(syntax.turn) and (yield from scanner.take(opener))
+            if self._form.regex is None:
+                yield from scanner.skip_space()
+            elif syntax.blank_line:
+                yield from self._drop("\n")
+                yield from self._drop("\n")
+            begun = bool(syntax.turn and (yield from scanner.take(opener)))
 
     def _calls(self, toolset: Toolset) -> Reading[None]:
         syntax = toolset.syntax
@@ -139,9 +143,9 @@ class ReplyParser:
             yield from self._scanner.until([rest])
         return "".join(pieces)
 
-    def _drop(self, text: str) -> Reading[None]:
-        if (yield from self._scanner.peek(len(text))) == text:
-            yield from self._scanner.read(len(text))
+    def _drop(self, character: str) -> Reading[None]:
+        if (yield from self._scanner.peek()) == character:
+            yield from self._scanner.read()
 
     def _add_reasoning(self, text: str) -> None:
         self._reasoning += self._up_to_space(self._markers.show(text))

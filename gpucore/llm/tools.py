@@ -1,7 +1,7 @@
 """The tools that a chat offers to the model, and which of them it may call."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self, TypeAlias
 
 import attrs
@@ -64,11 +64,11 @@ class Toolset:
         )
 
 
-def read_tools(given: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
+def read_tools(given: Iterable[Mapping[str, Any]] | None) -> dict[str, Tool]:
     """By name."""
     tools: dict[str, Tool] = {}
     with blaming("tools"):
-        if not isinstance(given, list | tuple | None):
+        if isinstance(given, str | Mapping) or not isinstance(given, Iterable | None):
             raise InvalidArgument(f"tools must be a list, not {type(given).__name__}")
         for tool in map(Tool.of, given or ()):
             if tools.setdefault(tool.name, tool) is not tool:

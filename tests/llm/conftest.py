@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -29,4 +30,18 @@ def llm(tiny, device):
 @pytest.fixture
 def host_llm(tiny):
     with LLM.load(tiny(), "cpu") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def shared_llm(tiny):
+    """For tests that leave it as they found it."""
+    with LLM.load(tiny(), "cpu") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def granite():
+    """A real model that calls tools. The variable GRANITE may name a quantised file of it."""
+    with LLM.load(os.environ.get("GRANITE", "ibm-granite/granite-3.1-1b-a400m-instruct"), context=2048) as llm:
         yield llm

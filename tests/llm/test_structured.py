@@ -1,0 +1,170 @@
+"""Replies under a JSON schema or a regular expression."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("llguidance")
+jsonschema = pytest.importorskip("jsonschema")
+
+from gpucore import InferenceFailed, InvalidArgument
+from gpucore.llm import LLM
+from support.chat_templates import SMALL
+from support.decoders import ids_of
+from support.replies import ASK, Replier, marker_tokenizer
+from support.schemas import random_schema
+
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 8}, "age": {"type": "integer", "minimum": 0, "maximum": 99}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+RANDOM = {"temperature": 1, "seed": 1, "max_tokens": 400}
+
+
+def check_replies(llm, schemas, ask):
+    replies = [ask(schema, seed) for seed, schema in enumerate(schemas)]
+    for reply in replies:
+        reply.expect(llm)
+    finished = [
+        (reply, schema) for reply, schema in zip(replies, schemas, strict=True) if reply.wait().finish_reason == "stop"
+    ]
+    for reply, schema in finished:
+        jsonschema.validate(json.loads(reply.text), schema, format_checker=jsonschema.FormatChecker())
+    return len(finished)
+
+
+def test_replies_to_varied_schemas_all_validate(host_llm):
+    def ask(schema, seed):
+        return host_llm.generate("hi", json_schema=schema, temperature=1, seed=seed)
+
+    assert check_replies(host_llm, [random_schema(seed) for seed in range(200)], ask) == 200
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_real_model_s_replies_to_varied_schemas_all_validate(granite):
+    def ask(schema, seed):
+        question = [{"role": "user", "content": "Make up a short JSON value."}]
+        return granite.chat(question, json_schema=schema, temperature=0.8, seed=seed, max_tokens=1000)
+
+    assert check_replies(granite, [random_schema(seed) for seed in range(200)], ask) == 200
+
+
+def test_constrained_and_free_replies_share_a_batch(llm):
+    alone = llm.generate("hi", max_tokens=8, ignore_eos=True).wait()
+    free = llm.generate("hi", max_tokens=8, ignore_eos=True)
+    person, digits = llm.chat(ASK, json_schema=PERSON, **RANDOM), llm.generate("a", regex=r"\d{3}-\d\d", **RANDOM)
+    assert ids_of(free) == ids_of(alone.tokens)
+    jsonschema.validate(json.loads(person.wait().text), PERSON)
+    assert re.fullmatch(r"[0-9]{3}-[0-9]{2}", digits.wait().text)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "pattern",
+    [" [a-z]{3}", "^(yes|no)$", r"\w\W\s\S\d\D", "(?i)a/b\n", "", "é😀[一-十]", r"[\w-]{2}\.[^\s\d]", r"\<s\>"],
+)
+def test_a_reply_matches_its_regular_expression(tiny, family, pattern):
+    with LLM.load(tiny(family), "cpu") as llm:
+        replies = llm.generate_batch(["a", "b", llm.chat_prompt(ASK)], regex=pattern, **RANDOM)
+    assert all(reply.finish_reason == "stop" and re.fullmatch(pattern, reply.text) for reply in replies)
+
+
+def test_a_schema_may_be_text_or_a_pydantic_model(host_llm):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Switch(pydantic.BaseModel, extra="forbid"):
+        on: bool
+
+    for schema in Switch, json.dumps(Switch.model_json_schema()):
+        Switch.model_validate_json(host_llm.generate("hi", json_schema=schema, **RANDOM).text)
+
+
+def test_white_space_cannot_run_away(host_llm):
+    blanks = {token: 100 for text in " \n\t\r" for token in host_llm.tokenizer.encode(text)}
+    schema = PERSON | {"x-guidance": {"whitespace_flexible": True}}
+    reply = host_llm.generate("hi", json_schema=schema, logit_bias=blanks, **RANDOM).wait()
+    assert reply.finish_reason == "stop"
+    jsonschema.validate(json.loads(reply.text), PERSON)
+
+
+def test_only_the_limit_of_tokens_can_cut_a_reply(host_llm):
+    reply = host_llm.generate("hi", json_schema=PERSON, stop=["age", "}"], **RANDOM)
+    jsonschema.validate(json.loads(reply.text), PERSON)
+    assert host_llm.generate("hi", json_schema=PERSON, max_tokens=5).wait().finish_reason == "length"
+
+
+@pytest.mark.parametrize("template", ["hermes", "xml", "harmony", "gemma"])
+def test_the_schema_holds_only_after_the_reasoning(tmp_path, template):
+    replier = Replier(marker_tokenizer(tmp_path / "v.gguf")).ask(SMALL[template], json_schema={"const": [1]})
+    text = {
+        "hermes": "<think>\nNo JSON\n</think>\n\n",
+        "xml": "No JSON</think>",
+        "harmony": "<|channel|>analysis<|message|>No JSON<|end|><|start|>assistant<|channel|>final<|message|>",
+        "gemma": "<|channel>thought\nNo JSON<channel|>",
+    }[template]
+    assert [replier.accepts(text + answer) for answer in ("[1]", "[2]", "")] == [True, False, False]
+    assert not replier.accepts(text[: text.index("JSON")])
+    assert replier.parse(replier.encode(text + "[1]")) == ("No JSON", "[1]", [])
+
+
+def test_reasoning_that_is_turned_off_cannot_start(tmp_path):
+    replier = Replier(marker_tokenizer(tmp_path / "v.gguf")).ask(SMALL["hermes"], regex="a", reasoning_effort="none")
+    assert replier.accepts("a") and not replier.accepts("<think>b</think>a")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"properties": {"a": {"not": {"const": 1}}}}}, '"not"'),
+        ({"json_schema": {"if": {"const": 1}, "then": False}}, '"if"'),
+        ({"json_schema": {"dependentRequired": {"a": ["b"]}}}, "dependentRequired"),
+        ({"json_schema": {"dependencies": {"a": ["b"]}}}, "dependencies"),
+        ({"json_schema": {"contains": {"const": 1}}}, "contains"),
+        ({"json_schema": {"unevaluatedProperties": False}}, "unevaluatedProperties"),
+        ({"json_schema": {"propertyNames": {"maxLength": 1}}}, "propertyNames"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}, "oneOf"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
+        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"type": "text"}}, "text"),
+        ({"json_schema": {"const": float("nan")}}, "not JSON"),
+        ({"json_schema": "{"}, "not JSON"),
+        ({"json_schema": [1]}, "a schema is a mapping"),
+        ({"regex": "(a"}, "regex cannot be enforced"),
+        ({"regex": "a)(b"}, "regex cannot be enforced"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": r"(a)\1"}, "backreferences"),
+        ({"regex": "[a&&b]"}, "regex cannot be enforced"),
+        ({"regex": 5}, "regex"),
+        ({"regex": "a", "json_schema": {}}, "not both"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(shared_llm, keywords, message):
+    with pytest.raises(InvalidArgument, match=message) as refusal:
+        shared_llm.generate("hi", **keywords)
+    assert refusal.value.option in keywords and "%json" not in str(refusal.value)
+
+
+def test_a_grammar_that_fails_midway_does_not_pass_for_a_finished_reply(host_llm):
+    reply = host_llm.generate("hi", regex="a{20}")
+    next(reply)
+    reply._sequence.guide.constraint.advance(host_llm.tokenizer.encode("b")[0])
+    with pytest.raises(InferenceFailed, match="grammar"):
+        reply.wait()
+
+
+def test_llguidance_is_imported_only_when_needed():
+    subprocess.run(
+        [sys.executable, "-Pc", "import sys, gpucore.llm; assert 'llguidance' not in sys.modules"], check=True
+    )
