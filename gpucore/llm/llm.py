@@ -28,7 +28,7 @@ from gpucore.llm.parser import ReplyParser
 from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
-from gpucore.models.loading import Progress, tensors_in
+from gpucore.models.loading import Progress
 
 Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
@@ -151,7 +151,7 @@ class LLM(Sealed):
 
     def check_residency(self) -> None:
         """Raise NotResident unless the driver says that the weights and the cache are in the device's own memory."""
-        for tensor in tensors_in(self._engine.scheduler.runner.workspace):
+        for tensor in self._engine.scheduler.tensors:
             tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:

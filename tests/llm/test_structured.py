@@ -8,7 +8,9 @@ import sys
 import pytest
 
 pytest.importorskip("llguidance")
-jsonschema = pytest.importorskip("jsonschema")
+pytest.importorskip("jsonschema")
+
+import jsonschema
 
 from gpucore import InferenceFailed, InvalidArgument
 from gpucore.llm import LLM

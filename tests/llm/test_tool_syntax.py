@@ -8,7 +8,9 @@ import re
 import pytest
 
 pytest.importorskip("llguidance")
-jsonschema = pytest.importorskip("jsonschema")
+pytest.importorskip("jsonschema")
+
+import jsonschema
 
 from gpucore import InvalidArgument
 from support.chat_templates import REAL_WITH_TOOLS, REAL_WITHOUT_TOOLS, SMALL, source_of

@@ -60,12 +60,14 @@ SMALL = {
     ),
     "xml": _chatml(
         "{{ '\n' if not loop.first }}<tool_call>\n<function={{ c.name }}>\n{% for k, v in c.arguments.items() %}"
-        "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"
+        "</function>\n</tool_call>",
         _THINK,
         prompt="<think>\n",
     ),
     "llama": _chatml(
-        "{{ raise_exception('one call only') if not loop.first }}{{ {'name': c.name, 'parameters': c.arguments} | tojson }}"
+        "{{ raise_exception('one call only') if not loop.first }}"
+        "{{ {'name': c.name, 'parameters': c.arguments} | tojson }}"
     ),
     "gemma": _GEMMA_VALUE
     + _chatml(

@@ -40,7 +40,7 @@ class _Maker:
             self.reference,
             self.mapping,
         ]
-        return self.random.choice(scalars + (nested + [self.tree, self.both]) * bool(depth))(depth - 1)
+        return self.random.choice(scalars + [*nested, self.tree, self.both] * bool(depth))(depth - 1)
 
     def string(self, _):
         return {"type": "string", "description": "Some text"} | self.random.choice(_STRINGS)
