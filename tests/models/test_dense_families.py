@@ -61,7 +61,8 @@ def longrope(original, context):
     older = {"rope_scaling": scaling, "partial_rotary_factor": 0.75, "original_max_position_embeddings": original}
 
     def edit(folder):
-        edit_json(folder / "config.json", **older, rope_parameters=None, auto_map={"AutoConfig": "phi3.Phi3Config"})
+        notes = {"auto_map": {"AutoConfig": "phi3.Phi3Config"}, "full_attn_mod": 1, "lm_head_bias": False}
+        edit_json(folder / "config.json", **older, **notes, rope_parameters=None)
         edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
 
     def add_factors(tensors):

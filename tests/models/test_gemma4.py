@@ -33,6 +33,7 @@ _KEYS = {
 
 def add_divisors(tensors):
     tensors["rope_freqs.weight"] = np.where(np.arange(64) < 16, 1, 1e30)
+    tensors.setdefault("blk.2.attn_k_norm.weight", np.ones(64))  # the first files had it even where keys are shared
 
 
 def gemma4(settings, keys, *, model_type="gemma4_text", **more):

@@ -10,7 +10,7 @@ from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks.embeddings import TokenEmbedding
 from gpucore.models.blocks.scope import Scope
-from gpucore.models.parameters import Matrix, Stored, constant
+from gpucore.models.parameters import Computed, Matrix, Stored
 from gpucore.ops import Projection
 
 _NEVER = -1e4  # a bias that leaves a token no chance, and its logit finite
@@ -30,9 +30,8 @@ class LMHead:
         stored = Stored("output.weight", shape, optional=architecture.tied_embeddings)
         weight: Any = Matrix((stored,), tied_to=embedding.words)
         norm = Scope(architecture).norm("output_norm", divisor=architecture.logit_divisor * (cap or 1))
-        bias = None
-        if suppressed := architecture.suppressed:
-            bias = constant("suppressed tokens", _NEVER * np.isin(np.arange(architecture.vocabulary), suppressed))
+        ids = architecture.suppressed
+        bias = Computed((), lambda: _NEVER * np.isin(np.arange(shape[0]), ids), "suppressed tokens") if ids else None
         return cls(Projection((weight,), norm, bias, activation="tanh" if cap else None), cap)
 
     def __call__(self, x: Tensor, out: Tensor) -> Tensor:

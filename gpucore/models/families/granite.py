@@ -4,10 +4,10 @@ import attrs
 
 from gpucore.models import names
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
+from gpucore.models.families import llama
 from gpucore.models.family import Family
-from gpucore.models.model import Layer, Model
+from gpucore.models.model import Model
 
 
 def scaled(config: Config) -> Architecture:
@@ -25,12 +25,7 @@ def scaled(config: Config) -> Architecture:
 
 def build(config: Config) -> Model:
     architecture = scaled(config)
-    ropes = config.ropes(architecture.head_size, interleaved=config.is_gguf)
-
-    def layer(scope: Scope) -> Layer:
-        return Layer(Attention.declare(scope, ropes, norm="attn_norm"), FeedForward.declare(scope, norm="ffn_norm"))
-
-    return Model.decoder(architecture, layer)
+    return llama.declare(architecture, config.ropes(architecture.head_size, interleaved=config.is_gguf))
 
 
 KEYS = names.EXPERT_KEYS | {
@@ -41,6 +36,7 @@ KEYS = names.EXPERT_KEYS | {
 }
 GRANITE = Family(
     build=build,
+    harmless=("ssm.*",),  # which Granite 4 has even where no layer is Mamba's
     architecture="granite",
     model_type="granite",
     keys=KEYS,

@@ -2,7 +2,7 @@
 
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import Attention, FeedForward, Scope
-from gpucore.models.config import Config
+from gpucore.models.config import Config, Ropes
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
 from gpucore.models.names import WINDOW_KEYS
@@ -11,8 +11,10 @@ from gpucore.models.names import WINDOW_KEYS
 def build(config: Config) -> Model:
     architecture = Architecture.of_decoder(config, global_every=0)
     # The converter reorders the rows of the queries and keys, so that rope pairs neighbours.
-    ropes = config.ropes(architecture.head_size, interleaved=config.is_gguf)
+    return declare(architecture, config.ropes(architecture.head_size, interleaved=config.is_gguf))
 
+
+def declare(architecture: Architecture, ropes: Ropes) -> Model:
     def layer(scope: Scope) -> Layer:
         return Layer(Attention.declare(scope, ropes, norm="attn_norm"), FeedForward.declare(scope, norm="ffn_norm"))
 

@@ -3,23 +3,19 @@
 import attrs
 
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import Attention, FeedForward, Scope
 from gpucore.models.config import Config
+from gpucore.models.families import llama
 from gpucore.models.family import Family
-from gpucore.models.model import Layer, Model
+from gpucore.models.model import Model
 from gpucore.models.names import DECODER_TENSORS, WINDOW_KEYS
 
 
 def build(config: Config) -> Model:
     config.expect("lm_head_bias", False)
+    config.expect("full_attn_mod", 1)
     usual = Architecture.of_decoder(config, global_every=0)
     architecture = attrs.evolve(usual, fused={"attn_q": "attn_qkv", "ffn_gate": "ffn_up"})
-    ropes = config.ropes(architecture.head_size, partial=True)
-
-    def layer(scope: Scope) -> Layer:
-        return Layer(Attention.declare(scope, ropes, norm="attn_norm"), FeedForward.declare(scope, norm="ffn_norm"))
-
-    return Model.decoder(architecture, layer)
+    return llama.declare(architecture, config.ropes(architecture.head_size, partial=True))
 
 
 PHI3 = Family(
