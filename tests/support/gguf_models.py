@@ -102,13 +102,13 @@ def write_random(path, model, types="F32", *, seed=0, rope=None, metadata=None, 
     config = json.loads(json.dumps((TINY | FULL_SIZE)[model] | changes))
     if rope:
         _rope(config).update(ROPE_SCALINGS[rope])
-    weights = _RandomWeights(seed)
+    weights = RandomWeights(seed)
     tensors = {}
     for name, (_, shape) in _layout(config).items():
         if len(shape) == 1:
             tensors[name] = weights.vector(shape, mean=1.0 if "norm" in name else 0.0), "F32"
         else:
-            kind = _type_of(name, shape, config, types)
+            kind = type_of(name, shape, config, types)
             tensors[name] = weights.matrix(shape, kind), kind
     # Without mixed signs here, a model with tied embeddings would only repeat its last token.
     tensors["output_norm.weight"][0][::2] *= -1
@@ -124,7 +124,7 @@ def write_transformers(path, model, types="F32", *, vocabulary=None):
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     tensors = {}
     for name, (source, shape) in _layout(config).items():
-        kind = "F32" if len(shape) == 1 else _type_of(name, shape, config, types)
+        kind = "F32" if len(shape) == 1 else type_of(name, shape, config, types)
         values = _convert(name, state[source].detach().float().numpy(), config, to_gguf=True)
         tensors[name] = gguf.quants.quantize(values, gguf.GGMLQuantizationType[kind]), kind
     return _write(path, config, tensors, vocabulary or generated_vocabulary(config))
@@ -363,7 +363,7 @@ _ALIASES = {"FLOAT32": "F32", "FLOAT16": "F16", "BFLOAT16": "BF16"}
 _NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
-def _type_of(name, shape, config, types):
+def type_of(name, shape, config, types):
     kind = str(types(name) if callable(types) else types).upper()
     if types in ("Q4_K_M", "Q5_K_M", "IQ4_XS"):
         kind = _recipe(name, config, kind)
@@ -402,7 +402,7 @@ class _Repeating:
             start, left = (start + len(piece)) % len(self.pool), left - len(piece)
 
 
-class _RandomWeights:
+class RandomWeights:
     """Large matrices are windows on one repeating pool, so that gigabytes cost no more than writing them."""
 
     def __init__(self, seed):

@@ -13,7 +13,7 @@ from gpucore.formats.gguf import GGUF
 from gpucore.models.checkpoint import Checkpoint
 from gpucore.models.parameters import Computed, Matrix
 from gpucore.ops.dispatch.operands import leaves
-from support.gguf_models import _RandomWeights, _type_of, generated_vocabulary, write_file
+from support.gguf_models import RandomWeights, generated_vocabulary, type_of, write_file
 
 
 def _dense(architecture, width, ff, layers, heads, kv_heads, head, vocabulary):
@@ -91,7 +91,7 @@ def write_shape(path, shape, types="F32", **changes):
     model = Checkpoint.of(GGUF.open(write_file(path, metadata, values)), causal=True).model
 
     config = {"num_hidden_layers": settings["block_count"], "tie_word_embeddings": architecture in _TIED}
-    weights, tensors = _RandomWeights(0), {}
+    weights, tensors = RandomWeights(0), {}
     for leaf in leaves(model):
         for part in leaf.parts if isinstance(leaf, Matrix | Computed) else ():
             if part.name in tensors or (part.optional and (part.name != "output.weight" or architecture in _TIED)):
@@ -100,7 +100,7 @@ def write_shape(path, shape, types="F32", **changes):
                 tensors[part.name] = _small(weights, part), "F32"
                 continue
             mixed = types if types != "MXFP4" or "_exps" in part.name else "Q8_0"
-            kind = _type_of(part.name, part.shape, config, mixed)
+            kind = type_of(part.name, part.shape, config, mixed)
             data = weights.matrix((math.prod(part.shape[:-1]), part.shape[-1]), kind)
             data.shape = *part.shape[:-1], data.shape[-1]
             tensors[part.name] = data, kind
