@@ -13,7 +13,7 @@ from support.wild import WITH_EXAMPLES
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
 # Their other examples take the same paths, and minutes here.
-LAST = {"attention": -7, "linear": -4, "sample": -1, "mix_experts": -2, "moe": -1, "route": -2}
+LAST = {"attention": -8, "linear": -4, "sample": -1, "mix_experts": -2, "moe": -1, "route": -2}
 
 # As a GPU by default, so that ops take the geometry they would on one.
 PRELUDE = """

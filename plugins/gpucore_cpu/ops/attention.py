@@ -48,7 +48,7 @@ def by_pages(
     if batch.starts is None:
         steps += _next_token_steps(head, paged, view, out)
     else:
-        flash = Flash(head.size)
+        flash = Flash(head.size, narrow=len(qkv) * paged.group <= head.lanes * paged.sequences)
         runs = ceil_div(len(qkv) * paged.group, flash.width)
         steps.append(_prefill.bind(runs * paged.kv_heads, flash, head, paged, view, runs, out))
     if extras.gated:

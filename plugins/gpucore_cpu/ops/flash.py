@@ -22,16 +22,17 @@ class Flash:
 
     size: int  # of a head
     lanes: int = attrs.Factory(lambda: current_form().lanes)
+    narrow: bool = False  # for so few queries that a second register of them would be empty
 
     @property
     def width(self) -> int:
         """Queries at a time."""
-        return 2 * self.lanes
+        return self.lanes if self.narrow else 2 * self.lanes
 
     @property
     def height(self) -> int:
         """Rows of a product in registers."""
-        return 8 if self.lanes == 16 else 4
+        return 8 if self.lanes == 16 or self.narrow else 4
 
     @property
     def padded(self) -> int:

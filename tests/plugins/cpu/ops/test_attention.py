@@ -32,6 +32,12 @@ def test_windows_at_the_edges_of_pages_and_tiles(window):
     assert_tuned_and_right(ops.attention, [_example(rng, (3, 1, 64), *call, window=window) for call in calls])
 
 
+def test_a_few_tokens_at_depth_take_narrow_tiles():
+    rng, extras = np.random.default_rng(0), ops.AttentionExtras(sinks=np.float32([4, -1, 2]))
+    calls = [([190], [2]), ([0, 63, 5, 700], [1, 7, 0, 2])]
+    assert_tuned_and_right(ops.attention, [_example(rng, (3, 1, 64), *call, extras=extras) for call in calls])
+
+
 def test_rope_holds_at_far_positions():
     assert_tuned_and_right(ops.attention, [_example(np.random.default_rng(0), (3, 1, 64), [130_000], window=2)])
 
