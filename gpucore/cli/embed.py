@@ -30,6 +30,8 @@ _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that a
 @common.encoding_option
 @click.option("--prompt", metavar="TEXT", help='Goes before each text, such as "passage: ".')
 @click.option("--prompt-name", metavar="NAME", help="One of the model's own prompts.")
+@click.option("--dimensions", type=click.IntRange(1), help="Keep only so many of each vector's first values.")
+@click.option("--max-tokens", type=click.IntRange(1), help="Where texts are cut, in place of the model's own limit.")
 @common.revision_option
 @common.device_option
 @common.dtype_option
@@ -40,6 +42,8 @@ def command(
     output: Path,
     prompt: str | None,
     prompt_name: str | None,
+    dimensions: int | None,
+    max_tokens: int | None,
     revision: str | None,
     device: str | None,
     dtype: str | None,
@@ -55,22 +59,22 @@ def command(
     writer, texts = writer_for(output), partial(read_texts, file, **reading)
     total = sum(1 for _ in texts()) if can_read_twice(file) else None  # finds a bad line before any long work does
     counts = Counter(texts=0, tokens=0, truncated=0, empty=0)
-    with replacing(output) as out, Embedder.load(model, device, dtype=dtype, revision=revision) as embedder:
-        started = time.perf_counter()
-        with writer(out, embedder.dimensions) as append, progress(f"Embedding {Path(file).name}", total) as advance:
+    load = partial(Embedder.load, model, device, dtype=dtype, revision=revision, max_tokens=max_tokens)
+    with replacing(output) as out, load() as embedder:
+        embed = partial(embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions)
+        started, width = time.perf_counter(), embed([]).vectors.shape[1]
+        with writer(out, width) as append, progress(f"Embedding {Path(file).name}", total) as advance:
             for some in grouped(texts(), _AT_ONCE, _CHARACTERS):
-                result = embedder.embed(some, prompt=prompt, prompt_name=prompt_name, progress=advance)
+                result = embed(some, progress=advance)
                 append(result.vectors)
                 tokens, truncated = int(result.tokens.sum()), int(result.truncated.sum())
                 counts.update(texts=len(some), tokens=tokens, truncated=truncated, empty=some.count(""))
 
     seconds, place = time.perf_counter() - started, embedder.device.id
     if as_json:
-        print_json(
-            {"output": str(output), **counts, "dimensions": embedder.dimensions, "device": place, "seconds": seconds}
-        )
+        print_json({"output": str(output), **counts, "dimensions": width, "device": place, "seconds": seconds})
         return
-    click.echo(f"Wrote {counts['texts']:,} x {embedder.dimensions} to {output} in {seconds:.3g} s on {place}.")
+    click.echo(f"Wrote {counts['texts']:,} x {width} to {output} in {seconds:.3g} s on {place}.")
     if counts["truncated"]:
         click.echo(f"Texts cut to the model's limit of {embedder.max_tokens} tokens: {counts['truncated']:,}.")
     if counts["empty"]:

@@ -14,7 +14,7 @@ from gpucore.embedding.validation import MIN_COSINE
 
 @click.command("validate")
 @click.argument("model")
-@click.option("--golden", type=as_path, metavar="FILE", help="Texts, and the vectors that they should give.")
+@click.option("--golden", type=as_path, metavar="FILE", help="Texts, and the vectors or scores that they should give.")
 @click.option(
     "--write-golden",
     "write",
@@ -24,6 +24,7 @@ from gpucore.embedding.validation import MIN_COSINE
     help="First make that file, from the NumPy definitions.",
 )
 @click.option("--min-cosine", default=MIN_COSINE, show_default=True, help="To each golden vector.")
+@click.option("--max-error", type=float, help="Of each of a reranker's scores.  [default: 0.005, or 0.05 in float16]")
 @click.option("--max-latency-ms", type=float, help="For one short text.")
 @click.option("--dimensions", type=int, help="The width that the vectors must have.")
 @revision_option
@@ -35,6 +36,7 @@ def command(
     golden: Path | None,
     write: str | None,
     min_cosine: float,
+    max_error: float | None,
     max_latency_ms: float | None,
     dimensions: int | None,
     revision: str | None,
@@ -42,7 +44,7 @@ def command(
     dtype: str | None,
     as_json: bool,
 ) -> None:
-    """Run the embedding model MODEL and check its vectors. The exit code is that of the first check that fails."""
+    """Run MODEL, an embedder or a reranker, and check it. The exit code is that of the first check that fails."""
     if write is not None:
         if bool(write) == bool(golden):
             raise click.UsageError("name the file to write once: --write-golden FILE")
@@ -58,6 +60,7 @@ def command(
         device=device,
         dtype=dtype,
         min_cosine=min_cosine,
+        max_error=max_error,
         max_latency=budget,
         dimensions=dimensions,
     )

@@ -7,6 +7,6 @@ for _module in ("ray", "pyarrow"):
 
 from gpucore.cluster.connection import connect  # noqa: E402
 from gpucore.cluster.index import ShardedIndex  # noqa: E402
-from gpucore.cluster.stages import embed, generate  # noqa: E402
+from gpucore.cluster.stages import embed, generate, rerank  # noqa: E402
 
-__all__ = ["ShardedIndex", "connect", "embed", "generate"]
+__all__ = ["ShardedIndex", "connect", "embed", "generate", "rerank"]

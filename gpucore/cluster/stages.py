@@ -1,4 +1,4 @@
-"""Embedding and generation as stages of a Ray Data pipeline. Each worker loads the model once, on its own device."""
+"""Embedding, reranking and generation as stages of Ray Data. Each worker loads the model once, on its own device."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,10 +8,11 @@ import attrs
 import pyarrow as pa
 
 from gpucore.cluster.connection import device_name, gpu_count, placement
+from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.files import as_path
 from gpucore.core.locking import postponing_forks
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
 from gpucore.formats.files import PathLike
 from gpucore.llm import LLM, Generation, Options
 from gpucore.llm.options import from_keywords
@@ -26,7 +27,7 @@ class _StageConfig:
     model: str
     device: str | None = attrs.field(converter=device_name)
     load: Mapping[str, Any]  # keywords for the model's `load`
-    column: str
+    columns: tuple[str, ...]  # that it reads
     output: str
     options: Mapping[str, Any]  # keywords for each call
 
@@ -39,6 +40,7 @@ def embed(
     output: str = "embedding",
     prompt: str | None = None,
     prompt_name: str | None = None,
+    dimensions: int | None = None,
     device: str | None = None,
     load: Mapping[str, Any] | None = None,
     workers: int | None = None,
@@ -46,9 +48,30 @@ def embed(
     ray_options: Mapping[str, Any] | None = None,
 ) -> "Dataset":
     """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
-    options = {"prompt": prompt, "prompt_name": prompt_name}
-    config = _StageConfig(_locate(model), device, _checked(Embedder, load), column, output, options)
+    options = {"prompt": prompt, "prompt_name": prompt_name, "dimensions": dimensions}
+    config = _StageConfig(_locate(model), device, _checked(Embedder, load), (column,), output, options)
     return _staged(dataset, Embed, config, workers, batch_size, ray_options)
+
+
+def rerank(
+    dataset: "Dataset",
+    model: PathLike,
+    *,
+    query_column: str = "query",
+    column: str = "text",
+    output: str = "score",
+    device: str | None = None,
+    load: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    batch_size: int = 4096,
+    ray_options: Mapping[str, Any] | None = None,
+) -> "Dataset":
+    """Adds `output`, the score of each row's text for its query, and `output`_truncated.
+
+    `load` goes to `Reranker.load`.
+    """
+    config = _StageConfig(_locate(model), device, _checked(Reranker, load), (query_column, column), output, {})
+    return _staged(dataset, Rerank, config, workers, batch_size, ray_options)
 
 
 def generate(
@@ -69,7 +92,7 @@ def generate(
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
     """
     options = attrs.asdict(from_keywords(Options, options))  # a mistake shows now, and not in a worker
-    config = _StageConfig(_locate(model), device, _checked(LLM, load), column, output, options)
+    config = _StageConfig(_locate(model), device, _checked(LLM, load), (column,), output, options)
     return _staged(dataset, Generate, config, workers, batch_size, ray_options)
 
 
@@ -117,7 +140,7 @@ def _gpus_held(dataset: "Dataset") -> float:
     return float(sum(size * (step.ray_remote_args.get("num_gpus") or 0) for step, size in pools if size))
 
 
-def _checked(kind: type[Embedder | LLM], load: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def _checked(kind: type[Embedder | Reranker | LLM], load: Mapping[str, Any] | None) -> Mapping[str, Any]:
     known = [each.name for each in inspect.signature(kind.load).parameters.values() if each.kind is each.KEYWORD_ONLY]
     if unknown := set(load or ()).difference(known):
         raise InvalidArgument(f"load: {suggest('option', min(unknown), known)}")
@@ -127,7 +150,7 @@ def _checked(kind: type[Embedder | LLM], load: Mapping[str, Any] | None) -> Mapp
 class _Stage:
     """The model loads at the first batch, since Ray restarts an actor that fails to start instead of reporting it."""
 
-    kind: type[Embedder | LLM]
+    kind: type[Embedder | Reranker | LLM]
     suffix: str  # of the second column's name
 
     def __init__(self, config: _StageConfig) -> None:
@@ -137,35 +160,48 @@ class _Stage:
     def __call__(self, batch: pa.Table) -> pa.Table:
         config = self.config
         outputs = config.output, f"{config.output}_{self.suffix}"
-        if config.column not in batch.column_names:
-            raise InvalidArgument(suggest("column", config.column, batch.column_names))
+        for column in config.columns:
+            if column not in batch.column_names:
+                raise InvalidArgument(suggest("column", column, batch.column_names))
+            if batch[column].null_count:
+                raise InvalidArgument(f"some rows have no {column!r}; filter them out, or fill them in")
         if taken := set(outputs) & set(batch.column_names):
             raise InvalidArgument(f"the dataset already has a column {min(taken)!r}; give another output")
-        if batch[config.column].null_count:
-            raise InvalidArgument(f"some rows have no {config.column!r}; filter them out, or fill them in")
         self.model = self.model or self.kind.load(config.model, config.device, **config.load)
-        for name, values in zip(outputs, self.run(batch[config.column].to_pylist()), strict=True):
+        inputs = (batch[column].to_pylist() for column in config.columns)
+        for name, values in zip(outputs, self.run(*inputs), strict=True):
             batch = batch.append_column(name, values)
         return batch
 
-    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
+    def run(self, *columns: list[Any]) -> tuple[pa.Array, pa.Array]:
         raise NotImplementedError
 
 
 class Embed(_Stage):
     kind, suffix = Embedder, "truncated"
 
-    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-        result = self.model.embed(values, **self.config.options)
-        vectors = pa.FixedSizeListArray.from_arrays(result.vectors.ravel(), self.model.dimensions)
-        return vectors, pa.array(result.truncated)
+    def run(self, *columns: list[Any]) -> tuple[pa.Array, pa.Array]:
+        result = self.model.embed(*columns, **self.config.options)
+        return _column(result.vectors), pa.array(result.truncated)
+
+
+class Rerank(_Stage):
+    kind, suffix = Reranker, "truncated"
+
+    def run(self, *columns: list[Any]) -> tuple[pa.Array, pa.Array]:
+        result = self.model.score_pairs(*columns)
+        return _column(result.scores), pa.array(result.truncated)
+
+
+def _column(values: Array) -> pa.Array:
+    return pa.array(values) if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 
 class Generate(_Stage):
     kind, suffix = LLM, "finish_reason"
 
-    def run(self, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-        replies: list[Generation] = self.model.generate_batch(map(self._prompt, values), **self.config.options)
+    def run(self, *columns: list[Any]) -> tuple[pa.Array, pa.Array]:
+        replies: list[Generation] = self.model.generate_batch(map(self._prompt, *columns), **self.config.options)
         texts, reasons = [reply.text for reply in replies], [reply.finish_reason for reply in replies]
         return pa.array(texts, pa.string()), pa.array(reasons, pa.string())
 

@@ -100,6 +100,17 @@ def describe_reranker(source: GGUF | Folder) -> Description:
     return _reranker_in_gguf(source) if isinstance(source, GGUF) else _reranker_in_folder(source)
 
 
+def is_reranker(source: GGUF | Folder) -> bool:
+    """A modules.json that pools a classifier's encoder makes it an embedder."""
+    if isinstance(source, GGUF):
+        return "cls.output.weight" in source.tensors
+    if source.find("config.json") and not source.find("modules.json"):
+        return jobs.is_classifier(Settings.read(source, "config.json").get("architectures", list, []))
+    return (
+        Settings.read(source, "config_sentence_transformers.json", optional=True).take("model_type") == "CrossEncoder"
+    )
+
+
 def _embedder_in_gguf(file: GGUF) -> Description:
     """The format has no key for normalising. llama.cpp does it, so a file's users expect that."""
     description = _read_gguf(file)

@@ -39,9 +39,13 @@ def refuse_model_type(folder: Folder, model_type: str, scoring: bool) -> None:
         _refuse(folder, "the model_type", [model_type], _MODEL_TYPES | {"": "no SentenceTransformer"})
 
 
+def is_classifier(architectures: list[object]) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in architectures)
+
+
 def expect_classifier(folder: Folder, architectures: list[object]) -> None:
     """sentence-transformers would give any other model a head with random weights."""
-    if architectures and not str(architectures[0]).endswith("ForSequenceClassification"):
+    if architectures and not is_classifier(architectures):
         raise no_classifier(folder, f"has the architecture {architectures[0]}")
 
 

@@ -1,8 +1,9 @@
-"""Checks that a model really runs on a device, and that its vectors are right."""
+"""Checks that a model really runs on a device, and that its vectors or scores are right."""
 
 import statistics
 import timeit
 from collections.abc import Sequence
+from functools import partial
 
 import attrs
 import numpy as np
@@ -18,13 +19,16 @@ from gpucore.core.errors import (
     Timeout,
     ValidationFailed,
 )
+from gpucore.embedding.either import load_either
 from gpucore.embedding.embedder import Embedder
-from gpucore.embedding.golden import TEXTS, Golden
+from gpucore.embedding.golden import QUERY, TEXTS, Golden, outputs
+from gpucore.embedding.reranker import Reranker
 from gpucore.formats.files import PathLike
 from gpucore.registry import pick
 
 MIN_COSINE = 0.9999  # a tokenizer that cuts texts at the wrong length still scores 0.99
-_QUERY = TEXTS[2]
+MAX_ERRORS = {"float32": 5e-3, "float16": 5e-2}  # of a reranker's score, whose logits reach about 10
+_SHORT = TEXTS[2]
 _UNLIKE = TEXTS[1:4]
 _SINE_SHARE, _SINE_WIDTH = 0.8, 64  # real embeddings stay under 0.15; narrower vectors have too few bins to tell
 _ROUNDING = 1e-6
@@ -40,9 +44,12 @@ class Validation:
     texts: int
     cosine: float | None  # the lowest to a golden vector, if there were any
     latency: float  # seconds for one short text
+    error: float | None = None  # a reranker's largest from a golden score, if there were any
 
     def __str__(self) -> str:
         match = "no golden vectors given" if self.cosine is None else f"lowest cosine {self.cosine:.7f}"
+        if self.error is not None:
+            match = f"largest error {self.error:.2g}"
         return (
             f"{self.model} passes on {self.device}: {self.texts} texts, {self.dimensions} dimensions, {match}, "
             f"{self.latency * 1000:.3g} ms for one text"
@@ -50,7 +57,7 @@ class Validation:
 
 
 def validate(
-    model: Embedder | PathLike,
+    model: Embedder | Reranker | PathLike,
     golden: Golden | PathLike | None = None,
     *,
     revision: str | None = None,
@@ -59,43 +66,56 @@ def validate(
     min_cosine: float = MIN_COSINE,
     max_latency: float | None = None,
     dimensions: int | None = None,
+    max_error: float | None = None,
 ) -> Validation:
     """Run a model, and raise the error of the first check that fails.
 
     `revision`, `device` and `dtype` are for one that is not loaded yet. `max_latency` is seconds for one short text.
+    `min_cosine` is for an embedder's vectors, and `max_error` for a reranker's scores.
     """
+    if not (max_error is None or max_error >= 0):
+        raise InvalidArgument(f"max_error cannot be {max_error}")
     if not -1 <= min_cosine <= 1 or not (max_latency is None or max_latency > 0):
         raise InvalidArgument(f"min_cosine lies in [-1, 1] and max_latency above 0, unlike {min_cosine}, {max_latency}")
     if golden is not None and not isinstance(golden, Golden):
         golden = Golden.read(golden)
-    if isinstance(model, Embedder):
+    if isinstance(model, Embedder | Reranker):
         device = model.device
     elif not isinstance(device, Device):
         device = (device is None and active()) or pick(device, strict=True)
     if device.info.mock:
         raise MockDevice(f"{device.id} is simulated, so it proves nothing; validate on a real device")
-    embedder = model if isinstance(model, Embedder) else Embedder.load(model, device, dtype=dtype, revision=revision)
+    if not isinstance(model, Embedder | Reranker):
+        model = load_either(model, device, dtype=dtype, revision=revision)
+    if golden and (golden.query is None) != isinstance(model, Embedder):
+        held, wanted = ("vectors", "scores") if golden.query is None else ("scores", "vectors")
+        raise ShapeMismatch(f"the golden file holds {held}, but {model.name} gives {wanted}")
 
     texts = golden.texts if golden else TEXTS
-    vectors = embedder.encode(texts)
-    embedder.check_residency()
+    run = partial(outputs, model, query=QUERY if golden is None or golden.query is None else golden.query)
+    rows, width = run(texts), model.dimensions if isinstance(model, Embedder) else model.labels
+    model.check_residency()
     device.health().check()
-    for width in (embedder.dimensions, dimensions, golden and golden.vectors.shape[1]):
-        if width is not None and vectors.shape != (len(texts), width):
-            raise ShapeMismatch(f"{embedder.name} gave vectors of shape {vectors.shape}, not {(len(texts), width)}")
-    _check_values(vectors, embedder.normalized)
-    _check_not_synthetic(np.vstack([embedder.encode(_UNLIKE), vectors]))
-    cosine = None
+    for wanted_width in (width, dimensions, golden and golden.vectors.shape[1]):
+        if wanted_width is not None and rows.shape != (len(texts), wanted_width):
+            raise ShapeMismatch(f"{model.name} gave vectors of shape {rows.shape}, not {(len(texts), wanted_width)}")
+    _check_values(rows, isinstance(model, Embedder) and model.normalized)
+    _check_not_synthetic(np.vstack([run(_UNLIKE), rows]))
+    cosine = error = None
     if golden:  # a text alone takes other kernels than a batch does
-        alone = np.stack([embedder.encode(text) for text in texts[: len(TEXTS)]])
-        cosine = min(_check_cosine(each, golden.vectors[: len(each)], texts, min_cosine) for each in (vectors, alone))
+        both = rows, np.vstack([run([text]) for text in texts[: len(TEXTS)]])
+        if isinstance(model, Embedder):
+            cosine = min(_check_cosine(each, golden.vectors[: len(each)], texts, min_cosine) for each in both)
+        else:
+            most = MAX_ERRORS[model.dtype.name] if max_error is None else max_error
+            error = max(_check_scores(each, golden.vectors[: len(each)], most) for each in both)
 
-    latency = statistics.median(timeit.repeat(lambda: embedder.encode(_QUERY), number=1, repeat=5))
+    latency = statistics.median(timeit.repeat(lambda: run([_SHORT]), number=1, repeat=5))
     if max_latency is not None and latency > max_latency:
         raise Timeout(
             f"one text took {latency * 1000:.3g} ms on {device.id}, over a budget of {max_latency * 1000:g} ms"
         )
-    return Validation(embedder.name, device.id, embedder.dimensions, len(texts), cosine, latency)
+    return Validation(model.name, device.id, width, len(texts), cosine, latency, error)
 
 
 def sine_share(vectors: Array) -> Array:
@@ -134,3 +154,13 @@ def _check_cosine(vectors: Array, golden: Array, texts: Sequence[str], least: fl
             f"worst is {cosines[worst]:.6f}, for text {worst} ({len(texts[worst])} characters: {texts[worst][:40]!r})"
         )
     return float(cosines[worst])
+
+
+def _check_scores(scores: Array, golden: Array, most: float) -> float:
+    errors = abs(scores - golden).max(1)
+    if errors.max() > most:
+        raise ValidationFailed(
+            f"{np.sum(errors > most)} of {len(errors)} scores are over {most} from the golden ones; the worst is off "
+            f"by {errors.max():.3g}, for text {errors.argmax()}"
+        )
+    return float(errors.max())
