@@ -92,7 +92,9 @@ class Speculator:
     def expects(self, batch: list[Sequence]) -> bool:
         """Whether there may be drafts after the next token, so that no step should be queued ahead."""
         willing = _willing(batch, ahead=1)
-        return bool(self._choose_lookup(willing, len(batch)).length or self._choose_model(willing, len(batch), 1).length)
+        return bool(
+            self._choose_lookup(willing, len(batch)).length or self._choose_model(willing, len(batch), 1).length
+        )
 
     def draft(self, batch: list[Sequence]) -> bool:
         """Give drafts to those that would gain. False if a lone one should wait for the draft model instead.

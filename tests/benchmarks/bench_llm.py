@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -19,22 +20,28 @@ from harness import Row, llama_bench, process
 
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
+from gpucore.llm.speculation import Speculator
+from gpucore.models.state import KVPages, SharedPages
 from support.gguf_models import write_random
+from support.shapes import SHAPES, write_shape
 
 BANDWIDTH, FLOPS = 3030e9, 700e12  # an H100's; they only weigh one job's limit against another's
 STEPS = 128
 MAIN, SMALL = "llama-8b Q4_K_M", "llama-1b Q4_K_M"
 TOP_P = {"temperature": 0.8, "top_p": 0.95}
 SAMPLING = {"top-p": TOP_P, "every option": TOP_P | {"top_k": 40, "min_p": 0.05, "repetition_penalty": 1.1}}
+# Any token may come in a string, so random weights stay within this until the steps run out.
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "minLength": 2000}}, "required": ["a"]}
+OPTIONS = SAMPLING | {"a JSON schema": {"json_schema": SCHEMA, "ignore_eos": False}}
 
 
 @attrs.frozen
 class Job:
     model: str
-    kind: str  # "decode", "prompt", "memory" or "start"
+    kind: str  # "decode", "prompt", "verify", "memory" or "start"
     tokens: int = 0  # of a prompt, or in the cache before decoding
     sequences: int = 1
-    sampled: str = ""  # a key of SAMPLING
+    sampled: str = ""  # a key of OPTIONS
     target: float | None = None
     llama_cpp: float | None = None  # as measured on an H100
     like: "Job | None" = None  # the target is then three quarters of that job's share of its limit
@@ -59,12 +66,19 @@ JOBS = [
     Job(MAIN, "prompt", 4096, target=28_000, llama_cpp=10_300),
     Job(MAIN, "prompt", 7, like=PROMPT),
     Job(MAIN, "prompt", 1000, like=PROMPT),
-    Job(MAIN, "decode", sequences=8, target=3000, llama_cpp=1894),
+    Job(MAIN, "prompt", 32_000, target=26_000),
+    Job(MAIN, "decode", sampled="a JSON schema", like=DECODE),
+    Job(MAIN, "verify", 4096, target=1.25),
+    Job(MAIN, "decode", sequences=2, target=2 / 1.9e-3),
+    Job(MAIN, "decode", sequences=4, target=4 / 2.0e-3),
+    Job(MAIN, "decode", sequences=17, target=17 / 2.6e-3),
+    Job(MAIN, "decode", sequences=8, target=8 / 2.1e-3, llama_cpp=1894),
     Job(MAIN, "decode", sequences=32, target=6500, llama_cpp=3109),
+    Job(MAIN, "decode", sequences=256, target=30_000),
     Job(MAIN, "memory"),
     Job(MAIN, "start", target=3),
     DECODE_SMALL,
-    *(Job(SMALL, "decode", sampled=name, like=DECODE_SMALL) for name in SAMPLING),
+    *(Job(SMALL, "decode", sampled=name, like=DECODE_SMALL) for name in OPTIONS),
     Job("smollm-135m Q8_0", "decode", target=2000, llama_cpp=973),
     Job("llama-8b Q8_0", "decode", target=335, llama_cpp=227),
     Job("llama-1b F16", "decode", target=1050, llama_cpp=723),
@@ -73,8 +87,29 @@ JOBS = [
     Job("qwen3-4b Q4_K_M", "decode", like=DECODE),
     Job("gemma3-1b Q4_K_M", "decode", like=DECODE_SMALL),
 ]
-OPENCL_JOBS = [Job(MAIN, "decode", target=200), Job(MAIN, "prompt", 512), Job(MAIN, "decode", sequences=8)]
-LIMITS = {DECODE: 641, DEEP: 520, PROMPT: 50_000, DECODE_SMALL: 3788}  # as `limit` gives them, for runs without them
+# For decoding, a prompt of 4,096 and 32 sequences: the target and llama.cpp's figure.
+CURRENT = {
+    "qwen3.5-35b-a3b Q4_K_M": [(800, 250), (45_000, 11_700), (3800, 1465)],
+    "qwen3.5-27b Q4_K_M": [(165, 80.7), (8000, 2960), (2400, 875)],
+    "qwen3.5-9b Q4_K_M": [(490, 229), (26_000, 9120), (7000, 2285)],
+    "gemma4-26b-a4b Q4_K_M": [(720, 247), (36_000, 12_200), (4200, 1594)],
+    "gpt-oss-20b MXFP4": [(800, 317), (45_000, 14_500), (5500, 1783)],
+    "qwen3-30b-a3b Q4_K_M": [(850, 297), (45_000, 14_300), (4200, 1713)],
+}
+for model, figures in CURRENT.items():
+    for work, (target, theirs) in zip([("decode", 0, 1), ("prompt", 4096, 1), ("decode", 0, 32)], figures, strict=True):
+        JOBS.append(Job(model, *work, target=target, llama_cpp=theirs))
+HYBRID = Job("qwen3.5-9b Q4_K_M", "decode", target=490, llama_cpp=229)
+EXPERTS = Job("qwen3.5-35b-a3b Q4_K_M", "decode", target=800, llama_cpp=250)
+JOBS += [
+    Job(HYBRID.model, "decode", 32_768, like=HYBRID),
+    Job(EXPERTS.model, "decode", 32_768, like=EXPERTS),
+    *(Job(model, "decode", like=HYBRID) for model in ("qwen3.5-9b Q8_0", "gemma4-31b Q4_K_M", "gemma4-e4b Q4_K_M")),
+    *(Job(model, "decode", like=EXPERTS) for model in ("qwen3.5-35b-a3b Q8_0", "gpt-oss-120b MXFP4")),
+    Job("lfm2-1.2b Q4_K_M", "decode", like=DECODE_SMALL),
+]
+OPENCL_JOBS = [Job(MAIN, "decode", target=320), Job(MAIN, "prompt", 512, target=3300), Job(MAIN, "decode", sequences=8)]
+LIMITS = {DECODE: 641, DEEP: 520, PROMPT: 50_000, DECODE_SMALL: 3788, HYBRID: 589, EXPERTS: 1330}  # by `limit`
 
 rng = np.random.default_rng(0)
 
@@ -97,12 +132,12 @@ def check(llm, prompt, tokens):
 
 def decode(llm, job):
     """Tokens a second, from when every sequence has its first."""
-    options = SAMPLING.get(job.sampled, {})
+    options = {"speculate": False, "ignore_eos": True} | OPTIONS.get(job.sampled, {})
     prompts, rates = [fresh_prompt(llm, job.tokens or 8) for _ in range(job.sequences)], []
     for steps in (8, STEPS, STEPS, STEPS):
         if job.tokens:  # another ending, so that the cache serves the rest
             prompts = [prompt[:-2] + fresh_prompt(llm, 2) for prompt in prompts]
-        generations = [llm.generate(prompt, max_tokens=1 + steps, ignore_eos=True, **options) for prompt in prompts]
+        generations = [llm.generate(prompt, max_tokens=1 + steps, **options) for prompt in prompts]
         for generation in generations:
             next(generation)
         before, start = sum(each.completion_tokens for each in generations), time.perf_counter()
@@ -111,6 +146,20 @@ def decode(llm, job):
         rates.append((job.sequences * (1 + steps) - before) / (time.perf_counter() - start))
     check(llm, prompts[-1], generations[-1].tokens)
     return statistics.median(rates[1:])
+
+
+def verify(llm, job):
+    """The time of a pass that verifies four tokens, in plain steps. Every draft is wrong, so each gives one token."""
+
+    def draft(speculator, batch):
+        for sequence in batch:
+            if speculator._pages.grow(sequence, len(sequence.ids) + 3):
+                sequence.draft = fresh_prompt(llm, 3)
+        return True
+
+    plain = decode(llm, job)
+    with mock.patch.object(Speculator, "draft", draft), mock.patch.object(Speculator, "expects", lambda *_: True):
+        return plain / decode(llm, job)
 
 
 def prompt(llm, job):
@@ -137,11 +186,20 @@ def start(path, device):
 
 def limit(llm, path, job):
     """Tokens a second, were reading memory or multiplying all that took time."""
-    tensors, model = dict(GGUF.open(path).tensors), llm.architecture
+    file, model = GGUF.open(path), llm._engine.scheduler.runner.workspace.model
+    tensors, keys = dict(file.tensors), f"{llm.architecture.name}.expert_"
+    tensors.pop("per_layer_token_embd.weight", None)
     if "output.weight" in tensors:
         del tensors["token_embd.weight"]
-    seen = sum(min(job.tokens, model.window_of(layer) or job.tokens) for layer in range(model.layers))
-    reading = (sum(t.nbytes for t in tensors.values()) + seen * model.kv_heads * model.head_size * 4) / BANDWIDTH
+    routed = file.metadata.get(keys + "used_count", 1) / file.metadata.get(keys + "count", 1)
+    nbytes = sum(tensor.nbytes * (routed if "_exps" in name else 1) for name, tensor in tensors.items())
+    for state in model.states:
+        state = model.states[state.layer] if isinstance(state, SharedPages) else state
+        if isinstance(state, KVPages):
+            nbytes += min(job.tokens, state.window or job.tokens) * state.kv_heads * state.head_size * 4
+        else:
+            nbytes += 2 * sum(state.nbytes(1))
+    reading = nbytes / BANDWIDTH
     if job.kind == "decode":
         return 1 / reading
     products = 2 * sum(np.prod(t.shape) for name, t in tensors.items() if name.startswith("blk."))
@@ -164,7 +222,9 @@ def side_by_side(path, jobs):
 
 def rows_of(path, jobs, device, measured, theirs):
     longest = max(job.tokens for job in jobs) + 2 * STEPS
-    with LLM.load(path, device, context=longest if longest > 8192 else None) as llm:
+    most = max(job.sequences for job in jobs)
+    limits = {"max_sequences": most, "cache_tokens": 2**17} if most > 64 else {}
+    with LLM.load(path, device, context=longest if longest > 8192 else None, **limits) as llm:
         for job in jobs:
             if job.kind == "start":
                 yield Row(f"{job.model}: process start to first token", "s", start(path, device), job.target)
@@ -173,11 +233,15 @@ def rows_of(path, jobs, device, measured, theirs):
                 memory, allowed = device.memory(), 1.1 * path.stat().st_size + llm.plan.cache + 2**30
                 yield Row(f"{job.model}: device memory", "GB", (memory.total - memory.free) / 1e9, allowed / 1e9)
                 continue
+            if job.kind == "verify":
+                yield Row(f"{job.model}: verify 4 tokens at depth {job.tokens}", "steps", verify(llm, job), job.target)
+                continue
             rate = measured[job] = (decode if job.kind == "decode" else prompt)(llm, job)
             target = job.target
             if job.like:
                 near = measured.get(job.like, job.like.target)
-                target = 0.95 * near if job.sampled else 0.75 * near / LIMITS[job.like] * limit(llm, path, job)
+                kept = 0.95 if job.sampled in SAMPLING else 0.9
+                target = kept * near if job.sampled else 0.75 * near / LIMITS[job.like] * limit(llm, path, job)
             peer = "llama.cpp" if job in theirs else "llama.cpp, recorded" * bool(job.llama_cpp)
             yield Row(job.name, "tok/s", rate, target, peer, theirs.get(job, job.llama_cpp))
 
@@ -187,10 +251,11 @@ def rows(device, peers):
         return
     jobs = OPENCL_JOBS if device.backend == "opencl" else JOBS
     chosen, measured = [job for job in jobs if re.search(os.environ.get("BENCH_LLM", ""), job.name)], {}
-    in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 10e9
+    in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 70e9
     for model in dict.fromkeys(job.model for job in chosen):
         group = [job for job in chosen if job.model == model]
         with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
-            path = write_random(Path(folder, "model.gguf"), *model.split())
+            shape, types = model.split()
+            path = (write_shape if shape in SHAPES else write_random)(Path(folder, "model.gguf"), shape, types)
             theirs = side_by_side(path, group) if peers and shutil.which("llama-bench") else {}
             yield from rows_of(path, group, device, measured, theirs)

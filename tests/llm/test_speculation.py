@@ -156,7 +156,8 @@ def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, d
     with LLM.load(models["dense"], device, draft=tiny(**SMALL, seed=1)) as llm:
         reply = llm.generate(PROMPT, max_tokens=300, **SAMPLED).wait()
         assert_same(reply, llm.generate(PROMPT, max_tokens=300, speculate=False, **SAMPLED).wait())
-        assert 0 < reply.drafted_tokens < 100 and used() <= llm.plan.total
+        assert 0 < reply.drafted_tokens <= 11 * 15  # seven tries at most, and one after each of four rests
+        assert used() <= llm.plan.total
         llm.check_residency()
     assert not used()
 

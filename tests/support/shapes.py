@@ -102,7 +102,11 @@ def write_shape(path, shape, types="F32", **changes):
             mixed = types if types != "MXFP4" or "_exps" in part.name else "Q8_0"
             kind = type_of(part.name, part.shape, config, mixed)
             data = weights.matrix((math.prod(part.shape[:-1]), part.shape[-1]), kind)
-            data.shape = *part.shape[:-1], data.shape[-1]
+            stacked = *part.shape[:-1], data.shape[-1]
+            if isinstance(data, np.ndarray):
+                data = data.reshape(stacked)
+            else:
+                data.shape = stacked
             tensors[part.name] = data, kind
     return write_file(path, metadata, tensors)
 
