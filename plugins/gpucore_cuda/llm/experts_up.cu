@@ -42,7 +42,7 @@ KERNEL void __maxnreg__(56)
 
     if (warp < stagers) {
         Staging how = WITH_FORMAT(gate.which, staging_for);
-        float sum = warp_sum(stage<true>(x + blockIdx.y * (width / 4), norm, width, how, staged, warp, stagers));
+        float sum = warp_sum(stage<true>(x + blockIdx.y * (width / 4), norm, width, how, staged, warp, stagers).of[0]);
         if (!lane) squares[warp] = sum;
     }
     await_previous_kernel();

@@ -1,4 +1,4 @@
-"""`linear` over tiled weights: one launch for a token; for more, staging, products and a split-K reduction."""
+"""`linear` over tiled weights: one launch for a few tokens; for more, staging, products and a split-K reduction."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -58,8 +58,7 @@ def over_tiles(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilog
 
 def _multiply(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     job = Job.of(weights, epilogue.gated)
-    single = len(x) == 1 and job.fuses and in_vectors(x, norm)
-    if single and (plan := plan_vector(x.device, job, norm is not None)):
+    if job.fuses and in_vectors(x, norm) and (plan := plan_vector(x.device, job, norm is not None, len(x))):
         multiply_vector(x, weights, norm, epilogue, out, plan, _NO_NORM_ADD)
     else:
         _multiply_matrix(x, weights, norm, epilogue, out)
@@ -94,8 +93,8 @@ def multiply_vector(
     norm_add: NormAdd,
 ) -> None:
     constants, matrices = _matrices(weights)
-    matvec = variant(_matvec, x.device, **constants, NORM_ADD=norm_add.out is not None)
-    arguments = x, x.size, *norm_add, *rms_arguments(norm), *matrices, *epilogue.elementwise, out
+    matvec = variant(_matvec, x.device, **constants, TOKENS=len(x), NORM_ADD=norm_add.out is not None)
+    arguments = x, x.shape[1], *norm_add, *rms_arguments(norm), *matrices, *epilogue.elementwise, out, out.shape[1]
     matvec(*arguments, *plan.schedule, grid=plan.blocks, block=32 * plan.warps, shared=plan.shared)
 
 

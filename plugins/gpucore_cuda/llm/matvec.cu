@@ -1,11 +1,12 @@
-// `linear` for one token, in one launch with a block for each multiprocessor.
+// `linear` for one token or a few, in one launch with a block for each multiprocessor.
 //
 // A block's tiles are dealt to its working warps in equal stretches. Each streams its own through a ring, which fills
 // while the kernel ahead still runs (PDL). A spare warp goes on into the L2 cache, so that memory stays busy through
 // the short kernels of a layer. Both keep to a pace, or what the kernel ahead reads would queue behind them.
 //
 // targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA NORM_ADD=0,1
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA TOKENS=1 NORM_ADD=0,1
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=2 NORM_ADD=0
 #include "epilogue.cuh"
 #include "matrices.cuh"
 #include "matvec.cuh"
@@ -42,7 +43,7 @@ struct PdlFlag {
 #endif
 };
 
-// With NORM_ADD, x is a branch that has yet to be normed and added to the residual.
+// With NORM_ADD, x is one token's branch that has yet to be normed and added to the residual.
 struct NormAdd {
     const float4* norm;
     float epsilon;
@@ -81,33 +82,60 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
     return sum_of_squares(sums[0]) + sum_of_squares(sums[1]);
 }
 
+// `squares` has a float a thread. One token's go there as they are. Of several, lane t leaves its warp's sum for token
+// t.
+DEVICE void leave_squares(Squares mine, float* squares) {
+    float kept = mine.of[0];
+    UNROLL for (int token = 0; TOKENS > 1 && token < TOKENS; token++) {
+        float sum = warp_sum(mine.of[token]);
+        if (lane_index() == token) kept = sum;
+    }
+    squares[threadIdx.x] = kept;
+}
+
+// Lane t gets token t's.
+DEVICE float total_squares(const float* squares, int stagers) {
+    int lane = lane_index();
+    if (TOKENS > 1) {
+        float sum = 0;
+        for (int warp = 0; warp < stagers; warp++) sum += squares[32 * warp + lane];
+        return sum;
+    }
+    float4 sums = {};
+    UNROLL for (int i = 0; i < MAX_WARPS / 4; i++) {
+        if (32 * i + lane < 8 * stagers) sums = sums + ((const float4*)squares)[32 * i + lane];
+    }
+    return warp_sum(sum_of(sums));
+}
+
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
 // a KiB. plans.py counts on the registers.
 KERNEL void __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* branch_norm, float branch_epsilon,
            OPTIONAL const float4* stream, OPTIONAL float4* joined, OPTIONAL const float4* norm, float epsilon,
            const uint8_t* tiles0, const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2,
-           OPTIONAL const float* bias, int activation, int gated, OPTIONAL const float* residual, float* out,
+           OPTIONAL const float* bias, int activation, int gated, OPTIONAL const float* residual, float* out, int width,
            int strips, int workers, int ring_bytes, int ring_pace, int cache_pace) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
-    SHARED float rms;
+    SHARED float rms[TOKENS];
     SHARED uint64_t flag_barrier;
     PdlFlag flag{shared_address(&flag_barrier)};
     uint began = clock();
     release_next_kernel();
-    if (!threadIdx.x) flag.init(), rms = 1;
+    if (!threadIdx.x) flag.init();
+    if (threadIdx.x < TOKENS) rms[threadIdx.x] = 1;
     if (NORM_ADD && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
     __syncthreads();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
-    // [strip + warp][STRIP]: no two pieces of work have the same such sum.
-    float2* partials = (float2*)(staged + ceil_div(inputs, SLAB) + 1);
+    // [strip + warp][PARTIALS]: no two pieces of work have the same such sum.
+    float2* partials = (float2*)(staged + (ceil_div(inputs, SLAB) + 1) * TOKENS);
 
     Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, blockIdx.x, strips);
     const Matrix& matrix = share.matrix;
-    float* squares = (float*)(partials + ((strips << gated) + workers) * STRIP);
+    float* squares = (float*)(partials + ((strips << gated) + workers) * PARTIALS);
     strips = min(strips, matrix.strips() - share.first_strip);
     int team = workers >> gated, side = gated && warp >= team, across = matrix.across(), bytes = matrix.tile_bytes();
     int each = quotient(strips * across + team - 1, team), first = (warp - side * team) * each;
@@ -129,18 +157,21 @@ KERNEL void __maxnreg__(56)
         });
     }
 
-    // A thread finishes one row, or several in a tall matrix. What the first needs is fetched before it is wanted.
+    // A thread finishes one row of one token, or several in a tall matrix. What the first needs is fetched before it is
+    // wanted.
     struct Row {
         bool exists;
-        int column, first_partial, warps;
+        int token, column, first_partial, warps;
         float scale, up_scale;
     };
     auto row_at = [&](int i) {
-        int row = share.first_strip * STRIP + i, tile = i / STRIP * across, first_warp = quotient(tile, each);
-        bool exists = i < strips * STRIP && row < matrix.rows;
+        int strip = i / PARTIALS, tile = strip * across, first_warp = quotient(tile, each);
+        int row = share.first_strip * STRIP + (TOKENS == 1 ? i : strip * STRIP + i % STRIP);
+        bool exists = i < strips * PARTIALS && row < matrix.rows;
         return Row{exists,
+                   i / STRIP % TOKENS,
                    matrix.first_column + row,
-                   i + first_warp * STRIP,
+                   i + first_warp * PARTIALS,
                    quotient(tile + across - 1, each) + 1 - first_warp,
                    exists ? matrix.row_scales()[row] : 0,
                    exists && gated ? share.up.row_scales()[row] : 0};
@@ -149,10 +180,10 @@ KERNEL void __maxnreg__(56)
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
     if (NORM_ADD && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
     int strip = quotient(first, across), column = uniform(first - strip * across);
-    int partial = ahead_of_time((side * strips + strip + warp) * 2 * STRIP + place_in_partials());
+    int partial = ahead_of_time((side * strips + strip + warp) * 2 * PARTIALS + place_in_partials());
     row.column = ahead_of_time(row.column), row.first_partial = ahead_of_time(row.first_partial);
     row.warps = ahead_of_time(row.warps);
-    int up_partials = uniform((strips + team) * STRIP), block_rows = uniform(strips * STRIP);
+    int up_partials = uniform((strips + team) * PARTIALS), block_rows = uniform(strips * PARTIALS);
     ring.count = uniform(ring.count);
     Staging how = WITH_FORMAT(matrix.which, staging_for);
 
@@ -172,36 +203,32 @@ KERNEL void __maxnreg__(56)
     if (NORM_ADD)
         squares[threadIdx.x] = stage_norm_add(x, fused, norm, inputs, how, staged, warp, flag);
     else if (warp < stagers && norm)
-        squares[threadIdx.x] = stage<true>(x, norm, inputs, how, staged, warp, stagers);
+        leave_squares(stage<true>(x, norm, inputs, how, staged, warp, stagers), squares);
     else if (warp < stagers)
         stage<false>(x, norm, inputs, how, staged, warp, stagers);
     await_previous_kernel(); // for warps with nothing to stage
     if (!NORM_ADD && !threadIdx.x) flag.signal();
-    float addend = residual && row.exists ? residual[row.column] : 0;
+    float addend = residual && row.exists ? residual[row.token * width + row.column] : 0;
     Epilogue epilogue(bias, activation, gated, row.column, rows0, row.exists);
     __syncthreads();
     if (norm && warp == warps - 1) {
-        float4 sums = {};
-        UNROLL for (int i = 0; i < MAX_WARPS / 4; i++) {
-            if (32 * i + lane < 8 * stagers) sums = sums + ((float4*)squares)[32 * i + lane];
-        }
-        float sum = warp_sum(sum_of(sums));
-        if (!lane) rms = rsqrtf(__fdividef(sum, inputs) + epsilon);
+        float sum = total_squares(squares, stagers);
+        if (lane < TOKENS) rms[lane] = rsqrtf(__fdividef(sum, inputs) + epsilon);
     }
     WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged, (float*)partials + partial, [](int) {});
     __syncthreads();
 
     auto finish = [&] {
         const float2* from = partials + row.first_partial;
-        float product = add_up(from, row.warps) * rms * row.scale;
-        float up = gated ? add_up(from + up_partials, row.warps) * rms * row.up_scale : 0;
-        out[row.column] = epilogue(product, up, addend);
+        float product = add_up(from, row.warps) * rms[row.token] * row.scale;
+        float up = gated ? add_up(from + up_partials, row.warps) * rms[row.token] * row.up_scale : 0;
+        out[row.token * width + row.column] = epilogue(product, up, addend);
     };
     if (!row.exists) return;
     finish();
 #pragma unroll 1
     for (int i = threadIdx.x + blockDim.x; i < block_rows && (row = row_at(i)).exists; i += blockDim.x) {
-        addend = residual ? residual[row.column] : 0;
+        addend = residual ? residual[row.token * width + row.column] : 0;
         epilogue = Epilogue(bias, activation, gated, row.column, rows0, true);
         finish();
     }

@@ -1,4 +1,4 @@
-// How a warp multiplies a stretch of tiles by one token.
+// How a warp multiplies a stretch of tiles by each of a few TOKENS.
 //
 // A run is the 32 neighbouring inputs of a lane's Fragment.
 // Tensor cores multiply the bare codes, as bytes, by x as 16-bit integers with a scale for each run. Two columns of
@@ -8,12 +8,13 @@
 #include "ring.cuh"
 #include "tiles.cuh"
 
-constexpr int MAX_WORKERS = 16; // the warps of a block that multiply
+constexpr int MAX_WORKERS = 16;          // the warps of a block that multiply
+constexpr int PARTIALS = TOKENS * STRIP; // float2s that a warp leaves for a strip, by token and row
 
 // Exact for small numbers, in a fraction of an integer division's time.
 DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
-// A slab of x in shared memory.
+// A slab of one token in shared memory. They are kept as [slabs][TOKENS].
 struct Staged {
     uint4 parts[4][4];   // by part and run. Low and high bytes of each half of a run, or float16 of each quarter
     float2 groups[2][4]; // by group and run: the inputs' sum, and the scale of the parts
@@ -49,29 +50,41 @@ DEVICE void stage_slabs(float4 a, float4 b, Staging how, Staged& staged) {
     if (quarter % 2 == 0) staged.groups[quarter / 2][run] = {how.whole_runs ? sum + other : sum, room.inverse};
 }
 
-// Stages x times the norm's weight, and gives this thread's share of sum(x * x).
+// A thread's share of each token's sum(x * x).
+struct Squares {
+    float of[TOKENS];
+};
+
+// Stages x times the norm's weight.
 template <bool NORMED>
-DEVICE float stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp, int warps) {
-    constexpr int AT_ONCE = NORMED ? 1 : 4;
+DEVICE Squares stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp,
+                     int warps) {
+    constexpr int AT_ONCE = NORMED ? 1 : TOKENS <= 4 ? 4 / TOKENS : 1; // as far as the registers go
     int lane = lane_index(), slabs = ceil_div(inputs, SLAB);
-    float squares = 0;
+    Squares squares = {};
 #pragma unroll 1
     for (int first = 2 * warp; first * SLAB < inputs; first += 2 * AT_ONCE * warps) {
-        float4 values[AT_ONCE][2], weights[AT_ONCE][2];
+        float4 values[AT_ONCE][TOKENS][2], weights[AT_ONCE][2];
         await_previous_kernel(); // as late as this, so that the addresses are ready by then
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int at = (first + 2 * i * warps) * 32 + 2 * lane;
             UNROLL for (int j = 0; j < 2; j++) {
-                values[i][j] = 4 * (at + j) < inputs ? (x + at)[j] : float4{};
+                UNROLL for (int token = 0; token < TOKENS; token++) values[i][token][j] =
+                    4 * (at + j) < inputs ? (x + token * (inputs / 4) + at)[j] : float4{};
                 if (NORMED) weights[i][j] = 4 * (at + j) < inputs ? (norm + at)[j] : float4{};
             }
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int slab = first + 2 * i * warps;
             if ((i == 1 || i == 2) && slab >= slabs) break; // the last two overlap their latencies
-            float4 a = values[i][0], b = values[i][1];
-            if (NORMED) squares += sum_of_squares(a) + sum_of_squares(b), a = a * weights[i][0], b = b * weights[i][1];
-            stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs)]); // one more takes what is past the end
+            UNROLL for (int token = 0; token < TOKENS; token++) {
+                float4 a = values[i][token][0], b = values[i][token][1];
+                if (NORMED)
+                    squares.of[token] += sum_of_squares(a) + sum_of_squares(b), a = a * weights[i][0],
+                                                                                b = b * weights[i][1];
+                // One more slab takes what is past the end.
+                stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs) * TOKENS + token]);
+            }
         }
     }
     return squares;
@@ -120,21 +133,28 @@ template <class F, class Hook>
 DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged* staged, float* partials,
                            Hook before) {
     int lane = lane_index(), run = lane % 4;
-    float totals[2] = {};
+    float totals[TOKENS][2] = {};
     uint4 b[2] = {};
     ring.bytes = F::BYTES;
 #pragma unroll 1
     while (ring.item < ring.count) {
         before(ring.count - ring.item);
         const uint8_t* tile = ring.front();
-        UNROLL for (int slab = 0; slab < F::SLABS; slab++)
-            multiply_slab(totals, Fragment<F>(tile, slab, lane), staged[column * F::SLABS + slab], b);
+        UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
+            Fragment<F> weights(tile, slab, lane);
+            UNROLL for (int token = 0; token < TOKENS; token++)
+                multiply_slab(totals[token], weights, staged[(column * F::SLABS + slab) * TOKENS + token], b);
+        }
         ring.pop();
 
         if (++column == across || ring.item == ring.count) {
-            float total = (run / 2 ? totals[1] : totals[0]) + shuffle_xor(run / 2 ? totals[0] : totals[1], 2);
-            *partials = total;
-            totals[0] = totals[1] = 0, column = 0, partials += 2 * STRIP;
+            UNROLL for (int token = 0; token < TOKENS; token++) {
+                float (&rows)[2] = totals[token];
+                partials[2 * STRIP * token] =
+                    (run / 2 ? rows[1] : rows[0]) + shuffle_xor(run / 2 ? rows[0] : rows[1], 2);
+                rows[0] = rows[1] = 0;
+            }
+            column = 0, partials += 2 * PARTIALS;
         }
     }
 }
@@ -144,7 +164,7 @@ DEVICE float add_up(const float2* partials, int count) {
     float2 sum = {};
     auto add = [&](int first, int end) {
         UNROLL for (int w = first; w < end; w++) {
-            float2 part = w < count ? partials[w * STRIP] : float2{};
+            float2 part = w < count ? partials[w * PARTIALS] : float2{};
             sum.x += part.x, sum.y += part.y;
         }
     };

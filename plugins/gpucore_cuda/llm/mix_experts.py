@@ -34,22 +34,25 @@ def mixes(x: Tensor, experts: Experts) -> bool:
 class _Groups:
     """Room for the groups of so many pairs, however they fall. groups.cuh says what these are."""
 
-    def __init__(self, ids: Tensor, count: int) -> None:
+    def __init__(self, ids: Tensor, experts: Experts) -> None:
+        count = experts.count
         self.device, self.pairs, self.count = ids.device, ids.size, count
         self.size, touched = group_size(self.device, self.pairs, count), min(count, self.pairs)
         self.most = touched + (self.pairs - touched) // self.size
         self.likely = max(touched, self.pairs // self.size + touched // 2)
         # An expert's last tile is the smallest, or over half full.
-        self.staged_tokens = self.pairs + touched * (max(min(self.size, 32), self.size // 2) - 1)
+        smallest = min(self.size, 32)
+        staged_tokens = self.pairs + touched * smallest + (self.pairs // 2 if self.size > 2 * smallest else 0)
+        # Both products take the same memory in turn.
+        width, inner = experts.gate.shape[1], experts.inner
+        staged_bytes = staged_tokens * ceil_div(max(width, inner), SLAB) * SLAB * 2
+        self.staged = self.device.empty(staged_bytes, dtypes.uint8, "staged pairs")
+        self.products = self.device.empty(self.pairs * max(width, 2 * inner), name="expert products")
         self.table = self.device.empty((self.pairs + self.most, 4), dtypes.int32, "expert groups")
 
-    def staging(self, inputs: int) -> Tensor:
-        return self.device.empty(self.staged_tokens * ceil_div(inputs, SLAB) * SLAB * 2, dtypes.uint8, "staged pairs")
-
-    def multiply(self, staged: Tensor, weights: Sequence[Weight]) -> Tensor:
-        """Each pair's products with one weight or two, side by side. Its scale is yet to be applied."""
+    def multiply(self, weights: Sequence[Weight]) -> None:
+        """Makes each staged pair's products with one weight or two, side by side. Its scale is yet to be applied."""
         rows = weights[0].shape[0] // self.count
-        products = self.device.empty(self.pairs * len(weights) * rows, name="expert products")
         together = weights[0].dtype is weights[-1].dtype
         for index, some in enumerate([weights] if together else [[weight] for weight in weights]):
             matrix, tiles = Matrix.of(some[0], self.count), [*(weight.parts[0] for weight in some), None][:2]
@@ -62,11 +65,10 @@ class _Groups:
                 TOKENS=self.size,
                 WGMMA=uses_wgmma(self.device, self.size),
             )
-            operands = staged, matrix.inputs, self.table[self.pairs :], *tiles, self.count, rows
-            target = products[index * rows :], len(weights) * rows
+            operands = self.staged, matrix.inputs, self.table[self.pairs :], *tiles, self.count, rows
+            target = self.products[index * rows :], len(weights) * rows
             grid = plan.blocks, self.most
             matmul(*operands, *target, *plan.schedule, grid=grid, block=32 * plan.warps, shared=plan.shared)
-        return products
 
 
 @ops.mix_experts.implement(**GATE, when=lambda call: mixes(call.x, call.experts), tolerance=TOLERANCE)
@@ -85,8 +87,8 @@ def in_groups(
         out.fill_bytes() if residual is None else out.copy_from(residual)
         return
     device, (tokens, width), inner, top_k = x.device, x.shape, experts.inner, ids.shape[1]
-    groups = _Groups(ids, experts.count)
-    pairs, table = groups.pairs, groups.table
+    groups = _Groups(ids, experts)
+    pairs, table, staged, products = groups.pairs, groups.table, groups.staged, groups.products
     rows = residual, out, experts.gate_bias, experts.up_bias, experts.down_bias
     vectors = in_vectors(x, experts.norm) and inner % 4 == 0 and all(each is None or each.aligned for each in rows)
     constants = {"TOKENS": groups.size, "VECTORS": vectors, "ACTIVATION": experts.activation_number}
@@ -95,15 +97,14 @@ def in_groups(
 
     threads = block_for(max(pairs, experts.count))
     group(ids, pairs, experts.count, table, groups.most, grid=1, block=threads, shared=experts.count * _TALLY_BYTES)
-    staged, threads = groups.staging(width), block_for(8 * ceil_div(width, SLAB))
+    threads = block_for(8 * ceil_div(width, SLAB))
     stage(x, width, *rms_arguments(experts.norm), table, top_k, staged, token_scales, grid=tokens, block=threads)
-    products = groups.multiply(staged, (experts.gate, experts.up))
+    groups.multiply((experts.gate, experts.up))
 
-    staged, threads = groups.staging(inner), block_for(8 * ceil_div(inner, SLAB))
+    threads = block_for(8 * ceil_div(inner, SLAB))
     biases = experts.gate_bias, experts.up_bias
     gate(products, inner, token_scales, *biases, ids, table, top_k, staged, pair_scales, grid=pairs, block=threads)
-    del products  # so that the next can take their place
-    products = groups.multiply(staged, (experts.down,))
+    groups.multiply((experts.down,))
 
     routed = products, width, pair_scales, experts.down_bias, ids, scores, table, top_k
     gates = (None, 0) if logits is None else (logits.reshape(-1)[experts.count :], logits.shape[1])

@@ -13,6 +13,8 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 WORKERS = 16  # the most that multiply in a block
 MAX_NORM_ADD = WORKERS * 2 * SLAB  # inputs that matvec.cu stages in one round
+# Every block of matvec.cu stages all of x for itself, and takes each token through the tensor cores in turn.
+_FEW_TOKENS, _FEW_INPUTS = 4, 32768
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
 STAGED_BYTES = 320  # of a slab in matvec.cu
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
@@ -69,8 +71,10 @@ class VectorPlan(NamedTuple):
 
 
 @lru_cache(1024)
-def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
-    """None if x does not fit in shared memory."""
+def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> VectorPlan | None:
+    """None if x does not fit in shared memory, or if matmul.cu is faster."""
+    if tokens > 1 and (tokens > _FEW_TOKENS or tokens * job.inputs > _FEW_INPUTS):
+        return None
     copies = copy_method(device) != "DIRECT"
     places = max(device.info.units * (1 if copies else 2), AT_ONCE)
     strips = next(n for n in itertools.count(ceil_div(job.shares(1), places)) if job.shares(n) <= places)
@@ -82,7 +86,7 @@ def plan_vector(device: Device, job: Job, normed: bool) -> VectorPlan | None:
         for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), 2, -2):
             partial_sums = ((strips << job.gated) + workers) * STRIP * 8
             squares = warps * 32 * 4 if normed else 0
-            fixed = (job.slabs + 1) * STAGED_BYTES + partial_sums + squares
+            fixed = tokens * ((job.slabs + 1) * STAGED_BYTES + partial_sums) + squares
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= min(2, needed):

@@ -5,6 +5,7 @@
 // No kernel writes down the choice: each block makes it again from the logits, which is quicker than a launch.
 #pragma once
 #define FORMAT2 FORMAT0
+#define TOKENS 1 // of a block
 #include "matrices.cuh"
 #include "matvec.cuh"
 #include "top_k.cuh"

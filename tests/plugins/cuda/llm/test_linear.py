@@ -17,7 +17,7 @@ def test_every_type_multiplies(card, passes, dtype):
     rng = np.random.default_rng(1)
     inputs = 1280 if dtype.block == 256 else 1184
     weights = (Weight.sample(rng, (203, inputs), dtype),)
-    passes(ops.linear, card, [Example(normal(rng, tokens, inputs), weights) for tokens in (1, 150)])
+    passes(ops.linear, card, [Example(normal(rng, tokens, inputs), weights) for tokens in (1, 3, 150)])
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -31,7 +31,7 @@ def test_tiles_lose_nothing_and_are_no_larger_than_the_file(cuda, dtype):
     assert weight.nbytes <= 1.02 * tensor.nbytes
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 13, 32, 64, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 13, 32, 64, 300])
 def test_fusions(card, passes, tokens):
     rng = np.random.default_rng(tokens)
 
