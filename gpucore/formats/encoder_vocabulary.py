@@ -8,7 +8,7 @@ import numpy as np
 from gpucore.core.errors import FileFormat, UnsupportedModel, suggest
 from gpucore.formats.encoder import Encoder, between_ends
 from gpucore.formats.gguf import GGUF
-from gpucore.formats.gguf_vocabulary import HARMLESS, TokenTable
+from gpucore.formats.gguf_vocabulary import HARMLESS, TokenTable, sentencepiece_merges
 from gpucore.formats.tokenizer_files import Json, added_token, metaspace, sequence_of
 from gpucore.formats.vocabulary import SPACE, Kind, SpacePrefix
 
@@ -17,15 +17,16 @@ _XLMR_START = ["<s>", "<pad>", "</s>", "<unk>"]
 
 
 def encoder_from_gguf(file: GGUF, max_length: int | None = None) -> Encoder:
-    """It puts CLS and SEP, or BOS and EOS, round each text, and cuts it to `max_length` ids, those included."""
+    """It puts the model's special tokens round each text, and cuts it to `max_length` ids, those included."""
     table = TokenTable(file)
     if table.model not in _MODELS:
         raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, _MODELS)}")
     sections = _MODELS[table.model](table)
     sections["added_tokens"] = [_added(table, index) for index in np.flatnonzero(np.isin(table.kinds, _WHOLE)).tolist()]
-    sections["post_processor"] = _ends(
-        table, two_separators=table.model != "bert" and file.get("general.architecture", str, "") == "bert"
-    )
+    if (architecture := file.get("general.architecture", str, "bert")).endswith("bert"):
+        sections["post_processor"] = _ends(table, two_separators=architecture == "bert" and table.model != "bert")
+    else:
+        sections["post_processor"] = _decoders_ends(table)
     table.keys.refuse_unread([*HARMLESS, "chat_template"])
     return Encoder.from_sections(file.path, sections, max_length)
 
@@ -84,7 +85,7 @@ def _unigram(table: TokenTable) -> Json:
 
 
 def _byte_level(table: TokenTable) -> Json:
-    """RoBERTa's."""
+    """RoBERTa's, ModernBERT's and Qwen's."""
     pre = table.pre_tokenizer()
     table.keys.expect("ggml.add_space_prefix", False)
     splits = [
@@ -93,20 +94,49 @@ def _byte_level(table: TokenTable) -> Json:
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     merges = table.keys.get("ggml.merges", list)
+    usually_nfc = table.keys.get("ggml.pre", str) in ("modern-bert", "qwen2")  # which older files do not say
     return {
         "model": {"type": "BPE", "vocab": _ids(table), "merges": merges, "ignore_merges": pre.whole_words},
-        "normalizer": {"type": "NFC"} if table.keys.get("ggml.normalizer.nfc", bool, False) else None,
+        "normalizer": {"type": "NFC"} if table.keys.get("ggml.normalizer.nfc", bool, usually_nfc) else None,
         "pre_tokenizer": sequence_of("pre_tokenizer", [*splits, to_bytes]),
     }
 
 
-_MODELS = {"bert": _word_piece, "t5": _unigram, "gpt2": _byte_level}
+def _sentencepiece(table: TokenTable) -> Json:
+    """Gemma's."""
+    if table.space_prefix() is not SpacePrefix.NEVER:
+        raise UnsupportedModel(f"{table.path} has add_space_prefix, which gpucore does not run in an encoder's BPE")
+    model = {
+        "type": "BPE",
+        "vocab": _ids(table),
+        "merges": sentencepiece_merges(table),
+        "unk_token": table.tokens[_needed(table, "unknown token", ["unknown"], ["<unk>"])],
+        "byte_fallback": True,
+    }
+    return {"model": model, "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}}
+
+
+_MODELS = {"bert": _word_piece, "t5": _unigram, "gpt2": _byte_level, "llama": _sentencepiece}
 
 
 def _added(table: TokenTable, index: int) -> Json:
     text = table.tokens[index]
     token = added_token(text, str(table.path), special=bool(table.kinds[index] != Kind.USER_DEFINED))
-    return token | {"id": index, "lstrip": text == "<mask>"}  # which stands for a word and the space before it
+    masks = text in ("<mask>", "[MASK]") and table.model != "llama"  # so it stands for a word and the space before it
+    return token | {"id": index, "lstrip": masks}
+
+
+def _decoders_ends(table: TokenTable) -> Json:
+    """A model with a decoder's layers has whichever of BOS and EOS its file asks for."""
+    parts: list[Json] = [{"Sequence": {"id": "A", "type_id": 0}}]
+    special: Json = {}
+    for role, at in ("bos", 0), ("eos", 2):
+        if table.keys.get(f"ggml.add_{role}_token", bool, table.model == "llama" and role == "bos"):
+            index = _needed(table, f"{role} token", [role], [])
+            special[role] = {"id": role, "ids": [index], "tokens": [table.tokens[index]]}
+            parts.insert(at, {"SpecialToken": {"id": role, "type_id": 0}})
+    pair = [*parts, {"Sequence": {"id": "B", "type_id": 0}}]
+    return {"type": "TemplateProcessing", "single": parts, "pair": pair, "special_tokens": special}
 
 
 def _ends(table: TokenTable, two_separators: bool) -> Json:

@@ -123,6 +123,11 @@ def _byte_level_encoder(table: TokenTable, ids: dict[str, int]) -> Encoder:
 
 
 def _sentencepiece_encoder(table: TokenTable, ids: dict[str, int], unknown: int | None) -> Encoder:
+    unk_token = None if unknown is None else table.tokens[unknown]
+    return Encoder.from_merges(table.path, ids, sentencepiece_merges(table), unk_token=unk_token)
+
+
+def sentencepiece_merges(table: TokenTable) -> list[tuple[str, str]]:
     """SentencePiece keeps joining the neighbours whose union scores highest. That is BPE, ranked by score."""
     tokens = table.tokens
     order = np.argsort(-table.column("scores", 0).astype(np.float64), kind="stable")
@@ -130,11 +135,9 @@ def _sentencepiece_encoder(table: TokenTable, ids: dict[str, int], unknown: int 
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
         raise FileFormat(f"{table.path} has a token of more than {_LONGEST_PIECE} characters")
     known = set(tokens)  # quicker to probe than the dict
-    merges = [
+    return [
         (left, right)
         for piece in pieces
         for cut in range(len(piece) - 1, 0, -1)
         if (right := piece[cut:]) in known and (left := piece[:cut]) in known
     ]
-    unk_token = None if unknown is None else tokens[unknown]
-    return Encoder.from_merges(table.path, ids, merges, unk_token=unk_token)

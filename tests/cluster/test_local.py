@@ -20,11 +20,11 @@ from gpucore.cluster import ShardedIndex
 from gpucore.cluster import index as sharding
 from gpucore.cluster.connection import placement
 from gpucore.core.files import DRAFT
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
 from gpucore.llm import LLM
 from gpucore.search import Index
 from gpucore.serve.access import is_loopback
-from support.encoder_models import write_model
+from support.encoder_models import make_reranker, write_model
 from support.hf_decoders import write_decoder_folder
 from support.sharding import assert_same, kill, process_of, tied_vectors
 
@@ -258,12 +258,16 @@ def test_stages_give_the_librarys_results(tmp_path, monkeypatch):
     rows = [{"id": n, "text": text, "chat": [{"role": "user", "content": text}]} for n, text in enumerate(texts)]
     monkeypatch.chdir(tmp_path)
     data = cluster.embed(ray.data.from_items(rows, override_num_blocks=2), "bert", device="cpu", batch_size=4)
+    scorer = make_reranker(write_model(tmp_path / "scorer"))
+    data = cluster.rerank(data, scorer, query_column="text", device="cpu")
     data = cluster.generate(data, decoder, column="chat", device="cpu", max_tokens=5)
     found = sorted(data.take_all(), key=lambda row: row["id"])
 
     wanted, llm = Embedder.load(encoder, "cpu").embed(texts), LLM.load(decoder, "cpu")
     assert np.allclose([row["embedding"] for row in found], wanted.vectors, atol=1e-5)
     assert [row["embedding_truncated"] for row in found] == [False] * 9 + [True]
+    scores = Reranker.load(scorer, "cpu").score_pairs(texts, texts).scores
+    assert np.allclose([row["score"] for row in found], scores, atol=1e-5)
     replies = [llm.chat(row["chat"], max_tokens=5).wait() for row in rows]
     assert [(r["reply"], r["reply_finish_reason"]) for r in found] == [(r.text, r.finish_reason) for r in replies]
 

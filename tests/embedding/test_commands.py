@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from gpucore.cli import embed, main
 from gpucore.embedding import Embedder
-from support.encoder_models import edit_json
+from support.encoder_models import edit_json, make_reranker
 
 
 @pytest.fixture
@@ -24,6 +24,15 @@ def test_embed_keeps_a_row_for_each_line(run, model, tmp_path, monkeypatch):
     wanted = Embedder.load(model, "cpu").encode(texts, prompt="q: ")
     np.testing.assert_allclose(np.load("out.npy"), wanted, atol=1e-6, strict=True)
     assert "limit of 48 tokens: 1." in run("embed", "in.txt", "-o", "out.npy").stdout
+
+
+def test_embed_with_fewer_dimensions_and_tokens(run, model, tmp_path):
+    (tmp_path / "in.txt").write_text(text := "a b c d e f")
+    assert "1 x 16" in run("embed", "in.txt", "-o", "out.npy", "--dimensions", "16", "--max-tokens", "5").stdout
+    np.testing.assert_allclose(
+        np.load("out.npy")[0], Embedder.load(model, "cpu").encode(text[:5], dimensions=16), atol=1e-6
+    )
+    assert "from 1 to 64" in run("embed", "in.txt", "-o", "out.npy", "--dimensions", "65").stderr
 
 
 def test_embed_takes_a_field_or_an_empty_file(run, tmp_path):
@@ -70,6 +79,17 @@ def test_validate_writes_and_checks_golden_vectors(run, model, write):
     assert json.loads(run("validate", "--golden", "g.json", "--json").stdout)["cosine"] >= 0.9999
     edit_json(model / "1_Pooling/config.json", pooling_mode="cls")
     assert run("validate", "--golden", "g.json").exit_code == 107
+
+
+def test_validate_takes_a_reranker(run, model, tmp_path):
+    assert run("validate", "--write-golden", "vectors.json").exit_code == 0
+    make_reranker(model)
+    assert run("validate", "--golden", "vectors.json").exit_code == 103
+    assert json.loads(run("validate", "--write-golden", "g.json", "--json").stdout)["error"] < 1e-5
+    scores = json.loads((tmp_path / "g.json").read_text())["scores"]
+    edit_json(tmp_path / "g.json", scores=[score + 0.01 for (score,) in scores])
+    assert run("validate", "--golden", "g.json").exit_code == 107
+    assert "largest error 0.01" in run("validate", "--golden", "g.json", "--max-error", "0.02").stdout
 
 
 @pytest.mark.parametrize(

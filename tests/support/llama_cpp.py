@@ -15,7 +15,8 @@ _CONVERT = """
 import sys
 sys.path[:0] = sys.argv[1], sys.argv.pop(1) + "/gguf-py"
 import conversion.base, convert_hf_to_gguf
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "llama-bpe"
+pre = sys.argv.pop(1)
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: pre
 convert_hf_to_gguf.main()
 """
 
@@ -27,11 +28,11 @@ def llama_cpp(tool, *arguments):
     return _output(f"llama-{tool}", *arguments)
 
 
-def convert(folder, path, *options):
+def convert(folder, path, *options, pre="llama-bpe"):
     """Write a Hugging Face folder as a float32 GGUF file."""
     if not (source := os.environ.get("LLAMA_CPP")):
         pytest.skip("needs LLAMA_CPP, the folder of llama.cpp's source")
-    _output(sys.executable, "-PBc", _CONVERT, source, folder, "--outfile", path, "--outtype", "f32", *options)
+    _output(sys.executable, "-PBc", _CONVERT, source, pre, folder, "--outfile", path, "--outtype", "f32", *options)
     return path
 
 
