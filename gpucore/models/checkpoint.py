@@ -132,7 +132,9 @@ class Checkpoint:
             config = GGUFConfig(source, causal=causal)
         else:
             refuse_adapter(source, within)
-            config = HuggingFaceConfig(settings or Settings.read(source, within, "config.json"), causal=causal)
+            settings = settings or Settings.read(source, within, "config.json")
+            generation = Settings.read(source, within, "generation_config.json", rare=True) if causal else None
+            config = HuggingFaceConfig(settings, causal=causal, generation=generation)
         config.context = context or 0
         model = config.family.build(config)
         config.refuse_unread(model.architecture)

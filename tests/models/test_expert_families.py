@@ -1,7 +1,9 @@
 """Granite MoE, Qwen3 MoE and gpt-oss."""
 
+import gc
 import shutil
 
+import attrs
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from gpucore import DtypeMismatch, FileFormat, UnsupportedModel, dtypes
 from gpucore.formats import safetensors
 from gpucore.llm import LLM
 from support.checkpoints import Case, Twin, edit_json, reference_of, write_checkpoint
-from support.decoders import allowed_kl, plain_device
+from support.decoders import allowed_kl, plain_device, random_ids
 from support.families import IDS, assert_matches, checks_of
 from support.llama_cpp import convert
 
@@ -69,9 +71,17 @@ GPT_OSS = Case(
         },
     ),
     quantisation="MXFP4_MOE",
+    unlike_llama_cpp="it rounds the ends of YaRN's ramp to whole pairs, whatever the file says",
+)
+TRUNCATED = attrs.evolve(
+    GPT_OSS,
+    settings=GPT_OSS.settings | {"rope_parameters": {"rope_type": "yarn", **_YARN, "truncate": True}},
+    twin=None,
+    unlike_llama_cpp="",
 )
 
 TestFamilies = checks_of({"granitemoe": GRANITE, "qwen3moe": QWEN3, "gpt-oss": GPT_OSS})
+TestAsInLlamaCpp = pytest.mark.slow(checks_of({"gpt-oss": TRUNCATED}))
 
 
 def rewrite(folder, change):
@@ -127,6 +137,22 @@ def test_so_does_the_converters_file(microscaled, tmp_path):
     folder, reference = microscaled
     with LLM.load(convert(folder, tmp_path / "model.gguf"), plain_device()) as llm:
         assert_matches(reference, llm.logits(IDS), 1e-6)
+
+
+@pytest.mark.parametrize(("inner", "top_k"), [(32, 8), (64, 8), (1024, 2)])
+def test_the_plan_leaves_experts_enough_scratch(tmp_path, device, inner, top_k):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "head_dim": 32, "num_hidden_layers": 3}
+    experts = {"num_experts": 8, "num_experts_per_tok": top_k, "moe_intermediate_size": inner}
+    write_checkpoint(Case("qwen3_moe", sizes | experts), folder := tmp_path / "model")
+    gc.collect()
+    before = device.memory().used
+    with LLM.load(folder, device, max_sequences=4) as llm:
+        device.set_budget(before + llm.plan.total)
+        for seed, length in enumerate(2 * [2, 60, 125, 500]):  # the second run of a shape is recorded
+            prompts = [random_ids(length, 10 * seed + index) for index in range(4 if length == 2 else 1)]
+            assert all(
+                reply.completion_tokens == 3 for reply in llm.generate_batch(prompts, max_tokens=3, ignore_eos=True)
+            )
 
 
 _UP = "model.layers.1.mlp.experts.5.up_proj.weight"

@@ -124,8 +124,9 @@ class MixtureOfExperts:
 
     @property
     def inner_width(self) -> int:
-        """A token's logits, and what lies within and after each of its experts until they are summed."""
-        routed = self.sizes.count + self.sizes.top_k * (self.sizes.inner + self.width)
+        """A token's logits, and for each of its experts the inner values, with their copy in tiles or the result."""
+        sizes = self.sizes
+        routed = sizes.count + sizes.top_k * (sizes.inner + max(sizes.inner, self.width))
         return routed + (self.shared_inner + self.width if self.shared else 0)
 
     def __call__(self, x: ResidualStream, context: Context) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpucore import Tensor, ops
 from gpucore.plugin import Array
-from gpucore_cpu.native import Pointer, Step, Tile, inline, simd, task
+from gpucore_cpu.native import Pointer, Step, Tile, inline, jit, simd, task
 from gpucore_cpu.ops.common import ceil_div, rows_at_once, workspace
 from gpucore_cpu.ops.layouts import QUANTIZED_RECORD, SCALED_SUMS, SCALED_TOTAL, SCALES, SUMS, Record
 from gpucore_cpu.ops.norm import Scaling, moments, normalized
@@ -24,7 +24,7 @@ class Arranged:
 
 def arrange(x: Tensor, norm: ops.Norm | None, record: Record, height: int) -> Arranged:
     tokens, depth = x.shape
-    padded, words = ceil_div(tokens, height) * height, ceil_div(depth, record.columns) * record.words
+    padded, words = ceil_div(tokens, height) * height, record.words_for(depth)
     records = workspace(x.device, record, padded * words)
     arguments = record, x, records, tokens, depth, height, Scaling.of(norm)
     return Arranged(records, words, height, _arrange.bind(padded, *arguments, grain=rows_at_once(depth)))
@@ -36,15 +36,20 @@ def _arrange(
 ) -> None:
     blocks = (depth + record.columns - 1) // record.columns
     for token in range(start, stop):
-        row = x + simd.minimum(token, tokens - 1) * depth
-        by = moments(row, depth, norm) if simd.present(norm.weight) else (np.float32(0), np.float32(1))
         target = out + (token // height * blocks * height + token % height) * record.words
-        for at in range(0, depth, record.columns):
-            values = simd.load(row + at, record.columns, count=depth - at)
-            if simd.present(norm.weight):
-                values = normalized(values, by, norm, at, depth - at)
-            _write(record, target, values)
-            target += height * record.words
+        arrange_row(record, x + simd.minimum(token, tokens - 1) * depth, depth, norm, target, height)
+
+
+@jit
+def arrange_row(record: Record, row: Pointer, depth: int, norm: Scaling, target: Pointer, height: int) -> None:
+    """`target` is the token's first record, in a tile of that height."""
+    by = moments(row, depth, norm) if simd.present(norm.weight) else (np.float32(0), np.float32(1))
+    for at in range(0, depth, record.columns):
+        values = simd.load(row + at, record.columns, count=depth - at)
+        if simd.present(norm.weight):
+            values = normalized(values, by, norm, at, depth - at)
+        _write(record, target, values)
+        target += height * record.words
 
 
 @inline

@@ -24,6 +24,10 @@ class Record:
     columns: int
     words: int  # of four bytes
 
+    def words_for(self, depth: int) -> int:
+        """Of a token's records together."""
+        return -(-depth // self.columns) * self.words
+
 
 FLOAT_RECORD = Record(16, 16)
 # 32 int8. Then for each half of them: a float32 scale, minus their int32 sum, and that times the scale. Then the last

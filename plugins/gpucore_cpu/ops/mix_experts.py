@@ -13,9 +13,10 @@ from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Program, Step, jit, simd, task
 from gpucore_cpu.ops.activations import gated
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
-from gpucore_cpu.ops.inputs import arrange
-from gpucore_cpu.ops.layouts import PANELS, Layout, layout_of
+from gpucore_cpu.ops.inputs import arrange, arrange_row
+from gpucore_cpu.ops.layouts import FLOAT_RECORD, PANELS, Layout, Record, layout_of
 from gpucore_cpu.ops.linear import BATCH_BYTES, INT8_ERROR, NEAR, Tiling, tile_sums
+from gpucore_cpu.ops.norm import Scaling
 
 _TALLEST = 12  # a multiple of every tile's height
 _MIDDLE = 4  # the height of the tiles for what the tallest leave over; the rest goes one by one
@@ -24,7 +25,8 @@ _CLAIM_BYTES = 64 << 10  # of weights, the least worth a new run of reads
 
 
 def _tolerance(call: ops.Call) -> float:
-    return INT8_ERROR if any(weight.dtype.quantized for weight in call.experts.weights) else 0
+    """As in `linear_pair`, the down projection carries the error of the gated product on, and adds its own."""
+    return 2 * INT8_ERROR if any(weight.dtype.quantized for weight in call.experts.weights) else 0
 
 
 class _Groups(NamedTuple):
@@ -46,18 +48,18 @@ def by_groups(
 ) -> None:
     device, (tokens, width), inner, top_k = x.device, x.shape, experts.inner, ids.shape[1]
     groups, sorting = _grouped(ids, experts.count, max(width, inner))
-    # Each holds a product's results, and before or after that the inputs of another, which are in records of 16.
-    wide = device.empty(ids.size * 16 * ceil_div(width, 16), name="experts' results")
-    narrow = device.empty(ids.size * 16 * ceil_div(inner, 16), name="experts' inner values")
-    within = narrow[: ids.size * inner].reshape(ids.size, inner)
-    gate, up, down = (_Tilings(layout_of(weight)) for weight in experts.weights)
+    gate, up, down = map(layout_of, experts.weights)
+    # The tiles of x are spent by the time that the results come, so they share their room.
+    wide = device.empty(ids.size * FLOAT_RECORD.words_for(width), name="experts' results")
+    within = device.empty((ids.size, inner), name="experts' inner values")
+    narrow = device.empty(ids.size * down.record.words_for(inner), name="experts' inner tiles")
 
-    steps = [sorting, *_tiled(x, experts.norm, groups.tokens, gate, groups, wide)]
+    steps = [sorting, *_tiles_of_tokens(x, experts.norm, gate, groups, wide)]
     steps.append(_product(experts.gate, experts.count, groups, wide, experts.gate_bias, _NO_GATE, within))
-    if up.layout.record != gate.layout.record:
-        steps += _tiled(x, experts.norm, groups.tokens, up, groups, wide)
+    if up.record != gate.record:
+        steps += _tiles_of_tokens(x, experts.norm, up, groups, wide)
     steps.append(_product(experts.up, experts.count, groups, wide, experts.up_bias, experts.activation_number, within))
-    steps += _tiled(within, None, None, down, groups, narrow)
+    steps.append(_tiles_of_slots(within, down, groups, narrow))
     steps.append(_product(experts.down, experts.count, groups, narrow, experts.down_bias, _NO_GATE, wide))
     arguments = wide, groups.slots, scores, top_k, width, optional(residual), out
     steps.append(_combine.bind(tokens, *arguments, grain=rows_at_once(width * top_k)))
@@ -135,29 +137,56 @@ def _height(slots: int, tallest: int) -> int:
     return tallest if slots >= tallest else _MIDDLE if slots >= _MIDDLE else 1
 
 
-def _tiled(
-    x: Tensor, norm: ops.Norm | None, sources: Tensor | None, tilings: _Tilings, groups: _Groups, out: Tensor
-) -> list[Step]:
-    """Put x into the groups' tiles. `sources` has each slot's row, unless that is the slot itself."""
-    rows = arrange(x, norm, tilings.layout.record, 1)
-    arguments = rows.records, rows.words, optional(sources, np.int32), tilings.tall.height, groups, out
-    grain = rows_at_once(rows.words * len(groups.slots) // (4 * groups.most + 1))
-    return [rows.step, _gather.bind(groups.most, *arguments, grain=grain)]
+@jit
+def _tile_of(slot: int, first: int, end: int, tallest: int) -> tuple[int, int]:
+    """The first slot and the height of the tile that has this one, in the group from `first` to `end`."""
+    top = slot - (slot - first) % tallest
+    if end - top < tallest:
+        top = slot - (slot - top) % _MIDDLE
+    height = _height(end - top, tallest)
+    return slot if height == 1 else top, height
+
+
+def _light_grain(groups: _Groups, width: int) -> int:
+    return rows_at_once(width * len(groups.slots) // (groups.most + 1))
+
+
+def _tiles_of_tokens(x: Tensor, norm: ops.Norm | None, layout: Layout, groups: _Groups, out: Tensor) -> list[Step]:
+    """A token's records are made once, and copied for each of its experts."""
+    rows = arrange(x, norm, layout.record, 1)
+    arguments = layout.record, rows.records, rows.words, layout.heights[-1], groups, out
+    return [rows.step, _gather.bind(groups.most, *arguments, grain=_light_grain(groups, rows.words // 4))]
 
 
 @task
 def _gather(
-    start: int, stop: int, rows: Pointer, words: int, sources: Pointer, tallest: int, groups: _Groups, out: Pointer
+    start: int, stop: int, record: Record, rows: Pointer, words: int, tallest: int, groups: _Groups, out: Pointer
 ) -> None:
     for group in range(_real(start, groups), _real(stop, groups)):
-        first, end = np.int64(groups.starts[group]), groups.starts[group + 1]
-        while first < end:
-            height = _height(end - first, tallest)
-            for place in range(height):
-                row = rows + (sources[first + place] if simd.present(sources) else first + place) * words
-                for at in range(0, words, 16):
-                    simd.store(out + first * words + at * height + place * 16, simd.load(row + at, 16))
-            first += height
+        first, end = groups.starts[group], groups.starts[group + 1]
+        for slot in range(first, end):
+            top, height = _tile_of(slot, first, end, tallest)
+            row, target = rows + groups.tokens[slot] * words, out + top * words + (slot - top) * record.words
+            for at in range(0, words, record.words):
+                simd.store(target + at * height, simd.load(row + at, record.words))
+
+
+def _tiles_of_slots(x: Tensor, layout: Layout, groups: _Groups, out: Tensor) -> Step:
+    depth, record = x.shape[1], layout.record
+    arguments = record, x, depth, Scaling.of(None), record.words_for(depth), layout.heights[-1], groups, out
+    return _arrange.bind(groups.most, *arguments, grain=_light_grain(groups, depth))
+
+
+@task
+def _arrange(
+    start: int, stop: int, record: Record, x: Pointer, depth: int, norm: Scaling, words: int, tallest: int,
+    groups: _Groups, out: Pointer,
+) -> None:  # fmt: skip
+    for group in range(_real(start, groups), _real(stop, groups)):
+        first, end = groups.starts[group], groups.starts[group + 1]
+        for slot in range(first, end):
+            top, height = _tile_of(slot, first, end, tallest)
+            arrange_row(record, x + slot * depth, depth, norm, out + top * words + (slot - top) * record.words, height)
 
 
 class _Stack(NamedTuple):
@@ -178,8 +207,7 @@ def _product(
     """With an `activation`, `out` holds the gate."""
     layout, panels, rows, depth = layout_of(weight), weight.parts[0], weight.shape[0] // experts, weight.shape[1]
     span = ceil_div(rows, layout.width) + bool(rows % layout.width)
-    words = ceil_div(depth, layout.record.columns) * layout.record.words
-    stack = _Stack(panels, panels.shape[1], rows, depth, span, words, optional(bias))
+    stack = _Stack(panels, panels.shape[1], rows, depth, span, layout.record.words_for(depth), optional(bias))
     grain = _CLAIM_BYTES // (stack.panel_bytes + 1)
     return _multiply.bind(groups.most * span, _Tilings(layout), stack, groups, x, activation, out, grain=grain)
 
