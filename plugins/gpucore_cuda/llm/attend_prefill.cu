@@ -12,7 +12,11 @@
 #include "flash.cuh"
 #include "partials.cuh"
 #if TURNS && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#if TURNS == 2
+#include "flash_producer.cuh"
+#else
 #include "flash_turns.cuh"
+#endif
 #define attend attend_by_turns
 #else
 #define attend attend_in_step
@@ -26,7 +30,7 @@ DEVICE void leave() {
     if (!(blockIdx.x | blockIdx.y | blockIdx.z)) release_next_kernel(), await_previous_kernel();
 }
 
-KERNEL void __launch_bounds__(THREADS, 1)
+KERNEL void __launch_bounds__(BLOCK, 1)
     attend_prefill(const half* queries, const half* keys, const half* values, int cache_pages,
                    EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
                    EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,

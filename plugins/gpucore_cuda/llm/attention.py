@@ -126,7 +126,11 @@ def _prefill(
     loop = {"WARPS": plan.warps, "KEYS": plan.keys, "STAGES": plan.stages, "TURNS": plan.by_turns}
     stored = cache.keys, cache.values, heads.cache_pages
     batch = heads.positions, work.tokens, heads.tables, heads.table_width, starts, work.sequences
-    geometry = {"grid": (work.kv_heads, plan.tiles, plan.splits), "block": 32 * plan.warps, "shared": plan.shared}
+    geometry = {
+        "grid": (work.kv_heads, plan.tiles, plan.splits),
+        "block": 32 * plan.warps + 128 * (plan.by_turns == 2),
+        "shared": plan.shared,
+    }
     attend = variant(_attend_prefill, device, **constants, **method, **loop)
     attend(queries, *stored, *batch, work.window, heads.qkv, sinks, results, **geometry)
     if split:

@@ -7,10 +7,12 @@ from gpucore.ops import PAGE
 from gpucore_cuda.llm.support import ceil_div, shared_bytes
 
 _CHUNK, _TEAM = 16, 8  # as in attend_decode.cu
-_SLICE, _FEW_BLOCKS = 64, 8  # fewer blocks than that each take a slice of the values
+_NARROW, _WIDE = 64, 128  # the slices of the values that a decoding block may mix
 _WIDEST = 256  # the most elements of a head whose sums fit in a warp's registers
 _MAX_SPLITS = 64  # one block merges them all
 _MAX_PREFILL_SPLITS = 32
+_FEW_TOKENS = 16  # for each sequence, as when drafts are verified
+_SHORT = 512  # positions; a longer pass over so few is quicker than joining its splits
 
 
 class Work(NamedTuple):
@@ -54,10 +56,13 @@ class DecodePlan(NamedTuple):
 
 def decode_plan(work: Work, device: Device) -> DecodePlan:
     teams = work.kv_heads * ceil_div(work.group, work.team)
-    sliced = work.size == work.room and work.sequences * teams * work.size // _SLICE < _FEW_BLOCKS
-    width = _SLICE if sliced else min(work.room, _WIDEST)
+    few_teams = work.sequences * teams <= 4
+    width = _NARROW if few_teams and work.size == work.room else min(work.room, _WIDE)
     # A block leaves room for the product before it and for the one after.
-    return decode_plan_of(work, device, width, 8 if work.room + width <= 320 else 6 if work.room <= 256 else 4)
+    if work.room + width > 512 + _NARROW:
+        return decode_plan_of(work, device, width, 5)
+    # With a warp for each of the team's queries, the key and the value, the smallest heads are ready sooner.
+    return decode_plan_of(work, device, width, max(work.team + 2, 8) if work.room == 64 and work.sequences == 1 else 8)
 
 
 def decode_plan_of(work: Work, device: Device, width: int, warps: int) -> DecodePlan:
@@ -85,11 +90,14 @@ def prefill_plan(work: Work, device: Device) -> PrefillPlan:
     warps = 12 if work.room <= 128 else 8  # as many as have registers enough
     keys = PAGE if work.room <= _WIDEST else 32 if hopper else 16
     if 2 * _blocks(work, warps) > units:
+        if hopper and work.room <= _WIDEST and work.steps(keys) * keys > _SHORT:
+            return prefill_plan_of(work, device, 8, 128 if work.room <= 128 else 32, 3, by_turns=True)
         return prefill_plan_of(work, device, warps, keys, 2)
     # Too few queries to fill the card: take small tiles, and split their keys.
     warps = 4 if work.room <= _WIDEST else 8
-    wanted = units * (2 if work.room <= 128 else 1)
-    most = work.steps(keys) // ceil_div(work.tokens, 16 * work.sequences)
+    few = work.tokens <= _FEW_TOKENS * work.sequences
+    wanted = units if few or work.room > 128 else 2 * units
+    most = work.steps(keys) if few or work.steps(keys) * keys > _SHORT else 1
     splits = max(1, min(wanted // _blocks(work, warps), most, _MAX_PREFILL_SPLITS))
     return prefill_plan_of(work, device, warps, keys, 2, splits=splits)
 

@@ -8,6 +8,8 @@
 constexpr int HALVES = ROOM > 256 ? 2 : 1, WIDTH = ROOM / HALVES;
 constexpr int THREADS = 32 * WARPS, KEY_BYTES = KEYS * ROOM * 2, STAGE_BYTES = 2 * KEY_BYTES;
 
+constexpr int COPIERS = TURNS == 2 ? 128 : THREADS, BLOCK = TURNS == 2 ? THREADS + COPIERS : THREADS;
+
 // A step's keys lie in RUNS pages.
 constexpr int RUN = KEYS < PAGE ? KEYS : PAGE, RUNS = KEYS / RUN;
 struct Entries {
@@ -44,7 +46,7 @@ struct Steps {
     }
     // It counts as RUNS copies.
     METHOD void copy(uint8_t* to, const half* cache, Entries entries, int step) const {
-        UNROLL for (int i = 0; i < RUNS; i++) copy_rows<RUN, THREADS, ROOM, KEYS>(
+        UNROLL for (int i = 0; i < RUNS; i++) copy_rows<RUN, COPIERS, ROOM, KEYS>(
             to + i * RUN * 128, cache + offset(entries.pages[i], step), latest + 1 - step * KEYS - i * RUN);
     }
     // The compiler cannot tell that this is zero.
@@ -59,13 +61,13 @@ struct Steps {
     }
 };
 
-// Waits for this thread's part of all but the latest PENDING copies, and shows it to the tensor cores.
-template <int PENDING> DEVICE void await_stage() {
-    await_rows<PENDING>();
+// wgmma reads shared memory by another path than the one that the copies took.
+DEVICE void show_to_tensor_cores() {
 #if WGMMA && __CUDA_ARCH__ >= 900
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
+template <int PENDING> DEVICE void await_stage() { await_rows<PENDING>(), show_to_tensor_cores(); }
 
 // Each of two warps has the scores over its half of the elements, and gets those over all.
 DEVICE void add_other_half(float (&scores)[KEYS / 2], float4* exchange) {

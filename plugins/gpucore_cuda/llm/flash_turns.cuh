@@ -14,26 +14,6 @@ constexpr int COPIES = 2 * RUNS; // of a stage
 DEVICE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 DEVICE void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
-// As `multiply`, but it only starts the product.
-template <int N, int K, bool TRANSPOSED = false>
-DEVICE void start_product(float (&sums)[N / 2], uint (&a)[K / 4], const uint8_t* b) {
-    constexpr int AT_ONCE = N < 128 ? N : 128;
-    uint64_t start = describe(b, TRANSPOSED ? K * 128 : 16);
-    pin(a), pin(sums);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLL for (int k = 0; k < K; k += 16) UNROLL for (int n = 0; n < N; n += AT_ONCE) {
-        int offset = TRANSPOSED ? swizzled(k, n / 8, K) : swizzled(n, k / 8, N);
-        wgmma<AT_ONCE, TRANSPOSED>(sums + n / 2, a + k / 4, start + offset / 16);
-    }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for all but the latest PENDING products, the last of which gives `sums`.
-template <int PENDING, int N> DEVICE void await_product(float (&sums)[N]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-    pin(sums);
-}
-
 template <class Steps, class Read>
 DEVICE void attend_by_turns(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
     int group = warp_index() / 4, fetched = steps.first, filling = 0, stage = 0;

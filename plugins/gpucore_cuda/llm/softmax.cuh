@@ -24,10 +24,11 @@ struct Softmax {
         }
     }
 
+    METHOD bool decayed() const { return __any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1); }
+
     // Brings the weighted sums of the earlier values into line with the latest weights.
     template <int N> METHOD void rescale(float (&sums)[N]) const {
-        if (__any_sync(ALL_LANES, decay[0] != 1 || decay[1] != 1))
-            UNROLL for (int i = 0; i < N; i++) sums[i] *= decay[i / 2 % 2];
+        if (decayed()) UNROLL for (int i = 0; i < N; i++) sums[i] *= decay[i / 2 % 2];
     }
 
     METHOD float total(int h) const { return warp_sum<4>(mass[h]); }
