@@ -12,6 +12,9 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
 _UP_PACE, _DOWN_PACE = 30, 60  # cycles for each KiB that a multiprocessor fetches early
 _LEAD_BYTES = 100 * 1024  # a multiprocessor reads so much while the next kernel starts and finds its experts
+_DOWN_AHEAD = 64 * 1024
+_TOUCH = 0
+_UP_RINGS = 1 << 20
 _PARTIAL_BYTES = STRIP * 8  # that a warp leaves for a strip
 
 
@@ -43,6 +46,10 @@ class Matrix(NamedTuple):
     def strip_bytes(self) -> int:
         return self.across * self.tiling.nbytes
 
+    @property
+    def nbytes(self) -> int:
+        return self.strips * self.strip_bytes
+
 
 class UpSchedule(NamedTuple):
     """The last arguments of experts_up.cu."""
@@ -53,6 +60,8 @@ class UpSchedule(NamedTuple):
     ring_bytes: int  # of each
     pace: int
     lead: int
+    down_ahead: int  # bytes that each warp asks for
+    touch: int
 
 
 class DownSchedule(NamedTuple):
@@ -101,7 +110,9 @@ def _ring_bytes(device: Device, room: int, stretches: list[tuple[Matrix, int]]) 
 
 
 @lru_cache(1024)
-def plan_up(device: Device, tokens: int, top_k: int, routed: Matrix, shared: Matrix | None) -> Plan | None:
+def plan_up(
+    device: Device, tokens: int, top_k: int, routed: Matrix, shared: Matrix | None, down: Matrix
+) -> Plan | None:
     """None if x does not fit in shared memory."""
     for strips in itertools.count(1):
         shared_strips = max(1, strips * routed.strip_bytes // shared.strip_bytes) if shared else 0
@@ -114,9 +125,13 @@ def plan_up(device: Device, tokens: int, top_k: int, routed: Matrix, shared: Mat
         for team in range(WORKERS // 2, 0, -1):
             fixed = (routed.slabs + 1) * STAGED_BYTES + 2 * (max(strips, shared_strips) + team) * _PARTIAL_BYTES
             stretches = [(matrix, ceil_div(count * matrix.across, team)) for matrix, count in shares]
-            if (ring_bytes := _ring_bytes(device, (most - fixed) // (2 * team), stretches)) is not None:
-                lead = round(_LEAD_BYTES / (2 * team * routed.tiling.nbytes))
-                schedule = UpSchedule(strips, shared_strips, 2 * team, ring_bytes, _UP_PACE * overlaps, lead)
+            if (ring_bytes := _ring_bytes(device, min(most - fixed, _UP_RINGS) // (2 * team), stretches)) is not None:
+                lead = ceil_div(_LEAD_BYTES, 2 * team * routed.tiling.nbytes)
+                down_share = down.nbytes // ceil_div(routed.strips, strips)
+                ahead = min(_DOWN_AHEAD, down_share) // (2 * team) // 16 * 16
+                schedule = UpSchedule(
+                    strips, shared_strips, 2 * team, ring_bytes, _UP_PACE * overlaps, lead, ahead, _TOUCH
+                )
                 return Plan(blocks, warps, max(least, fixed + 2 * team * ring_bytes), schedule)
     return None
 
@@ -167,8 +182,8 @@ def plan_grouped(device: Device, matrix: Matrix, matrices: int, tile: int, group
         """As in plans.py, these only rank the ways."""
         warps, rounds = choice
         busy = max(tile if uses_wgmma(device, tile) else 2 * tile, matrix.strip_bytes / matrix.slabs / 13)
-        block = rounds * matrix.slabs * max(together * warps * busy, 750 + 8 * tile) + 4000 / together
-        return (groups * blocks(warps, rounds) / (together * device.info.units) + 0.5) * block
+        block = rounds * matrix.slabs * max(together * warps * busy, 750 + 8 * tile) + 2000 / together
+        return (groups * blocks(warps, rounds) / (together * device.info.units) + 1) * block
 
     warps, rounds = min(itertools.product(fitting, range(1, min(16, ceil_div(matrix.rows, STRIP)) + 1)), key=cycles)
     slab_bytes = _copies(device) * slab * min(4, (budget - 2 * warps * size) // slab)

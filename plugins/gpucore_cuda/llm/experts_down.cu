@@ -6,7 +6,7 @@
 // variants: FORMAT0=Q6_K FORMAT1=Q6_K COPY=TMA PER_LANE=4
 #include "slots.cuh"
 
-constexpr int MAX_SLOTS = MAX_WORKERS;
+constexpr int MAX_SLOTS = MAX_WORKERS, STAGERS = MAX_WORKERS - 1; // the last warp routes instead
 
 // The logit of the shared expert's gate follows the others, if `stride` leaves room for it. With `shared_out`, that
 // expert's product goes there, and not into the sum. `strips` are a block's, and each slot has a team of so many warps.
@@ -23,7 +23,7 @@ KERNEL void __maxnreg__(56)
     int lane = lane_index(), warp = warp_index(), workers = top_k * routed_team + shared_team;
     Logits choice{logits + blockIdx.y * stride, count};
     int expert = 0;
-    if (warp == MAX_WORKERS - 1) {
+    if (warp == STAGERS) {
         expert = choice.top(top_k);
         if (lane < MAX_SLOTS) experts[lane] = expert;
     }
@@ -60,19 +60,22 @@ KERNEL void __maxnreg__(56)
         return float2{matrix_of(my_slot).row_scales()[row], bias && my_slot < top_k ? bias[row] : 0};
     };
     float2 terms = scale_and_bias(my_row);
-    if (warp == MAX_WORKERS - 1) {
-        float gate = stride > count ? sigmoid(__ldcg(choice.values + count)) : 1;
-        float score = choice.score(expert, top_k, scoring, scales);
-        if (lane < MAX_SLOTS) scores[lane] = lane < top_k ? score : gate;
-    }
+    int my_partials = ahead_of_time(partials_of(my_slot) - partials);
+    Sums sums = stretches_of(counted ? my_slot : 0).sums(my_row).early();
     fill_slowly(ring, workers, pace);
 
-    int routed_stagers = MAX_WORKERS - min(ceil_div(layout.slabs(true), 4), MAX_WORKERS / 2);
+    int routed_stagers = STAGERS - min(ceil_div(layout.slabs(true), 4), STAGERS / 2);
     bool stages_shared = warp >= routed_stagers;
     hidden += (blockIdx.y * layout.size() + stages_shared * layout.start(top_k)) / 4;
-    stage<false>(hidden, nullptr, stages_shared ? shared_inner : layout.start(top_k),
-                 WITH_FORMAT(stages_shared, staging_for), stages_shared ? shared_staged : routed_staged,
-                 warp - stages_shared * routed_stagers, stages_shared ? MAX_WORKERS - routed_stagers : routed_stagers);
+    if (warp < STAGERS) {
+        stage<false>(hidden, nullptr, stages_shared ? shared_inner : layout.start(top_k),
+                     WITH_FORMAT(stages_shared, staging_for), stages_shared ? shared_staged : routed_staged,
+                     warp - stages_shared * routed_stagers, stages_shared ? STAGERS - routed_stagers : routed_stagers);
+    } else {
+        float gate = stride > count ? __ldcg(choice.values + count) : INFINITY;
+        float score = choice.score(expert, top_k, scoring, scales);
+        if (lane < MAX_SLOTS) scores[lane] = lane < top_k ? score : sigmoid(gate);
+    }
     await_previous_kernel(); // for warps with nothing to stage
     int corner = blockIdx.y * width + first_row;
     auto residual_at = [&](int i) { return residual && !my_slot && i < strips * STRIP ? residual[corner + i] : 0; };
@@ -85,10 +88,9 @@ KERNEL void __maxnreg__(56)
 
 #pragma unroll 1
     for (int i = my_row; i < strips * STRIP; i += blockDim.x / MAX_SLOTS) {
-        if (i > my_row) terms = scale_and_bias(i), addend = residual_at(i);
-        float part =
-            counted ? (stretches_of(my_slot).product(partials_of(my_slot), i) * terms.x + terms.y) * scores[my_slot]
-                    : 0;
+        if (i > my_row)
+            terms = scale_and_bias(i), addend = residual_at(i), sums = stretches_of(counted ? my_slot : 0).sums(i);
+        float part = counted ? (sums.total(partials + my_partials) * terms.x + terms.y) * scores[my_slot] : 0;
         if (shared_out && my_slot == top_k) shared_out[corner + i] = part, part = 0;
         float sum = warp_sum<MAX_SLOTS>(part);
         if (!my_slot) out[corner + i] = sum + addend;

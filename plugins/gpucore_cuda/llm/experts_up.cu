@@ -15,7 +15,8 @@ KERNEL void __maxnreg__(56)
                int inner, int routed_activation, OPTIONAL const float* gate_bias, OPTIONAL const float* up_bias,
                OPTIONAL const float4* shared_norm, float shared_epsilon, OPTIONAL const uint8_t* shared_gate,
                OPTIONAL const uint8_t* shared_up, int shared_inner, int shared_activation, float* hidden,
-               int routed_strips, int shared_strips, int workers, int ring_bytes, int pace, int lead) {
+               const uint8_t* down, int down_bytes, int routed_strips, int shared_strips, int workers, int ring_bytes,
+               int pace, int lead, int down_ahead, int touch) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED float squares[32];
     SHARED int chosen;
@@ -39,6 +40,14 @@ KERNEL void __maxnreg__(56)
     ring.source = (side ? up : gate).tile(first_row / STRIP, stretches.first(member));
     if (threadIdx.x * 32 < width) prefetch_l2(norm + threadIdx.x * 8, 128);
     if (shared) fill_slowly(ring, workers, pace);
+    Sums sums = stretches.sums(threadIdx.x).early();
+    if (touch && warp == stagers) {
+        int64_t all = gate.offset(gate.strips(), 0);
+        for (int64_t at = (int64_t)lane << 21; !shared && at < all; at += 32 << 21)
+            prefetch_l2(gate.tiles + at, 1), prefetch_l2(up.tiles + at, 1);
+        for (int64_t at = (int64_t)lane << 21; at < (int64_t)count * down_bytes; at += 32 << 21)
+            prefetch_l2(down + at, 1);
+    }
 
     if (warp < stagers) {
         Staging how = WITH_FORMAT(gate.which, staging_for);
@@ -51,7 +60,7 @@ KERNEL void __maxnreg__(56)
         if (lane == slot) chosen = expert;
     }
     __syncthreads();
-    int skipped = uniform(chosen) * rows;
+    int expert = uniform(chosen), skipped = expert * rows;
     ring.source += gate.offset(skipped / STRIP, 0);
     if (!shared) ring.fill();
 
@@ -65,22 +74,28 @@ KERNEL void __maxnreg__(56)
                    up_bias && !shared ? up_bias[row] : 0};
     };
     Row row = row_at(threadIdx.x);
+    Hidden layout{top_k, inner, shared_inner};
+    hidden += uniform(blockIdx.y * layout.size() + layout.start(slot));
     float mean_square = __fdividef(warp_sum(lane < stagers ? squares[lane] : 0), width);
     float rms = rsqrtf(mean_square + (shared ? shared_epsilon : routed_epsilon));
+    // Once a warp has no more of its own tiles to ask for, it asks for as many pieces of the down projection.
+    int last = min(ring.depth, ring.count), pieces = slot_blocks * workers;
+    int piece_bytes = shared || last <= 0 ? 0 : quotient(down_ahead, last) & -16;
+    const uint8_t* piece = down + (int64_t)expert * down_bytes +
+                           (int64_t)((blockIdx.x - slot * slot_blocks) * workers + warp) * (down_bytes / pieces & -16);
     WITH_FORMAT(gate.which, multiply_tiles, ring, stretches.column(member), stretches.across, staged,
                 stretches.place(side ? up_partials : gate_partials, member), [&](int left) {
                     if (left <= lead && !warp) release_next_kernel();
+                    if (left <= last && piece_bytes && !lane)
+                        prefetch_bulk(piece + (last - left) * piece_bytes, piece_bytes);
                 });
-    release_next_kernel();
     __syncthreads();
 
-    Hidden layout{top_k, inner, shared_inner};
-    hidden += blockIdx.y * layout.size() + layout.start(slot);
 #pragma unroll 1
     for (int i = threadIdx.x; i < strips * STRIP; i += blockDim.x) {
-        if (i >= blockDim.x) row = row_at(i);
-        float gating = stretches.product(gate_partials, i) * rms * row.gate_scale + row.gate_bias;
-        float gated = stretches.product(up_partials, i) * rms * row.up_scale + row.up_bias;
+        if (i >= blockDim.x) row = row_at(i), sums = stretches.sums(i);
+        float gating = sums.total(gate_partials) * rms * row.gate_scale + row.gate_bias;
+        float gated = sums.total(up_partials) * rms * row.up_scale + row.up_bias;
         hidden[first_row + i] = apply_gate(gating, gated, shared ? shared_activation : routed_activation);
     }
     if (!first_row && rows + threadIdx.x < layout.slabs(shared) * SLAB) hidden[rows + threadIdx.x] = 0;

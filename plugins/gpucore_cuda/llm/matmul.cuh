@@ -33,8 +33,7 @@ DEVICE void multiply_streamed(float (&sums)[N / 2], Weights& weights, int end, T
             } else {
                 multiply<N, SLAB>(sums, a, x.front(), [] {});
                 __syncwarp();
-                bool last = !lane_index() && atomicAdd(readers + x.slot, 1) == warps - 1;
-                if (last) readers[x.slot] = 0;
+                bool last = !lane_index() && atomicInc(readers + x.slot, warps - 1) == warps - 1; // which wraps to zero
                 x.pop(__any_sync(ALL_LANES, last));
             }
         }

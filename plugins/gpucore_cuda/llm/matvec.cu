@@ -14,15 +14,6 @@
 constexpr int MAX_WARPS = 20;
 constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
 
-// As `uniform`, for a lane's own value. The compiler would put its work off until after the wait, where it counts.
-DEVICE int ahead_of_time(int value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
-
-DEVICE void prefetch_bulk(const void* start, int bytes) {
-#if COPY == TMA
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 // Tells the spare warp, once, that the kernel ahead has ended. Without TMA it has nothing to do meanwhile.
 struct PdlFlag {
     uint barrier;

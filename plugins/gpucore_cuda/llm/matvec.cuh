@@ -14,6 +14,15 @@ constexpr int PARTIALS = TOKENS * STRIP; // float2s that a warp leaves for a str
 // Exact for small numbers, in a fraction of an integer division's time.
 DEVICE int quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
+// As `uniform`, for a lane's own value. The compiler would put its work off until after the wait, where it counts.
+DEVICE int ahead_of_time(int value) { return __shfl_sync(ALL_LANES, value, lane_index()); }
+
+DEVICE void prefetch_bulk(const void* start, int bytes) {
+#if COPY == TMA
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 // A slab of one token in shared memory. They are kept as [slabs][TOKENS].
 struct Staged {
     uint4 parts[4][4];   // by part and run. Low and high bytes of each half of a run, or float16 of each quarter
@@ -128,18 +137,18 @@ DEVICE void multiply_slab(float (&totals)[2], const Fragment<F>& weights, const 
 DEVICE int place_in_partials() { return lane_index() / 4 * 2 + lane_index() % 4 / 2 * STRIP + lane_index() % 2; }
 
 // Multiplies a warp's tiles, which start at `column`, and leaves two sums a row for each strip that they touch.
-// `partials` is this lane's place for the first. `before` gets the number of tiles left, ahead of each.
+// `partials` is this lane's place for the first. As each tile comes, `arrived` gets how many are left, with that one.
 template <class F, class Hook>
 DEVICE void multiply_tiles(Ring<true> ring, int column, int across, const Staged* staged, float* partials,
-                           Hook before) {
+                           Hook arrived) {
     int lane = lane_index(), run = lane % 4;
     float totals[TOKENS][2] = {};
     uint4 b[2] = {};
     ring.bytes = F::BYTES;
 #pragma unroll 1
     while (ring.item < ring.count) {
-        before(ring.count - ring.item);
         const uint8_t* tile = ring.front();
+        arrived(ring.count - ring.item);
         UNROLL for (int slab = 0; slab < F::SLABS; slab++) {
             Fragment<F> weights(tile, slab, lane);
             UNROLL for (int token = 0; token < TOKENS; token++)

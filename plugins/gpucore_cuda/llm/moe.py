@@ -18,7 +18,7 @@ _FEW_TOKENS = 8
 
 def _serves(call: ops.Call) -> bool:
     x, shared = call.x, call.shared
-    before, after = [call.experts.norm], [call.routed_norm, call.branch_norm]
+    before, after = [call.router.norm, call.experts.norm], [call.routed_norm, call.branch_norm]
     if shared:
         before, after = [*before, shared.up.norm], [*after, shared.down.branch_norm]
     vectors = call.out, shared and shared.gate, *(norm and norm.weight for norm in before + after)
@@ -73,7 +73,7 @@ def _plan_slots(x: Tensor, router: Router, experts: Experts, shared: SharedExper
     if experts.inner % STRIP or any(gate.dtype is not up.dtype or gate.shape[0] % STRIP for gate, up in gated):
         return None
     routed_up, routed_down = Matrix.of(experts.up, experts.count), Matrix.of(experts.down, experts.count)
-    up = plan_up(x.device, tokens, top_k, routed_up, Matrix.of(shared.up.weights[0]) if shared else None)
+    up = plan_up(x.device, tokens, top_k, routed_up, Matrix.of(shared.up.weights[0]) if shared else None, routed_down)
     down = plan_down(x.device, tokens, top_k, routed_down, Matrix.of(shared.down.weights[0]) if shared else None)
     return (up, down) if up and down else None
 
@@ -99,8 +99,9 @@ def _multiply_up(
         others = *rms_arguments(shared.up.norm), gate.parts[0], up.parts[0], gate.shape[0], activation
         slabs += ceil_div(gate.shape[0], SLAB)
     hidden = x.device.empty((tokens, slabs * SLAB), name="experts' hidden values")
+    down = experts.down.parts[0], Matrix.of(experts.down, experts.count).nbytes
     multiply = variant(_up, x.device, **_constants(router, experts.gate, gate))
-    arguments = x, width, *choice, *routed, *gating, *others, hidden, *plan.schedule
+    arguments = x, width, *choice, *routed, *gating, *others, hidden, *down, *plan.schedule
     multiply(*arguments, grid=(plan.blocks, tokens), block=32 * plan.warps, shared=plan.shared)
     return hidden
 

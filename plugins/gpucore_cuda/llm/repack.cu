@@ -17,7 +17,7 @@ DEVICE int bits(const uint8_t* packed, int width, int run, int i) {
 DEVICE int code(const uint8_t* block, int i) {
     const uint8_t* after_scales = block + 2 * F::TERMS;
     if (SAME<F, Q8_0>) return after_scales[i] ^ 0x80;
-    if (SAME<F, MXFP4>) return bits(block + 1, 4, 16, i) ^ 8;
+    if (SAME<F, MXFP4>) return bits(block + 1, 4, 16, i);
     if (SAME<F, Q5_0> || SAME<F, Q5_1>) return bits(after_scales + 4, 4, 16, i) | bits(after_scales, 1, 1, i) << 4;
     if (SAME<F, Q2_K>) return bits(block + 16, 2, 32, i);
     if (SAME<F, Q3_K>) return bits(block + 32, 2, 32, i) | bits(block, 1, 32, i) << 2;

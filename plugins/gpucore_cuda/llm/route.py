@@ -12,6 +12,7 @@ from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, vari
 _matvec, _matmul, _choose = kernel("router_matvec.cu"), kernel("router_matmul.cu"), kernel("choose.cu")
 
 _MOST_EXPERTS, _MOST_WIDTH = 512, 8192  # what fits in registers: a warp's logits, and a block's rows
+_MOST_TOKENS = 65535  # as a grid's height
 _THREADS = 256  # as in router_matvec.cu
 _FEW_TOKENS = 8  # beyond these, router_matvec.cu would read the weights too often
 
@@ -31,7 +32,7 @@ def routes(x: Tensor, router: Router) -> bool:
     """Whether these kernels can."""
     count, width = router.weight.shape
     fits = count <= _MOST_EXPERTS and router.top_k <= 32 and 0 < width <= _MOST_WIDTH and width % 16 == 0
-    return fits and len(x) > 0 and in_vectors(x, router.norm) and router.weight.aligned
+    return fits and 0 < len(x) <= _MOST_TOKENS and in_vectors(x, router.norm) and router.weight.aligned
 
 
 def per_lane(router: Router) -> int:
@@ -66,10 +67,11 @@ def router_logits(x: Tensor, router: Router, shared: SharedExpert | None = None)
         return logits
 
     def grid(tile: _Tile) -> tuple[int, int]:
-        return ceil_div(tokens, 16 * tile.DOWN), ceil_div(rows, 8 * tile.ACROSS)
+        return ceil_div(count, 8 * tile.ACROSS) + (gate is not None), ceil_div(tokens, 16 * tile.DOWN)
 
     tile = next((tile for tile in _TILES if 2 * math.prod(grid(tile)) >= device.info.units), _TILES[-1])
-    variant(_matmul, device, **tile._asdict())(*arguments, logits, tokens, grid=grid(tile), block=32 * tile.WARPS)
+    matmul = variant(_matmul, device, **tile._asdict(), NORMED=router.norm is not None)
+    matmul(*arguments, logits, tokens, grid=grid(tile), block=32 * tile.WARPS)
     return logits
 
 

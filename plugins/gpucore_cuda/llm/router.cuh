@@ -21,5 +21,3 @@ struct Router {
         return rsqrtf(__fdividef(squares, 4 * vectors) + (is_gate(i) ? gate_epsilon : epsilon));
     }
 };
-
-DEVICE float4 gains_at(const float4* norm, int at) { return norm ? norm[at] : float4{1, 1, 1, 1}; }

@@ -2,9 +2,10 @@
 // products of those are as good as float32 (3xTF32).
 //
 // A block takes 16 * DOWN tokens and 8 * ACROSS rows, and its warps divide the inputs, 16 at a time. A dot product does
-// not mind the order of its terms, so a lane's four come straight from memory. The grid is [tokens, rows], in blocks.
+// not mind the order of its terms, so a lane's four come straight from memory. The grid is [rows, tokens], in blocks.
+// A gate has blocks of its own, so that each block has one norm.
 // targets: sm_80+
-// variants: DOWN=1 ACROSS=1 WARPS=16
+// variants: DOWN=1 ACROSS=1 WARPS=16 NORMED=1
 #include "router.cuh"
 
 constexpr int TOKENS = 16 * DOWN, ROWS = 8 * ACROSS;
@@ -29,34 +30,37 @@ DEVICE void mma_tf32(float* sums, const uint* upper, const uint* lower, const ui
         : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(row[0]), "r"(row[1]));
 }
 
-KERNEL void MAX_THREADS(WARPS * 32)
+KERNEL void __launch_bounds__(WARPS * 32, 16 / WARPS)
     router_matmul(const float4* x, int width, const float4* weight, OPTIONAL const float4* norm, float epsilon,
                   OPTIONAL const float* bias, int count, OPTIONAL const float4* gate, OPTIONAL const float4* gate_norm,
                   float gate_epsilon, float* logits, int tokens) {
     SHARED float partials[WARPS][TOKENS][ROWS + 1]; // and after a token's sums, its sum of squares
     Router router{weight, norm, epsilon, bias, count, width / 4, gate, gate_norm, gate_epsilon};
-    int lane = lane_index(), warp = warp_index(), first_token = blockIdx.x * TOKENS, first_row = blockIdx.y * ROWS;
+    int lane = lane_index(), warp = warp_index(), first_token = blockIdx.y * TOKENS;
+    int first_row = min((int)blockIdx.x * ROWS, count), end = first_row < count ? count : router.rows();
+    const float4* matrix = router.row(first_row);
+    if (first_row == count) norm = gate_norm;
     release_next_kernel();
-    for (int at = 8 * threadIdx.x; !blockIdx.x && at < ROWS * router.vectors; at += 8 * blockDim.x)
-        prefetch_l2(router.row(first_row + at / router.vectors) + at % router.vectors, 1);
-    const float4 *token_at[2 * DOWN], *row_at[ACROSS];
+    for (int at = 8 * threadIdx.x; !blockIdx.y && at < min(ROWS, end - first_row) * router.vectors;
+         at += 8 * blockDim.x)
+        prefetch_l2(matrix + at, 1);
+    x += (int64_t)first_token * router.vectors;
+    int token_at[2 * DOWN], row_at[ACROSS];
     UNROLL for (int i = 0; i < 2 * DOWN; i++) token_at[i] =
-        x + (int64_t)min(first_token + 8 * i + lane / 4, tokens - 1) * router.vectors;
-    UNROLL for (int j = 0; j < ACROSS; j++) row_at[j] = router.row(first_row + 8 * j + lane / 4);
+        min(8 * i + lane / 4, tokens - first_token - 1) * router.vectors;
+    UNROLL for (int j = 0; j < ACROSS; j++) row_at[j] = min(8 * j + lane / 4, end - first_row - 1) * router.vectors;
     await_previous_kernel();
 
     float sums[DOWN][ACROSS][4] = {}, squares[2 * DOWN] = {};
 #pragma unroll(DOWN* ACROSS > 2 ? 1 : 4)
     for (int first = 4 * warp; first < router.vectors; first += 4 * WARPS) {
         int at = first + lane % 4;
-        float4 gains = gains_at(norm, at), gate_gains = gains_at(gate_norm, at);
+        float4 values[2 * DOWN], weights[ACROSS], gains = NORMED ? norm[at] : float4{1, 1, 1, 1};
+        UNROLL for (int i = 0; i < 2 * DOWN; i++) values[i] = x[token_at[i] + at];
+        UNROLL for (int j = 0; j < ACROSS; j++) weights[j] = matrix[row_at[j] + at];
         Split a[2 * DOWN], b[ACROSS];
-        UNROLL for (int j = 0; j < ACROSS; j++) b[j] =
-            row_at[j][at] * (router.is_gate(first_row + 8 * j + lane / 4) ? gate_gains : gains);
-        UNROLL for (int i = 0; i < 2 * DOWN; i++) {
-            float4 values = token_at[i][at];
-            squares[i] += sum_of_squares(values), a[i] = values;
-        }
+        UNROLL for (int i = 0; i < 2 * DOWN; i++) squares[i] += sum_of_squares(values[i]), a[i] = values[i];
+        UNROLL for (int j = 0; j < ACROSS; j++) b[j] = weights[j] * gains;
         UNROLL for (int i = 0; i < DOWN * ACROSS; i++) {
             const Split &upper = a[i / ACROSS * 2], &lower = a[i / ACROSS * 2 + 1], &row = b[i % ACROSS];
             float step[4] = {}; // tensor cores round their sums towards zero, so none may grow long
@@ -81,7 +85,7 @@ KERNEL void MAX_THREADS(WARPS * 32)
         float sum = 0, square = 0;
         UNROLL for (int w = 0; w < WARPS; w++) sum += partials[w][i / ROWS][i % ROWS],
             square += partials[w][i / ROWS][ROWS];
-        if (token < tokens && row < router.rows())
+        if (token < tokens && row < end)
             logits[(int64_t)token * router.rows() + row] = sum * router.rms(row, square) + router.bias(row);
     }
 }

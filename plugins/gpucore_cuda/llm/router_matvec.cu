@@ -6,6 +6,8 @@
 
 constexpr int THREADS = 256;
 
+DEVICE float4 gains_at(const float4* norm, int at) { return norm ? norm[at] : float4{1, 1, 1, 1}; }
+
 KERNEL void MAX_THREADS(THREADS)
     router_matvec(const float4* x, int width, EARLY const float4* weight, OPTIONAL EARLY const float4* norm,
                   float epsilon, OPTIONAL EARLY const float* bias, int count, OPTIONAL EARLY const float4* gate,

@@ -19,6 +19,14 @@ struct Hidden {
     METHOD int size() const { return start(top_k) + slabs(true) * SLAB; }
 };
 
+// Which of a team's partial sums are one row's.
+struct Sums {
+    int first, count;
+
+    METHOD Sums early() const { return {ahead_of_time(first), ahead_of_time(count)}; }
+    METHOD float total(const float2* partials) const { return add_up(partials + first, count); }
+};
+
 // Some strips of one matrix, whose tiles are dealt in equal stretches to a team of warps.
 struct Stretches {
     int across, tiles, each;
@@ -35,9 +43,9 @@ struct Stretches {
     METHOD float* place(float2* partials, int member) const {
         return (float*)(partials + (strip(member) + member) * STRIP) + place_in_partials();
     }
-    METHOD float product(const float2* partials, int row) const {
+    METHOD Sums sums(int row) const {
         int tile = row / STRIP * across, member = quotient(tile, each);
-        return add_up(partials + row + member * STRIP, quotient(tile + across - 1, each) + 1 - member);
+        return {row + member * STRIP, quotient(tile + across - 1, each) + 1 - member};
     }
 };
 

@@ -15,16 +15,16 @@ DEVICE void store_within(float* p, int i, int size, float4 values) {
         UNROLL for (int j = 0; j < 4; j++) if (i + j < size) p[i + j] = (&values.x)[j];
 }
 
-// An eighth of a token's slab: two chunks. Chunk q of a slab holds pair q of each of its four runs.
+// A thread's two chunks of a token, which are two apart. Chunk q of a slab holds pair q of each of its four runs.
 struct Piece {
-    int index;
-    uint4 even, odd;
+    int slab, chunk;
+    uint4 first, second;
 
     // As the token at `place` in a tile of so many `tokens`, whose slabs are each `swizzled`.
     METHOD void store(uint8_t* tile, int place, int tokens) const {
-        uint8_t* slab = tile + index / 8 * tokens * SLAB * 2;
-        *(uint4*)(slab + swizzled(place, index % 8 * 2, tokens)) = even;
-        *(uint4*)(slab + swizzled(place, index % 8 * 2 + 1, tokens)) = odd;
+        uint8_t* start = tile + slab * tokens * SLAB * 2;
+        *(uint4*)(start + swizzled(place, chunk, tokens)) = first;
+        *(uint4*)(start + swizzled(place, chunk + 2, tokens)) = second;
     }
 };
 
@@ -34,7 +34,7 @@ template <class Load, class Store>
 DEVICE void stage_token(Load load, int inputs, const float* norm, float epsilon, float* scale, Store store) {
     SHARED float scratch[2][32];
     int slabs = ceil_div(inputs, SLAB), lane = lane_index();
-    float4 runs[4];
+    float4 runs[4] = {};
     float squares = 0, largest = 0;
     auto read = [&](int piece) {
         int first = piece / 8 * SLAB + piece % 8 * 4;
@@ -57,14 +57,20 @@ DEVICE void stage_token(Load load, int inputs, const float* norm, float epsilon,
     Headroom room(warp_max_magnitude(counted ? scratch[1][lane] : 0));
     if (!threadIdx.x) *scale = room.inverse * (norm ? rsqrtf(total / inputs + epsilon) : 1);
 
-    // Backwards, since the last piece is still in registers.
-    for (bool held = true; (piece -= blockDim.x) >= 0; held = false) {
-        if (!held) read(piece);
-        uint even[4], odd[4];
+    for (piece = threadIdx.x; piece - lane < slabs * 8; piece += blockDim.x) {
+        if (slabs * 8 > blockDim.x) read(piece); // else it is still in registers
+        // Neighbours swap a chunk, so that each store fills whole sectors of 32 bytes.
+        uint first[4], second[4], right = piece % 2;
         UNROLL for (int t = 0; t < 4; t++) {
             float4 v = runs[t] * room.gain;
-            even[t] = pair_of(v.x, v.y), odd[t] = pair_of(v.z, v.w);
+            uint even = pair_of(v.x, v.y), odd = pair_of(v.z, v.w),
+                 other = __shfl_xor_sync(ALL_LANES, right ? even : odd, 1);
+            first[t] = right ? other : even, second[t] = right ? odd : other;
         }
-        store(Piece{piece, {even[0], even[1], even[2], even[3]}, {odd[0], odd[1], odd[2], odd[3]}});
+        if (piece < slabs * 8)
+            store(Piece{piece / 8,
+                        piece % 8 * 2 - piece % 2,
+                        {first[0], first[1], first[2], first[3]},
+                        {second[0], second[1], second[2], second[3]}});
     }
 }

@@ -26,7 +26,7 @@ struct Format {
     static constexpr Table TABLE = TABLE_;
     static constexpr bool HAS_ADDEND = HAS_ADDEND_, QUANTIZED = BITS <= 8, EXPONENTS = TABLE == E2M1_TABLE;
     static constexpr int SLABS = FACTOR_BITS ? 2 : 1, GROUPS = 32 / GROUP, TERMS = 1 + HAS_ADDEND;
-    static constexpr int ZERO = HAS_ADDEND || !QUANTIZED ? 0 : TABLE ? 128 : 1 << (BITS - 1) % 8;
+    static constexpr int ZERO = HAS_ADDEND || !QUANTIZED ? 0 : EXPONENTS ? 12 : TABLE ? 128 : 1 << (BITS - 1) % 8;
     static constexpr int FACTOR_ZERO = HAS_ADDEND ? 0 : (1 << FACTOR_BITS) / 2;
     static constexpr int FACTOR_BYTES = ceil_div(SLABS * GROUPS * TERMS * FACTOR_BITS, 8); // of a lane's row
     static constexpr int SLAB_BYTES = STRIP * SLAB * BITS / 8, FACTORS_AT = SLABS * SLAB_BYTES;
@@ -58,7 +58,7 @@ using Q5_K = Format<5, 32, true, 6>;
 using Q6_K = Format<6, 16, false, 8>;
 using IQ4_NL = Format<4, 32, false, 0, IQ4_TABLE>; // each half of a word has four codes, in that order
 using IQ4_XS = Format<4, 32, false, 6, IQ4_TABLE>;
-using MXFP4 = Format<4, 32, false, 0, E2M1_TABLE>; // with its sign bits flipped, so that low codes are negative too
+using MXFP4 = Format<4, 32, false, 0, E2M1_TABLE>; // its levels are doubled, to be whole
 using FLOAT16 = Format<16>;
 using FLOAT32 = Format<32>; // a word an input
 
@@ -74,20 +74,18 @@ template <int WIDTH, int TRACK> DEVICE uint fields(const uint* words, int index)
     return (words[word] >> at & low * ONES) | (words[word + 1] << (TRACK - at) & (MASK ^ low) * ONES);
 }
 
-// The levels, plus 128, for the four codes in half `which` of `word`. Each half of a table has eight magnitudes, and
-// gives zero for a code whose top bit is set.
+// The levels, plus ZERO, for the four codes in half `which` of `word`. Each half of a table has eight bytes below 128,
+// and gives zero for a code whose top bit is set.
 template <Table TABLE> DEVICE uint levels(uint word, int which) {
-    auto look_up = [&](uint64_t magnitudes, uint codes) {
-        uint four;
-        asm("prmt.b32 %0, %1, %2, %3;"
-            : "=r"(four)
-            : "r"((uint)magnitudes), "r"((uint)(magnitudes >> 32)), "r"(codes >> 16 * which));
+    auto look_up = [](uint64_t bytes, uint codes) {
+        // threadIdx.y is zero. Without it, the compiler would move the constant into a register anew for every use.
+        uint low = (uint)bytes + threadIdx.y, four;
+        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(four) : "r"(low), "r"((uint)(bytes >> 32)), "r"(codes));
         return four;
     };
-    constexpr uint64_t DOUBLED_E2M1 = 0x0c08060403020100;
-    uint negative = look_up(TABLE == IQ4_TABLE ? 0x0a1623314153687f : DOUBLED_E2M1, word);
-    uint positive = look_up(TABLE == IQ4_TABLE ? 0x7159453526190d01 : DOUBLED_E2M1, word ^ 0x88888888);
-    uint sum;
+    uint codes = word >> 16 * which, flipped = codes ^ 0x8888;
+    if (TABLE == E2M1_TABLE) return look_up(0x181412100f0e0d0c, codes) + look_up(0x00040608090a0b0c, flipped);
+    uint negative = look_up(0x0a1623314153687f, codes), positive = look_up(0x7159453526190d01, flipped), sum;
     asm("{.reg .b32 d; sub.u32 d, %1, %2; add.u32 %0, d, 0x80808080;}" : "=r"(sum) : "r"(positive), "r"(negative));
     return sum;
 }
