@@ -13,6 +13,7 @@ from gpucore.formats.tokenizer_files import Json, added_token, metaspace, sequen
 from gpucore.formats.vocabulary import SPACE, Kind, SpacePrefix
 
 _WHOLE = Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED  # found in a text before it is cut into words
+_FROM_DECODERS = "qwen3", "gemma-embedding"
 _XLMR_START = ["<s>", "<pad>", "</s>", "<unk>"]
 
 
@@ -23,10 +24,10 @@ def encoder_from_gguf(file: GGUF, max_length: int | None = None) -> Encoder:
         raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, _MODELS)}")
     sections = _MODELS[table.model](table)
     sections["added_tokens"] = [_added(table, index) for index in np.flatnonzero(np.isin(table.kinds, _WHOLE)).tolist()]
-    if (architecture := file.get("general.architecture", str, "bert")).endswith("bert"):
-        sections["post_processor"] = _ends(table, two_separators=architecture == "bert" and table.model != "bert")
-    else:
+    if (architecture := file.get("general.architecture", str, "")) in _FROM_DECODERS:
         sections["post_processor"] = _decoders_ends(table)
+    else:
+        sections["post_processor"] = _ends(table, two_separators=architecture == "bert" and table.model != "bert")
     table.keys.refuse_unread([*HARMLESS, "chat_template"])
     return Encoder.from_sections(file.path, sections, max_length)
 

@@ -26,6 +26,7 @@ def build(config: Config) -> EncoderModel:
     architecture = attrs.evolve(
         usual,
         activation=_choose(config, "hidden_activation", _ACTIVATIONS, "gelu"),
+        epsilon=config.number("attention.layer_norm_rms_epsilon", usual.epsilon),  # the converter puts it there
         windows=_windows(config, usual.layers),
         norm_biases=_biases(config, "norm_bias"),
         qkv_biases=_biases(config, "attention_bias"),
@@ -94,6 +95,7 @@ def _choose(config: Config, key: str, known: dict[Key, str], default: Key) -> st
 _KEYS = {
     "hidden_act": "hidden_activation",
     "attention.layer_norm_epsilon": "norm_eps",
+    "attention.layer_norm_rms_epsilon": "norm_eps",
     "attention.sliding_window": "local_attention",
     "attention.sliding_window_pattern": "global_attn_every_n_layers",
     "rope_theta": "global_rope_theta",
