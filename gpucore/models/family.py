@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -29,7 +29,7 @@ class Family:
     # In a Hugging Face folder.
     model_type: str
     wrappers: tuple[str, ...] = ()  # the types of multimodal models that have this one as their text_config
-    keys: Mapping[str, str | tuple[str, ...]] = KEYS  # what config.json calls each setting, or may
+    keys: Mapping[str, str | Sequence[str]] = KEYS  # what config.json calls each setting, or may
     defaults: Mapping[str, Any] = attrs.Factory(dict)  # what transformers takes for a key that is left out
     fixed: Mapping[str, Any] = attrs.Factory(dict)  # and what it takes whatever config.json says
     tensors: Mapping[str, str] = DECODER_TENSORS  # what each part of a tensor's name is called, between its dots

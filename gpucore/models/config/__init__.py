@@ -117,7 +117,8 @@ class Config(ABC):
         With `partial`, the file may say that only the start of each head turns.
         """
 
-    def _turned(self, size: int, head_size: int) -> int:
+    def turned(self, size: int, head_size: int) -> int:
+        """How many of a head's elements rope turns, checked."""
         if size % 2 or not 0 < size <= head_size:
             raise FileFormat(f"{self.origin} cannot have a rope that turns {size} of a head's {head_size} elements")
         return size

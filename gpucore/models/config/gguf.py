@@ -103,7 +103,7 @@ class GGUFConfig(Config):
         self, head_size: int, *, interleaved: bool = False, sliding_base: float = 0, partial: bool = False
     ) -> Ropes:
         if partial:
-            head_size = self._turned(self.count("rope.dimension_count", head_size), head_size)
+            head_size = self.turned(self.count("rope.dimension_count", head_size), head_size)
         # The keys with `global` and `local` in them are Ollama's.
         base = self.number("rope.freq_base", self.number("rope.global.freq_base", 1e4))
         sliding_base = self.number("rope.freq_base_swa", self.number("rope.local.freq_base", sliding_base))

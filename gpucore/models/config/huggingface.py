@@ -4,13 +4,12 @@ import fnmatch
 from typing import Any, TypeVar, cast
 
 import attrs
-import numpy as np
 
-from gpucore.core.dtypes import Array
-from gpucore.core.errors import FileFormat, UnsupportedModel
+from gpucore.core.errors import UnsupportedModel
 from gpucore.formats.settings import COMPUTING, LOADING, Settings
 from gpucore.models.architecture import Architecture
-from gpucore.models.config import Config, Ropes, periodic, rope
+from gpucore.models.config import Config, Ropes, periodic
+from gpucore.models.config.huggingface_rope import RopeSettings
 from gpucore.models.family import all_families, find_family
 from gpucore.models.parameters import constant
 from gpucore.ops import Rope
@@ -34,8 +33,6 @@ _HARMLESS = """
 """
 _BY_LAYER = "head_dim", "num_key_value_heads"  # what per_layer_config may change
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_SCALINGS = {name: name for name in ("default", "linear", "llama3", "yarn", "proportional")}
-_LONGROPE = dict.fromkeys(("longrope", "su", "yarn"), "longrope")  # with the names that the first Phi-3s had for it
 
 
 class HuggingFaceConfig(Config):
@@ -67,12 +64,14 @@ class HuggingFaceConfig(Config):
         return settings.get(key, kind, default)
 
     def _longrope_context(self) -> int:
-        return self._original_context(self._rope) if "long_factor" in self._rope.values else 0
+        settings = RopeSettings(self, self._rope)
+        return settings.original_context if settings.is_longrope else 0
 
     def _list(self, key: str) -> list[Any] | None:
         key = self.spelled(key)
         if key in _BY_LAYER and self._settings.take("per_layer_config") is not None:
-            return [layer.get(key, int, self._settings.take(key)) for layer in self._overrides()]
+            usual = self._settings.take(key)
+            return [layer.get(key, int, usual) for layer in self._overrides()]
         return self._settings.get(key, list) if isinstance(self._settings.values.get(key), list) else None
 
     def _overrides(self) -> list[Settings]:
@@ -129,9 +128,7 @@ class HuggingFaceConfig(Config):
         self._settings.only(rope_interleaved=interleaved)
 
         def read(parameters: Settings, base: float) -> Rope:
-            frequencies, magnitude = self._scaled(parameters, parameters.number("rope_theta", base), head_size, partial)
-            # The axes of an image have one position in text.
-            parameters.refuse_unread("finetuned | max_position_embeddings | mrope_.*")
+            frequencies, magnitude = RopeSettings(self, parameters).table(base, head_size, partial=partial)
             return Rope(constant("rope frequencies", frequencies), interleaved, magnitude)
 
         base = self.number("rope_theta", 1e4)
@@ -141,56 +138,13 @@ class HuggingFaceConfig(Config):
         older, newer = self._settings.part("rope_scaling"), self._settings.part("rope_parameters")
         full, sliding = newer.part(_FULL).overruled_by(older), newer.part(_SLIDING)
         newer.refuse_unread()
+        for parameters in (full, sliding):
+            parameters.only(long_factor=None)  # `usable_context` knows only of one rope
         return Ropes(read(full, base), read(sliding, self.number("rope_local_base_freq", sliding_base)))
 
     def refuse_unread(self, architecture: Architecture) -> None:
         self._settings.only(is_causal=architecture.causal)
         self._settings.refuse_unread(_HARMLESS, LOADING, *map(fnmatch.translate, self.family.harmless), only=COMPUTING)
-
-    def _original_context(self, parameters: Settings) -> int:
-        key = "original_max_position_embeddings"
-        return self.count(key, parameters.count(key, self.count("context_length")))
-
-    def _scaled(self, parameters: Settings, base: float, size: int, partial: bool) -> tuple[Array, float]:
-        """The frequencies and the magnitude."""
-        known = _LONGROPE if parameters is self._rope and self._longrope_context() else _SCALINGS
-        kind = parameters.choose("rope_type", known, parameters.get("type", str, "default"))
-        share = min(parameters.number("partial_rotary_factor", self.number("partial_rotary_factor", 1.0)), 2)
-        if kind == "proportional":  # the pairs are those of the whole head, but the slower ones stand still
-            turning = np.arange(size // 2) < share * size // 2
-            return rope.plain(base, size) * turning / parameters.number("factor", 1.0), 1.0
-        if not partial:
-            self._settings.only(partial_rotary_factor=1)
-            parameters.only(partial_rotary_factor=1)
-        size, original = self._turned(int(size * share), size), self._original_context(parameters)
-        frequencies, stretch = rope.plain(base, size), self.count("context_length") / original
-        if kind == "default":
-            return frequencies, 1.0
-        if kind == "linear":
-            return frequencies / parameters.number("factor"), 1.0
-        if kind == "llama3":
-            low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
-            if high <= low:
-                raise FileFormat(f"high_freq_factor in {parameters.origin} must be more than low_freq_factor")
-            return rope.llama3(frequencies, parameters.number("factor"), original, low, high), 1.0
-        factor = parameters.number("factor", stretch)
-        if kind == "longrope":
-            short, long = (_divisors(parameters, key, size // 2) for key in ("short_factor", "long_factor"))
-            frequencies /= long if self.context > original else short
-            return frequencies, parameters.number("attention_factor", rope.longrope_magnitude(factor, original))
-        fast, slow = parameters.number("beta_fast", 32.0), parameters.number("beta_slow", 1.0)
-        truncate, usual = parameters.get("truncate", bool, True), rope.yarn_magnitude(factor)
-        if parameters.values.get("mscale") and parameters.values.get("mscale_all_dim"):
-            above, below = (rope.yarn_magnitude(factor, parameters.number(key)) for key in ("mscale", "mscale_all_dim"))
-            usual = above / below
-        frequencies = rope.yarn(base, size, factor, original, fast=fast, slow=slow, truncate=truncate)
-        return frequencies, parameters.number("attention_factor", usual)
-
-
-def _divisors(parameters: Settings, key: str, count: int) -> Array:
-    if len(values := parameters.get(key, list)) != count:
-        raise FileFormat(f"{key} in {parameters.origin} has {len(values)} entries, but rope turns {count} pairs")
-    return np.array([Settings(parameters.origin, {key: value}).number(key) for value in values])
 
 
 def _text_part(settings: Settings) -> Settings:
