@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("cupy")
 
+import gpucore_cuda.llm
 from gpucore import Kernel, dtypes, ops
 from gpucore.compiler.program import Program
 from gpucore.core.queues import on_queue
@@ -124,6 +125,34 @@ def test_a_product_waits_for_weights_that_another_has_just_made(card):
     made = ops.linear(x, (ops.prepare(x, dtypes.float16),))
     ops.linear(x, (ops.Weight(ops.PLAIN, made.dtype, made.shape, (made,)),))
     assert card.overlaps("few_rows") == [True, False]
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (40, 8)])
+def test_experts_read_their_routing_early_with_no_full_wait(card, tokens, launches):
+    def weight(rows, inputs):
+        return ops.prepare(card.empty((4 * rows, inputs), dtypes.q8_0))
+
+    x, norm = card.empty((tokens, 64)), ops.Norm(card.empty(64))
+    experts = ops.Experts(weight(32, 64), weight(32, 64), weight(64, 32), 4, norm=norm)
+    router = ops.Router(card.empty((4, 64)), 2, norm)
+    with card.record():
+        for _ in range(2):
+            ops.moe(x, router, experts, out=x)
+    assert [overlaps for _, overlaps in card.graphs[0]] == [True] * 2 * launches
+
+
+def test_what_was_awaited_is_unsafe_again_once_it_is_written(card, attend):
+    batch = new_batch(card)
+    write = Kernel("KERNEL void write(GLOBAL int* p) { release_next_kernel(); await_previous_kernel(); }", overlap=True)
+    source = """// targets: sm_75+
+#include "warp.cuh"
+KERNEL void settle(AWAITED const int* p) { await_previous_kernel(); release_next_kernel(); }"""
+    settle = Kernel(source, include_dirs=gpucore_cuda.llm.__path__, overlap=True)
+    for kernels in (write, settle), (settle, write):
+        for kernel in kernels:
+            kernel(batch.positions, threads=1)
+        attend(new_cache(card), batch)
+    assert card.overlaps() == [True, False]
 
 
 def test_memory_shared_with_another_library_always_waits(card, attend):

@@ -7,6 +7,7 @@ from gpucore.core import quants
 
 pytest.importorskip("cupy")
 
+from gpucore_cuda.llm.expert_plans import Matrix, group_size, plan_down, plan_grouped, plan_up
 from gpucore_cuda.llm.layout import Tiling
 from gpucore_cuda.llm.plans import Job, plan_matrix, plan_vector
 
@@ -39,6 +40,27 @@ def test_a_large_models_products_fit(name, dtype):
             assert plan_matrix(card, job, tokens).shared <= card.max_shared
         plan = plan_vector(card, job, normed=True)
         assert plan.shared <= card.max_shared if plan else inputs > 8192 or dtype is dtypes.float32
+
+
+# The count of experts, top-k, the model's width, an expert's, and the shared expert's.
+MIXTURES = [(128, 8, 2048, 768, 0), (512, 10, 4096, 1024, 1024), (128, 4, 2880, 2880, 0), (128, 8, 2816, 704, 2112)]
+
+
+@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("dtype", [dtypes.mxfp4, dtypes.q8_0, dtypes.float16, dtypes.float32], ids=str)
+def test_experts_fit(name, dtype):
+    card, tiling = CARDS[name], Tiling(dtype)
+    for count, top_k, width, inner, shared in MIXTURES:
+        up, down = Matrix(tiling, inner, width), Matrix(tiling, width, inner)
+        sizes = [group_size(card, tokens * top_k, count) for tokens in (8, 100, 2048)]
+        grouped = [plan_grouped(card, matrix, 2, size, count) for matrix in (up, down) for size in sizes]
+        slots = [
+            plan_up(card, 1, top_k, up, up._replace(rows=shared) if shared else None, down),
+            plan_down(card, 1, top_k, down, down._replace(inputs=shared) if shared else None),
+        ]
+        assert all(slots) or not dtype.quantized
+        assert all(plan.shared <= card.max_shared for plan in grouped + slots if plan)
+        assert all(plan.schedule.ring_bytes >= 2 * tiling.nbytes or name == "T4" for plan in grouped)
 
 
 def test_on_hopper_products_overlap_with_the_next_but_not_with_themselves():
