@@ -1,6 +1,7 @@
 """Encoders as llama.cpp's own converter writes them give the results of the folders that they were made of."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -30,6 +31,13 @@ def with_sentencepiece_model(folder):
     (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
 
 
+def llama_cpps_vector(path, text):
+    """On a busy machine its program may exit before its log, which holds the vector, is all written."""
+    command = "embedding", "-m", path, "-p", text, "-t", 1, "-c", 512, "--embd-output-format", "array"
+    found = (re.search(r"\[\[.*\]\]", llama_cpp(*command)) for _ in range(10))
+    return json.loads(next(filter(None, found))[0])[0]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_embedders(tmp_path, family):
     folder = write_modern(tmp_path / "model", family, layers=6, width=256, inner=256, heads=4)
@@ -44,9 +52,7 @@ def test_embedders(tmp_path, family):
     assert cosines(Embedder.load(quantised, "cpu", max_tokens=300).encode(ALL), wanted).min() > 0.99
 
     text = " ".join(paragraphs())[:400]
-    printed = llama_cpp("embedding", "-m", path, "-p", text, "-t", 1, "-c", 512, "--embd-output-format", "array")
-    theirs, _ = json.JSONDecoder().raw_decode(printed[printed.index("[[") :])
-    assert cosines(Embedder.load(path, "cpu").encode(text), theirs[0]) >= 0.9999
+    assert cosines(Embedder.load(path, "cpu", max_tokens=300).encode(text), llama_cpps_vector(path, text)) >= 0.9999
 
 
 @pytest.mark.parametrize("pooling", ["cls", "mean"])

@@ -41,7 +41,7 @@ def build(config: Config) -> EncoderModel:
     def layer(scope: Scope) -> Layer:
         # The first has its input from the embedding's norm.
         attention = Attention.declare(scope, ropes, norm="attn_norm" if scope.layer else None)
-        return Layer(attention, FeedForward.declare(scope, norm="layer_output_norm"))
+        return Layer(attention, FeedForward.declare(scope, norm="ffn_norm"))
 
     return EncoderModel(
         architecture,
@@ -111,7 +111,7 @@ _TENSORS = {
     "blk": "layers",
     "attn_qkv": "attn.Wqkv",
     "attn_output": "attn.Wo",
-    "layer_output_norm": "mlp_norm",
+    "ffn_norm": "mlp_norm",
     "ffn_up": "mlp.Wi",
     "ffn_down": "mlp.Wo",
     "output_norm": "final_norm",
