@@ -151,10 +151,11 @@ def _records(dtype: DType, blocks: Array) -> Array:
 
 def _bits(packed: Array, width: int, run: int) -> Array:
     """Fields of `width` bits from [blocks, bytes]. Each `run` of bytes gives all its lowest fields, then the next."""
-    blocks, size = packed.shape
-    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
-    fields = packed.reshape(blocks, size // run, 1, run) >> shifts & (1 << width) - 1
-    return np.asarray(fields.reshape(blocks, size * len(shifts)))
+    # NumPy is slow along short axes, so the arithmetic is on flat bytes, and a run moves as one element.
+    (blocks, size), whole_run = packed.shape, np.dtype((np.void, run))
+    flat = np.ascontiguousarray(packed.view(whole_run)).reshape(-1).view(np.uint8)
+    runs = [(flat >> shift & (1 << width) - 1).view(whole_run) for shift in range(0, 8, width)]
+    return np.stack(runs, axis=1).view(np.uint8).reshape(blocks, size * len(runs))
 
 
 # Each of these takes records to (codes, group scales, group offsets).
