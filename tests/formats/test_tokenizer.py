@@ -1,3 +1,4 @@
+import json
 import pathlib
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from support.fuzzing import fuzz
 from support.gguf_models import write_file, write_vocabulary
+from support.llama_cpp import llama_cpp
 
 SHARED = pathlib.Path(__file__).parents[3] / "shared" / "vocab"
 BOS, EOS, IM_START, IM_END = 1, 2, 3, 4
@@ -52,9 +54,25 @@ def test_the_cases_of_llama_cpp(name):
     assert {tokenizer.decode([index]) for index in tokenizer.end_ids} == set(ENDS[name].split())
 
 
+def keys_of(path):
+    metadata = GGUF.open(path).metadata
+    return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in metadata.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pre", ["gpt-4o", "tekken", "lfm2", "dbrx", "smaug-bpe", "refact", "qwen35"])
+def test_llama_cpp_cuts_words_as_we_do(tmp_path, pre):
+    """Most have no vocabulary among its files, so each gets Llama 3's."""
+    texts = SHARED / "ggml-vocab-qwen35.gguf.inp"
+    if not texts.exists():
+        pytest.skip("needs ../shared")
+    path = write_file(tmp_path / "v.gguf", keys_of(SHARED / "ggml-vocab-llama-bpe.gguf") | {"tokenizer.ggml.pre": pre})
+    printed = llama_cpp("tokenize", "-m", path, "-f", texts, "--ids", "--no-escape", "--log-disable")
+    assert Tokenizer.from_gguf(path).encode(texts.read_bytes().decode(), True) == json.loads(printed.splitlines()[0])
+
+
 def test_phi3s_special_tokens_swallow_the_space_after_them(tmp_path):
-    keys = GGUF.open(write_vocabulary(tmp_path / "llama.gguf", "mistral")).metadata
-    keys = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in keys.items()}
+    keys = keys_of(write_vocabulary(tmp_path / "llama.gguf", "mistral"))
     tokenizer = Tokenizer.from_gguf(write_file(tmp_path / "phi3.gguf", keys | {"general.architecture": "phi3"}))
     assert tokenizer.encode("<|im_start|>\n a", parse_special=True) == [IM_START, *tokenizer.encode("a")]
     assert tokenizer.encode("<s>\n a", parse_special=True) == [BOS, *tokenizer.encode("\n a")]

@@ -1,9 +1,12 @@
 """Granite, Ministral 3, SmolLM3 and Phi-3."""
 
 import numpy as np
+import pytest
 
-from support.checkpoints import Case, Twin, edit_json
-from support.families import checks_of
+import gpucore
+from support.checkpoints import Case, Twin, edit_json, write_checkpoint
+from support.decoders import defined_logits
+from support.families import IDS, Files, assert_matches, checks_of
 
 GRANITE = Case(
     "granite",
@@ -87,3 +90,32 @@ TestFamilies = checks_of(
         "phi3 past it": longrope(64, 512),
     }
 )
+
+
+def test_longrope_goes_past_the_original_context_only_if_asked(tmp_path):
+    files = Files(longrope(64, None), tmp_path)
+    with files.load(files.folder) as llm:
+        assert llm.context == 64
+        with pytest.raises(gpucore.InvalidArgument, match="context"):
+            llm.logits(IDS)
+
+
+def test_mistral_small_is_a_mistral_within_a_mistral3(tmp_path):
+    files = Files(Case("mistral", {"sliding_window": None}, wrapper=_MISTRAL3), tmp_path)
+    assert_matches(files.reference, files.logits(files.folder), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        (SMOLLM3, {"use_sliding_window": True}, "use_sliding_window"),
+        (SMOLLM3, {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "rms_norm_eps"),
+        (longrope(64, None), {"lm_head_bias": True}, "lm_head_bias"),
+        (longrope(64, None), {"partial_rotary_factor": 0.5}, "short_factor .* 24 entries, but rope turns 16"),
+    ],
+)
+def test_settings_are_refused_by_name(tmp_path, case, changes, message):
+    write_checkpoint(case, folder := tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(gpucore.Error, match=message):
+        defined_logits(folder, IDS)

@@ -7,6 +7,7 @@ from support.checkpoints import Case, Twin, edit_json
 from support.decoders import defined_logits, random_ids
 from support.families import checks_of
 from support.gguf_models import write_random
+from support.hf_decoders import write_decoder_folder
 
 _LOCAL = [True, False, True, False]
 _SETTINGS = {
@@ -81,3 +82,8 @@ def test_suppressed_tokens_are_never_generated(tmp_path, family):
     logits = defined_logits(write_random(tmp_path / "suppressing.gguf", family, metadata=keys, **options), ids)
     assert logits[:, likeliest].max() <= -30
     np.testing.assert_array_equal(np.delete(logits, likeliest, 1), np.delete(usual, likeliest, 1))
+
+
+def test_a_folder_lists_them_in_its_generation_config(tmp_path):
+    edit_json(write_decoder_folder(tmp_path, "llama") / "generation_config.json", suppress_tokens=[7, 300])
+    assert np.flatnonzero(defined_logits(tmp_path, [5])[0] < -30).tolist() == [7, 300]
