@@ -10,7 +10,7 @@ from gpucore.models.names import KEYS
 
 def build(config: Config) -> Model:
     config.expect("use_sliding_window", False)
-    architecture = Architecture.of_decoder(config, global_every=1)
+    architecture = Architecture.of_decoder(config)
     ropes = config.ropes(architecture.head_size, interleaved=config.is_gguf)
     usual = periodic(architecture.layers, config.count("no_rope_layer_interval", 4))
     has_rope = config.per_layer("attention.rope_pattern", bool) or usual
@@ -25,7 +25,7 @@ def build(config: Config) -> Model:
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_theta": 2e6}
 SMOLLM3 = Family(
     build=build,
-    harmless=("sliding_window", "max_window_layers"),
+    harmless=("max_window_layers",),
     architecture="smollm3",
     model_type="smollm3",
     keys=KEYS | {"attention.rope_pattern": "no_rope_layers"},  # which, for all its name, has 1 where there is rope
