@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from gpucore.core.errors import InvalidArgument
-from gpucore.serve.responses import Failure
 from gpucore.serve.settings import Settings
+from gpucore.serve.wire import Failure
 
 
 def is_loopback(host: str) -> bool:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpucore.core.errors import InvalidArgument, UnsupportedModel, suggest
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
 from gpucore.llm import LLM
 from gpucore.serve.access import Guard, has_key
 from gpucore.serve.completions import CompletionService
@@ -23,17 +23,23 @@ from gpucore.serve.embeddings import EmbeddingService
 from gpucore.serve.endpoint import Endpoint, Handler
 from gpucore.serve.health import HealthCheck
 from gpucore.serve.metrics import Metrics
-from gpucore.serve.responses import Failure, Json
+from gpucore.serve.rerank import RerankService
 from gpucore.serve.service import Service
 from gpucore.serve.settings import Settings
+from gpucore.serve.tokens import TokenRoutes
+from gpucore.serve.wire import Failure, Json
+
+_RERANK_PATHS = "/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking"  # as different clients have it
 
 
 class App:
     """Making one warms its models."""
 
-    def __init__(self, llm: LLM | None, embedder: Embedder | None, settings: Settings, public: bool) -> None:
-        if not (llm or embedder):
-            raise InvalidArgument("there is nothing to serve; give a language model, an embedder or both")
+    def __init__(
+        self, llm: LLM | None, embedder: Embedder | None, reranker: Reranker | None, settings: Settings, public: bool
+    ) -> None:
+        if not (llm or embedder or reranker):
+            raise InvalidArgument("there is nothing to serve; give a language model, an embedder or a reranker")
         self._llm, self._settings = llm, settings
         self._metrics, self._created = Metrics(), int(time.time())
         self.services: list[Service[Any, Any]] = []
@@ -45,11 +51,22 @@ class App:
             Route("/metrics", self._scrape),
         ]
         if llm:
-            text = CompletionService(llm, settings, self._metrics)
-            self._add(text, {"/v1/completions": text.complete, "/v1/chat/completions": text.chat})
+            text = CompletionService(llm, settings.aliases, settings, self._metrics)
+            tokens = TokenRoutes(text)
+            handlers: dict[str, Handler] = {
+                "/v1/completions": text.complete,
+                "/v1/chat/completions": text.chat,
+                "/v1/responses": text.respond,
+                "/tokenize": tokens.tokenize,
+                "/detokenize": tokens.detokenize,
+            }
+            self._add(text, handlers)
         if embedder:
-            vectors = EmbeddingService(embedder, settings, self._metrics)
+            vectors = EmbeddingService(embedder, self._aliases(settings.embedder_aliases), settings, self._metrics)
             self._add(vectors, {"/v1/embeddings": vectors.answer})
+        if reranker:
+            scores = RerankService(reranker, self._aliases(settings.reranker_aliases), settings, self._metrics)
+            self._add(scores, dict.fromkeys(_RERANK_PATHS, scores.answer))
         self._routes += [Route(path, endpoint, methods=["POST"]) for path, endpoint in self._endpoints.items()]
         self._check, self._guard = HealthCheck(self.services), Guard(settings, public)
         self._starlette = Starlette(
@@ -59,7 +76,11 @@ class App:
         if origins := settings.allow_origins:  # outermost, as a browser's preflight carries no key
             self.asgi = CORSMiddleware(self.asgi, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
-    def _add(self, service: CompletionService | EmbeddingService, handlers: dict[str, Handler]) -> None:
+    def _aliases(self, own: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that are given for no kind of model belong to the first."""
+        return own if self.services else self._settings.aliases + own
+
+    def _add(self, service: Service[Any, Any], handlers: dict[str, Handler]) -> None:
         service.warm()
         service.model.check_residency()
         self.services.append(service)
@@ -85,7 +106,7 @@ class App:
 
     def _cards(self) -> dict[str, dict[str, Any]]:
         card = {"object": "model", "created": self._created, "owned_by": "gpucore"}
-        return {service.name: {"id": service.name, **card} for service in self.services}
+        return {id: {"id": id, **card} for service in self.services for id in service.ids}
 
     async def _models(self, _: Request) -> Response:
         return Json({"object": "list", "data": list(self._cards().values())})

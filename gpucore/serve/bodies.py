@@ -1,104 +1,88 @@
-"""The fields that each request may have. Any other is refused, unless its value asks for nothing."""
+"""The fields of every request that generates, and those of /v1/completions."""
 
-import contextlib
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-import orjson
 import pydantic
 from pydantic import Field
 
-from gpucore.core.errors import FeatureNotSupported, InvalidArgument
-from gpucore.llm.options import MAX_ALTERNATIVES
-from gpucore.serve.responses import Failure, check_size
+from gpucore.serve.fields import Body, Fields, JsonObject, Some, check_count, invalid, length
 
-T = TypeVar("T")
-Some: TypeAlias = Annotated[list[T], Field(min_length=1, fail_fast=True)]  # or each wrong item costs an error
 Stop: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
 
-# pydantic looks for its plugins once, and fails if any installed package's entry points are malformed.
-with contextlib.suppress(Exception):
-    pydantic.TypeAdapter(int)
-
-
-class Fields(pydantic.BaseModel, strict=True, extra="forbid"):
-    """A field's description says what it must be, where the parser's own message would not."""
-
-    idle: ClassVar[dict[str, Any]] = {}  # OpenAI's fields that we lack, each with the value that turns it off
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_idle(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        asked = {name: value for name, value in given.items() if value not in (None, cls.idle.get(name))}
-        strangers = asked.keys() - cls.model_fields.keys()
-        return {min(strangers): None} if strangers else asked  # one is enough, and each would cost an error
-
-    @classmethod
-    def parse(cls, body: bytes, max_inputs: int) -> Self:
-        try:
-            return cls.model_validate(orjson.loads(body), context=max_inputs)
-        except orjson.JSONDecodeError as error:
-            raise InvalidArgument(f"the body is not valid JSON: {error}") from None
-        except pydantic.ValidationError as error:
-            faults = error.errors(include_url=False, include_input=False)
-        fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
-        if not fault["loc"]:
-            raise InvalidArgument("the body must be a JSON object")
-        field, path = str(fault["loc"][0])[:80], ".".join(map(str, fault["loc"]))[:80]
-        if fault["type"] == "extra_forbidden":
-            off = f", or set it to {orjson.dumps(cls.idle[field]).decode()}" if field in cls.idle else ""
-            raise Failure(400, FeatureNotSupported(f"this server cannot honour {path}; leave it out{off}"), field)
-        wanted = cls.model_fields[field].description
-        raise Failure(400, InvalidArgument(f"{field} must be {wanted}" if wanted else f"{path}: {fault['msg']}"), field)
-
-
-class Body(Fields):
-    model: str | None = Field(None, max_length=4096)
-    user: str | None = None  # only names the caller
-
-
-class EmbeddingBody(Body):
-    input: str | Some[str] = Field(description="a text, or a list of one or more texts (not token ids)")
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
-    truncate: bool | None = None
-
-    @pydantic.field_validator("input", mode="before")
-    @classmethod
-    def _count(cls, texts: Any, info: pydantic.ValidationInfo) -> Any:
-        check_size("input", _length(texts), cast(int, info.context), "texts")
-        return texts
+# The fields that `generate` takes under the same name. `Options` checks their ranges.
+_OPTIONS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "stop",
+    "ignore_eos",
+    "speculate",
+    "json_schema",
+    "regex",
+)
 
 
 class StreamOptions(Fields):
-    idle = {"include_obfuscation": False}
+    ignored: ClassVar = {"include_obfuscation"}
 
     include_usage: bool = False
 
 
-class GenerationBody(Body):
-    """What both kinds of completion share. `Options` checks the ranges of its own fields."""
+class NamedSchema(Fields):
+    ignored: ClassVar = {"name", "description", "strict"}  # a schema is always enforced
 
-    idle = {
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "logit_bias": {},
+    given: JsonObject | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """Chat's API has the schema one level down, and that of /v1/responses and llama.cpp beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def wanted(self, field: str) -> dict[str, Any] | None:
+        """The schema that a reply must fit, if any."""
+        schema = (self.json_schema or self).given
+        if schema is None and self.type == "json_schema":
+            raise invalid(field, f'{field} has the type "json_schema", but no schema')
+        if schema is not None and self.type == "text":
+            raise invalid(field, f'{field} has a schema, so its type must be "json_schema"')
+        return {"type": "object"} if schema is None and self.type == "json_object" else schema
+
+
+class GenerationBody(Body):
+    idle: ClassVar = {
         "best_of": 1,
         "echo": False,
         "suffix": "",
         "tools": [],
         "tool_choice": "none",
-        "response_format": {"type": "text"},
         "modalities": ["text"],
-        "store": False,
-        "metadata": {},
-        "service_tier": "auto",
     }
+    ignored: ClassVar = Body.ignored | {
+        "cache_prompt",
+        "id_slot",
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+    }
+    renamed: ClassVar[dict[str, str]] = {"json_schema": "response_format"}  # the field that gives an option its value
 
     n: int = Field(1, ge=1)
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    stream_options: StreamOptions | None = None
 
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -106,22 +90,58 @@ class GenerationBody(Body):
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = Field(None, description="an object of token ids, each with a number")
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = Field(
-        default_factory=list, description="a string of 1 to 256 characters, or up to 16 of them"
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = Field(
+        None, description="a string of 1 to 256 characters, or up to 16 of them"
     )
     ignore_eos: bool = False
+    speculate: bool = True
+
+    response_format: ResponseFormat | None = None
+    json_schema: JsonObject | None = None
+    regex: str | None = None
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _by_id(cls, biases: Any, info: pydantic.ValidationInfo) -> Any:
+        """JSON's keys are strings."""
+        if not isinstance(biases, dict):
+            return biases
+        check_count(len(biases), "tokens", info)
+        return {int(token): bias for token, bias in biases.items()}
+
+    def model_post_init(self, _: Any) -> None:
+        if self.response_format:
+            self._adopt("json_schema", "response_format", self.response_format.wanted("response_format"))
+
+    def _adopt(self, option: str, field: str, value: Any) -> None:
+        """Give an option the value of another field that stands for it."""
+        if value is not None:
+            if getattr(self, option) not in (None, value):
+                raise invalid(option, f"give {option} or {field}, not both")
+            setattr(self, option, value)
+
+    def field_of(self, option: str) -> str:
+        """Where the client gave an option."""
+        field = self.renamed.get(option, option)
+        return field if field in self.model_fields_set else option
 
     @property
     def alternatives(self) -> int | None:
         """How many to list for each token, or None if no log-probabilities are wanted."""
-        raise NotImplementedError
+        return None
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
     def options(self, sample: int) -> dict[str, Any]:
         """The keywords of `generate` for one of the `n` samples of a prompt."""
-        names = "max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos"
         seed = None if self.seed is None else self.seed + sample
-        return {name: getattr(self, name) for name in names} | {"seed": seed, "logprobs": self.alternatives or 0}
+        return {name: getattr(self, name) for name in _OPTIONS} | {"seed": seed, "logprobs": self.alternatives or 0}
 
 
 class CompletionBody(GenerationBody):
@@ -130,13 +150,14 @@ class CompletionBody(GenerationBody):
     )
     max_tokens: int | None = 16
     logprobs: int | None = None
+    echo: bool = False
     parse_special: bool = True
 
     @pydantic.field_validator("prompt", mode="before")
     @classmethod
     def _count(cls, prompts: Any, info: pydantic.ValidationInfo) -> Any:
-        if (count := _length(prompts)) > 1 and not isinstance(prompts[0], int):
-            check_size("prompt", count, cast(int, info.context), "prompts")
+        if (count := length(prompts)) > 1 and not isinstance(prompts[0], int):
+            check_count(count, "prompts", info)
         return prompts
 
     @property
@@ -148,57 +169,5 @@ class CompletionBody(GenerationBody):
         given: Any = self.prompt
         return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
-
-class Part(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Fields):
-    idle = {"tool_calls": [], "annotations": []}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Some[Part]
-
-    @pydantic.field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def plain(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name, which templates lack
-        return {"role": role, "content": [{"text": part.text} for part in self.content]}
-
-
-class ChatBody(GenerationBody):
-    idle = GenerationBody.idle | {"parse_special": False}
-
-    messages: Some[Message]
-    max_completion_tokens: int | None = Field(None, ge=0)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-
-    @pydantic.field_validator("messages", mode="before")
-    @classmethod
-    def _count(cls, messages: Any, info: pydantic.ValidationInfo) -> Any:
-        """Before any is checked, which takes far longer."""
-        if isinstance(messages, list):
-            parts = sum(_length(message.get("content")) if isinstance(message, dict) else 1 for message in messages)
-            check_size("messages", parts, cast(int, info.context), "messages or parts")
-        return messages
-
-    def model_post_init(self, _: Any) -> None:
-        if self.max_completion_tokens is not None:
-            if self.max_tokens not in (None, self.max_completion_tokens):
-                raise Failure(400, InvalidArgument("give max_tokens or max_completion_tokens, not both"), "max_tokens")
-            self.max_tokens = self.max_completion_tokens
-        if self.top_logprobs and not self.logprobs:
-            raise Failure(400, InvalidArgument("top_logprobs needs logprobs to be true"), "top_logprobs")
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-
-def _length(texts: Any) -> int:
-    return len(texts) if isinstance(texts, list) and texts else 1
+    def options(self, sample: int) -> dict[str, Any]:
+        return super().options(sample) | {"prompt_logprobs": self.echo and self.logprobs is not None}

@@ -1,28 +1,36 @@
-"""/v1/completions and /v1/chat/completions."""
+"""/v1/completions, /v1/chat/completions and /v1/responses."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from gpucore.core.errors import InvalidArgument
-from gpucore.llm import LLM, Generation
+from gpucore.llm import LLM, ChatPrompt, Generation
 from gpucore.llm.options import BadOption
-from gpucore.serve.bodies import ChatBody, CompletionBody
+from gpucore.serve.bodies import CompletionBody, GenerationBody
+from gpucore.serve.chat_body import ChatBody, ConversationBody
+from gpucore.serve.choices import ChatReply, TextReply
 from gpucore.serve.exchange import Exchange
 from gpucore.serve.relay import Choice, Delta, relay
-from gpucore.serve.replies import ChatReply, Reply, TextReply
-from gpucore.serve.responses import Failure, Json, check_size, event
+from gpucore.serve.replies import Asked, Reply, Usage
+from gpucore.serve.responses_body import ResponsesBody
+from gpucore.serve.responses_reply import ResponsesReply
 from gpucore.serve.service import CHARACTERS_A_TOKEN, Service
+from gpucore.serve.wire import Failure, Json, check_size
 
+Encoder: TypeAlias = Callable[[], list[int] | ChatPrompt]
+Chat = TypeVar("Chat", bound=ConversationBody)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # Less work than this costs less than handing it to a thread. More would hold up other clients.
 _SHORT_BODY = 1024  # bytes to tokenise
 _FEW_IDS = 1 << 16  # to check, over all of a request's generations
+_IDS_A_BIAS = 32  # an entry of logit_bias takes about as long to check as so many
 _FEW_LOGPROBS = 1024  # to put into JSON
 _FEW_EVENTS = 256  # in one write
 
@@ -42,6 +50,8 @@ class _Deltas(asyncio.Queue[Delta]):
 
 
 class CompletionService(Service[LLM, Choice]):
+    _expected = 0  # short requests whose prompts are being made
+
     def warm(self) -> None:
         """Run each size of batch and prompt that may have kernels of its own."""
         llm, on_cpu = self.model, self.model.device.info.kind == "cpu"
@@ -57,74 +67,111 @@ class CompletionService(Service[LLM, Choice]):
             llm.generate_batch([ids] * min(count, llm.plan.max_sequences), max_tokens=3, ignore_eos=True, **options)
 
     def work(self) -> None:
-        relay(self.inbox)
+        relay(self.inbox, lambda: self._expected)
 
-    async def complete(self, data: bytes, exchange: Exchange) -> None:
+    async def complete(self, given: dict[str, Any], exchange: Exchange) -> None:
         def encode(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, str):
-                return tokenizer.encode(prompt, True, body.parse_special, limit=self.model.context)
+                return self.model.tokenizer.encode(prompt, True, body.parse_special, limit=self.model.context)
             return prompt
 
-        body, tokenizer = CompletionBody.parse(data, self.settings.max_inputs), self.model.tokenizer
-        self.check_name(body)
+        body = self.parse(CompletionBody, given)
         prompts = body.prompts
-        self._admit("prompt", max(map(len, prompts)), len(prompts) * body.n, exchange)
+        self.check_length("prompt", max(map(len, prompts)))
         encoders = [functools.partial(encode, prompt) for prompt in prompts]
-        await self._answer("prompt", encoders, len(data), TextReply(body, self.name, tokenizer), exchange)
+        await self._answer(body, "prompt", encoders, exchange.received >= _SHORT_BODY, TextReply, exchange)
 
-    async def chat(self, data: bytes, exchange: Exchange) -> None:
-        body, tokenizer = ChatBody.parse(data, self.settings.max_inputs), self.model.tokenizer
-        self.check_name(body)
-        length = sum(len(part.text) for message in body.messages for part in message.content)
-        self._admit("messages", length, body.n, exchange)
-        messages = [message.plain() for message in body.messages]
-        encoder = functools.partial(tokenizer.encode_chat, messages, limit=self.model.context)
-        await self._answer("messages", [encoder], len(data), ChatReply(body, self.name, tokenizer), exchange)
+    async def chat(self, given: dict[str, Any], exchange: Exchange) -> None:
+        await self._converse(self.parse(ChatBody, given), ChatReply, exchange)
 
-    def _admit(self, field: str, length: int, choices: int, exchange: Exchange) -> None:
+    async def respond(self, given: dict[str, Any], exchange: Exchange) -> None:
+        await self._converse(self.parse(ResponsesBody, given), ResponsesReply, exchange)
+
+    def check_length(self, field: str, length: int) -> None:
         check_size(field, length, CHARACTERS_A_TOKEN * self.model.context, "characters or ids")
-        check_size("n", choices, self.settings.max_queue, "choices in all")
-        self.take_slots(choices - 1, exchange.slots)  # the request has one already
+
+    def renderer(self, body: ConversationBody) -> Callable[[], ChatPrompt]:
+        """To be called on another thread, since a template is a program, and may take long on any messages."""
+        messages = body.conversation()
+        self.check_length(body.conversation_field, sum(len(message["content"] or "") for message in messages))
+        return functools.partial(self.model.chat_prompt, messages, **body.chat_options())
+
+    async def _converse(self, body: Chat, shape: type[Reply[Chat]], exchange: Exchange) -> None:
+        await self._answer(body, body.conversation_field, [self.renderer(body)], True, shape, exchange)
 
     async def _answer(
-        self, field: str, encoders: Sequence[Callable[[], list[int]]], size: int, reply: Reply, exchange: Exchange
+        self,
+        body: Asked,
+        field: str,
+        encoders: Sequence[Encoder],
+        slow: bool,
+        shape: type[Reply[Asked]],
+        exchange: Exchange,
     ) -> None:
-        """Each of `encoders` gives a prompt that is in `field` of a body of `size` bytes."""
-
-        def generate() -> list[Generation]:
-            samples = itertools.product(prompts, range(body.n))
-            return [self.model.generate(ids, **body.options(sample)) for ids, sample in samples]
-
-        body, prompts = reply.body, []
+        """Each of `encoders` gives a prompt that is in `field`. They run on other threads if they may be `slow`."""
+        choices = len(encoders) * body.n
+        check_size("n", choices, self.settings.max_queue, "choices in all")
+        self.take_slots(choices - 1, exchange.slots)  # the request has one already
+        short = exchange.received < _SHORT_BODY
+        self._expected += short
         try:
-            for encoder in encoders:  # one at a time, so that other requests get threads in between
-                prompts.append(await _in_thread_if(size >= _SHORT_BODY, encoder))
-                if len(prompts[-1]) > self.model.context:
-                    break  # `generate` will refuse it, so the rest would be wasted
-            generations = await _in_thread_if(sum(map(len, prompts)) * body.n > _FEW_IDS, generate)
-        except InvalidArgument as error:
-            raise Failure(400, error, error.option if isinstance(error, BadOption) else field) from None
+            with blaming(field, body):
+                generations = await self._generate(body, encoders, slow)
+        finally:
+            self._expected -= short
         exchange.callback(self._count, generations, body.n)
-        deltas = _Deltas(len(generations), exchange.slots.close)
+        deltas = _Deltas(choices, exchange.slots.close)
         for index, generation in enumerate(generations):
             exchange.enter_context(generation)
             self.inbox.put(Choice(index, generation, deltas, body.stream))
+        reply = shape(body, self.name, self.model.tokenizer, generations)
+        await (_stream if body.stream else _send_whole)(reply, deltas, exchange)
 
-        if body.stream:
-            await _stream(reply, deltas, generations, exchange)
-        else:
-            choices = [await _choice(reply, await deltas.get()) for _ in generations]
-            choices.sort(key=lambda choice: choice["index"])
-            await exchange.respond(Json({**reply.head, "choices": choices, "usage": _usage(generations, body.n)}))
+    async def _generate(self, body: GenerationBody, encoders: Sequence[Encoder], slow: bool) -> list[Generation]:
+        def generate() -> list[Generation]:
+            samples = itertools.product(prompts, range(body.n))
+            return [self.model.generate(prompt, **body.options(sample)) for prompt, sample in samples]
+
+        prompts, to_check = [], 0
+        for encoder in encoders:  # one at a time, so that other requests get threads in between
+            prompts.append(prompt := await _in_thread_if(slow, encoder))
+            length = len(prompt.ids if isinstance(prompt, ChatPrompt) else prompt)
+            to_check += body.n * (length + _IDS_A_BIAS * len(body.logit_bias or ()))
+            if length > self.model.context:
+                break  # `generate` will refuse it, so the rest would be wasted
+        return await _in_thread_if(body.has_grammar or to_check > _FEW_IDS, generate)
 
     def _count(self, generations: list[Generation], samples: int) -> None:
-        usage = _usage(generations, samples)
-        self.metrics.tokens("prompt").inc(usage["prompt_tokens"])
-        self.metrics.tokens("completion").inc(usage["completion_tokens"])
+        usage, tokens = Usage.of(generations, samples), self.metrics.tokens
+        tokens("prompt").inc(usage.prompt)
+        tokens("completion").inc(usage.completion)
+        tokens("drafted").inc(sum(generation.drafted_tokens for generation in generations))
+        tokens("accepted").inc(sum(generation.accepted_tokens for generation in generations))
 
 
-async def _stream(reply: Reply, deltas: asyncio.Queue[Delta], generations: list[Generation], out: Exchange) -> None:
-    unfinished = len(generations)
+@contextlib.contextmanager
+def blaming(field: str, body: GenerationBody | None = None) -> Iterator[None]:
+    """What the library refuses is the fault of `field`, unless it names an option."""
+    try:
+        yield
+    except BadOption as error:
+        raise Failure(400, error, body.field_of(error.option) if body else error.option) from None
+    except InvalidArgument as error:
+        raise Failure(400, error, field) from None
+
+
+async def _send_whole(reply: Reply[Any], deltas: asyncio.Queue[Delta], out: Exchange) -> None:
+    finished = []
+    for _ in reply.generations:
+        finished.append(delta := await deltas.get())
+        if delta.error:
+            raise delta.error
+    finished.sort(key=attrgetter("choice"))
+    await out.respond(Json(await _in_thread_if(sum(map(reply.cost, finished)) > _FEW_LOGPROBS, reply.whole, finished)))
+
+
+async def _stream(reply: Reply[Any], deltas: asyncio.Queue[Delta], out: Exchange) -> None:
+    unfinished, out.error_event = len(reply.generations), reply.error_event
     while unfinished:
         if deltas.empty():
             await out.flush()
@@ -132,32 +179,15 @@ async def _stream(reply: Reply, deltas: asyncio.Queue[Delta], generations: list[
             await out.flush()
             await asyncio.sleep(0)
         delta = await deltas.get()
-        out.events.append(event({**reply.head, "choices": [await _choice(reply, delta)]}))
+        if delta.error:
+            raise delta.error
+        long = reply.cost(delta) > _FEW_LOGPROBS
+        if events := await asyncio.to_thread(reply.events, delta) if long else reply.events(delta):
+            out.events.append(events)
         unfinished -= delta.finish_reason is not None
-    if reply.body.stream_options.include_usage:
-        out.events.append(event({**reply.head, "choices": [], "usage": _usage(generations, reply.body.n)}))
-    out.events.append(b"data: [DONE]\n\n")
+    out.events.append(reply.last_events())
     await out.flush(last=True)
-
-
-async def _choice(reply: Reply, delta: Delta) -> dict[str, Any]:
-    alternatives = reply.body.alternatives
-    logprobs = 0 if alternatives is None else len(delta.tokens) * (1 + alternatives)
-    return await _in_thread_if(logprobs > _FEW_LOGPROBS, reply.choice, delta)
 
 
 async def _in_thread_if(long: bool, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return await asyncio.to_thread(work, *args, **kwargs) if long else work(*args, **kwargs)
-
-
-def _usage(generations: list[Generation], samples: int) -> dict[str, Any]:
-    """A prompt counts once, however many samples it has."""
-    prompt = sum(generation.prompt_tokens for generation in generations[::samples])
-    cached = sum(generation.cached_tokens for generation in generations[::samples])
-    completion = sum(generation.completion_tokens for generation in generations)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }

@@ -12,10 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from gpucore.core.errors import NotInitialized
 from gpucore.serve.exchange import Exchange
-from gpucore.serve.responses import Failure
+from gpucore.serve.fields import read_json
 from gpucore.serve.service import Service
+from gpucore.serve.wire import Failure
 
-Handler: TypeAlias = Callable[[bytes, Exchange], Awaitable[None]]
+Handler: TypeAlias = Callable[[dict[str, Any], Exchange], Awaitable[None]]
 
 _CLIENT_LEFT = 499  # as nginx logs it
 
@@ -37,7 +38,7 @@ class Endpoint:
                     body = await exchange.read(stated, service.settings.max_body, hold)
                 service.take_slots(1, exchange.slots)
                 exchange.cancel_when_gone()
-                await self._handler(body, exchange)
+                await self._handler(read_json(body), exchange)
         except (Exception, asyncio.CancelledError) as error:
             status = await self._failed(exchange, error)
         service.metrics.requests(self._route, status).inc()

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Send
 
 from gpucore.core.errors import Timeout
-from gpucore.serve.responses import Failure, check_size, event
+from gpucore.serve.wire import Failure, check_size, error_event
 
 T = TypeVar("T")
 
@@ -32,6 +32,8 @@ class Exchange(contextlib.ExitStack):
         self._receive, self._send = receive, send
         self._streaming = self.gone = False
         self.events: list[bytes] = []  # of a stream, until `flush`
+        self.received = 0  # bytes of the body
+        self.error_event: Callable[[Failure], bytes] = error_event  # the last of a stream that fails
         self.slots = self.enter_context(contextlib.ExitStack())  # in the queue, which can be given back sooner
         self._loop, self._watched = asyncio.get_running_loop(), False
         self._when_watched: Callable[[], object] | None = None  # starts the deadline of a wait that is under way
@@ -68,7 +70,7 @@ class Exchange(contextlib.ExitStack):
     async def fail(self, failure: Failure) -> None:
         self._watched = True  # the stack has closed, and its timer with it
         if self._streaming or self.events:
-            self.events.append(event(failure.body()))
+            self.events.append(self.error_event(failure))
             await self.flush(last=True)
         else:
             await self.respond(failure.response())
@@ -82,6 +84,7 @@ class Exchange(contextlib.ExitStack):
             check_size("body", len(body), limit, "bytes or more")
             if more := message.get("more_body", False):
                 hold(len(chunk))
+        self.received = len(body)
         return bytes(body)
 
     async def _write(self, *messages: Message) -> None:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from gpucore.core.device import Device
 from gpucore.llm import LLM
-from gpucore.serve.responses import Failure, code_of
+from gpucore.serve.wire import Failure, code_of
 
 _SECONDS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300
 

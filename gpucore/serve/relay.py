@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Delta(NamedTuple):
 
     choice: int
     tokens: list[Token]
+    first: bool
     finish_reason: str | None
     error: Exception | None
 
@@ -53,12 +55,12 @@ class Choice:
         else:
             return None
         tokens, self._held = self._held, []
-        self._sent += len(tokens)
-        return Delta(self.index, tokens, reason or (tokens[-1].finish_reason if tokens else None), self._error)
+        first, self._sent = not self._sent, self._sent + len(tokens)
+        return Delta(self.index, tokens, first, reason or (tokens[-1].finish_reason if tokens else None), self._error)
 
 
-def relay(inbox: SimpleQueue[Choice | None]) -> None:
-    """Run the choices that arrive, until None does."""
+def relay(inbox: SimpleQueue[Choice | None], expected: Callable[[], int]) -> None:
+    """Run the choices that arrive, until None does. `expected` counts the requests that are about to bring some."""
     active: list[Choice] = []
     next_due = 0.0
     while True:
@@ -66,7 +68,7 @@ def relay(inbox: SimpleQueue[Choice | None]) -> None:
             if (choice := inbox.get()) is None:
                 return
             if not active:
-                _coalesce(inbox, choice.loop)
+                _coalesce(inbox, expected, choice.loop)
             active.append(choice)
         active[0].generation.advance()
         if due := (now := time.monotonic()) >= next_due:
@@ -76,21 +78,21 @@ def relay(inbox: SimpleQueue[Choice | None]) -> None:
             active = [choice for choice in active if not (choice in ready and ready[choice].finish_reason)]
 
 
-def _coalesce(inbox: SimpleQueue[Choice | None], loop: asyncio.AbstractEventLoop) -> None:
+def _coalesce(inbox: SimpleQueue[Choice | None], expected: Callable[[], int], loop: asyncio.AbstractEventLoop) -> None:
     """Let requests that came together start together. One by one, each would cost a pass of a new shape."""
-    quiet = asyncio.run_coroutine_threadsafe(_until_quiet(inbox), loop)
+    quiet = asyncio.run_coroutine_threadsafe(_until_quiet(inbox, expected), loop)
     with contextlib.suppress(TimeoutError):
         quiet.result(_COALESCE_SECONDS)
     quiet.cancel()
 
 
-async def _until_quiet(inbox: SimpleQueue[Choice | None]) -> None:
+async def _until_quiet(inbox: SimpleQueue[Choice | None], expected: Callable[[], int]) -> None:
     """Return when choices stop arriving. A lone request waits for no timer."""
     seen = 0
     while True:
         for _ in range(_LOOP_TURNS):
             await asyncio.sleep(0)
-        if seen == inbox.qsize():
+        if seen == inbox.qsize() and not expected():
             return
         seen = inbox.qsize()
         await asyncio.sleep(0.001)

@@ -1,86 +1,111 @@
-"""The shapes of a completion and of a chat completion, whole or in chunks."""
+"""What every kind of reply is made from: the parts of its tokens, their log-probabilities, and their counts."""
 
-import secrets
-import time
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import attrs
 
 from gpucore.core.locking import cached_property
-from gpucore.llm import Token, Tokenizer
+from gpucore.llm import Generation, ScoredToken, Token, Tokenizer, ToolCallDelta
 from gpucore.serve.bodies import GenerationBody
 from gpucore.serve.relay import Delta
+from gpucore.serve.wire import Failure, error_event
+
+Asked = TypeVar("Asked", bound=GenerationBody)
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply:
-    prefix: ClassVar[str]
-    whole: ClassVar[str]  # its "object"
-    chunk: ClassVar[str]
+class Parts(NamedTuple):
+    """What some tokens add to a chat's reply."""
 
-    def __init__(self, body: GenerationBody, model: str, tokenizer: Tokenizer) -> None:
-        self.body, self._tokenizer = body, tokenizer
-        self.head = {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk if body.stream else self.whole,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._begun: set[int] = set()  # choices
+    reasoning: str
+    text: str
+    calls: list[ToolCallDelta]  # one piece for each call
 
-    def choice(self, delta: Delta) -> dict[str, Any]:
-        if delta.error:
-            raise delta.error
-        text, logprobs = "".join([token.text for token in delta.tokens]), None
-        if self.body.alternatives is not None:
-            ends = () if self.body.ignore_eos else self._tokenizer.end_ids
-            logprobs = self.logprobs([token for token in delta.tokens if token.id not in ends])
-        content = self.content(text, first=delta.choice not in self._begun)
-        self._begun.add(delta.choice)
-        return {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+    @classmethod
+    def of(cls, tokens: list[Token]) -> Self:
+        reasoning = text = ""
+        pieces: dict[int, list[ToolCallDelta]] = {}
+        for token in tokens:
+            reasoning += token.reasoning
+            text += token.text
+            for piece in token.tool_calls:
+                pieces.setdefault(piece.index, []).append(piece)
+        return cls(reasoning, text, list(map(_joined, pieces.values())))
 
-    def content(self, text: str, first: bool) -> dict[str, Any]:
+
+def _joined(pieces: list[ToolCallDelta]) -> ToolCallDelta:
+    return attrs.evolve(pieces[0], arguments="".join([piece.arguments for piece in pieces]))
+
+
+class Usage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    completion: int
+
+    @classmethod
+    def of(cls, generations: Sequence[Generation], samples: int) -> Self:
+        """A prompt counts once, however many samples it has."""
+        return cls(
+            sum(generation.prompt_tokens for generation in generations[::samples]),
+            sum(generation.cached_tokens for generation in generations[::samples]),
+            sum(generation.completion_tokens for generation in generations),
+        )
+
+
+class Reply(Generic[Asked]):
+    """Turns the deltas of a request's generations into a JSON object, or into the events of a stream."""
+
+    def __init__(self, body: Asked, model: str, tokenizer: Tokenizer, generations: list[Generation]) -> None:
+        self.body, self.model, self.tokenizer, self.generations = body, model, tokenizer, generations
+        self.alternatives = body.alternatives
+
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        """From one delta for each choice, in order."""
         raise NotImplementedError
 
-    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
+    def events(self, delta: Delta) -> bytes:
         raise NotImplementedError
 
-    def scored(self, token: Token) -> list[tuple[bytes, float]]:
+    def last_events(self) -> bytes:
+        raise NotImplementedError
+
+    def error_event(self, failure: Failure) -> bytes:
+        return error_event(failure)
+
+    def cost(self, delta: Delta) -> int:
+        """About how many tokens must be spelled out for it."""
+        return 0 if self.alternatives is None else len(delta.tokens) * (1 + self.alternatives)
+
+    def reasoning_tokens(self) -> int:
+        """Each generation's, up to the last that added to its reasoning."""
+        return sum(
+            next((token.index + 1 for token in reversed(generation.tokens) if token.reasoning), 0)
+            for generation in self.generations
+        )
+
+    def listed(self, tokens: list[Token]) -> list[Token]:
+        """Those that get log-probabilities."""
+        if self.alternatives is None:
+            return []
+        ends = () if self.body.ignore_eos else self.tokenizer.end_ids
+        return [token for token in tokens if token.id not in ends]
+
+    def scored(self, token: Token | ScoredToken) -> list[tuple[bytes, float]]:
         """The token and then its alternatives, each as it reads in the middle of a text."""
         pairs = (token.id, token.logprob), *token.alternatives
         return [(self._bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
 
+    def logprob_entries(self, tokens: list[Token]) -> list[dict[str, Any]]:
+        rows = ([_entry(*pair) for pair in self.scored(token)] for token in tokens)
+        return [chosen | {"top_logprobs": others} for chosen, *others in rows]
+
     @cached_property
     def _bytes_of(self) -> Callable[[int], bytes]:
-        return self._tokenizer.stream().bytes_of
-
-
-class TextReply(Reply):
-    prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
-
-    def content(self, text: str, first: bool) -> dict[str, Any]:
-        return {"text": text}
-
-    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
-        rows = [[(data.decode(errors="replace"), logprob) for data, logprob in self.scored(token)] for token in tokens]
-        return {
-            "tokens": [row[0][0] for row in rows],
-            "token_logprobs": [row[0][1] for row in rows],
-            "top_logprobs": [dict(sorted(row, key=lambda pair: pair[1])) for row in rows],  # the likeliest wins a name
-            "text_offset": [token.offset for token in tokens],
-        }
-
-
-class ChatReply(Reply):
-    prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def content(self, text: str, first: bool) -> dict[str, Any]:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self.body.stream else "message": message}
-
-    def logprobs(self, tokens: list[Token]) -> dict[str, Any]:
-        rows = ([_entry(*pair) for pair in self.scored(token)] for token in tokens)
-        return {"content": [chosen | {"top_logprobs": others} for chosen, *others in rows]}
+        return self.tokenizer.stream().bytes_of
 
 
 def _entry(data: bytes, logprob: float) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import uvicorn
 
 from gpucore.core.errors import InvalidArgument, NotInitialized
 from gpucore.core.sealed import Sealed
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
 from gpucore.llm import LLM
 from gpucore.llm.options import from_keywords
 from gpucore.serve.access import is_loopback
@@ -73,19 +73,26 @@ class Server(Sealed):
         return self._models
 
     def run(
-        self, llm: LLM | None = None, embedder: Embedder | None = None, ready: Callable[[], object] = lambda: None
+        self,
+        llm: LLM | None = None,
+        embedder: Embedder | None = None,
+        ready: Callable[[], object] = lambda: None,
+        *,
+        reranker: Reranker | None = None,
     ) -> None:
         """Serve until SIGINT or SIGTERM, finish the requests in hand, then pass the signal on to its old handler."""
         with self._socket:
-            server = self._listen(llm, embedder)
+            server = self._listen(llm, embedder, reranker)
             ready()
             server.run([self._socket])
 
     @contextlib.contextmanager
-    def running(self, llm: LLM | None = None, embedder: Embedder | None = None) -> Iterator[Self]:
+    def running(
+        self, llm: LLM | None = None, embedder: Embedder | None = None, *, reranker: Reranker | None = None
+    ) -> Iterator[Self]:
         """Serve from another thread until the block ends, then finish the requests in hand."""
         with self._socket:
-            server = self._listen(llm, embedder)
+            server = self._listen(llm, embedder, reranker)
             thread = threading.Thread(target=server.run, args=([self._socket],), name="gpucore-serve", daemon=True)
             thread.start()
             try:
@@ -94,10 +101,10 @@ class Server(Sealed):
                 server.should_exit = True
                 thread.join()
 
-    def _listen(self, llm: LLM | None, embedder: Embedder | None) -> uvicorn.Server:
+    def _listen(self, llm: LLM | None, embedder: Embedder | None, reranker: Reranker | None) -> uvicorn.Server:
         if self._socket.fileno() < 0:
             raise NotInitialized("this server has already run; make another")
-        app = App(llm, embedder, self.settings, self._public)
+        app = App(llm, embedder, reranker, self.settings, self._public)
         self._models = tuple(service.name for service in app.services)
         config = uvicorn.Config(
             app.asgi,

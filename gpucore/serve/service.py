@@ -1,21 +1,23 @@
-"""What serving either kind of model takes: its name, its queue, and the thread that runs it."""
+"""What serving any kind of model takes: its names, its queue, and the thread that runs it."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpucore.core.errors import BudgetExceeded, MockDevice, UnsupportedModel
 from gpucore.core.files import as_path
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
+from gpucore.formats import hub_names
 from gpucore.llm import LLM
-from gpucore.serve.bodies import Body
+from gpucore.serve.fields import Body
 from gpucore.serve.metrics import Metrics
-from gpucore.serve.responses import Failure
 from gpucore.serve.settings import Settings
+from gpucore.serve.wire import Failure
 
-Model = TypeVar("Model", LLM, Embedder)
+Model = TypeVar("Model", bound=LLM | Embedder | Reranker)
+Asked = TypeVar("Asked", bound=Body)
 Job = TypeVar("Job")
 
 CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer one need not be tokenised to be refused
@@ -24,17 +26,22 @@ CHARACTERS_A_TOKEN = 32  # far above any real text's, so a longer one need not b
 class Service(Generic[Model, Job]):
     """The event loop never waits for a device: it puts jobs in `inbox`, and `work` does them on another thread."""
 
-    def __init__(self, model: Model, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, model: Model, aliases: Sequence[str], settings: Settings, metrics: Metrics) -> None:
         if model.device.info.mock:
             raise MockDevice(f"{model.device.id} is simulated, so it cannot serve; load the model on a real device")
         self.model: Model = model
         self.settings, self.metrics = settings, metrics
-        path = as_path(model.name)  # clients need not learn where its files are
-        self.name = path.absolute().name.removesuffix(".gguf") if path.exists() else model.name
+        own = _public_name(model.name)
+        self.ids = tuple(dict.fromkeys(aliases)) or (own,)  # as /v1/models lists them
+        self.name = self.ids[0]
+        self._names = {None, *self.ids, own, model.name}  # that a request may give
         self.queued = 0
         self._partial_bytes = 0  # of bodies that are still arriving
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the thread
         metrics.queued.labels(self.name).set_function(lambda: self.queued)
+
+    def warm(self) -> None:
+        raise NotImplementedError
 
     def work(self) -> None:
         raise NotImplementedError
@@ -80,6 +87,17 @@ class Service(Generic[Model, Job]):
     def _release_slots(self, count: int) -> None:
         self.queued -= count
 
-    def check_name(self, body: Body) -> None:
-        if body.model not in (None, self.name, self.model.name):
-            raise Failure(404, UnsupportedModel(f"this route serves {self.name!r}, not {body.model!r}"), "model")
+    def parse(self, kind: type[Asked], given: dict[str, Any]) -> Asked:
+        body = kind.parse(given, self.settings.max_inputs)
+        if body.model not in self._names:
+            wrong = f"this route serves {self.name!r}, not {body.model!r}; --alias gives a model other names"
+            raise Failure(404, UnsupportedModel(wrong), "model")
+        return body
+
+
+def _public_name(name: str) -> str:
+    """Clients need not learn where a model's files are."""
+    if (path := as_path(name)).exists():
+        return path.absolute().name.removesuffix(".gguf")
+    hub = hub_names.parse(name)  # which may have been a pasted address
+    return ":".join(filter(None, (hub.repo, hub.file))) if hub else name

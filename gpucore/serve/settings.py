@@ -14,6 +14,13 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip().rstrip("/").lower() for name in ([names] if isinstance(names, str) else names))
 
 
+def _aliases(names: str | Iterable[str]) -> tuple[str, ...]:
+    aliases = (names,) if isinstance(names, str) else tuple(names)
+    if not all(isinstance(name, str) and name.strip() and name.isprintable() for name in aliases):
+        raise InvalidArgument(f"an alias is a name such as 'gpt-4o', unlike {names!r}")
+    return aliases
+
+
 @attrs.frozen(kw_only=True)
 class Settings:
     """The keywords of `Server`."""
@@ -27,7 +34,11 @@ class Settings:
     max_inputs: int = attrs.field(default=2048, validator=whole_number(1))  # texts or messages in a request
     max_queue: int = attrs.field(default=256, validator=whole_number(1))  # for each model, running or waiting
     drain_seconds: int = attrs.field(default=25, validator=whole_number(0))
-    truncate: bool = False  # cut a text that is too long to embed, instead of refusing it
+    truncate: bool = False  # cut a text that is too long to embed or rerank, instead of refusing it
+    # Ids in place of a model's own. The first are for the language model, or else the embedder, or else the reranker.
+    aliases: tuple[str, ...] = attrs.field(default=(), converter=_aliases)
+    embedder_aliases: tuple[str, ...] = attrs.field(default=(), converter=_aliases)
+    reranker_aliases: tuple[str, ...] = attrs.field(default=(), converter=_aliases)
 
     def __attrs_post_init__(self) -> None:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):

@@ -3,12 +3,15 @@ import threading
 
 import pytest
 
-from gpucore.embedding import Embedder
+from gpucore.embedding import Embedder, Reranker
 from gpucore.llm import LLM
 from gpucore.llm.scheduler import Scheduler
+from gpucore.llm.steering import Guide
 from gpucore.serve import Server
-from support.encoder_models import write_model
+from support.chat_templates import SMALL
+from support.encoder_models import make_reranker, write_model
 from support.gguf_models import write_random
+from support.serving import openai_client
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +22,11 @@ def gguf_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def encoder_path(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("encoder") / "bert")
+
+
+@pytest.fixture(scope="session")
+def reranker_path(tmp_path_factory):
+    return make_reranker(write_model(tmp_path_factory.mktemp("reranker") / "ranker"))
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +42,61 @@ def embedder(encoder_path):
 
 
 @pytest.fixture(scope="module")
-def server(llm, embedder):
-    with Server(port=0).running(llm, embedder) as server:
+def reranker(reranker_path):
+    with Reranker.load(reranker_path, "cpu") as reranker:
+        yield reranker
+
+
+@pytest.fixture(scope="module")
+def server(llm, embedder, reranker):
+    with Server(port=0).running(llm, embedder, reranker=reranker) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    pytest.importorskip("openai")
+    with openai_client(server) as client:
+        yield client
+
+
+@pytest.fixture
+def template(llm, monkeypatch):
+    """Gives the model one of the small templates, with tools and reasoning."""
+    monkeypatch.setattr(llm.tokenizer, "chat_template", SMALL["hermes"])
+
+
+@pytest.fixture
+def says(llm, template, monkeypatch):
+    """Makes the model reply with a text, and end its turn."""
+    real = Guide.of
+
+    def says(text):
+        ids = [*llm.tokenizer.encode(text), min(llm.tokenizer.end_ids)]
+        monkeypatch.setattr(Guide, "of", lambda options, _: real(options, Dictation(ids)))
+
+    return says
+
+
+class Dictation:
+    """A constraint that allows one reply."""
+
+    def __init__(self, ids, given=0):
+        self._ids, self._given = ids, given
+
+    def write_mask(self, out):
+        word, bit = divmod(self._ids[min(self._given, len(self._ids) - 1)], 32)
+        out[:] = 0
+        out[word] = 1 << bit
+
+    def advance(self, token):
+        self._given += 1
+
+    def reset(self):
+        self._given = 0
+
+    def copy(self):
+        return Dictation(self._ids, self._given)
 
 
 @pytest.fixture

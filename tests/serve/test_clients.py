@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpucore.formats.chat import ChatTemplate
 from gpucore.llm import Tokenizer
-from gpucore.serve import completions
-from gpucore.serve.replies import Reply
+from gpucore.llm.constraint import Grammars
+from gpucore.serve import choices, completions
+from gpucore.serve.choices import TextReply
 from support.serving import ask, connect, metric, send, until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -65,7 +67,7 @@ def test_a_client_that_does_not_read_keeps_no_places_once_the_model_is_done(star
         return bytes(16 << 20)  # more than the sockets hold
 
     port, written = start(max_queue=2), []
-    monkeypatch.setattr(completions, "event", event)
+    monkeypatch.setattr(choices, "event", event)
     monkeypatch.setattr(completions, "_FEW_EVENTS", 1)
     with connect(port) as connection:
         send(connection, TEXT, {"prompt": "a", "n": 2, "max_tokens": 100, "ignore_eos": True, "stream": True})
@@ -78,14 +80,17 @@ def test_a_client_that_does_not_read_keeps_no_places_once_the_model_is_done(star
     ("owner", "name", "body"),
     [
         (Tokenizer, "encode", {"prompt": ["word " * 60] * 4, "max_tokens": 1}),
-        (Reply, "choice", {"prompt": "a", "max_tokens": 60, "ignore_eos": True, "logprobs": 20}),
+        (TextReply, "choice", {"prompt": "a", "max_tokens": 60, "ignore_eos": True, "logprobs": 20}),
+        (TextReply, "choice", {"prompt": [5] * 60, "max_tokens": 0, "echo": True, "logprobs": 20}),
+        (Grammars, "constraint", SHORT | {"regex": "a+"}),
+        (ChatTemplate, "render", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
     ],
 )
 def test_long_work_on_one_request_does_not_hold_up_others(start, hold, owner, name, body):
     port = start()
     gate = hold(owner, name)
     with ThreadPoolExecutor(1) as thread:
-        long = thread.submit(ask, port, TEXT, body)
+        long = thread.submit(ask, port, TEXT if "prompt" in body else CHAT, body)
         until(lambda: gate.calls)
         assert ask(port, "/v1/embeddings", {"input": "a"})[0] == 200 and not long.done()
         gate.open()

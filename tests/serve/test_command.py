@@ -77,6 +77,8 @@ def test_wrong_golden_vectors_keep_the_port_closed(encoder_path, tmp_path):
         ("--llm x --golden y", 2),
         ("--llm x --dtype float16", 2),
         ("--embedder x --context 9", 2),
+        ("--embedder x --draft y", 2),
+        ("--llm x --reranker-alias y", 2),
         ("--llm x --host 0.0.0.0", 122),
         ("--llm x --port 0 --device mock", 115),
     ],
@@ -90,6 +92,8 @@ def test_it_refuses_before_loading_anything(arguments, code, mock):
     [
         "--llm {llm} --revision v1",
         "--embedder {embedder} --revision v1",
+        "--reranker {embedder} --revision v1",
+        "{embedder} {llm} --revision v1",
         "--llm {llm} --embedder {embedder} --embedder-revision v1",
     ],
 )
@@ -100,8 +104,37 @@ def test_a_revision_reaches_its_model(gguf_path, encoder_path, line, monkeypatch
     assert "revision is for hub names" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "ids", "kinds"),
+    [
+        ("{llm} --context 64 --draft {llm}", "tiny", "LLM"),
+        ("{embedder} --alias small --alias other", "small other", "Embedder"),
+        ("{reranker} --truncate", "ranker", "Reranker"),
+        ("{embedder} {reranker} {llm} --alias e --reranker-alias r", "tiny e r", "LLM Embedder Reranker"),
+        ("--llm {llm} --embedder {embedder} --alias gpt-4o", "gpt-4o bert", "LLM Embedder"),
+    ],
+)
+def test_models_are_served_as_what_they_are(gguf_path, encoder_path, reranker_path, line, ids, kinds, monkeypatch):
+    def run(server, llm, embedder, ready, reranker):
+        with server.running(llm, embedder, reranker=reranker):
+            seen.append([card["id"] for card in ask(server.port, "/v1/models")[1]["data"]])
+            seen.append([type(model).__name__ for model in (llm, embedder, reranker) if model])
+
+    seen = []
+    monkeypatch.setattr(Server, "run", run)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    words = [word.format(llm=gguf_path, embedder=encoder_path, reranker=reranker_path) for word in line.split()]
+    result = CliRunner().invoke(main, ["serve", *words, "--port", "0", "--device", "cpu"])
+    assert seen == [ids.split(), kinds.split()], result.output
+
+
+def test_two_models_of_a_kind_are_refused(gguf_path):
+    result = CliRunner().invoke(main, ["serve", str(gguf_path), str(gguf_path)])
+    assert result.exit_code == 2 and "both generators" in result.stderr
+
+
 def test_collections_skip_what_was_loaded_before_serving(gguf_path, monkeypatch, request):
-    def run(server, llm, embedder, ready):
+    def run(server, llm, embedder, ready, reranker):
         with server.running(llm):
             ready()
             walked.append(any(each is llm for each in gc.get_objects()))

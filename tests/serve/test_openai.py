@@ -12,17 +12,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    # A proxy in the environment must not get these requests.
-    plain = openai.DefaultHttpxClient(trust_env=False)
-
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=plain) as client:
-        yield client
-
-
 def test_models_are_listed_without_their_paths(client):
-    assert [model.id for model in client.models.list()] == ["tiny", "bert"]
+    assert [model.id for model in client.models.list()] == ["tiny", "bert", "ranker"]
     assert client.models.retrieve("bert").owned_by == "gpucore"
     with pytest.raises(openai.NotFoundError, match="GPU-E121"):
         client.models.retrieve("owner/other")
@@ -37,7 +28,9 @@ def test_embeddings(client, embedder, encoding):
     assert [row.index for row in reply.data] == [0, 1, 2, 3]
     assert np.array_equal(np.float32([row.embedding for row in reply.data]), wanted.vectors)
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == wanted.tokens.sum()
-    assert len(client.embeddings.create(model="bert", input="one", dimensions=64, **encoding).data[0].embedding) == 64
+    for size in (64, 16):
+        rows = client.embeddings.create(model="bert", input=texts, dimensions=size, **encoding).data
+        assert np.array_equal(np.float32([row.embedding for row in rows]), embedder.encode(texts, dimensions=size))
 
 
 def test_a_long_text_is_cut_only_on_request(client, embedder):
@@ -88,9 +81,10 @@ def test_a_streamed_chat_ends_with_its_reason_and_usage(client, llm):
     usage = {"stream_options": {"include_usage": True}}
     *chunks, last = client.chat.completions.create(messages=HELLO, stream=True, **usage, **GREEDY)
     choices = [chunk.choices[0] for chunk in chunks]
-    assert "".join(choice.delta.content for choice in choices) == llm.chat(HELLO, max_tokens=12).wait().text
+    assert "".join(choice.delta.content or "" for choice in choices) == llm.chat(HELLO, max_tokens=12).wait().text
     assert [choice.delta.role for choice in choices] == ["assistant", *[None] * (len(choices) - 1)]
     assert [choice.finish_reason for choice in choices] == [*[None] * (len(choices) - 1), "length"]
+    assert not choices[0].delta.content and choices[-1].delta.to_dict() == {}
     assert (last.choices, last.usage.completion_tokens, last.id) == ([], 12, chunks[0].id)
     with client.chat.completions.stream(messages=HELLO, model="tiny", stop="e", seed=1) as helper:
         assert helper.get_final_completion().choices[0].finish_reason == "stop"
@@ -135,18 +129,56 @@ def test_the_bytes_of_tokens_join_into_the_characters_that_they_split(client, ll
     assert b"".join(spelled).decode(errors="replace") == llm.tokenizer.decode(ids)
 
 
-def test_a_field_is_refused_unless_it_asks_for_nothing(client):
+@pytest.mark.parametrize("option", [{"logit_bias": {9: 100}}, {"presence_penalty": -2}, {"frequency_penalty": -2}])
+def test_biases_and_penalties_reach_the_model(client, llm, option):
+    text = client.completions.create(prompt="Once", **option, **GREEDY).choices[0].text
+    assert text == llm.generate("Once", max_tokens=12, **option).text != llm.generate("Once", max_tokens=12).text
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_the_prompt(client, llm, max_tokens, stream):
+    prompt, asked = "Once upon a time", GREEDY | {"max_tokens": max_tokens, "stream": stream}
+    reply = client.completions.create(prompt=prompt, echo=True, logprobs=2, **asked)
+    choices = [each.choices[0] for each in (reply if stream else [reply])]
+    tokens, scores, tops, offsets = (
+        [value for choice in choices for value in getattr(choice.logprobs, name)]
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    )
+    rest, ids = llm.generate(prompt, max_tokens=max_tokens).wait(), llm.tokenizer.encode(prompt, True)
+    ids += [token.id for token in rest.tokens]
+    logits = llm.logits(ids)[:-1]
+    wanted = logits[range(len(logits)), ids[1:]] - np.logaddexp.reduce(logits, axis=1)
+    assert ("".join(choice.text for choice in choices), choices[-1].finish_reason) == (prompt + rest.text, "length")
+    assert (tokens[0], scores[0], tops[0]) == ("<s>", None, None)
+    assert scores[1:] == pytest.approx(wanted.tolist(), abs=2e-3)
+    assert [top[token] for top, token in zip(tops[1:], tokens[1:], strict=True)] == pytest.approx(scores[1:])
+    count = rest.prompt_tokens
+    assert all(prompt.startswith(tokens[at], offsets[at]) for at in range(2, count))
+    assert offsets[count:] == [len(prompt) + token.offset for token in rest.tokens]
+
+
+def test_each_choice_echoes_its_own_prompt(client, llm):
+    prompts = [llm.tokenizer.encode(text) for text in ("one", "two")]
+    reply = client.completions.create(model="tiny", prompt=prompts, n=2, echo=True, max_tokens=0)
+    assert [(choice.text, choice.logprobs) for choice in reply.choices] == [("one", None)] * 2 + [("two", None)] * 2
+
+
+def test_a_field_is_refused_unless_it_cannot_change_the_answer(client):
     idle = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "audio": None, "user": "a"}
-    assert client.chat.completions.create(messages=HELLO, **idle, **GREEDY).usage.completion_tokens == 12
+    idle |= {"metadata": {"a": "b"}, "prompt_cache_key": "k", "service_tier": "flex", "store": True}
+    idle |= {"parallel_tool_calls": False, "tools": [], "tool_choice": "auto", "verbosity": "medium"}
+    reply = client.chat.completions.create(messages=[HELLO[0] | {"name": "Ann"}], **idle, **GREEDY)
+    assert reply.choices == client.chat.completions.create(messages=HELLO, **GREEDY).choices
     with pytest.raises(openai.BadRequestError) as raised:
-        client.chat.completions.create(messages=HELLO, frequency_penalty=0.5, **GREEDY)
-    assert (raised.value.code, raised.value.param) == ("GPU-E112", "frequency_penalty")
+        client.chat.completions.create(messages=HELLO, web_search_options={}, **GREEDY)
+    assert (raised.value.code, raised.value.param) == ("GPU-E112", "web_search_options")
 
 
 def test_clients_at_once_get_their_own_text(client, llm):
     def chat(messages):
         chunks = client.chat.completions.create(messages=messages, stream=True, **GREEDY)
-        return "".join(chunk.choices[0].delta.content for chunk in chunks)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
     chats = [[{"role": "user", "content": f"I am client {number}"}] for number in range(32)]
     wanted = [llm.chat(messages, max_tokens=12).wait().text for messages in chats]

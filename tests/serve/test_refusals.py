@@ -11,15 +11,32 @@ from hypothesis import strategies as st
 
 import gpucore
 from gpucore.embedding import Embedder
-from gpucore.serve import Server, completions, exchange
+from gpucore.serve import Server, choices, exchange
 from gpucore.serve.access import Guard
-from gpucore.serve.bodies import ChatBody, CompletionBody, EmbeddingBody
+from gpucore.serve.bodies import CompletionBody
+from gpucore.serve.chat_body import ChatBody
+from gpucore.serve.embeddings import EmbeddingBody
+from gpucore.serve.rerank import RerankBody
+from gpucore.serve.responses_body import ResponsesBody
 from gpucore.serve.settings import Settings
+from gpucore.serve.tokens import DetokenizeBody, TokenizeBody
 from support.serving import ask, connect, metric, send, until
 
 TEXT, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
 HI = {"role": "user", "content": "Hi"}
-GOOD = {TEXT: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": [HI], "max_tokens": 2}, EMBED: {"input": "a"}}
+RESPOND, RERANK, TOKENIZE, DETOKENIZE = "/v1/responses", "/v1/rerank", "/tokenize", "/detokenize"
+GOOD = {
+    TEXT: {"prompt": "a", "max_tokens": 2},
+    CHAT: {"messages": [HI], "max_tokens": 2},
+    RESPOND: {"input": "a", "max_tokens": 2},
+    EMBED: {"input": "a"},
+    RERANK: {"query": "a", "documents": ["b"]},
+    TOKENIZE: {"content": "a"},
+    DETOKENIZE: {"tokens": [5]},
+}
+DEEP = json.loads('{"a":' * 400 + "1" + "}" * 400)
+UNIQUE = {"type": "array", "uniqueItems": True}
+BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -38,25 +55,49 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (TEXT, {"stop": [""]}, 400, 122, "stop must be"),
         (TEXT, {"prompt": ["a"] * 2049}, 413, 122, "prompt has 2,049 prompts"),
         (TEXT, {"n": 257}, 413, 122, "257 choices"),
-        (TEXT, {"echo": True}, 400, 112, "echo; leave it out, or set it to false"),
+        (TEXT, {"best_of": 2}, 400, 112, "best_of; leave it out, or set it to 1"),
+        (TEXT, {"logit_bias": {"word": 1}}, 400, 122, "logit_bias must be an object of token ids"),
         (TEXT, {"temprature": 0}, 400, 112, "temprature"),
         (TEXT, {"stream_options": {"other": 1}}, 400, 112, "stream_options.other"),
         (CHAT, {"messages": []}, 400, 122, "messages: "),
         (CHAT, {"messages": [HI] * 2049}, 413, 122, "2,049 messages"),
         (CHAT, {"messages": [HI | {"content": [0] * 2049}]}, 413, 122, "2,049 messages or parts"),
-        (CHAT, {"messages": [HI, {"role": "tool", "content": "1"}]}, 400, 122, "messages.1.role"),
-        (CHAT, {"messages": [HI | {"name": "x"}]}, 400, 112, "messages.0.name"),
+        (CHAT, {"messages": [HI, {"role": "judge", "content": "1"}]}, 400, 122, "messages.1.role"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, 122, "the content of message 0"),
+        (CHAT, {"messages": [HI, BAD_CALL]}, 400, 122, "call in message 1 are not JSON"),
+        (CHAT, {"messages": [HI | {"tool_calls": [0] * 2049}]}, 413, 122, "2,049 messages or parts"),
+        (CHAT, {"messages": [HI | {"audio": {"id": "x"}}]}, 400, 112, "messages.0.audio"),
         (CHAT, {"messages": [HI | {"content": [PICTURE]}]}, 400, 112, "messages.0.content.0.image_url"),
-        (CHAT, {"tools": [{"type": "function"}]}, 400, 112, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, 400, 112, "response_format"),
+        (CHAT, {"tools": [{"type": "function"}]}, 400, 122, "a tool is like"),
+        (CHAT, {"tools": [{"type": "custom"}]}, 400, 112, "tools of the type custom"),
+        (CHAT, {"tools": [{}] * 2049}, 413, 122, "2,049 tools"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, 400, 122, "but no schema"),
+        (CHAT, {"response_format": {"type": "json_object"}, "json_schema": UNIQUE}, 400, 122, "not both"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, 400, 122, "not both"),
+        (CHAT, {"verbosity": "low"}, 400, 112, "verbosity"),
+        (RESPOND, {"previous_response_id": "resp_1"}, 400, 112, "stores nothing"),
+        (RESPOND, {"input": [{"type": "item_reference", "id": "x"}]}, 400, 112, "items of the type item_reference"),
+        (RESPOND, {"input": [HI | {"content": [{"type": "input_image", "image_url": "x"}]}]}, 400, 112, "image_url"),
+        (RESPOND, {"tools": [{"type": "web_search"}]}, 400, 112, "web_search"),
+        (RESPOND, {"background": True}, 400, 112, "background"),
+        (RESPOND, {"n": 2}, 400, 122, "n must be 1"),
+        (RESPOND, {"metadata": DEEP}, 400, 122, "nested too deeply"),
+        (RERANK, {"documents": [1]}, 400, 122, "documents must be a list"),
+        (RERANK, {"documents": None}, 400, 122, "documents must be a list"),
+        (RERANK, {"documents": ["a"] * 2049}, 413, 122, "2,049 documents"),
+        (RERANK, {"documents": ["a", "word " * 100]}, 400, 122, "document 1 is over the 48 tokens"),
+        (RERANK, {"max_tokens_per_doc": 9}, 400, 112, "max_tokens_per_doc"),
+        (TOKENIZE, {"prompt": "b"}, 400, 122, "give one of"),
+        (TOKENIZE, {"content": "a" * 20_000}, 413, 122, "20,000 characters"),
+        (DETOKENIZE, {"tokens": [999]}, 400, 122, "999 is not a token id"),
         (CHAT, {"max_completion_tokens": 3}, 400, 122, "not both"),
         (CHAT, {"top_logprobs": 3}, 400, 122, "needs logprobs"),
-        (EMBED, {"input": [[1, 2]]}, 400, 122, "not token ids"),
+        (EMBED, {"input": [[1, 2]]}, 400, 122, "check_embedding_ctx_length=False"),
         (EMBED, {"input": ["a"] * 2049}, 413, 122, "2,049 texts"),
         (EMBED, {"input": ["a", "b" * 1537]}, 400, 122, "text 1 is over the 1,536 characters"),
         (TEXT, {"prompt": [[1], [1] * 513, [1]]}, 400, 122, "the context holds 512"),
         (EMBED, {"input": "\ud800"}, 400, 122, "not valid JSON"),
-        (EMBED, {"dimensions": 32}, 400, 112, "gives 64 dimensions"),
+        (EMBED, {"dimensions": 65}, 400, 122, "from 1 to 64"),
         (EMBED, {"encoding_format": "int8"}, 400, 122, "'float' or 'base64'"),
     ],
 )
@@ -81,6 +122,18 @@ def test_a_bad_field_is_named(server, llm, path, change, status, code, words):
         (CHAT, "top_logprobs", 21),
         (CHAT, "max_completion_tokens", -1),
         (CHAT, "messages", [HI] * 200),
+        (CHAT, "presence_penalty", 3),
+        (CHAT, "logit_bias", {"999": 1}),
+        (CHAT, "regex", "("),
+        (CHAT, "json_schema", UNIQUE),
+        (CHAT, "response_format", {"type": "json_schema", "json_schema": {"name": "x", "schema": UNIQUE}}),
+        (CHAT, "tools", [{"name": "f"}]),  # this template has no place for them
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "reasoning_effort", "much"),
+        (CHAT, "chat_template_kwargs", {"messages": []}),
+        (RESPOND, "reasoning", {"effort": "much"}),
+        (RESPOND, "text", {"format": {"type": "json_schema", "name": "x", "schema": UNIQUE}}),
+        (RESPOND, "input", [HI] * 200),
     ],
 )
 def test_a_value_out_of_range_gives_its_field_as_param(server, path, field, value):
@@ -96,13 +149,24 @@ def test_a_body_must_be_a_json_object(server, body):
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", ""]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", "type", ""]), inner)
+    ),
     max_leaves=3,
 )
+BODIES = {
+    TEXT: CompletionBody,
+    CHAT: ChatBody,
+    RESPOND: ResponsesBody,
+    EMBED: EmbeddingBody,
+    RERANK: RerankBody,
+    TOKENIZE: TokenizeBody,
+    DETOKENIZE: DetokenizeBody,
+}
 
 
-@pytest.mark.parametrize(("path", "kind"), [(TEXT, CompletionBody), (CHAT, ChatBody), (EMBED, EmbeddingBody)])
-@hypothesis_settings(suppress_health_check=[HealthCheck.too_slow])
+@pytest.mark.parametrize(("path", "kind"), BODIES.items())
+@hypothesis_settings(max_examples=12, suppress_health_check=[HealthCheck.too_slow])
 @given(data=st.data())
 def test_no_value_of_a_field_is_the_servers_fault(server, path, kind, data):
     for field in sorted(kind.model_fields.keys() - {"stream", "n", "max_tokens"}):
@@ -135,7 +199,7 @@ def test_a_client_that_stops_reading_gives_up_its_places(start, hold, monkeypatc
         return metric(port, f'gpucore_requests_total{{route="{TEXT}",status="499"}}')
 
     monkeypatch.setattr(exchange, "SEND_SECONDS", 0.05)
-    monkeypatch.setattr(completions, "event", lambda _: bytes(1 << 20))  # soon more than the sockets hold
+    monkeypatch.setattr(choices, "event", lambda _: bytes(1 << 20))  # soon more than the sockets hold
     port, gate = start(), hold()
     with connect(port) as connection:
         send(connection, TEXT, {"prompt": "a", "n": 4, "max_tokens": 500, "ignore_eos": True, "stream": True})
@@ -246,7 +310,7 @@ def test_an_address_as_windows_gives_it(llm, monkeypatch):
 def test_a_server_refuses_assignments(server, name):
     with pytest.raises(AttributeError, match=name):
         setattr(server, name, None)
-    assert server.models == ("tiny", "bert")
+    assert server.models == ("tiny", "bert", "ranker")
 
 
 def test_a_port_in_use_is_named(server):

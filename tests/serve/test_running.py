@@ -44,15 +44,22 @@ def test_generations_run_as_one_batch(start, hold, llm):
     assert len(gate.calls) < 3 * 30
 
 
-def test_a_burst_of_requests_starts_in_one_pass(start, hold, monkeypatch):
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": [5, 6, 7]}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": ""}]}),
+    ],
+)
+def test_a_burst_of_requests_starts_in_one_pass(start, hold, monkeypatch, path, body):
     monkeypatch.setattr(relay, "_COALESCE_SECONDS", 60)
     port = start()
-    first, passes = hold(completions.CompletionService, "check_name"), hold(Runner, "prompt")
+    first, passes = hold(completions.CompletionService, "parse"), hold(Runner, "prompt")
     passes.open()
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connect(port)) for _ in range(12)]
         for client in clients:  # the rest connect while the event loop is busy with the first
-            send(client, "/v1/completions", LONG | {"prompt": [5, 6, 7], "max_tokens": 2})
+            send(client, path, body | {"max_tokens": 2})
             until(lambda: first.calls)
         first.open()
         assert [client.getresponse().status for client in clients] == [200] * 12
@@ -204,6 +211,16 @@ def test_metrics_count_tokens_and_errors(start):
     assert tokens == [3, 9, 48]
     assert metric(port, 'gpucore_errors_total{code="GPU-E122"}') == 1
     assert metric(port, "gpucore_request_seconds_count") == 3
+
+
+def test_metrics_count_drafts(gguf_path):
+    with LLM.load(gguf_path, "cpu", draft=gguf_path, context=64) as llm, Server(port=0).running(llm) as server:
+        for speculate in (False, True):
+            stream(server.port, LONG | {"max_tokens": 40, "speculate": speculate})
+            drafted, accepted = (
+                metric(server.port, f'gpucore_tokens_total{{kind="{kind}"}}') for kind in ("drafted", "accepted")
+            )
+            assert 0 < accepted <= drafted if speculate else accepted == drafted == 0
 
 
 def test_both_models_and_probes_share_a_device_without_compiling(device, gguf_path, encoder_path, caplog):

@@ -10,6 +10,14 @@ import sys
 import time
 
 
+def openai_client(server):
+    """A proxy in the environment must not get its requests."""
+    import openai
+
+    plain = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=plain)
+
+
 def connect(port):
     return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120))
 

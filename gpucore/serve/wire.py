@@ -1,6 +1,7 @@
-"""JSON, events and errors as OpenAI's clients expect them."""
+"""JSON, ids, events and errors as OpenAI's clients expect them."""
 
 import logging
+import secrets
 from typing import Any
 
 import orjson
@@ -32,6 +33,10 @@ def event(content: Any) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(content)
 
 
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
 def code_of(error: errors.Error) -> str:
     return f"GPU-E{error.code:03}"
 
@@ -60,6 +65,10 @@ class Failure(Exception):
 
     def response(self) -> Response:
         return Json(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def error_event(failure: Failure) -> bytes:
+    return event(failure.body())
 
 
 def check_size(field: str, count: int, limit: int, unit: str) -> None:
