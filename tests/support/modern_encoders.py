@@ -70,7 +70,7 @@ def _nomic_bert(folder, config, width, inner, layers, heads, words, **_):
     own |= {"rotary_emb_base": 1000, "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False}
     own |= {"rotary_emb_scale_base": None, "rotary_scaling_factor": None, "activation_function": "swiglu"}
     own |= {"layer_norm_epsilon": 1e-12, "attn_pdrop": 0.0, "use_flash_attn": True, "fused_bias_fc": True}
-    own |= {"max_position_embeddings": 64, "type_vocab_size": 2, "scale_attn_weights": True}
+    own |= {"max_position_embeddings": 64, "type_vocab_size": 2, "bos_token_id": 2, "scale_attn_weights": True}
     parts = {"attn.Wqkv": (3 * width, width), "attn.out_proj": (width, width), "mlp.fc2": (width, inner)}
     layer = _weights(parts | dict.fromkeys(["mlp.fc11", "mlp.fc12"], (inner, width)))
     layer |= _weights(dict.fromkeys(["norm1", "norm2"], (width,)), biases=True)
@@ -140,7 +140,9 @@ def _write_tokenizer(folder, words, template, name, special):
     pair = f"{template} $B {template.split()[-1]}"
     tokenizer.post_processor = processors.TemplateProcessing(single=template, pair=pair, special_tokens=ids)
     file = json.loads(tokenizer.to_str())
-    file["added_tokens"] = file["added_tokens"][: len(special)]
+    file["added_tokens"] = [
+        token | {"lstrip": token["content"] == "[MASK]"} for token in file["added_tokens"][: len(special)]
+    ]
     if name == "GemmaTokenizer":  # which has no embedding
         file["added_tokens"].append(file["added_tokens"][0] | {"id": words, "content": "<image_soft_token>"})
     write_json(folder / "tokenizer.json", file)
