@@ -38,15 +38,25 @@ class FlashPlan(NamedTuple):
     blocks: int  # that share a multiprocessor
     keys: int  # in a step
     stages: int
-    by_turns: bool = False  # whether the loop is flash_turns.cuh's
+    turns: bool = False  # whether the loop is flash_turns.cuh's
 
 
-def plan_flash(device: Device, room: int, tokens: int, seen: int) -> FlashPlan:
-    """For heads that take `room` elements in shared memory, and queries that see at most so many keys."""
-    stages = 2 if 4 * 64 * room * 2 <= shared_bytes(device) else 1
-    if room > 64:
-        return FlashPlan(8 if seen > 1024 else 4, 1, 64, stages)
-    return FlashPlan(8, 2, 64, stages) if seen > 1024 else FlashPlan(4, 4, 64, stages)
+# The fastest of those that were timed on an H100, over texts of 64 to 8,192 tokens.
+_ON_HOPPER = {64: FlashPlan(4, 3, 128, 2), 128: FlashPlan(8, 1, 128, 3, turns=True), 256: FlashPlan(8, 1, 64, 2)}
+
+
+def plan_flash(device: Device, room: int) -> FlashPlan:
+    """For heads that take `room` elements in shared memory."""
+    if device.supports("cuda.wgmma"):
+        return _ON_HOPPER[room]
+    stages = 2 if 2 * _stage_bytes(64, room) <= shared_bytes(device) else 1
+    keys = 64 if _stage_bytes(64, room) <= shared_bytes(device) else 32
+    return FlashPlan(4, 2, 64, stages) if room == 64 else FlashPlan(8, 1, keys, stages)
+
+
+def _stage_bytes(keys: int, room: int) -> int:
+    """Keys and values, as float16."""
+    return 2 * keys * room * 2
 
 
 def _takes_flash(call: ops.Call) -> bool:
@@ -76,10 +86,8 @@ def turn_then_flash(
     device, tokens, kv_heads, size = out.device, len(out), kv_heads or heads, out.shape[1] // heads
     if not tokens:
         return
-    room, constants = (
-        max(1 << (size - 1).bit_length(), 64),
-        {"T": qkv.dtype, "SIZE": size, "ASYNC": device.supports("async_copy")},
-    )
+    room = max(1 << (size - 1).bit_length(), 64)
+    constants = {"T": qkv.dtype, "SIZE": size, "ASYNC": device.supports("async_copy")}
     turned = device.empty((heads + 2 * kv_heads, tokens, size), dtypes.float16, "turned heads")
     turn = _turn.specialize(
         **constants, TURNED=len(rope.frequencies) if rope else 0, INTERLEAVED=bool(rope and rope.interleaved)
@@ -91,20 +99,12 @@ def turn_then_flash(
 
     before = min(window or tokens, tokens)
     after = 1 if causal else before
-    plan = plan_flash(device, room, tokens, min(before + after, tokens))
-    shape = {
-        "WARPS": plan.warps,
-        "BLOCKS": plan.blocks,
-        "KEYS": plan.keys,
-        "STAGES": plan.stages,
-        "TURNS": plan.by_turns,
-    }
-    flash = variant(
-        _flash, device, **constants, **shape, TURNED=0, INTERLEAVED=False, WGMMA=device.supports("cuda.wgmma")
-    )
+    plan = plan_flash(device, room)
+    constants |= {name.upper(): value for name, value in plan._asdict().items()}
+    flash = variant(_flash, device, **constants, TURNED=0, INTERLEAVED=False, WGMMA=device.supports("cuda.wgmma"))
     flash(
         *(turned, spans, tokens, heads, kv_heads, before, after, out),
         grid=ceil_div(tokens, 16 * plan.warps) * heads,
         block=32 * plan.warps,
-        shared=plan.stages * 2 * plan.keys * room * 2,
+        shared=plan.stages * _stage_bytes(plan.keys, room),
     )

@@ -1,7 +1,7 @@
 // Flash attention within texts packed end to end, on the heads that turn.cu has left. out is [tokens, heads, SIZE].
 // A block takes ROWS neighbouring queries of one head, whichever texts they are in, through all the keys that any of
 // them sees: those of its text that are less than `before` behind it, and less than `after` ahead.
-// variants: T=half SIZE=64 TURNED=0 INTERLEAVED=0 WARPS=4 BLOCKS=4 KEYS=64 STAGES=2 ASYNC=1 WGMMA=1 TURNS=0
+// variants: T=half SIZE=64 TURNED=0 INTERLEAVED=0 WARPS=4 BLOCKS=3 KEYS=128 STAGES=2 ASYNC=1 WGMMA=1 TURNS=0
 // targets: sm_75+
 #include "../llm/flash.cuh"
 #if TURNS && defined(__CUDA_ARCH_FEAT_SM90_ALL)

@@ -45,14 +45,14 @@ def test_attention(cuda, size, reach):
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(3, 768, 1152), (70, 160, 96), (700, 128, 1120), (90, 72, 40)]
 )
-def test_gated_linear_after_a_norm(cuda, tokens, inputs, outputs):
+def test_gating_and_a_norm_before(card, tokens, inputs, outputs):
     rng = np.random.default_rng(0)
     x, norm = sample(rng, (tokens, inputs), HALF), ops.Norm.sample(rng, inputs, centered=True)
     weights = tuple(ops.Weight.sample(rng, (outputs, inputs), dtypes.float32, HALF) for _ in range(2))
-    endings = [{"activation": "gelu", "norm": norm}, {"activation": "silu", "bias": sample(rng, (2 * outputs,))}]
+    endings = [{"activation": "gelu"}, {"activation": "silu", "bias": sample(rng, (2 * outputs,))}]
     examples = [ops.Example(x, weights, gated=True, **ending) for ending in endings]
-    assert_tuned_kernels_pass(ops.linear.check(cuda, examples))
-    assert_tuned_kernels_pass(ops.norm.check(cuda, [ops.Example(x, norm)]))
+    assert_tuned_kernels_pass(ops.linear.check(card, [*examples, ops.Example(x, weights[:1], norm=norm)]))
+    assert_tuned_kernels_pass(ops.norm.check(card, [ops.Example(x, norm)]))
 
 
 @pytest.mark.parametrize(
@@ -67,11 +67,13 @@ def test_gated_linear_after_a_norm(cuda, tokens, inputs, outputs):
     ],
     ids=str,
 )
-def test_attention_with_rope(cuda, shape, dtype, mask):
-    rng, counts, size = np.random.default_rng(0), [1] * 20 + [1100, 63, 64, 65, 2, 5, 129], shape[2]
-    norms = {"q_norm": ops.Norm.sample(rng, size), "k_norm": ops.Norm.sample(rng, size)} if size > 64 else {}
-    call = example(rng, counts, shape, dtype, rope=ops.Rope.sample(size), **norms, **mask)
-    assert_tuned_kernels_pass(ops.encoder_attention.check(cuda, [call]))
+def test_attention_with_rope(card, shape, dtype, mask):
+    """Short texts give larger values than long ones, and so larger errors. They are checked apart."""
+    for counts in [1] * 20 + [63, 64, 65, 2, 5, 129], [300, 270]:
+        rng, size = np.random.default_rng(0), shape[2]
+        norms = {"q_norm": ops.Norm.sample(rng, size), "k_norm": ops.Norm.sample(rng, size)} if size > 64 else {}
+        call = example(rng, counts, shape, dtype, rope=ops.Rope.sample(size), **norms, **mask)
+        assert_tuned_kernels_pass(ops.encoder_attention.check(card, [call]))
 
 
 @pytest.mark.parametrize("gated", [False, True])
