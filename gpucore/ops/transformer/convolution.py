@@ -58,6 +58,11 @@ def expect_convolution(tokens: int, taps: Tensor, history: Tensor, batch: Batch,
     if not 2 <= length <= MOST_TAPS or not channels:
         raise ShapeMismatch(f"taps has shape {list(taps.shape)}, but must be 2 to {MOST_TAPS} rows, none empty")
     expect("history", history, (None, length - 1, channels), dtypes.float32)
+    expect_slots(tokens, batch, slots)
+    return channels
+
+
+def expect_slots(tokens: int, batch: Batch, slots: Slots) -> None:
     if not isinstance(batch, Batch) or not isinstance(slots, Slots):
         raise InvalidArgument("batch must be a Batch(positions, tables), and slots a Slots(sources, targets)")
     expect("batch.positions", batch.positions, (tokens,), dtypes.int32)
@@ -66,7 +71,6 @@ def expect_convolution(tokens: int, taps: Tensor, history: Tensor, batch: Batch,
         expect("batch.starts", batch.starts, (len(batch.tables) + 1,), dtypes.int32)
     expect("slots.sources", slots.sources, (len(batch.tables),), dtypes.int32)
     expect("slots.targets", slots.targets, (tokens,), dtypes.int32)
-    return channels
 
 
 EXAMPLE_SLOTS = 8
