@@ -69,7 +69,8 @@ def selected(whole: View, rows: Sequence[int]) -> View:
     def gather(matrix: int, wanted: range) -> Array:
         chosen = matrix * height + indices[wanted.start : wanted.stop]
         first = int(chosen.min())
-        return whole.bytes_of(range(first, int(chosen.max()) + 1))[chosen - first]
+        span = whole.bytes_of(range(first, int(chosen.max()) + 1))
+        return np.asarray(span[chosen - first])
 
     read = read_run if (np.diff(indices) == 1).all() else _by_rows(row_bytes, gather)
     return whole._replace(shape=(*stack, len(rows), width), read=_by_pieces(len(rows) * row_bytes, read))

@@ -1,6 +1,7 @@
 """The activations of `linear` and of experts, chosen at run time so that one kernel has them all."""
 
 import math
+from typing import Any
 
 from gpucore.ops import ACTIVATIONS, SWIGLU_LIMIT, SWIGLU_SLOPE
 from gpucore_cpu.native import Tile, inline, jit, simd
@@ -25,7 +26,7 @@ def activate(x: Tile, activation: int) -> Tile:
 
 
 @jit
-def gated(gate: Tile, up: Tile, activation: int) -> Tile:
+def gated(gate: Tile, up: Tile, activation: int) -> Any:
     if activation != _CLAMPED_SWIGLU:
         return activate(gate, activation) * up
     gate, up = simd.minimum(SWIGLU_LIMIT, gate), simd.maximum(-SWIGLU_LIMIT, simd.minimum(SWIGLU_LIMIT, up))

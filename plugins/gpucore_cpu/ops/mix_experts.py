@@ -227,7 +227,7 @@ def _multiply(
         count = simd.minimum(index * width + width, top + stack.rows) - row
         if count <= 0:
             continue
-        slot, end = np.int64(groups.starts[group]), groups.starts[group + 1]
+        slot, end = groups.starts[group], groups.starts[group + 1]
         left = (end - slot) % tallest
         passes = (end - slot) // tallest + left // _MIDDLE + left % _MIDDLE
         panel = stack.panels + index * stack.panel_bytes

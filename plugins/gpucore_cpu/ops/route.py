@@ -60,7 +60,7 @@ def _choose(
     for token in range(start, stop):
         logits, ids, scores = all_logits + token * experts, all_ids + token * top_k, all_scores + token * top_k
         _insert_best(logits, experts, ids, top_k)
-        best, total = logits[ids[0]], np.float32(0)
+        best, total = logits[ids[0]], simd.full(0, np.float32, 1)
         for rival in range(experts if scoring.of_all else top_k):
             total += simd.exp(logits[rival if scoring.of_all else ids[rival]] - best)
         for place in range(top_k):
