@@ -45,7 +45,7 @@ def command(model: str, system: str | None, encoding: str | None, **options: Any
                     if not sys.stdin.isatty():
                         raise
                     click.echo()
-            messages = [*asked, {"role": "assistant", "content": reply.text}]
+            messages = [*asked, reply.message]
 
 
 def _typed_lines() -> Iterator[str]:

@@ -108,9 +108,15 @@ def load(model: str, options: dict[str, Any]) -> LLM:
 
 def stream(reply: Generation, show: bool = True) -> dict[str, Any]:
     """Run a generation, and report on it. With `show`, print its text as it comes, and then its speed."""
-    times = [time.perf_counter()]
+    times, reasoning = [time.perf_counter()], False
     for token in reply:
         times.append(time.perf_counter())
+        if show and token.reasoning:
+            click.secho(token.reasoning, nl=False, err=True, dim=True)
+            reasoning = True
+        elif show and reasoning and token.text:
+            click.echo(err=True)
+            reasoning = False
         if show:
             click.echo(token.text, nl=False, color=True)  # or it would drop escape codes on the way to a file
     first = times[min(1, len(times) - 1)]
@@ -126,4 +132,6 @@ def stream(reply: Generation, show: bool = True) -> dict[str, Any]:
             dim=True,
         )
     report = {name: getattr(reply, name) for name in ("text", "finish_reason", "prompt_tokens", "completion_tokens")}
+    if reply.reasoning:
+        report["reasoning"] = reply.reasoning
     return report | {"prompt_seconds": first - times[0], "tokens_per_second": rate}

@@ -1,6 +1,7 @@
 """JSON schemas: taking them from a caller, and what must be known of one besides what llguidance checks."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from urllib.parse import unquote
@@ -12,7 +13,8 @@ Schema: TypeAlias = dict[str, Any] | bool
 _HOLD_ONE = "items", "additionalItems", "additionalProperties"
 _HOLD_SEVERAL = "items", "prefixItems", "anyOf", "oneOf", "allOf"
 _HOLD_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_BOUNDS = {"minimum": 1, "maximum": -1, "exclusiveMinimum": 1, "exclusiveMaximum": -1}
+_NUMBER_KEYWORDS = {*_BOUNDS, "multipleOf"}
 _KEYWORDS = {  # by type, those that `shapes` leaves to its callers
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": _NUMBER_KEYWORDS,
@@ -25,6 +27,8 @@ _KEYWORDS = {  # by type, those that `shapes` leaves to its callers
 _INTRICATE = {"prefixItems", "additionalItems", "patternProperties", "minProperties", "maxProperties"}
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
 _ASSERTIONS = {"type", "const", "enum"}.union(_INTRICATE, _COMBINING, *_KEYWORDS.values())
+_ALWAYS_TRUE = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # generators write these, to no effect
+_EXACT = 2**53  # llguidance holds numbers as float64
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
@@ -76,6 +80,19 @@ def refuse_unenforceable(schema: dict[str, Any]) -> None:
         least, required = each.get("minProperties"), each.get("required")
         if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
             raise InvalidArgument("minProperties above 1 cannot be enforced, as a key could come twice; use required")
+        json.loads(json.dumps([each.get("const"), each.get("enum")]), parse_int=_refuse_if_inexact)
+
+
+def tightened(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy for llguidance, all of whose numbers still fit once a reader has rounded them to float64."""
+    schema = json.loads(json.dumps(schema))
+    for each in list(subschemas(schema)):
+        for keyword, value in _ALWAYS_TRUE.items():
+            if each.get(keyword) == value:
+                del each[keyword]
+        for keyword, inward in _BOUNDS.items():
+            _tighten(each, keyword, inward)
+    return schema
 
 
 def shapes(schema: Schema, root: dict[str, Any]) -> list[Shape]:
@@ -106,6 +123,29 @@ def standing_alone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, An
             each["$ref"] = "#/$defs/root" + each["$ref"][1:]
     whole["$defs"]["root"].pop("$id", None)
     return whole
+
+
+def _tighten(schema: dict[str, Any], keyword: str, inward: int) -> None:
+    """One bound of a range. `inward` is the sign of a step from there into the range."""
+    bound: Any = schema.get(keyword)
+    if type(bound) not in (int, float):
+        return
+    if bound * inward < -_EXACT:
+        bound = schema[keyword] = -inward * _EXACT
+    if abs(bound) >= _EXACT or schema.get("type") == "integer":
+        return
+    if keyword.startswith("exclusive"):  # 0.99999999999999999999 would be read as 1
+        bound = schema[keyword] = bound + inward * max(math.ulp(bound), 1e-30)
+    # llguidance leaves out the numbers that a bound starts with, such as 0.9 for a maximum of 0.95.
+    whole, _, digits = repr(bound).partition(".")
+    if bound * inward < 0 and len(digits) > 1 and digits.isdigit() and isinstance(schema.get("allOf", []), list):
+        starts = [float(f"{whole}.{digits[:count]}") for count in range(1, min(len(digits), 7))]
+        schema["allOf"] = [*schema.get("allOf", []), {"anyOf": [{keyword: schema.pop(keyword)}, {"enum": starts}]}]
+
+
+def _refuse_if_inexact(digits: str) -> None:
+    if abs(int(digits)) > _EXACT:
+        raise InvalidArgument(f"a const or enum cannot hold {digits}, which is over 2**53; make it a string")
 
 
 def _own_shapes(schema: dict[str, Any], keywords: set[str]) -> list[Shape]:

@@ -115,6 +115,24 @@ def test_the_schema_holds_only_after_the_reasoning(tmp_path, template):
     assert replier.parse(replier.encode(text + "[1]")) == ("No JSON", "[1]", [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "number", "exclusiveMaximum": 1}, "0.999", "0." + "9" * 20),
+        ({"type": "number", "exclusiveMinimum": 0}, "0.000001", "0." + "0" * 400 + "1"),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.15}, "0.1", "0"),
+        ({"type": "number", "minimum": -0.95, "multipleOf": 0.25}, "-0.75", "-0.9"),
+        ({"type": ["integer", "null"], "exclusiveMinimum": 0, "exclusiveMaximum": 2}, "1", "0"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
+        ({"properties": {"a": {"type": "integer"}}}, '{"b": "\\n"}', '{"\\u0061": "x"}'),
+        ({"type": "array", "uniqueItems": False, "items": {"propertyNames": {"type": "string"}}}, "[{}, {}]", "{}"),
+    ],
+)
+def test_the_edges_of_a_schema_hold_as_a_reader_sees_them(tmp_path, schema, valid, invalid):
+    replier = Replier(marker_tokenizer(tmp_path / "v.gguf")).ask(SMALL["llama"], json_schema=schema)
+    assert replier.accepts(valid) and not replier.accepts(invalid)
+
+
 def test_reasoning_that_is_turned_off_cannot_start(tmp_path):
     replier = Replier(marker_tokenizer(tmp_path / "v.gguf")).ask(SMALL["hermes"], regex="a", reasoning_effort="none")
     assert replier.accepts("a") and not replier.accepts("<think>b</think>a")
@@ -138,6 +156,7 @@ def test_reasoning_that_is_turned_off_cannot_start(tmp_path):
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"enum": [[2**53 + 1]]}}, "9007199254740993"),
         ({"json_schema": {"type": "text"}}, "text"),
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
         ({"json_schema": "{"}, "not JSON"),
