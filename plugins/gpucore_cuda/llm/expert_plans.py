@@ -10,11 +10,12 @@ from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
 from gpucore_cuda.llm.plans import STAGED_BYTES, WORKERS, footprints
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
-_UP_PACE, _DOWN_PACE = 30, 60  # cycles for each KiB that a multiprocessor fetches early
-_LEAD_BYTES = 100 * 1024  # a multiprocessor reads so much while the next kernel starts and finds its experts
-_DOWN_AHEAD = 64 * 1024
-_TOUCH = 0
-_UP_RINGS = 1 << 20
+_UP_PACE, _DOWN_PACE = 30, 40  # cycles for each KiB that a multiprocessor fetches early
+_LEAD_BYTES = 200 * 1024  # a multiprocessor reads so much while the next kernel starts and finds its experts
+_DOWN_AHEAD = 32 * 1024
+_DRY = 0
+_DELAY = 2000
+_TEAM, _DEPTH = 4, 2
 _PARTIAL_BYTES = STRIP * 8  # that a warp leaves for a strip
 
 
@@ -61,7 +62,7 @@ class UpSchedule(NamedTuple):
     pace: int
     lead: int
     down_ahead: int  # bytes that each warp asks for
-    touch: int
+    dry_run: int
 
 
 class DownSchedule(NamedTuple):
@@ -72,6 +73,7 @@ class DownSchedule(NamedTuple):
     shared_team: int
     ring_bytes: int  # of a warp
     pace: int
+    delay: int
 
 
 class GroupedSchedule(NamedTuple):
@@ -122,15 +124,16 @@ def plan_up(
     shares = [(routed, strips)] + ([(shared, shared_strips)] if shared else [])
     overlaps = device.supports("cuda.dependent_launch")
     for warps, least, most in footprints(device, normed=True):
-        for team in range(WORKERS // 2, 0, -1):
+        for team in range(_TEAM * 2 // routed.tiling.slabs if _TEAM <= 4 else _TEAM, 0, -1):
             fixed = (routed.slabs + 1) * STAGED_BYTES + 2 * (max(strips, shared_strips) + team) * _PARTIAL_BYTES
             stretches = [(matrix, ceil_div(count * matrix.across, team)) for matrix, count in shares]
-            if (ring_bytes := _ring_bytes(device, min(most - fixed, _UP_RINGS) // (2 * team), stretches)) is not None:
+            if (ring_bytes := _ring_bytes(device, (most - fixed) // (2 * team), stretches)) is not None:
+                ring_bytes = min(ring_bytes, _DEPTH * max(each.tiling.nbytes for each, _ in shares))
                 lead = ceil_div(_LEAD_BYTES, 2 * team * routed.tiling.nbytes)
                 down_share = down.nbytes // ceil_div(routed.strips, strips)
                 ahead = min(_DOWN_AHEAD, down_share) // (2 * team) // 16 * 16
                 schedule = UpSchedule(
-                    strips, shared_strips, 2 * team, ring_bytes, _UP_PACE * overlaps, lead, ahead, _TOUCH
+                    strips, shared_strips, 2 * team, ring_bytes, _UP_PACE * overlaps, lead, ahead, _DRY
                 )
                 return Plan(blocks, warps, max(least, fixed + 2 * team * ring_bytes), schedule)
     return None
@@ -150,7 +153,7 @@ def plan_down(device: Device, tokens: int, top_k: int, routed: Matrix, shared: M
             teams = [(routed, team)] + ([(shared, shared_team)] if shared else [])
             stretches = [(matrix, ceil_div(strips * matrix.across, members)) for matrix, members in teams]
             if (ring_bytes := _ring_bytes(device, (most - fixed) // workers, stretches)) is not None:
-                schedule = DownSchedule(strips, team, shared_team, ring_bytes, _DOWN_PACE * overlaps)
+                schedule = DownSchedule(strips, team, shared_team, ring_bytes, _DOWN_PACE * overlaps, _DELAY * overlaps)
                 return Plan(ceil_div(routed.strips, strips), warps, max(least, fixed + workers * ring_bytes), schedule)
     return None
 

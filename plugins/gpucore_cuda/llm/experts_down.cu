@@ -15,10 +15,11 @@ KERNEL void __maxnreg__(56)
                  int scoring, OPTIONAL EARLY const float* scales, const uint8_t* routed_tiles, int inner,
                  OPTIONAL EARLY const float* bias, OPTIONAL const uint8_t* shared_tiles, int shared_inner,
                  OPTIONAL const float* residual, float* out, OPTIONAL float* shared_out, int strips, int routed_team,
-                 int shared_team, int ring_bytes, int pace) {
+                 int shared_team, int ring_bytes, int pace, int delay) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED int experts[MAX_SLOTS];
     SHARED float scores[MAX_SLOTS];
+    uint began = clock();
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), workers = top_k * routed_team + shared_team;
     Logits choice{logits + blockIdx.y * stride, count};
@@ -62,7 +63,7 @@ KERNEL void __maxnreg__(56)
     float2 terms = scale_and_bias(my_row);
     int my_partials = ahead_of_time(partials_of(my_slot) - partials);
     Sums sums = stretches_of(counted ? my_slot : 0).sums(my_row).early();
-    fill_slowly(ring, workers, pace);
+    fill_slowly(ring, workers, pace, began, delay);
 
     int routed_stagers = STAGERS - min(ceil_div(layout.slabs(true), 4), STAGERS / 2);
     bool stages_shared = warp >= routed_stagers;

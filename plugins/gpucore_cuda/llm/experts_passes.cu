@@ -63,7 +63,7 @@ KERNEL void MAX_THREADS(1024) stage_pairs(const float* x, int width, OPTIONAL co
     await_previous_kernel();
     release_next_kernel();
     const Place* places = (const Place*)table + token * top_k;
-    if (threadIdx.x < top_k) asm volatile("prefetch.global.L1 [%0];" ::"l"(places + threadIdx.x));
+    if (threadIdx.x < top_k) prefetch_l1(places + threadIdx.x);
     stage_token([&](int i) { return load_within(x + (int64_t)token * width, i, width); }, width, norm, epsilon,
                 token_scales + token,
                 [&](const Piece& piece) {

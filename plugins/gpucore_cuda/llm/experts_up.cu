@@ -16,7 +16,7 @@ KERNEL void __maxnreg__(56)
                OPTIONAL const float4* shared_norm, float shared_epsilon, OPTIONAL const uint8_t* shared_gate,
                OPTIONAL const uint8_t* shared_up, int shared_inner, int shared_activation, float* hidden,
                const uint8_t* down, int down_bytes, int routed_strips, int shared_strips, int workers, int ring_bytes,
-               int pace, int lead, int down_ahead, int touch) {
+               int pace, int lead, int down_ahead, int dry_run) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED float squares[32];
     SHARED int chosen;
@@ -39,15 +39,8 @@ KERNEL void __maxnreg__(56)
     Ring<true> ring = open_ring(stretches.count(member), gate.tile_bytes(), memory, ring_bytes);
     ring.source = (side ? up : gate).tile(first_row / STRIP, stretches.first(member));
     if (threadIdx.x * 32 < width) prefetch_l2(norm + threadIdx.x * 8, 128);
-    if (shared) fill_slowly(ring, workers, pace);
+    if (shared) fill_slowly(ring, workers, pace, clock());
     Sums sums = stretches.sums(threadIdx.x).early();
-    if (touch && warp == stagers) {
-        int64_t all = gate.offset(gate.strips(), 0);
-        for (int64_t at = (int64_t)lane << 21; !shared && at < all; at += 32 << 21)
-            prefetch_l2(gate.tiles + at, 1), prefetch_l2(up.tiles + at, 1);
-        for (int64_t at = (int64_t)lane << 21; at < (int64_t)count * down_bytes; at += 32 << 21)
-            prefetch_l2(down + at, 1);
-    }
 
     if (warp < stagers) {
         Staging how = WITH_FORMAT(gate.which, staging_for);
@@ -55,6 +48,7 @@ KERNEL void __maxnreg__(56)
         if (!lane) squares[warp] = sum;
     }
     await_previous_kernel();
+    if (!lead) release_next_kernel();
     if (warp == stagers) {
         int expert = shared ? 0 : Logits{logits + blockIdx.y * stride, count}.top(slot + 1);
         if (lane == slot) chosen = expert;
@@ -89,14 +83,20 @@ KERNEL void __maxnreg__(56)
                     if (left <= last && piece_bytes && !lane)
                         prefetch_bulk(piece + (last - left) * piece_bytes, piece_bytes);
                 });
-    __syncthreads();
 
 #pragma unroll 1
-    for (int i = threadIdx.x; i < strips * STRIP; i += blockDim.x) {
-        if (i >= blockDim.x) row = row_at(i), sums = stretches.sums(i);
-        float gating = sums.total(gate_partials) * rms * row.gate_scale + row.gate_bias;
-        float gated = sums.total(up_partials) * rms * row.up_scale + row.up_bias;
-        hidden[first_row + i] = apply_gate(gating, gated, shared ? shared_activation : routed_activation);
+    for (int turn = uniform(!dry_run || warp != MAX_WORKERS); turn < 2; turn++) {
+        if (turn) __syncthreads();
+#pragma unroll 1
+        for (int i = turn ? threadIdx.x : 0; i < strips * STRIP; i += blockDim.x) {
+            if (i >= blockDim.x) row = row_at(i), sums = stretches.sums(i);
+            Sums mine{sums.first, sums.count * turn};
+            float gating = mine.total(gate_partials) * rms * row.gate_scale + row.gate_bias;
+            float gated = mine.total(up_partials) * rms * row.up_scale + row.up_bias;
+            float value = apply_gate(gating, gated, shared ? shared_activation : routed_activation);
+            if (turn || value == 1.2345e33f) hidden[first_row + i] = value;
+            if (!turn) break;
+        }
+        if (!first_row && rows + threadIdx.x < layout.slabs(shared) * SLAB) hidden[rows + threadIdx.x] = 0;
     }
-    if (!first_row && rows + threadIdx.x < layout.slabs(shared) * SLAB) hidden[rows + threadIdx.x] = 0;
 }

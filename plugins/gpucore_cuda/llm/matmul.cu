@@ -85,7 +85,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     int column = share.matrix.first_column + row;
     int64_t corner = ((int64_t)blockIdx.z * tokens + first_token) * width + column;
     if (int token = threadIdx.x / columns; RESIDENT && residual && row < matrix.rows && token < here)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(residual + corner + token * width));
+        prefetch_l1(residual + corner + token * width);
 
     float sums[TOKENS / 2] = {};
     if constexpr (RESIDENT)

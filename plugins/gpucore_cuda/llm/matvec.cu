@@ -6,7 +6,7 @@
 //
 // targets: sm_75+
 // variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA TOKENS=1 NORM_ADD=0,1
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=2 NORM_ADD=0
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=4 NORM_ADD=0
 #include "epilogue.cuh"
 #include "matrices.cuh"
 #include "matvec.cuh"
@@ -69,7 +69,7 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
         if (!blockIdx.x && 4 * (at + j) < inputs) (fused.out + at)[j] = sums[j];
     }
     int slab = min(2 * warp + lane / 16, ceil_div(inputs, SLAB));
-    stage_slabs(sums[0] * weights[0], sums[1] * weights[1], how, staged[slab]);
+    stage_slabs(sums[0] * weights[0], sums[1] * weights[1], how, staged[slab], 0);
     return sum_of_squares(sums[0]) + sum_of_squares(sums[1]);
 }
 
@@ -122,7 +122,7 @@ KERNEL void __maxnreg__(56)
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
     // [strip + warp][PARTIALS]: no two pieces of work have the same such sum.
-    float2* partials = (float2*)(staged + (ceil_div(inputs, SLAB) + 1) * TOKENS);
+    Partial* partials = (Partial*)(staged + ceil_div(inputs, SLAB) + 1);
 
     Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, blockIdx.x, strips);
     const Matrix& matrix = share.matrix;
@@ -167,11 +167,16 @@ KERNEL void __maxnreg__(56)
                    exists ? matrix.row_scales()[row] : 0,
                    exists && gated ? share.up.row_scales()[row] : 0};
     };
-    Row row = row_at(threadIdx.x);
+    // Several tokens leave no registers to hold it, so it goes only as far as the L1 cache.
+    Row row = TOKENS == 1 ? row_at(threadIdx.x) : Row{};
+    int near = share.first_strip * STRIP + threadIdx.x / TOKENS * 8; // eight floats are a sector
+    bool prefetches = TOKENS > 1 && threadIdx.x < 2 * strips * TOKENS && near < matrix.rows;
+    auto near_scales = [&] { return (gated && threadIdx.x % 2 ? share.up.row_scales() : matrix.row_scales()) + near; };
+    if (prefetches) prefetch_l2(near_scales(), 1);
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
     if (NORM_ADD && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
     int strip = quotient(first, across), column = uniform(first - strip * across);
-    int partial = ahead_of_time((side * strips + strip + warp) * 2 * PARTIALS + place_in_partials());
+    int partial = ahead_of_time((side * strips + strip + warp) * PARTIAL_FLOATS + Totals::place());
     row.column = ahead_of_time(row.column), row.first_partial = ahead_of_time(row.first_partial);
     row.warps = ahead_of_time(row.warps);
     int up_partials = uniform((strips + team) * PARTIALS), block_rows = uniform(strips * PARTIALS);
@@ -202,25 +207,34 @@ KERNEL void __maxnreg__(56)
     float addend = residual && row.exists ? residual[row.token * width + row.column] : 0;
     Epilogue epilogue(bias, activation, gated, row.column, rows0, row.exists);
     __syncthreads();
+    if (prefetches) {
+        prefetch_l1(near_scales());
+        if (residual) prefetch_l1(residual + threadIdx.x % TOKENS * width + matrix.first_column + near);
+        if (bias) prefetch_l1(bias + (gated && threadIdx.x % 2) * rows0 + matrix.first_column + near);
+    }
     if (norm && warp == warps - 1) {
         float sum = total_squares(squares, stagers);
         if (lane < TOKENS) rms[lane] = rsqrtf(__fdividef(sum, inputs) + epsilon);
     }
     WITH_FORMAT(matrix.which, multiply_tiles, ring, column, across, staged, (float*)partials + partial, [](int) {});
+    auto fetch = [&](int i) {
+        row = row_at(i), addend = residual && row.exists ? residual[row.token * width + row.column] : 0;
+        epilogue = Epilogue(bias, activation, gated, row.column, rows0, row.exists);
+        return row.exists;
+    };
+    if (TOKENS > 1) fetch(threadIdx.x);
     __syncthreads();
 
     auto finish = [&] {
-        const float2* from = partials + row.first_partial;
+        const Partial* from = partials + row.first_partial;
         float product = add_up(from, row.warps) * rms[row.token] * row.scale;
         float up = gated ? add_up(from + up_partials, row.warps) * rms[row.token] * row.up_scale : 0;
         out[row.token * width + row.column] = epilogue(product, up, addend);
     };
-    if (!row.exists) return;
-    finish();
+    if (TOKENS == 1 && !row.exists) return;
+    if (row.exists) finish();
 #pragma unroll 1
-    for (int i = threadIdx.x + blockDim.x; i < block_rows && (row = row_at(i)).exists; i += blockDim.x) {
-        addend = residual ? residual[row.token * width + row.column] : 0;
-        epilogue = Epilogue(bias, activation, gated, row.column, rows0, true);
-        finish();
+    for (int i = threadIdx.x + blockDim.x; i < block_rows; i += blockDim.x) {
+        if (fetch(i)) finish();
     }
 }

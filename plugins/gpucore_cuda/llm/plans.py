@@ -13,10 +13,11 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 WORKERS = 16  # the most that multiply in a block
 MAX_NORM_ADD = WORKERS * 2 * SLAB  # inputs that matvec.cu stages in one round
-# Every block of matvec.cu stages all of x for itself, and takes each token through the tensor cores in turn.
-_FEW_TOKENS, _FEW_INPUTS = 4, 32768
+# Every block of matvec.cu stages all of x for itself, and the tensor cores have eight columns.
+_FEW_TOKENS, _FEW_INPUTS = 8, 40960
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
-STAGED_BYTES = 320  # of a slab in matvec.cu
+STAGED_BYTES = 320  # of a slab in one_token.cuh
+_LEAST_WORKERS = 4
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
@@ -82,11 +83,13 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
     paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
     if not device.supports("cuda.dependent_launch"):
         paces = 0, 0
+    staged = STAGED_BYTES if tokens == 1 else tokens * SLAB * 2 + 32  # as in few_tokens.cuh
     for warps, least, most in footprints(device, normed):
-        for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), 2, -2):
-            partial_sums = ((strips << job.gated) + workers) * STRIP * 8
+        wanted = min(WORKERS, max(4, tiles + tiles % 2))
+        for workers in range(wanted, 2 if tokens == 1 else min(wanted, _LEAST_WORKERS) - 1, -2):
+            partial_sums = ((strips << job.gated) + workers) * STRIP * (8 if tokens == 1 else 4 * tokens)
             squares = warps * 32 * 4 if normed else 0
-            fixed = tokens * ((job.slabs + 1) * STAGED_BYTES + partial_sums) + squares
+            fixed = (job.slabs + 1) * staged + partial_sums + squares
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= min(2, needed):

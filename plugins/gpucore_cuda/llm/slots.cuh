@@ -41,7 +41,7 @@ struct Stretches {
 
     // The team's `partials` are [strip + member][STRIP]: no two pieces of work have the same such sum.
     METHOD float* place(float2* partials, int member) const {
-        return (float*)(partials + (strip(member) + member) * STRIP) + place_in_partials();
+        return (float*)(partials + (strip(member) + member) * STRIP) + Totals::place();
     }
     METHOD Sums sums(int row) const {
         int tile = row / STRIP * across, member = quotient(tile, each);
@@ -59,9 +59,9 @@ DEVICE Ring<true> open_ring(int count, int bytes, uint8_t* rings, int ring_bytes
 }
 
 // The block's copies take `pace` cycles a KiB, or what the kernel ahead reads would queue behind them.
-DEVICE void fill_slowly(Ring<true>& ring, int workers, int pace) {
-    uint began = clock(), warp = warp_index();
+DEVICE void fill_slowly(Ring<true>& ring, int workers, int pace, uint began, int delay = 0) {
+    uint warp = warp_index();
     ring.fill([&](int item) {
-        while ((uint)clock() - began < (item * workers + warp) * (ring.bytes * pace / 1024)) __nanosleep(20);
+        while ((uint)clock() - began < delay + (item * workers + warp) * (ring.bytes * pace / 1024)) __nanosleep(20);
     });
 }

@@ -19,6 +19,8 @@ DEVICE void prefetch_l2(const void* start, int bytes) {
     for (int at = 0; at < bytes; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)start + at));
 }
 
+DEVICE void prefetch_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
+
 // Over the lanes that lie STEP apart within each WIDTH.
 template <int WIDTH = 32, int STEP = 1> DEVICE float warp_sum(float value) {
     UNROLL for (int mask = WIDTH / 2; mask >= STEP; mask /= 2) value += shuffle_xor(value, mask);

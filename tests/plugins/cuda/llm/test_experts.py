@@ -51,7 +51,9 @@ def test_more_rows_than_a_block_has_threads(card, passes):
     wide = Experts.sample(rng, 2, 8192, 32, q8, norm=Norm.sample(rng, 8192))
     for experts in (tall, wide):
         width = experts.gate.shape[1]
-        passes(ops.moe, card, [Example(normal(rng, 1, width), Router.sample(rng, 2, width, 1), experts)])
+        passes(
+            ops.moe, card, [Example(normal(rng, 1, width), Router.sample(rng, 2, width, 1, norm=experts.norm), experts)]
+        )
 
 
 def test_groups_of_every_size_and_a_gate_of_another_type(card, passes):

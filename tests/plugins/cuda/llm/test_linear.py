@@ -31,7 +31,7 @@ def test_tiles_lose_nothing_and_are_no_larger_than_the_file(cuda, dtype):
     assert weight.nbytes <= 1.02 * tensor.nbytes
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 4, 13, 32, 64, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 7, 13, 32, 64, 300])
 def test_fusions(card, passes, tokens):
     rng = np.random.default_rng(tokens)
 
@@ -81,5 +81,5 @@ def test_values_beyond_float16(card, passes, size):
     rng = np.random.default_rng(4)
     floats = Weight("plain", dtypes.bfloat16, (40, 256), (Typed(normal(rng, 40, 256) * size, dtypes.bfloat16),))
     weights = [Weight.sample(rng, (40, 256), dtypes.q4_k), floats]
-    inputs = [normal(rng, tokens, 256) * np.float32(size) for tokens in (1, 150)]
+    inputs = [normal(rng, tokens, 256) * np.float32(size) for tokens in (1, 2, 150)]
     passes(ops.linear, card, [Example(x, (weight,)) for x in inputs for weight in weights])
