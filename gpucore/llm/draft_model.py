@@ -25,11 +25,12 @@ class DraftModel:
                 self._catch_up(self._shadows[sequence])
         ready = [each for each in sequences if self._make_room(each, count) and not self.is_behind(each)]
         shadows = [self._shadows[sequence] for sequence in ready]
-        drafts = self._runner.propose(shadows, count, self._vocabulary) if ready else []
+        drafts = self._runner.propose(shadows, count) if ready else []
         for shadow, draft in zip(shadows, drafts, strict=True):
             if draft:
                 shadow.verified, shadow.draft = len(shadow.ids), draft[:-1]  # that much has run beyond its ids
-        return dict(zip(ready, drafts, strict=True))
+        pairs = zip(ready, drafts, strict=True)
+        return {sequence: draft for sequence, draft in pairs if draft and max(draft) < self._vocabulary}
 
     def is_behind(self, sequence: Sequence) -> bool:
         return sequence in self._shadows and self._shadows[sequence].prefilling

@@ -20,6 +20,7 @@ class PassShape(NamedTuple):
     alternatives: int = 0
     samples: bool = False
     verifies: bool = False  # it is laid out as over prompts, but samples after every token
+    mtp: bool = False  # a step that drafts, with only the MTP layer
     steered: bool = False  # it samples only once the host knows every token before
 
     @property

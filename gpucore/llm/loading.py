@@ -18,6 +18,7 @@ from gpucore.llm.scheduler import Scheduler
 from gpucore.models.checkpoint import Checkpoint
 from gpucore.models.loading import Loader, Progress, tensors_in
 from gpucore.models.model import Model
+from gpucore.models.mtp import ModelWithMTP
 from gpucore.registry import resolve
 
 _DRAFTED_AT_ONCE = 4  # sequences
@@ -33,9 +34,9 @@ def load_model(
     progress: Progress | None,
 ) -> tuple[Scheduler, Tokenizer]:
     """After a failure nothing stays allocated."""
-    checkpoint, loader = _open(model, revision, limits)
+    checkpoint, loader = _open(model, revision, limits, mtp=draft is None)
     if draft is not None:
-        draft_checkpoint, draft_loader = _open(draft, None, limits)
+        draft_checkpoint, draft_loader = _open(draft, None, limits, mtp=False)
         _compare_vocabularies(checkpoint, draft_checkpoint, f"the draft model {draft} and {model}")
     with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
         tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
@@ -47,10 +48,10 @@ def load_model(
             return _start_both(loader, draft_loader, device, limits, progress), tokenizer.result()
 
 
-def _open(model: PathLike, revision: str | None, limits: Limits) -> tuple[Checkpoint, Loader[Model]]:
+def _open(model: PathLike, revision: str | None, limits: Limits, *, mtp: bool) -> tuple[Checkpoint, Loader[Model]]:
     checkpoint = Checkpoint.of(open_model(model, revision), causal=True, context=limits.context)
     tensors = checkpoint.open_tensors()
-    loader = Loader(checkpoint.model, tensors)
+    loader = Loader((mtp and ModelWithMTP.extend(checkpoint.model, tensors)) or checkpoint.model, tensors)
     tensors.refuse_unused(checkpoint.model.architecture.name)
     return checkpoint, loader
 

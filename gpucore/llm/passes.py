@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -20,6 +20,7 @@ from gpucore.llm.plan import MemoryPlan
 from gpucore.llm.request import Sequence
 from gpucore.llm.sampling import sample_steered, sampler_fields, sampling_options
 from gpucore.models.model import Model
+from gpucore.models.mtp import ModelWithMTP
 from gpucore.models.state import Context, KVPages, Paged, Recurrent, SharedPages
 from gpucore.ops import PAGE, Batch, KVCache, Sampler, Weight
 from gpucore.ops.transformer.prepare import PLAIN
@@ -83,6 +84,8 @@ class Pass:
             sizes = {"ids": shape.tokens, "places": shape.tokens, "starts": count + 1, "last_rows": count}
             fields |= {name: ((size,), dtypes.int32) for name, size in sizes.items()}
         self._inputs = inputs = Inputs(workspace.logits.device, fields)
+        self._ids = inputs["ids" if shape.prompt else "tokens"]
+        self._positions = inputs["places" if shape.prompt else "positions"]
         seen = workspace.seen[: shape.rows]
         self._sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
 
@@ -110,18 +113,15 @@ class Pass:
 
     def queue_layers(self, count: int) -> Tensor:
         """Queue so many more layers, or as many as there are, and give their output."""
-        inputs, model = self._inputs, self.workspace.model
-        if self.shape.prompt:
-            ids, positions, starts = inputs["ids"], inputs["places"], inputs["starts"]
-        else:
-            ids, positions, starts = inputs["tokens"], inputs["positions"], None
-        contexts = list(self._contexts(positions, starts))
+        model, ids, contexts = self.workspace.model, self._ids, list(self._contexts())
         blocks = model.blocks[2 * self._layers_done :][: 2 * count]
         if self._hidden is None:
-            self._hidden = model.embedding(ids, positions)
+            self._hidden = model.embedding(ids, self._positions)
             self._layer_inputs = model.layer_inputs(ids, self._hidden) if model.layer_inputs else None
         self._hidden = model.forward(self._hidden, contexts, blocks, self._layer_inputs)
         self._layers_done += count
+        if blocks and self._layers_done >= len(model.layers) and isinstance(model, ModelWithMTP):
+            model.follow(ids, self._hidden, *contexts[-2:])
         return self._hidden
 
     def run(self, results: Tensor, record: bool) -> None:
@@ -144,14 +144,17 @@ class Pass:
     def queue_logits(self, rows: Tensor | slice) -> Tensor:
         """Queue the layers that are left, and the head for some rows of their output."""
         workspace = self.workspace
-        x = self.queue_layers(len(workspace.stores))
+        if self.shape.mtp and isinstance(model := workspace.model, ModelWithMTP):
+            *_, last, pages = self._contexts()
+            return model.draft(self._ids, last, pages, workspace.logits[: self.shape.rows])
+        x = self.queue_layers(len(workspace.model.layers))
         chosen = x[rows] if isinstance(rows, slice) else ops.lookup(rows, Weight(PLAIN, x.dtype, x.shape, (x,)))
         return workspace.model.logits(chosen, workspace.logits[: len(chosen)])
 
     def _queue(self, results: Tensor | None) -> None:
         try:
             if not self.shape.samples:
-                self.queue_layers(len(self.workspace.stores))
+                self.queue_layers(len(self.workspace.model.layers))
                 return
             some = self.shape.prompt and not self.shape.verifies
             logits = self.queue_logits(self._inputs["last_rows"] if some else slice(self.shape.rows))
@@ -173,9 +176,11 @@ class Pass:
         both = results.reinterpret(dtypes.int32, self.shape.results)
         return both[0], both[1].reinterpret(dtypes.float32, both.shape[1:])
 
-    def _contexts(self, positions: Tensor, starts: Tensor | None) -> Iterator[Context]:
+    def _contexts(self) -> Iterator[Any]:
+        """For each store, a `Paged` or a `Recurrent`."""
         tables, slots = self._inputs["tables"], Slots(self._inputs["sources"], self._inputs["targets"])
-        batches = [Batch(positions, tables[kind], starts) for kind in range(len(tables))]
+        starts = self._inputs["starts"] if self.shape.prompt else None
+        batches = [Batch(self._positions, tables[kind], starts) for kind in range(len(tables))]
         for store in self.workspace.stores:
             if isinstance(store.tensors, KVCache):
                 yield Paged(store.tensors, batches[store.windowed])

@@ -120,10 +120,10 @@ class Runner:
             sequence.drafted += len(sequence.draft)
         return self._queue(each, known, sequences, [1] * len(sequences), sampled)()
 
-    def propose(self, sequences: list[Sequence], count: int, vocabulary: int) -> list[list[int]]:
-        """Each one's tokens from so many steps, which leave it where it was, up to any outside the `vocabulary`."""
+    def propose(self, sequences: list[Sequence], count: int, *, mtp: bool = False) -> list[list[int]]:
+        """Each one's tokens from so many steps, which leave it where it was. Bad logits end them early."""
         ones, sampled = [1] * len(sequences), list[Sequence | None](sequences)
-        shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True)
+        shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True, mtp=mtp)
         each, known = self._fed(shape, sequences, ones, sampled)
         steps, ahead = [], self._queue(each, known, sequences, ones, sampled)()
         for _ in range(count - 1):
@@ -135,7 +135,7 @@ class Runner:
         for sequence in sequences:
             sequence.cached -= count
         drafts = ([step[row][0] for step in steps] for row in range(len(sequences)))
-        return [list(itertools.takewhile(range(vocabulary).__contains__, draft)) for draft in drafts]
+        return [list(itertools.takewhile(lambda token: token >= 0, draft)) for draft in drafts]
 
     def forget(self) -> None:
         """The next step takes its inputs from the host."""
@@ -149,7 +149,8 @@ class Runner:
         each = self._keep(self._kept.get(shape) or Pass(self.workspace, shape))
         each.feed(sequences, counts)
         feed_seen(self.workspace.seen, sampled)
-        _note_shape(sequences, shape)
+        if not shape.mtp:
+            _note_shape(sequences, shape)
         return each, known
 
     def _in_pieces(self, shape: PassShape, sequences: list[Sequence], counts: list[int]) -> Iterator[QueuedPass | None]:
@@ -176,7 +177,7 @@ class Runner:
 
     def _layers_in_pieces(self, each: Pass) -> Generator[None, None, float]:
         """Queue a pass's layers, with a pause before any that would overrun the piece. Returns the time taken."""
-        seconds, left = 0.0, len(self.workspace.stores)
+        seconds, left = 0.0, len(self.workspace.model.layers)
         while True:
             started, queued, ahead = time.perf_counter(), 0, None
             while left:

@@ -18,9 +18,11 @@ from gpucore.llm.runner import Runner
 from gpucore.models.blocks import MixtureOfExperts
 from gpucore.models.loading import tensors_in
 from gpucore.models.model import Layer
+from gpucore.models.mtp import ModelWithMTP
 
 _LEAST_CHANCE = 0.4  # of a guess that is worth a place in a pass
 _LEAST_GAIN = 1.1  # the estimates are rough, and speculation should never cost speed
+_OWN_EXPERTS = 0.4  # the share of a token's experts that no other in its pass has; 0.2 was measured with 8 of 32
 _MODEL_PRIOR = 0.8
 _RESTS = 16, 512  # tokens: the first and the longest that a model waits after its drafts stopped paying
 
@@ -34,7 +36,7 @@ class _Costs(NamedTuple):
 
 
 # Measured with Llama 8B on an H100, and SmolLM2-360M on two Zen 5 cores.
-_GPU, _CPU = _Costs(1.45, 0.01, 30e6), _Costs(1.05, 0.15, 0)
+_GPU, _CPU = _Costs(1.45, 0.01, 30e6), _Costs(1.1, 0.075, 0)
 
 
 class _Choice(NamedTuple):
@@ -81,10 +83,12 @@ class Speculator:
         model, costs = runner.workspace.model, _GPU if runner.asynchronous else _CPU
         step = _step_bytes(model.layers, model.lm_head, costs)
         routed = sum(_routed_bytes(layer)[0] for layer in model.layers)
-        self._verifying, self._token_cost = costs.verifying, costs.token + routed / step  # a token has its own experts
+        self._verifying, self._token_cost = costs.verifying, costs.token + _OWN_EXPERTS * routed / step
         self._draft_cost = 0.0  # of a model's step; 0 with no model
         if draft:
             self._draft_cost = _step_bytes(draft.workspace.model.layers, draft.workspace.model.lm_head, costs) / step
+        elif isinstance(model, ModelWithMTP):
+            self._draft_cost = _step_bytes([model.layer], model.lm_head, costs) / step
         recurrent = runner.plan.state_slots or (draft and draft.plan.state_slots)
         self._most_drafted = DRAFT_SLOTS if recurrent else VERIFIED_TOKENS
         self._most_by_model = (draft or runner).plan.max_sequences
@@ -111,14 +115,18 @@ class Speculator:
         choice = by_model if by_model.gain > by_lookup.gain else by_lookup
         count = min([choice.length, *(each.end - len(each.ids) - 1 for each in choice.sequences)])
         chosen = [each for each in choice.sequences if self._pages.grow(each, len(each.ids) + count)]
-        if choice is by_lookup:
+        if choice is by_lookup or not chosen:
             for sequence in chosen:
                 sequence.draft = self._lookups[sequence].draft(sequence.ids, count)
-        elif model := self._draft_model:
-            for sequence, draft in model.draft(chosen, count).items():
-                sequence.draft, self._by_model[sequence] = draft, (len(draft), sequence.accepted)
-            return not (size == 1 and chosen and model.is_behind(chosen[0]))
-        return True
+            return True
+        model = self._draft_model
+        if model:
+            drafts = model.draft(chosen, count)
+        else:
+            drafts = dict(zip(chosen, self._runner.propose(chosen, count, mtp=True), strict=True))
+        for sequence, draft in drafts.items():
+            sequence.draft, self._by_model[sequence] = draft, (len(draft), sequence.accepted)
+        return not (model and size == 1 and model.is_behind(chosen[0]))
 
     def _judge(self) -> None:
         """Count how the model's last drafts fared."""
