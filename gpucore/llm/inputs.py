@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -26,14 +25,21 @@ class Inputs:
             name: Tensor(self._buffer, *field, offset)
             for (name, field), offset in zip(fields.items(), offsets, strict=True)
         }
+        self._packed = np.empty(nbytes, np.uint8)
+        self._host = {
+            name: np.ndarray(each.shape, each.dtype.storage, self._packed, each.offset)
+            for name, each in self._tensors.items()
+        }
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
-    @contextmanager
-    def writing(self, *names: str) -> Iterator[Mapping[str, Array]]:
-        """Gives zeros to fill in, and then queues their copy. `names` are the first few fields; by default, all."""
-        tensors = {name: self._tensors[name] for name in names or self._tensors}
-        packed = np.zeros(max(tensor.offset + tensor.nbytes for tensor in tensors.values()), np.uint8)
-        yield {name: np.ndarray(t.shape, t.dtype.storage, packed, t.offset) for name, t in tensors.items()}
-        self._buffer.write(packed, wait=False)
+    def blank(self) -> Mapping[str, Array]:
+        """Zeros on the host, to fill in and `send`."""
+        self._packed.fill(0)
+        return self._host
+
+    def send(self, last: str | None = None) -> None:
+        """Queue their copy, or that of the fields up to `last`."""
+        end = self._tensors[last].offset + self._tensors[last].nbytes if last else None
+        self._buffer.write(self._packed[:end].copy(), wait=False)

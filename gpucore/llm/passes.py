@@ -1,6 +1,5 @@
 """One pass of the model over some sequences: its inputs on the device, its work, and the graph that repeats it."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -21,7 +20,7 @@ from gpucore.llm.request import Sequence
 from gpucore.llm.sampling import sample_steered, sampler_fields, sampling_options
 from gpucore.models.model import Model
 from gpucore.models.mtp import ModelWithMTP
-from gpucore.models.state import Context, KVPages, Paged, Recurrent, SharedPages
+from gpucore.models.state import KVPages, Paged, Recurrent, SharedPages
 from gpucore.ops import PAGE, Batch, KVCache, Sampler, Weight
 from gpucore.ops.transformer.prepare import PLAIN
 from gpucore.ops.transformer.slots import Slots
@@ -95,21 +94,25 @@ class Pass:
 
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
-        with self._inputs.writing() as host:
-            _write_places(host, sequences, counts)
-            host["positions"][:] = -1
-            for row, sequence, position in self._sampled(sequences, counts):
-                host["positions"][row], host["seeds"][row] = position, sequence.seed
-                host["options"][row] = sampling_options(sequence)
-                if not self.shape.prompt:
-                    host["tokens"][row] = sequence.ids[position]
-            if self.shape.prompt:
-                _write_prompts(host, sequences, counts)
+        host, shape, row = self._inputs.blank(), self.shape, 0
+        _write_places(host, sequences, counts)
+        host["positions"].fill(-1)
+        for sequence, count in zip(sequences, counts, strict=True):
+            end, samples = sequence.cached + count, count if shape.verifies else 1
+            rows, row = slice(row, row + samples), row + samples
+            if count >= sequence.pending or not shape.prompt:
+                host["positions"][rows] = np.arange(end - samples, end)
+                host["seeds"][rows], host["options"][rows] = sequence.seed, sampling_options(sequence)
+            if not shape.prompt:
+                host["tokens"][rows] = sequence.ids[end - 1]
+        if shape.prompt:
+            _write_prompts(host, sequences, counts)
+        self._inputs.send()
 
     def feed_places(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue only their pages and slots."""
-        with self._inputs.writing("tables", "sources", "targets") as host:
-            _write_places(host, sequences, counts)
+        _write_places(self._inputs.blank(), sequences, counts)
+        self._inputs.send("targets")
 
     def queue_layers(self, count: int) -> Tensor:
         """Queue so many more layers, or as many as there are, and give their output."""
@@ -163,15 +166,6 @@ class Pass:
         if results is not None:
             ops.sample(logits, self._sampler, self.shape.alternatives, out=self._split(results))
 
-    def _sampled(self, sequences: list[Sequence], counts: list[int]) -> Iterator[tuple[int, Sequence, int]]:
-        """Each row that samples, with its sequence and the position of the token that gives its logits."""
-        rows = itertools.count()
-        for sequence, count in zip(sequences, counts, strict=True):
-            for taken in range(1 if self.shape.verifies else count, count + 1):
-                row = next(rows)
-                if taken >= sequence.pending or not self.shape.prompt:
-                    yield row, sequence, sequence.cached + taken - 1
-
     def _split(self, results: Tensor) -> tuple[Tensor, Tensor]:
         both = results.reinterpret(dtypes.int32, self.shape.results)
         return both[0], both[1].reinterpret(dtypes.float32, both.shape[1:])
@@ -207,9 +201,11 @@ def _write_places(host: Mapping[str, Array], sequences: list[Sequence], counts: 
 
 
 def _write_prompts(host: Mapping[str, Array], sequences: list[Sequence], counts: list[int]) -> None:
-    starts = np.cumsum([0, *counts])
-    host["places"][:], host["starts"][:] = -1, starts[-1]
-    host["starts"][: len(starts)], host["last_rows"][: len(counts)] = starts, starts[1:] - 1
-    for sequence, start, count in zip(sequences, starts, counts, strict=False):
-        host["ids"][start : start + count] = sequence.ids[sequence.cached : sequence.cached + count] + sequence.draft
-        host["places"][start : start + count] = np.arange(sequence.cached, sequence.cached + count)
+    host["places"].fill(-1)
+    start = 0
+    for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+        first, end = sequence.cached, start + count
+        host["ids"][start:end] = sequence.ids[first : first + count] + sequence.draft
+        host["places"][start:end] = np.arange(first, first + count)
+        host["starts"][row], host["last_rows"][row], start = start, end - 1, end
+    host["starts"][len(sequences) :] = start

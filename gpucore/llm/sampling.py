@@ -1,5 +1,6 @@
 """From logits to tokens: what the sampler needs to know of each sequence, and what it gives back."""
 
+import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpucore.ops.transformer.sample import OPTIONS
 from gpucore.ops.transformer.steer import Steering, steer
 
 _COLDEST = 1e-20  # below this a temperature is 0, so that no score overflows
+_options_of = operator.attrgetter(*OPTIONS)
 
 
 def sampler_fields(rows: int) -> Fields:
@@ -27,9 +29,9 @@ def sampler_fields(rows: int) -> Fields:
     }
 
 
-def sampling_options(sequence: Sequence) -> list[float]:
-    temperature, *rest = (float(getattr(sequence.options, name)) for name in OPTIONS)
-    return [temperature if temperature > _COLDEST else 0, *rest]
+def sampling_options(sequence: Sequence) -> tuple[float, ...]:
+    temperature, *rest = _options_of(sequence.options)
+    return temperature if temperature > _COLDEST else 0, *rest
 
 
 def feed_seen(seen: Tensor, sampled: list[Sequence | None]) -> None:
@@ -80,13 +82,14 @@ def _steering(logits: Tensor, sampled: list[Sequence | None]) -> Steering:
         "biases": ((room,), dtypes.float32),
     }
     inputs = Inputs(logits.device, fields)
-    with inputs.writing() as host:
-        host["mask_of"][:] = -1
-        for index, (row, mask) in enumerate(masks.items()):
-            host["mask_of"][row], host["masks"][index] = index, mask
-        if total:
-            host["starts"][1:] = counts.cumsum()
-            host["ids"][:total], host["biases"][:total] = np.concatenate(ids), np.concatenate(biases)
+    host = inputs.blank()
+    host["mask_of"][:] = -1
+    for index, (row, mask) in enumerate(masks.items()):
+        host["mask_of"][row], host["masks"][index] = index, mask
+    if total:
+        host["starts"][1:] = counts.cumsum()
+        host["ids"][:total], host["biases"][:total] = np.concatenate(ids), np.concatenate(biases)
+    inputs.send()
     return Steering(**{name: inputs[name] for name in fields})
 
 

@@ -5,6 +5,7 @@ has the tokens that were sampled. So drafts never change what is sampled. Every 
 a clock, so that a seed repeats its text.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -154,16 +155,23 @@ class Speculator:
         return self._best(chances, size, self._draft_cost)
 
     def _best(self, chances: list[tuple[Sequence, float]], size: int, draft_cost: float) -> _Choice:
-        """The length of draft that gives a batch of this size the most tokens for its time."""
-        best, tokens = _NONE, float(size)
         if not (likely := {sequence: chance for sequence, chance in chances if chance >= _LEAST_CHANCE}):
-            return best
-        for count in range(1, min(VERIFIED_TOKENS - size, self._most_drafted) // len(likely) + 1):
-            tokens += sum(chance**count for chance in likely.values())
-            cost = self._verifying + count * (draft_cost + self._token_cost * len(likely) / size)
-            if tokens / size / cost > best.gain:
-                best = _Choice(tokens / size / cost, count, list(likely))
-        return best
+            return _NONE
+        longest = min(VERIFIED_TOKENS - size, self._most_drafted) // len(likely)
+        each_token = draft_cost + self._token_cost * len(likely) / size
+        percents = tuple([round(100 * chance) for chance in likely.values()])
+        gain, length = _best_length(percents, size, longest, self._verifying, each_token)
+        return _Choice(gain, length, list(likely)) if gain > _LEAST_GAIN else _NONE
+
+
+@functools.lru_cache(4096)  # the device waits while this runs
+def _best_length(percents: tuple[int, ...], size: int, longest: int, fixed: float, each: float) -> tuple[float, int]:
+    """The most that a batch can gain, and by which length of draft, where some have these chances for each token."""
+    best, tokens = (0.0, 0), float(size)
+    for length in range(1, longest + 1):
+        tokens += sum((percent / 100) ** length for percent in percents)
+        best = max(best, (tokens / size / (fixed + length * each), length))
+    return best
 
 
 def _willing(batch: list[Sequence], ahead: int = 0) -> list[Sequence]:

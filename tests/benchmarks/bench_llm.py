@@ -102,6 +102,8 @@ for model, figures in CURRENT.items():
 HYBRID = Job("qwen3.5-9b Q4_K_M", "decode", target=490, llama_cpp=229)
 EXPERTS = Job("qwen3.5-35b-a3b Q4_K_M", "decode", target=800, llama_cpp=250)
 JOBS += [
+    Job("qwen3.5-27b-mtp Q4_K_M", "verify", target=1.5),
+    Job("qwen3.5-35b-a3b-mtp Q4_K_M", "verify", target=2.0),
     Job(HYBRID.model, "decode", 32_768, like=HYBRID),
     Job(EXPERTS.model, "decode", 32_768, like=EXPERTS),
     *(Job(model, "decode", like=HYBRID) for model in ("qwen3.5-9b Q8_0", "gemma4-31b Q4_K_M", "gemma4-e4b Q4_K_M")),
@@ -149,12 +151,13 @@ def decode(llm, job):
 
 
 def verify(llm, job):
-    """The time of a pass that verifies four tokens, in plain steps. Every draft is wrong, so each gives one token."""
+    """The time to draft three tokens and verify four, in plain steps. Drafts are wrong, so each round gives one."""
 
     def draft(speculator, batch):
         for sequence in batch:
             if speculator._pages.grow(sequence, len(sequence.ids) + 3):
-                sequence.draft = fresh_prompt(llm, 3)
+                by_mtp = "mtp" in job.model and speculator._runner.propose([sequence], 3, mtp=True)[0]
+                sequence.draft = by_mtp or fresh_prompt(llm, 3)
         return True
 
     plain = decode(llm, job)

@@ -6,11 +6,17 @@ from safetensors.numpy import load_file, save_file
 
 from gpucore.llm import LLM, speculation
 from gpucore.llm.runner import Runner
-from support.checkpoints import write_checkpoint
+from support.checkpoints import Case, write_checkpoint
 from support.decoders import allowed_kl, ids_of, mean_kl, random_ids
-from support.hybrids import CASES
 
 PROMPT = random_ids(80)
+QWEN35 = Case(
+    "qwen3_5_text",
+    {
+        "layer_types": ["linear_attention", "full_attention"], "head_dim": 64, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
+    },
+)  # fmt: skip
 NAMES = {
     "mtp_block": "layers.0", "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden",
     "post_norm": "norm",
@@ -21,7 +27,7 @@ NAMES = {
 def checkpoint(tmp_path_factory):
     """The folder, and what gives the logits of the steps that draft after some ids."""
     torch, layers = pytest.importorskip("torch"), pytest.importorskip("transformers.modeling_layers")
-    model = write_checkpoint(CASES["qwen35"], folder := tmp_path_factory.mktemp("mtp") / "model")
+    model = write_checkpoint(QWEN35, folder := tmp_path_factory.mktemp("mtp") / "model")
     decoder = model.model
     mtp = layers.MtpLayer(model.config, type(decoder.layers[1]), type(decoder.norm), 1).eval().requires_grad_(False)
     tensors = load_file(folder / "model.safetensors")

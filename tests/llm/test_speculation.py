@@ -22,6 +22,7 @@ def models(tiny, tmp_path_factory):
         "dense": tiny(**SMALL),
         "window": tiny("gemma3", **SMALL, sliding_window=20, num_hidden_layers=2),
         "recurrent": write_shape(tmp_path_factory.mktemp("hybrid") / "model.gguf", "tiny-lfm2"),
+        "mtp": write_shape(tmp_path_factory.mktemp("mtp") / "model.gguf", "tiny-qwen3.5-mtp"),
     }
 
 
@@ -150,6 +151,15 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, free_drafts, mod
             for reply, wanted in zip(llm.generate_batch(batch, max_tokens=70, **SAMPLED), plain, strict=True):
                 assert_same(reply, wanted)
                 assert reply.accepted_tokens == reply.drafted_tokens > 30
+
+
+def test_a_batch_drafts_with_the_mtp_layer_of_a_gguf_file(models, free_drafts):
+    prompts = [random_ids(50), PROMPT]
+    with LLM.load(models["mtp"], plain_device("discrete")) as llm:
+        plain = llm.generate_batch(prompts, max_tokens=30, speculate=False, **SAMPLED)
+        for reply, wanted in zip(llm.generate_batch(prompts, max_tokens=30, **SAMPLED), plain, strict=True):
+            assert_same(reply, wanted)
+            assert reply.drafted_tokens
 
 
 def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, device, used):

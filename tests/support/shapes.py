@@ -11,6 +11,7 @@ import numpy as np
 
 from gpucore.formats.gguf import GGUF
 from gpucore.models.checkpoint import Checkpoint
+from gpucore.models.mtp import ModelWithMTP
 from gpucore.models.parameters import Computed, Matrix
 from gpucore.ops.dispatch.operands import leaves
 from support.gguf_models import RandomWeights, generated_vocabulary, type_of, write_file
@@ -76,6 +77,8 @@ SHAPES = {
     "gemma4-e4b": _gemma4(2560, 10240, 42, 8, 2, 2, window=512) | _PER_LAYER,
     "lfm2-1.2b": _lfm2(2048, 8192, 16, 32, 8, 65536, {2, 5, 8, 10, 12, 14}),
 }
+for name in "qwen3.5-27b", "qwen3.5-35b-a3b", "tiny-qwen3.5":
+    SHAPES[f"{name}-mtp"] = SHAPES[name] | {"block_count": SHAPES[name]["block_count"] + 1, "nextn_predict_layers": 1}
 _TIED = "gemma4", "lfm2"
 
 
@@ -86,9 +89,12 @@ def write_shape(path, shape, types="F32", **changes):
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": architecture}
     metadata |= generated_vocabulary({"model_type": "llama", "vocab_size": settings["vocab_size"]})
-    # Gemma 4 takes its keys for values where a layer has no such tensor.
-    values = {f"blk.{layer}.attn_v.weight": (np.zeros(1, np.float32), "F32") for layer in range(99) if "e4b" in shape}
-    model = Checkpoint.of(GGUF.open(write_file(path, metadata, values)), causal=True).model
+    # Two things depend on which tensors a file has: whether Gemma 4 takes its keys for values, and an MTP layer.
+    telling = [f"blk.{layer}.attn_v" for layer in range(99) if "e4b" in shape]
+    telling += [f"blk.{settings['block_count'] - 1}.nextn.enorm"] * settings.get("nextn_predict_layers", 0)
+    stubs = {f"{name}.weight": (np.zeros(settings["embedding_length"], np.float32), "F32") for name in telling}
+    checkpoint = Checkpoint.of(GGUF.open(write_file(path, metadata, stubs)), causal=True)
+    model = ModelWithMTP.extend(checkpoint.model, checkpoint.open_tensors()) or checkpoint.model
 
     config = {"num_hidden_layers": settings["block_count"], "tie_word_embeddings": architecture in _TIED}
     weights, tensors = RandomWeights(0), {}
