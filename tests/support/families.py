@@ -79,7 +79,8 @@ def checks_of(cases):
 
         def test_whole_stepped_and_resumed_runs_match_transformers(self, files, device):
             limit, prompt = allowed_kl(device, "F32"), IDS[:_PROMPT]
-            options = {"max_tokens": _STEPS, "temperature": 2, "ignore_eos": True, "seed": 1}
+            # With a seed, a GPU would reuse no prefix as short as this.
+            options = {"max_tokens": _STEPS, "temperature": 0, "repetition_penalty": 5, "ignore_eos": True}
             with files.load(files.folder, device) as llm:
                 first = list(llm.generate(prompt, **options))
                 assert_steps_match(files, prompt, first, limit)
