@@ -36,7 +36,12 @@ def _serves(call: Call) -> bool:
     return bool(call.cache.keys.shape[3] <= _LARGEST_HEAD)
 
 
-@attention.portable(when=_serves, supports=["partial_rope", "extras"], tolerance=1e-3)  # a key's last bit
+def _tolerance(call: Call) -> float:
+    """A key may round the other way into float16. So may a value with a norm, whose last bit is worth up to 2e-3."""
+    return 4e-3 if call.extras and call.extras.v_norm_epsilon is not None else 1e-3
+
+
+@attention.portable(when=_serves, supports=["partial_rope", "extras"], tolerance=_tolerance)
 def place_then_attend(
     qkv: Tensor,
     cache: KVCache,

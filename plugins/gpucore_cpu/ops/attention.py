@@ -23,8 +23,8 @@ def _serves(call: ops.Call) -> bool:
 
 
 def _tolerance(call: ops.Call) -> float:
-    """A key may round the other way into float16. So may a value that has a norm, which reaches the result whole."""
-    return 1e-3 if call.extras and call.extras.v_norm_epsilon is not None else 5e-4
+    """A key may round the other way into float16. So may a value with a norm, whose last bit is worth up to 2e-3."""
+    return 4e-3 if call.extras and call.extras.v_norm_epsilon is not None else 5e-4
 
 
 @ops.attention.implement(backend="cpu", when=_serves, supports=["partial_rope", "extras"], tolerance=_tolerance)
