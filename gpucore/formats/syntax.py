@@ -108,20 +108,22 @@ REASONINGS = (
 )
 
 _NAME, _ARGUMENTS = '{"name": "', ('", "arguments": ',)
+_NEXT_BLOCK = "\n</tool_call>\n<tool_call>\n", "\n</tool_call><tool_call>\n"
+_LAST_BLOCK = "\n</tool_call>", "\n</tool_call>\n"  # without the second, a newline would force another call
 CALLS = (
     Calls(  # Qwen2, Qwen3, Granite 4, SmolLM3
         open=("<tool_call>\n" + _NAME,),
         after_name=_ARGUMENTS,
-        between=("}\n</tool_call>\n<tool_call>\n" + _NAME,),
-        close=("}\n</tool_call>",),
+        between=tuple(f"}}{text}{_NAME}" for text in _NEXT_BLOCK),
+        close=tuple("}" + text for text in _LAST_BLOCK),
         sign="<tool_call>\n" + _NAME[:-1],
     ),
     Calls(  # Qwen3.5, Qwen3-Coder
         open=("<tool_call>\n<function=",),
         after_name=(">\n",),
         notation=XML,
-        between=("\n</tool_call>\n<tool_call>\n<function=",),
-        close=("\n</tool_call>",),
+        between=tuple(text + "<function=" for text in _NEXT_BLOCK),
+        close=_LAST_BLOCK,
     ),
     Calls(  # Llama 3
         open=(_NAME, "<|python_tag|>" + _NAME, '{"name":"', '{"type": "function", "name": "'),

@@ -8,14 +8,15 @@ from typing import Any
 from gpucore.core.errors import InvalidArgument
 from gpucore.formats.syntax import ID, ID_LENGTH
 from gpucore.llm.markers import SIGIL, Markers, leading_marker
-from gpucore.llm.schemas import tightened
+from gpucore.llm.schemas import has_open_object, tightened
 
 ANYTHING = "/(?s:.*)/"
 # White space is bounded, or a model that is unsure could write it for ever.
 INDENTED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}
 ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-_ESCAPES = 'nrbtf\\"'  # not \u, with which a listed key could come again as an additional one
+_ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
+_NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}  # with them, a listed key could pass for an additional one
 _PIECES = re.compile(f"({SIGIL.pattern}|{re.escape(ID)})")
 # Where Rust's classes are not within Python's. A model that is asked for digits is not meant to write Tamil ones.
 _CLASSES = {r"\d": "[0-9]", r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\S": r"[^\s\x1c-\x1f]"}
@@ -52,7 +53,8 @@ class Lark:
         return self._named("TERMINAL", "", body)
 
     def json(self, schema: dict[str, Any], layout: dict[str, Any], lenient: bool = False) -> str:
-        settings = {"x-guidance": layout | {"lenient": lenient, "json_allowed_escapes": _ESCAPES}}
+        escapes = _NO_UNICODE_ESCAPES if has_open_object(schema) else _ANY_ESCAPES
+        settings = {"x-guidance": {**layout, **escapes, "lenient": lenient}}
         return self.rule("%json " + json.dumps(tightened(schema) | settings, ensure_ascii=False))
 
     def literal(self, *spellings: str) -> str:

@@ -4,13 +4,14 @@ import functools
 import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
 
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
+from gpucore.core.locking import cached_property, postponing_forks
 from gpucore.core.sealed import Sealed
 from gpucore.formats.files import PathLike
 from gpucore.formats.messages import Message
@@ -18,7 +19,6 @@ from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm import request
 from gpucore.llm.chat import ChatAndOptionKeywords, ChatKeywords, ChatOptions, ChatPrompt, render_chat, reply_format
-from gpucore.llm.constraint import Grammars
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
 from gpucore.llm.loading import load_model
@@ -29,6 +29,9 @@ from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
 from gpucore.models.loading import Progress
+
+if TYPE_CHECKING:
+    from gpucore.llm.constraint import Grammars
 
 Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
@@ -44,7 +47,6 @@ class LLM(Sealed):
         self.context = self.plan.context
         self._engine = Engine(scheduler, name)
         self._markers = Markers(self.tokenizer.vocabulary)
-        self._grammars = Grammars(self.tokenizer, self._markers)
         self.load_seconds = time.perf_counter() - started
 
     @classmethod
@@ -166,6 +168,12 @@ class LLM(Sealed):
 
     def __repr__(self) -> str:
         return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        with postponing_forks():
+            from gpucore.llm.constraint import Grammars
+        return Grammars(self.tokenizer, self._markers)
 
     def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:
         if isinstance(prompt, str):

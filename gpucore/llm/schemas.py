@@ -83,6 +83,14 @@ def refuse_unenforceable(schema: dict[str, Any]) -> None:
         json.loads(json.dumps([each.get("const"), each.get("enum")]), parse_int=_refuse_if_inexact)
 
 
+def has_open_object(schema: dict[str, Any]) -> bool:
+    """Whether any object in it has rules for some keys, and allows others."""
+    return any(
+        (each.get("properties") or each.get("patternProperties")) and each.get("additionalProperties") is not False
+        for each in subschemas(schema)
+    )
+
+
 def tightened(schema: dict[str, Any]) -> dict[str, Any]:
     """A copy for llguidance, all of whose numbers still fit once a reader has rounded them to float64."""
     schema = json.loads(json.dumps(schema))

@@ -32,6 +32,15 @@ def test_generate_prints_the_text_alone_on_standard_output(model):
     assert (report["text"], report["completion_tokens"], report["finish_reason"]) == (wanted, 9, "length")
 
 
+def test_reasoning_goes_to_standard_error(tmp_path):
+    template = {"tokenizer.chat_template": "{# </think> #}{{ messages[-1].content }}<think>"}
+    model = str(write_random(tmp_path / "m.gguf", "llama", metadata=template))
+    thought = LLM.load(model, "cpu").chat([{"role": "user", "content": "hi"}], max_tokens=6).reasoning
+    result = run("generate", model, "hi", "--chat", "-n", "6")
+    assert thought and thought.encode() in result.stderr_bytes and result.stdout == "\n"
+    assert json.loads(run("generate", model, "hi", "--chat", "-n", "6", "--json").stdout)["reasoning"] == thought
+
+
 def test_a_folder_replies_as_its_twin_in_gguf(tmp_path):
     twins = write_decoder_folder(tmp_path / "m", "llama"), write_random(tmp_path / "m.gguf", "llama")
     from_folder, from_gguf = (run("chat", str(model), "-n", "5", input="hi\n").stdout for model in twins)

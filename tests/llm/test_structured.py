@@ -122,6 +122,7 @@ def test_the_schema_holds_only_after_the_reasoning(tmp_path, template):
         ({"type": "number", "exclusiveMinimum": 0}, "0.000001", "0." + "0" * 400 + "1"),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.15}, "0.1", "0"),
         ({"type": "number", "minimum": -0.95, "multipleOf": 0.25}, "-0.75", "-0.9"),
+        ({"type": "string", "maxLength": 2}, json.dumps("é😀"), json.dumps("\ud83d")),
         ({"type": ["integer", "null"], "exclusiveMinimum": 0, "exclusiveMaximum": 2}, "1", "0"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
         ({"properties": {"a": {"type": "integer"}}}, '{"b": "\\n"}', '{"\\u0061": "x"}'),

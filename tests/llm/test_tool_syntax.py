@@ -150,6 +150,7 @@ def test_the_grammar_holds_the_model_to_the_choice(any_replier, name):
     ("name", "text", "reasoning", "answer", "count"),
     [
         ("hermes", 'On it.\n\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "", "On it.", 1),
+        ("hermes", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' * 2 + "\n", "", "", 2),
         ("hermes", "<think>\na\n\nb\n</think>\n\n <tool_cal \n", "a\n\nb", "<tool_cal \n", 0),
         ("llama", '<|python_tag|>{"name": "now", "parameters": {}}; {"name": "now", "parameters": {}}', "", "", 2),
         ("llama", '{"age": 3, "pet": {"name": "now"}}', "", '{"age": 3, "pet": {"name": "now"}}', 0),
