@@ -229,6 +229,8 @@ def test_both_models_and_probes_share_a_device_without_compiling(device, gguf_pa
     # Which of those run together is up to chance, so these make each size of batch.
     sizes = [("/v1/completions", text | {"n": count}) for count in range(1, 5)]
     sizes += [("/v1/embeddings", {"input": ["a b", "c"] * count}) for count in range(1, 7)]
+    others = {"regex": "a+", "ignore_eos": False}, {"presence_penalty": 1}, {"echo": True, "logprobs": 1}
+    sizes += [("/v1/completions", text | each) for each in (*others, {"prompt": [5] * 30, "logit_bias": {"5": 100}})]
     with (
         LLM.load(gguf_path, device, context=64, max_sequences=4) as llm,
         Embedder.load(encoder_path, device) as embedder,
