@@ -25,5 +25,5 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cpu.ops.search_ranking", "cpu", "topk", "rescore")
     for name in ("mix_experts", "route"):
         ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)
-    for name in ("attention", "linear", "lookup", "norm", "prepare", "sample"):
+    for name in ("attention", "delta_net", "linear", "lookup", "norm", "prepare", "sample"):
         ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)
