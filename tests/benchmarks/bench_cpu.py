@@ -1,7 +1,8 @@
 """Models on the CPU, each as a ratio to a peer whose runs alternate with ours. The best run of each counts.
 
 GPUCORE_TEST_MODELS names a folder with smollm2-{q4_0,q4_k_m,q8_0}.gguf, quantised from a file by `write_transformers`.
-Without it, the models have the same shapes and random weights. `llama-bench` is looked for on PATH.
+Without it, the models have the same shapes and random weights. If it also has granite-q8_0.gguf, which llama.cpp's
+converter makes of Granite 3.1 1B-A400M, experts are timed too. `llama-bench` is looked for on PATH.
 """
 
 import os
@@ -17,6 +18,7 @@ from harness import Row, best, llama_bench, process, seconds
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore_cpu.native import thread_count
+from support.decoders import plain_device
 from support.encoder_models import cosines, paragraphs
 from support.gguf_models import reference_logits, write_random
 
@@ -33,9 +35,16 @@ def rows(device, peers):
     with tempfile.TemporaryDirectory() as folder:
         paths = {kind: smollm(kind, folder) for kind in DECODE_TARGETS}
         for kind, target in DECODE_TARGETS.items():
-            yield from generation(device, paths[kind], target, peers)
+            yield from generation(device, paths[kind], [target, 1.2], peers)
         load = f"from gpucore.llm import LLM; llm = LLM.load({str(paths['q4_k_m'])!r}, 'cpu')"
         yield first_use("token", f"{load}; next(llm.generate('Hi there'))")
+    if (real := os.environ.get("GPUCORE_TEST_MODELS")) and (granite := Path(real, "granite-q8_0.gguf")).exists():
+        yield from generation(device, granite, [1.4, 2], peers, logits_by_definitions)
+
+
+def logits_by_definitions(path, ids):
+    with LLM.load(path, plain_device(), context=len(ids)) as llm:
+        return llm.logits(ids)
 
 
 def smollm(kind, folder):
@@ -91,34 +100,34 @@ def onnx_runtime(batch):
     return encode
 
 
-def generation(device, path, target, peers):
+def generation(device, path, targets, peers, reference=reference_logits):
     llm, peer = LLM.load(path, device), peers and shutil.which("llama-bench")
     prose = llm.tokenizer.encode(" ".join(paragraphs()[:200]))
     prompts = (prose[start : start + 512] for start in range(0, len(prose), 37))  # none can reuse another's cache
 
     def decode():
-        return llm.generate(prose[:1], max_tokens=128, ignore_eos=True).wait()
+        return llm.generate(prose[:1], max_tokens=128, ignore_eos=True, speculate=False).wait()
 
     def prompt():
         assert not llm.generate(next(prompts), max_tokens=1).wait().cached_tokens
 
-    check_generation(llm, path, [*prose[:1], *(token.id for token in decode().tokens)], prose[:512])
+    check_generation(llm, path, reference, [*prose[:1], *(token.id for token in decode().tokens)], prose[:512])
     ours, theirs = [], []
     for _ in range(ROUNDS):
         ours.append(np.divide([128, 512], seconds(decode, prompt, rounds=1)))
         theirs.append(their_rates(path) if peer else [0, 0])
-    jobs = zip(["Decode 128", "Prompt of 512"], np.max(ours, 0), np.max(theirs, 0), [target, 1.2], strict=True)
+    jobs = zip(["Decode 128", "Prompt of 512"], np.max(ours, 0), np.max(theirs, 0), targets, strict=True)
     for job, mine, other, ratio in jobs:
         yield Row(f"{job} tokens, {path.stem}", "tokens/s", float(mine), None, "llama.cpp", float(other) or None, ratio)
 
 
-def check_generation(llm, path, decoded, prompt):
-    """Against transformers in float32, on the same weights."""
-    wanted = reference_logits(path, decoded)[:-1]
+def check_generation(llm, path, reference, decoded, prompt):
+    """Against a reference in float32, on the same weights."""
+    wanted = reference(path, decoded)[:-1]
     assert (wanted.max(1) - wanted[np.arange(128), decoded[1:]]).max() < 0.5
     exact, ours = (
         x - np.logaddexp.reduce(x, 1, keepdims=True)
-        for x in (np.float64(reference_logits(path, prompt)), np.float64(llm.logits(prompt)))
+        for x in (np.float64(reference(path, prompt)), np.float64(llm.logits(prompt)))
     )
     assert (np.exp(exact) * (exact - ours)).sum(1).mean() < 5e-3
 
