@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from gpucore.core.errors import InvalidArgument
+from gpucore.core.errors import InvalidArgument, UnsupportedModel
 from gpucore.llm import LLM, ChatPrompt, Generation
 from gpucore.llm.options import BadOption
 from gpucore.serve.bodies import CompletionBody, GenerationBody
@@ -58,6 +58,9 @@ class CompletionService(Service[LLM, Choice]):
         if llm.tokenizer.chat_template:
             with contextlib.suppress(InvalidArgument):  # a template may insist on other messages
                 llm.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+        # The first grammar indexes the vocabulary, and holds the GIL for up to a second meanwhile.
+        with contextlib.suppress(UnsupportedModel):  # a model with no end token takes no grammar
+            llm.generate([0], regex=".*", max_tokens=1).wait()
         batches = [(count, 2) for count in ((1, 4) if on_cpu else (1, 2, 4, 8, 16, 24, 32, 48, 64))]
         prompts = [(1, length) for length in ((24,) if on_cpu else (24, 48, 100, 200, 600, 2100))]
         # The model keeps only its latest recordings, so the usual options go last.

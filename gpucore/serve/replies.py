@@ -97,14 +97,14 @@ class Reply(Generic[Asked]):
     def scored(self, token: Token | ScoredToken) -> list[tuple[bytes, float]]:
         """The token and then its alternatives, each as it reads in the middle of a text."""
         pairs = (token.id, token.logprob), *token.alternatives
-        return [(self._bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
+        return [(self.bytes_of(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in pairs]
 
     def logprob_entries(self, tokens: list[Token]) -> list[dict[str, Any]]:
         rows = ([_entry(*pair) for pair in self.scored(token)] for token in tokens)
         return [chosen | {"top_logprobs": others} for chosen, *others in rows]
 
     @cached_property
-    def _bytes_of(self) -> Callable[[int], bytes]:
+    def bytes_of(self) -> Callable[[int], bytes]:
         return self.tokenizer.stream().bytes_of
 
 

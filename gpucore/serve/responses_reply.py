@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from gpucore.llm import Generation, Tokenizer
+from gpucore.llm import Generation, Token, Tokenizer
 from gpucore.serve.relay import Delta
 from gpucore.serve.replies import Parts, Reply, Usage
 from gpucore.serve.responses_body import ResponsesBody
@@ -78,7 +78,7 @@ class ResponsesReply(Reply[ResponsesBody]):
         self._id, self._created, self._status = new_id("resp_"), int(time.time()), "in_progress"
         self._output: list[dict[str, Any]] = []  # the items that are done
         self._item: _Item | None = None
-        self._logprobs: list[dict[str, Any]] = []  # of tokens whose text has yet to come
+        self._textless: list[Token] = []  # the latest tokens, whose text may be yet to come
         self._events: list[bytes] = []  # not yet taken
         self._sent = 0
 
@@ -109,13 +109,12 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _add(self, delta: Delta) -> None:
         reasoning, text, calls = Parts.of(delta.tokens)
-        self._hold_logprobs(delta)
+        logprobs = self.logprob_entries(self._of_text(delta))
         if reasoning:
             self._write(self._item if isinstance(self._item, _Reasoning) else self._begin(_Reasoning()), reasoning, [])
         if text:
             message = self._item if isinstance(self._item, _Message) else self._begin(_Message())
-            self._write(message, text, self._logprobs)
-            self._logprobs = []
+            self._write(message, text, logprobs)
         for piece in calls:
             call = self._begin(_Call(piece.id, piece.name)) if piece.id else self._item
             if call and piece.arguments:
@@ -126,13 +125,19 @@ class ResponsesReply(Reply[ResponsesBody]):
                 self._begin(_Message())
             self._end(self._status)
 
-    def _hold_logprobs(self, delta: Delta) -> None:
-        """Only the answer's text has a place for them."""
+    def _of_text(self, delta: Delta) -> list[Token]:
+        """The tokens that spell the delta's text, since only that has a place for log-probabilities."""
+        tokens: list[Token] = []
         for token in self.listed(delta.tokens):
-            if token.reasoning:
-                self._logprobs = []
-            elif not token.tool_calls:
-                self._logprobs += self.logprob_entries([token])
+            self._textless.append(token)
+            if missing := len(token.text.encode()):
+                spelling = []
+                while missing > 0 and self._textless:
+                    spelling.append(self._textless.pop())
+                    missing -= len(self.bytes_of(spelling[-1].id))
+                tokens += reversed(spelling)
+                self._textless = []
+        return tokens
 
     def _begin(self, item: _Item) -> _Item:
         self._end("completed")

@@ -57,9 +57,9 @@ def test_a_call_can_be_forced(respond):
 
 
 def test_log_probabilities_are_those_of_the_text(respond, says):
-    says("<think>\nHm.\n</think>Yes, it is")
+    says("<think>\nHm.\n</think>Yes, 東京")
     [part] = respond(top_logprobs=2).output[-1].content
-    assert "".join(entry.token for entry in part.logprobs).endswith(part.text)
+    assert b"".join(bytes(entry.bytes) for entry in part.logprobs).decode() == part.text == "Yes, 東京"
     assert all(len(entry.top_logprobs) == 2 for entry in part.logprobs)
 
 
