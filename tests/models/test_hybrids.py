@@ -10,13 +10,14 @@ import pytest
 import gpucore
 from gpucore.llm import LLM
 from support.checkpoints import Case, Twin, edit_json, write_twin
-from support.decoders import plain_device
+from support.decoders import mean_kl, plain_device
 from support.families import Files, assert_matches, checks_of
+from support.llama_cpp import ids_and_logits
 
 _KEY_HEADS, _HEADS, _SIZE = 2, 4, 128
 _QWEN = {
     "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 64,
-    "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS,
+    "full_attention_interval": 2, "linear_num_key_heads": _KEY_HEADS, "linear_num_value_heads": _HEADS,
     "linear_key_head_dim": _SIZE, "linear_value_head_dim": _SIZE,
     "rope_parameters": {
         "rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.25,
@@ -26,6 +27,7 @@ _QWEN = {
 _QWEN_KEYS = {
     "ssm.conv_kernel": 4, "ssm.group_count": _KEY_HEADS, "ssm.time_step_rank": _HEADS, "ssm.state_size": _SIZE,
     "ssm.inner_size": _HEADS * _SIZE, "full_attention_interval": 2, "rope.dimension_count": 16, "rope.freq_base": 1e3,
+    "rope.dimension_sections": [3, 3, 2, 0],
 }  # fmt: skip
 _EXPERTS = {
     "intermediate_size": None, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 256,
@@ -111,6 +113,14 @@ TestHybrids = checks_of(
         "lfm2": Case("lfm2", _LFM2, twin=Twin("lfm2", _LFM2_KEYS)),
     }
 )
+
+
+@pytest.mark.slow
+def test_llama_cpp_agrees_on_a_dense_qwen_with_its_tensors_apart(tmp_path):
+    files = Files(_QWEN35, tmp_path)
+    path = write_twin(_QWEN35, files.folder, tmp_path / "twin.gguf")
+    ids, theirs = ids_and_logits(path, "the quick brown fox " * 20, 512)
+    assert mean_kl(files.logits(path, ids), theirs) < 1e-4
 
 
 def test_a_multimodal_qwen_with_an_mtp_layer_and_merged_tensors(tmp_path):
