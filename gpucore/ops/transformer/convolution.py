@@ -101,13 +101,13 @@ def example_passes() -> Iterator[tuple[Batch, Slots]]:
 class Sequences(NamedTuple):
     """A `Batch` and its `Slots`, as the kernels that include sequences.cuh take them."""
 
-    positions: Tensor
+    positions: Any
     pages: int  # in a table
     tokens: int
-    starts: Tensor | None
+    starts: Any
     sequences: int
-    sources: Tensor
-    targets: Tensor
+    sources: Any
+    targets: Any
     slots: int
 
     @classmethod

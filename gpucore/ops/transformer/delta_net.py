@@ -107,7 +107,7 @@ def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: B
         strength = 1 / (1 + np.exp(-beta))[..., None, None]
 
         state, recalled = run.state(memory), np.zeros_like(v)
-        for token in np.flatnonzero(run.real):
+        for token in np.flatnonzero(run.real).tolist():
             state *= decay[token]
             state += k[token].swapaxes(1, 2) * (strength[token] * (v[token] - k[token] @ state))
             recalled[token] = q[token] @ state * sizes.key_size**-0.5
