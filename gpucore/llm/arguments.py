@@ -88,7 +88,7 @@ class ArgumentReader:
             key_comes = first in "{," and brackets[-1] == "{"
 
     def _word(self) -> Reading[None]:
-        word = ""
+        word = yield from self._scanner.read()
         while (character := (yield from self._scanner.peek())).isalnum() or character in "+-.":
             word += yield from self._scanner.read()
         self._sink(_AS_JSON.get(word, word))

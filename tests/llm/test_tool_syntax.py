@@ -210,6 +210,28 @@ def test_whatever_the_grammar_allows_is_a_valid_call(replier, name, seeds):
     assert finished > 2 * len(seeds)
 
 
+_NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}, "n": {"type": "null"}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize("name", ["xml", "gemma", "python"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"type": "object"}, {"a": [1, {"b": "c"}], "d": "e"}),
+        ({"properties": {"a": {"const": 1}}, "additionalProperties": {"type": "boolean"}}, {"a": 1, "b": True}),
+        ({"properties": {"b": {"type": "null"}, "a": {"type": "null"}}, "required": ["c"]}, {"a": None, "c": 1}),
+        ({"$ref": "#/$defs/Node", "$defs": {"Node": _NODE}}, {"next": {"n": None}, "n": None}),
+        ({"properties": {f"p{n}": {"type": "boolean"} for n in range(64)}}, {"p63": True, "p0": False}),
+    ],
+)
+def test_open_recursive_and_wide_parameters(replier, name, schema, arguments):
+    replier.ask(SMALL[name], tools=[{"name": "f", "parameters": schema}], tool_choice="f")
+    text = written(replier, {"role": "assistant", "tool_calls": calling([("f", arguments)])})
+    assert replier.accepts(text) and read(replier.parse(replier.encode(text))) == [("f", arguments)]
+    for ids in filter(None, [replier.wander(random.Random(seed), 200) for seed in range(3)]):
+        jsonschema.validate(read(replier.parse(ids))[0][1], schema)
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_whatever_the_grammar_allows_is_read_alike_in_any_tokens(any_replier, name):
     generator = random.Random(1)
