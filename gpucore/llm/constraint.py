@@ -1,9 +1,10 @@
 """Holds a sequence to a grammar, through llguidance."""
 
+import copy
 import functools
 import re
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,28 +26,58 @@ if TYPE_CHECKING:
 
 _KEPT_GRAMMARS = 16  # an agent sends the same tools at each turn
 _KEPT_TOOLS = 512
+_MOST_DIGITS = 40  # in a row: enough for a 128-bit integer
+
+
+class _Digits(NamedTuple):
+    """Ends a number that has grown too long. JSON sets no limit, and a small model can write digits for ever."""
+
+    lengths: dict[int, int]  # of the tokens that are only digits
+    others: Array  # a mask of the rest
+    quote: int  # a token that may come next in a text or a string, but not in a number
+
+    @classmethod
+    def of(cls, tokens: list[bytes]) -> Self:
+        lengths = {token: len(data) for token, data in enumerate(tokens) if data.isdigit()}
+        others = np.ones(-(-len(tokens) // 32) * 32, bool)
+        others[list(lengths)] = False
+        quote = tokens.index(b'"') if b'"' in tokens else 0
+        return cls(lengths, np.packbits(others, bitorder="little").view(np.uint32), quote)
+
+    def ending(self, mask: Array) -> Array:
+        in_number = not mask[self.quote // 32] >> self.quote % 32 & 1
+        without: Array = mask[: len(self.others)] & self.others[: len(mask)]
+        return without if in_number and without.any() else mask
 
 
 class GrammarConstraint:
-    """A `Constraint`."""
+    """A `Constraint`. Without `digits`, numbers may have any length."""
 
-    def __init__(self, fresh: "LLMatcher", matcher: "LLMatcher | None" = None) -> None:
-        self._fresh, self._matcher = fresh, (matcher or fresh).deep_copy()
+    def __init__(self, fresh: "LLMatcher", digits: _Digits | None) -> None:
+        self._fresh, self._digits = fresh, digits
+        self.reset()
 
     def write_mask(self, out: Array) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(out)]
         if self._matcher.is_error():  # its mask would end the reply as though that were complete
             raise InferenceFailed(f"the grammar could not go on: {_reason(self._matcher.get_error())}")
+        if self._digits and self._run >= _MOST_DIGITS:
+            mask = self._digits.ending(mask)
         out[: len(mask)] = mask
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        length = self._digits.lengths.get(token) if self._digits else None
+        self._run = self._run + length if length else 0
 
     def reset(self) -> None:
         self._matcher = self._fresh.deep_copy()
+        self._run = 0  # digits at the end of the reply
 
-    def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._fresh, self._matcher)
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
 
 class Grammars:
@@ -69,7 +100,7 @@ class Grammars:
                 raise InvalidArgument(f"{option} cannot be enforced: it is nested too deeply") from None
             if isinstance(matcher, str):
                 raise InvalidArgument(f"{option} cannot be enforced: {matcher}")
-        return GrammarConstraint(matcher)
+        return GrammarConstraint(matcher, self._indexed[1] if form.regex is None else None)
 
     def _check(self, tool: Tool) -> None:
         lark = Lark(self._markers)
@@ -81,13 +112,13 @@ class Grammars:
         """Or what is wrong with it."""
         guidance = require("llguidance")
         limits = guidance.LLParserLimits(verbose_errors=False)
-        matcher: LLMatcher = guidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher: LLMatcher = guidance.LLMatcher(self._indexed[0], grammar, log_level=0, limits=limits)
         trial = matcher.deep_copy()
         trial.compute_bitmask()
         return _reason(trial.get_error()) if trial.is_error() else matcher
 
     @cached_property
-    def _vocabulary(self) -> "LLTokenizer":
+    def _indexed(self) -> tuple["LLTokenizer", _Digits]:
         tokenizer, guidance = self._tokenizer, require("llguidance")
         if not (ends := sorted(tokenizer.end_ids)):
             raise UnsupportedModel("this model has no token that ends a reply, so a grammar could not end one")
@@ -104,8 +135,7 @@ class Grammars:
         description: Any = SimpleNamespace(
             tokens=tokens, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None
         )
-        vocabulary: LLTokenizer = guidance.LLTokenizer(guidance.TokenizerWrapper(description), eos_token=ends)
-        return vocabulary
+        return guidance.LLTokenizer(guidance.TokenizerWrapper(description), eos_token=ends), _Digits.of(tokens)
 
 
 @functools.lru_cache(_KEPT_TOOLS)

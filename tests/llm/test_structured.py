@@ -95,6 +95,15 @@ def test_white_space_cannot_run_away(host_llm):
     jsonschema.validate(json.loads(reply.text), PERSON)
 
 
+def test_a_number_cannot_run_away_but_other_digits_may_go_on(host_llm):
+    def ones(**keywords):
+        bias = {host_llm.tokenizer.encode("1")[0]: 100, host_llm.tokenizer.eos_id: 50}
+        return host_llm.generate("hi", logit_bias=bias, max_tokens=60, **keywords).text.count("1")
+
+    assert ones(json_schema={"type": "integer"}) == 40
+    assert ones(json_schema={"type": "string", "pattern": "^1+$"}) > 50 and ones(regex="1+") == 60
+
+
 def test_only_the_limit_of_tokens_can_cut_a_reply(host_llm):
     reply = host_llm.generate("hi", json_schema=PERSON, stop=["age", "}"], **RANDOM)
     jsonschema.validate(json.loads(reply.text), PERSON)
