@@ -21,6 +21,7 @@ from harness import Row, llama_bench, process
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
 from gpucore.llm.speculation import Speculator
+from gpucore.models.blocks import MixtureOfExperts
 from gpucore.models.state import KVPages, SharedPages
 from support.gguf_models import write_random
 from support.shapes import SHAPES, write_shape
@@ -127,8 +128,10 @@ def check(llm, prompt, tokens):
         logits = llm.logits(ids)[-1]
         wanted = logits[last.id] - np.logaddexp.reduce(logits, dtype=float)
     else:
-        wanted = dict(next(llm.generate(ids, max_tokens=1, logprobs=20)).alternatives)[last.id]
-    assert abs(wanted - last.logprob) < 0.25, (wanted, last)
+        wanted = next(llm.generate(ids, max_tokens=1, logit_bias={last.id: 100})).logprob
+    # Random routers are full of near ties, and in a deep model one flip leads to more. Any other token is 4 lower.
+    routed = isinstance(llm._engine.scheduler.runner.workspace.model.layers[0].feed_forward, MixtureOfExperts)
+    assert abs(wanted - last.logprob) < (2 if routed else 0.25), (wanted, last)
     assert len(tokens) < 8 or len({token.id for token in tokens}) > 2
 
 

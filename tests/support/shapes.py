@@ -5,6 +5,7 @@ As a script: python tests/support/shapes.py qwen3.5-9b Q4_K_M OUT.gguf
 """
 
 import math
+import re
 import sys
 
 import numpy as np
@@ -123,7 +124,7 @@ def _small(weights, part):
     if part.name in ("output_norm.weight", "token_embd_norm.weight"):  # or tied embeddings would repeat the last token
         return weights.rng.normal(0, 1, part.shape).astype(np.float32)
     if "norm" in part.name or "scale" in part.name or "rope" in part.name:
-        return weights.vector(part.shape, 0.25 if "attn_q_norm" in part.name else 1)
+        return weights.vector(part.shape, 0.25 if re.search("attn_[qk]_norm", part.name) else 1)
     return weights.rng.normal(0, part.shape[-1] ** -0.5, part.shape).astype(np.float32)
 
 
