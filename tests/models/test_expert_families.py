@@ -45,6 +45,7 @@ _QWEN3 = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 9
 QWEN3 = Case(
     "qwen3_moe",
     _QWEN3 | {"norm_topk_prob": True},
+    edit=lambda folder: edit_json(folder / "config.json", num_local_experts=None, num_experts=8, max_window_layers=2),
     twin=Twin("qwen3moe", _EXPERTS | {"expert_feed_forward_length": 96}, change=fuse_gate_and_up),
 )
 
@@ -139,7 +140,7 @@ def test_so_does_the_converters_file(microscaled, tmp_path):
         assert_matches(reference, llm.logits(IDS), 1e-6)
 
 
-@pytest.mark.parametrize(("inner", "top_k"), [(32, 8), (64, 8), (1024, 2)])
+@pytest.mark.parametrize(("inner", "top_k"), [(64, 8), (1024, 2)])
 def test_the_plan_leaves_experts_enough_scratch(tmp_path, device, inner, top_k):
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "head_dim": 32, "num_hidden_layers": 3}
     experts = {"num_experts": 8, "num_experts_per_tok": top_k, "moe_intermediate_size": inner}

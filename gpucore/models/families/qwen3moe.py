@@ -12,6 +12,7 @@ from gpucore.ops.transformer.route import Scoring
 def build(config: Config) -> Model:
     config.expect("decoder_sparse_step", 1)
     config.expect("mlp_only_layers", [])
+    config.expect("expert_shared_feed_forward_length", 0)
     architecture, sizes = Architecture.of_decoder(config, dense=False), ExpertSizes.read(config)
     scoring: Scoring = "softmax_of_chosen" if config.get("expert_weights_norm", bool, True) else "softmax_of_all"
     ropes = config.ropes(architecture.head_size)
@@ -29,7 +30,7 @@ _DEFAULTS = {
 }  # fmt: skip
 QWEN3_MOE = Family(
     build=build,
-    harmless=("expert_shared_feed_forward_length",),  # some converters wrote that, though none is shared
+    harmless=("max_window_layers", "use_qk_norm", "qkv_bias"),  # some files have these, which transformers ignores
     architecture="qwen3moe",
     model_type="qwen3_moe",
     keys={**WINDOW_KEYS, **EXPERT_KEYS, "expert_weights_norm": "norm_topk_prob"},
