@@ -106,9 +106,8 @@ def is_reranker(source: GGUF | Folder) -> bool:
         return "cls.output.weight" in source.tensors
     if source.find("config.json") and not source.find("modules.json"):
         return jobs.is_classifier(Settings.read(source, "config.json").get("architectures", list, []))
-    return (
-        Settings.read(source, "config_sentence_transformers.json", optional=True).take("model_type") == "CrossEncoder"
-    )
+    general = Settings.read(source, "config_sentence_transformers.json", optional=True)
+    return general.get("model_type", str, "") == "CrossEncoder"
 
 
 def _embedder_in_gguf(file: GGUF) -> Description:

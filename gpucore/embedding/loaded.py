@@ -81,18 +81,13 @@ class LoadedEncoder(Sealed, Generic[Cutter]):
         cut. The larger of the two sets the working memory.
         """
         started, device = time.perf_counter(), resolve(device)
-        if dtype is not None and (dtype := dtype_of(dtype)) not in (dtypes.float32, dtypes.float16):
-            raise DtypeMismatch(f"an encoder runs in float32 or float16, not {dtype}")
+        wanted = None if dtype is None else dtype_of(dtype)
+        if wanted not in (None, dtypes.float32, dtypes.float16):
+            raise DtypeMismatch(f"an encoder runs in float32 or float16, not {wanted}")
         if batch_tokens is not None and not (isinstance(batch_tokens, int) and batch_tokens > 0):
             raise InvalidArgument(f"batch_tokens must be a positive whole number, not {batch_tokens!r}")
         description = cls._describe(open_model(model, revision, [cls._usual_owner]))
-        takes_float16 = description.model.takes_float16
-        if dtype is None:
-            dtype = dtypes.float16 if takes_float16 and device.supports(Feature.TENSOR_CORES) else dtypes.float32
-        elif dtype is dtypes.float16 and not takes_float16:
-            raise DtypeMismatch(
-                f"the activations of {model} can be too large for float16; leave out dtype to use float32"
-            )
+        dtype = _activation_type(description, device, wanted)
         with leaving_nothing(device):
             loaded = cls(str(model), description, device, dtype, batch_tokens, max_tokens)
         loaded._load_seconds = time.perf_counter() - started
@@ -219,3 +214,12 @@ class LoadedEncoder(Sealed, Generic[Cutter]):
             if self.dtype is dtypes.float16:
                 cause += ', or its activations too large for float16, in which case load it with dtype="float32"'
             raise InferenceFailed(f"{self.name} gave values that are not finite, at or near text {text}; {cause}")
+
+
+def _activation_type(description: Description, device: Device, wanted: DType | None) -> DType:
+    if description.model.takes_float16:
+        return wanted or (dtypes.float16 if device.supports(Feature.TENSOR_CORES) else dtypes.float32)
+    if wanted is dtypes.float16:
+        cause = f"the activations of {description.origin} can be too large for float16"
+        raise DtypeMismatch(f"{cause}; leave out dtype, and it runs in float32")
+    return dtypes.float32

@@ -80,7 +80,11 @@ def plan_runner(pipeline: Pipeline, batch_tokens: int | None, longest: int) -> "
             with contextlib.suppress(*_SHORTAGE):
                 return Runner(pipeline, tokens, longest)
         tokens //= 2
-    return Runner(pipeline, min(usual, longest), longest)
+    try:
+        return Runner(pipeline, min(usual, longest), longest)
+    except _SHORTAGE as error:
+        error.add_note(f"Texts of {longest:,} tokens need that memory. To need less, load with a lower max_tokens.")
+        raise
 
 
 class Runner:

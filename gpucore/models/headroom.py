@@ -1,6 +1,6 @@
 """Keeping a pre-norm encoder's residual stream within float16's range.
 
-Trained models put huge values in a few places of the stream: 32,000 in ModernBERT-base, where float16 ends at 65,504.
+Trained models put huge values in a few places of the stream: 40,000 in ModernBERT-base, where float16 ends at 65,504.
 Only norms read the stream, so it can be scaled by a power of two with no change in what they give.
 """
 

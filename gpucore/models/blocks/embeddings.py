@@ -67,8 +67,8 @@ class SummedEmbedding:
             return self
 
         def both(places: Array, types: Array | None) -> Array:
-            second = None if types is None else types[:2][::-1]
-            return np.vstack([first.compute(places, types), first.compute(places, second)])
+            kinds = np.zeros((1, 1), np.float32) if types is None else types[:2]
+            return np.vstack([places + kinds[0], places + kinds[-1]])
 
         return attrs.evolve(self, places=Computed(first.parts, both), second_type=first.parts[0].shape[0] or 0)
 

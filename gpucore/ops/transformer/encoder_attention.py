@@ -1,7 +1,7 @@
 """`encoder_attention`: every token attends within its own text, among texts packed end to end. Nothing is cached."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -153,7 +153,7 @@ def _has_own_scale(call: Call) -> bool:
     return call.scale is not None and not math.isclose(call.scale, size**-0.5)
 
 
-_EXTENSIONS = {
+_EXTENSIONS: dict[str, Callable[[Call], object]] = {
     "kv_heads": lambda call: call.kv_heads not in (None, call.heads),
     "scale": _has_own_scale,
     **{name: attrgetter(name) for name in ("causal", "window", "rope", "q_norm", "k_norm")},
