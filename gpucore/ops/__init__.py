@@ -43,7 +43,7 @@ from gpucore.ops.transformer.norm import Norm, norm
 from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
-from gpucore.ops.transformer.route import Router, route
+from gpucore.ops.transformer.route import Router, Scoring, route
 from gpucore.ops.transformer.sample import Sampler, sample
 from gpucore.ops.transformer.short_conv import short_conv
 from gpucore.ops.transformer.slots import Slots
@@ -74,6 +74,7 @@ __all__ = [
     "Rope",
     "Router",
     "Sampler",
+    "Scoring",
     "Sequences",
     "SharedExpert",
     "Sketch",

@@ -10,9 +10,8 @@ from gpucore.models.blocks.scope import Scope
 from gpucore.models.config import Config
 from gpucore.models.parameters import Computed, Matrix, Stored
 from gpucore.models.state import Context
-from gpucore.ops import Experts, Norm, Router, SharedExpert, moe
+from gpucore.ops import Experts, Norm, Router, Scoring, SharedExpert, moe
 from gpucore.ops.transformer.linear_pair import ResidualStream
-from gpucore.ops.transformer.route import Scoring
 
 _MOST_EXPERTS = 4096  # the largest models have 512; each may be a tensor of its own
 

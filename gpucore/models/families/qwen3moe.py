@@ -6,7 +6,7 @@ from gpucore.models.config import Config
 from gpucore.models.family import Family
 from gpucore.models.model import Layer, Model
 from gpucore.models.names import DECODER_TENSORS, EXPERT_KEYS, WINDOW_KEYS
-from gpucore.ops.transformer.route import Scoring
+from gpucore.ops import Scoring
 
 
 def build(config: Config) -> Model:
