@@ -83,8 +83,9 @@ def plan_runner(pipeline: Pipeline, batch_tokens: int | None, longest: int) -> "
     try:
         return Runner(pipeline, min(usual, longest), longest)
     except _SHORTAGE as error:
-        error.add_note(f"Texts of {longest:,} tokens need that memory. To need less, load with a lower max_tokens.")
-        raise
+        raise type(error)(
+            f"{error.message}. That is for texts of {longest:,} tokens; a lower max_tokens needs less"
+        ) from error
 
 
 class Runner:

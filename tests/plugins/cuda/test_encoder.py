@@ -48,7 +48,7 @@ def test_attention(cuda, size, reach):
 def test_gating_and_a_norm_before(card, tokens, inputs, outputs):
     rng = np.random.default_rng(0)
     x, norm = sample(rng, (tokens, inputs), HALF), ops.Norm.sample(rng, inputs, centered=True)
-    weights = tuple(ops.Weight.sample(rng, (outputs, inputs), dtypes.float32, HALF) for _ in range(2))
+    weights = tuple(ops.Weight.sample(rng, (outputs, inputs), HALF, HALF) for _ in range(2))
     endings = [{"activation": "gelu"}, {"activation": "silu", "bias": sample(rng, (2 * outputs,))}]
     examples = [ops.Example(x, weights, gated=True, **ending) for ending in endings]
     assert_tuned_kernels_pass(ops.linear.check(card, [*examples, ops.Example(x, weights[:1], norm=norm)]))
