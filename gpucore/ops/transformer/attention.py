@@ -211,13 +211,14 @@ def _example(
     *,
     normed: bool = False,
     window: int = 0,
+    padding: int = 3,
     turned: int | None = None,
     extras: AttentionExtras | None = None,
     **rope: Any,
 ) -> Example:
     """Sequences with `cached` tokens each, or -1 for padding, that get one more or a prefill of `new`.
 
-    Rope turns the first `turned` elements of a head, by default all.
+    A prefill ends with `padding`. Rope turns the first `turned` elements of a head, by default all.
     """
     heads, kv_heads, size = shape
     layout = extras or AttentionExtras()
@@ -232,7 +233,7 @@ def _example(
         stored[:, table[past // PAGE], :, past % PAGE] = rng.standard_normal((len(past), 2, kv_heads, size))
     positions = [old + index for old, count in zip(cached, counts, strict=True) for index in range(count)]
     starts = np.cumsum([0, *new], dtype=np.int32) if new else None
-    batch = Batch(np.array(positions + [-1] * (3 if new else 0), np.int32), tables, starts)
+    batch = Batch(np.array(positions + [-1] * (padding if new else 0), np.int32), tables, starts)
     qkv = sample(rng, (len(batch.positions), layout.row_heads(heads, kv_heads) * size))
     turns = None if turned == 0 else Rope.sample(turned or size, **rope)
     options: dict[str, Any] = {"extras": extras} if extras else {}

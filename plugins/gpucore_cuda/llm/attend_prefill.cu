@@ -6,17 +6,13 @@
 // block takes a step depends only on its number, so a token's result does not depend on the others in its tile.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 SPLIT=0
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 PRODUCER=1 SPLIT=0
 // clang-format on
 #include "extras.cuh"
 #include "flash.cuh"
 #include "partials.cuh"
 #if TURNS && defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#if TURNS == 2
-#include "flash_producer.cuh"
-#else
 #include "flash_turns.cuh"
-#endif
 #define attend attend_by_turns
 #else
 #define attend attend_in_step
@@ -24,6 +20,38 @@
 
 constexpr int ROWS = 16 * WARPS / HALVES;
 constexpr int PREFETCHED = 4; // steps of a split that go to the L2 cache while the kernel ahead still runs
+
+struct Tile {
+    int sequence, start, rows; // the sequence's first token, and all its queries
+    int number;                // within the sequence
+};
+
+// Each lane ends with `join` over its own value and those of the lanes before it.
+template <class Join> DEVICE int warp_scan(int value, Join join) {
+    UNROLL for (int back = 1; back < 32; back *= 2) {
+        int earlier = __shfl_up_sync(ALL_LANES, value, back);
+        if (lane_index() >= back) value = join(value, earlier);
+    }
+    return value;
+}
+
+// A warp finds a tile by its number among all sequences' tiles, a lane a sequence. It has no rows if there is none.
+DEVICE Tile find_tile(int number, const int* starts, int sequences, int tokens) {
+    for (int first = 0, floor = 0; first < sequences; first += 32) {
+        int sequence = min(first + lane_index(), sequences), given = __ldcg(starts + sequence);
+        int following = __ldcg(starts + min(sequence + 1, sequences));
+        int start = warp_scan(min(max(given, floor), tokens), [](int a, int b) { return max(a, b); });
+        int rows = (min(max(following, start), tokens) - start) * GROUP, tiles = ceil_div(rows, ROWS);
+        int through = warp_scan(tiles, [](int a, int b) { return a + b; });
+        if (uint reached = __ballot_sync(ALL_LANES, number < through)) {
+            int owner = __ffs(reached) - 1;
+            auto owners = [&](int value) { return __shfl_sync(ALL_LANES, value, owner); };
+            return {first + owner, owners(start), owners(rows), owners(number - through + tiles)};
+        }
+        number -= __shfl_sync(ALL_LANES, through, 31), floor = __shfl_sync(ALL_LANES, start, 31);
+    }
+    return {};
+}
 
 // A block with no work makes room at once, but one must wait even if all tokens are padding.
 DEVICE void leave() {
@@ -36,13 +64,10 @@ KERNEL void __launch_bounds__(BLOCK, 1)
                    EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,
                    float* out) {
     extern __shared__ __align__(1024) uint8_t memory[];
-    int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x, tile = gridDim.y - 1 - blockIdx.y;
-    int sequence = 0, start = min(max(__ldcg(starts), 0), tokens), rows;
-    for (int end;; tile -= ceil_div(rows, ROWS), start = end, sequence++) {
-        if (sequence == sequences) return leave();
-        end = min(max(__ldcg(starts + sequence + 1), start), tokens), rows = (end - start) * GROUP;
-        if (tile * ROWS < rows) break;
-    }
+    int lane = lane_index(), kv_head = blockIdx.x, kv_heads = gridDim.x;
+    const Tile found = find_tile(gridDim.y - 1 - blockIdx.y, starts, sequences, tokens);
+    if (!found.rows) return leave();
+    int sequence = found.sequence, start = found.start, rows = found.rows, tile = found.number;
     auto position_of = [&](int row) {
         return position_within(__ldcg(positions + start + min(row, rows - 1) / GROUP), table_width);
     };

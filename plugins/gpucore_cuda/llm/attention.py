@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from gpucore import Tensor, dtypes, ops
 from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Norm, Rope, Temperature
-from gpucore_cuda.llm.attention_plans import Work, decode_plan, prefill_plan, record_floats
+from gpucore_cuda.llm.attention_plans import DecodePlan, Work, decode_plan, draft_plan, prefill_plan, record_floats
 from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, variant
 
 _SIZES = (64, 80, 96, 112, 128, 256, 512)  # of a head
@@ -71,7 +71,9 @@ def on_tensor_cores(
     norms = *rms_arguments(q_norm), *rms_arguments(k_norm), extras.v_norm_epsilon or 0.0
     heads, constants = _Heads(qkv, *written, *paged, *rotation, *scaling, *norms), _constants(work, rope, extras)
     if batch.starts is None:
-        _decode(work, heads, constants, cache, extras.sinks, out)
+        _decode(decode_plan(work, out.device), work, heads, constants, cache, None, extras.sinks, out)
+    elif plan := draft_plan(work, out.device):
+        _decode(plan, work, heads, constants, cache, batch.starts, extras.sinks, out)
     else:
         _prefill(work, heads, constants, cache, batch.starts, extras.sinks, out)
 
@@ -92,16 +94,22 @@ def _constants(work: Work, rope: Rope | None, extras: AttentionExtras) -> dict[s
 
 
 def _decode(
-    work: Work, heads: _Heads, constants: dict[str, Any], cache: KVCache, sinks: Tensor | None, out: Tensor
+    plan: DecodePlan,
+    work: Work,
+    heads: _Heads,
+    constants: dict[str, Any],
+    cache: KVCache,
+    starts: Tensor | None,
+    sinks: Tensor | None,
+    out: Tensor,
 ) -> None:
-    device, plan = out.device, decode_plan(work, out.device)
-    records = plan.splits * work.team * record_floats(plan.width)
+    device, records = out.device, plan.splits * plan.team * plan.tokens * record_floats(plan.width)
     scratch = device.empty(work.sequences * plan.teams * (records + 4), name="attention splits")
     dry_run = work.sequences == 1 and device.supports("cuda.dependent_launch")
-    method = {"ASYNC": device.supports("async_copy"), "DRY_RUN": dry_run, "SLICE": plan.width, "WARPS": plan.warps}
+    block = {"TOKENS": plan.tokens, "SLICE": plan.width, "WARPS": plan.warps}
     geometry = {"grid": (plan.teams, plan.splits, work.sequences), "block": 32 * plan.warps, "shared": plan.shared}
-    attend = variant(_attend_decode, device, **constants, **method)
-    attend(*heads, cache.keys, cache.values, work.window, sinks, out, scratch, **geometry)
+    attend = variant(_attend_decode, device, **constants, **block, ASYNC=device.supports("async_copy"), DRY_RUN=dry_run)
+    attend(*heads, cache.keys, cache.values, starts, work.tokens, work.window, sinks, out, scratch, **geometry)
 
 
 def _prefill(
@@ -123,12 +131,13 @@ def _prefill(
     records = work.tokens, query_heads, plan.splits, record_floats(work.size)
     results = device.empty(records, name="attention splits") if split else out
     method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma"), "SPLIT": split}
-    loop = {"WARPS": plan.warps, "KEYS": plan.keys, "STAGES": plan.stages, "TURNS": plan.by_turns}
+    warps, keys, stages, by_turns, producer = plan.loop
+    loop = {"WARPS": warps, "KEYS": keys, "STAGES": stages, "TURNS": by_turns, "PRODUCER": producer}
     stored = cache.keys, cache.values, heads.cache_pages
     batch = heads.positions, work.tokens, heads.tables, heads.table_width, starts, work.sequences
     geometry = {
         "grid": (work.kv_heads, plan.tiles, plan.splits),
-        "block": 32 * plan.warps + 128 * (plan.by_turns == 2),
+        "block": 32 * warps + 128 * producer,
         "shared": plan.shared,
     }
     attend = variant(_attend_prefill, device, **constants, **method, **loop)
@@ -137,4 +146,4 @@ def _prefill(
         join = variant(_join, device, **constants)
         placed = heads.positions, heads.table_width, starts, work.sequences
         geometry = {"grid": (work.tokens, query_heads), "block": max(work.room // 4, 32)}
-        join(results, plan.splits, plan.keys, heads.qkv, *placed, work.window, sinks, out, **geometry)
+        join(results, plan.splits, keys, heads.qkv, *placed, work.window, sinks, out, **geometry)

@@ -6,13 +6,15 @@ from gpucore import Device
 from gpucore.ops import PAGE
 from gpucore_cuda.llm.support import ceil_div, shared_bytes
 
-_CHUNK, _TEAM = 16, 8  # as in attend_decode.cu
+_CHUNK, _COLUMNS = 16, 8  # the keys and the queries that a decoding warp multiplies at once
 _NARROW, _WIDE = 64, 128  # the slices of the values that a decoding block may mix
 _WIDEST = 256  # the most elements of a head whose sums fit in a warp's registers
 _MAX_SPLITS = 64  # one block merges them all
+_MOST_PAGES_READ = {4: 256, 8: 64}  # for a KV head, by the tokens of a draft; beyond that prefill's kernel is quicker
 _MAX_PREFILL_SPLITS = 32
 _FEW_TOKENS = 16  # for each sequence, as when drafts are verified
 _SHORT = 512  # positions; a longer pass over so few is quicker than joining its splits
+_LONG_WINDOW = 2048  # a shorter one has too few steps for taking turns
 
 
 class Work(NamedTuple):
@@ -31,11 +33,6 @@ class Work(NamedTuple):
         """The elements of a head in shared memory."""
         return 1 << (self.size - 1).bit_length()
 
-    @property
-    def team(self) -> int:
-        """The query heads of a group that share a block when decoding."""
-        return min(self.group, _TEAM)
-
     def steps(self, keys: int) -> int:
         """The most that a query needs, at so many keys a step."""
         return ceil_div(min(self.positions, self.window + keys) if self.window else self.positions, keys)
@@ -47,6 +44,8 @@ def record_floats(width: int) -> int:
 
 
 class DecodePlan(NamedTuple):
+    tokens: int  # the most that a sequence may have
+    team: int  # the query heads of a group that share a block
     width: int  # of the slice of the values that a block mixes
     warps: int
     teams: int  # blocks for a split of a sequence
@@ -55,31 +54,52 @@ class DecodePlan(NamedTuple):
 
 
 def decode_plan(work: Work, device: Device) -> DecodePlan:
-    teams = work.kv_heads * ceil_div(work.group, work.team)
-    few_teams = work.sequences * teams <= 4
-    width = _NARROW if few_teams and work.size == work.room else min(work.room, _WIDE)
+    teams = work.sequences * work.kv_heads * ceil_div(work.group, _COLUMNS)
+    narrow = work.size == work.room and teams <= (4 if work.room <= 128 or work.sequences == 1 else 64)
     # A block leaves room for the product before it and for the one after.
-    if work.room + width > 512 + _NARROW:
-        return decode_plan_of(work, device, width, 5)
-    # With a warp for each of the team's queries, the key and the value, the smallest heads are ready sooner.
-    return decode_plan_of(work, device, width, max(work.team + 2, 8) if work.room == 64 and work.sequences == 1 else 8)
+    warps = 5 if work.room > _WIDEST and not narrow else 8
+    if work.room == 64 and work.sequences == 1:
+        warps = max(warps, min(work.group, _COLUMNS) + 2)  # one for each query, the key and the value
+    return _decode_plan_of(work, device, 1, _NARROW if narrow else min(work.room, _WIDE), warps)
 
 
-def decode_plan_of(work: Work, device: Device, width: int, warps: int) -> DecodePlan:
-    teams = work.kv_heads * ceil_div(work.group, work.team) * (work.room // width)
-    warp_bytes, fresh_bytes = _CHUNK * (work.room + width) * 2, (_TEAM + 2) * (work.room + 8) * 2
-    warps = min(warps, (shared_bytes(device) - fresh_bytes) // warp_bytes)
+def draft_plan(work: Work, device: Device) -> DecodePlan | None:
+    """For a prefill of so few tokens that one launch of the decoding kernel is quicker than three of the others."""
+    if not 0 < work.sequences <= _COLUMNS or work.tokens > _COLUMNS:
+        return None
+    tokens = 4 if work.tokens <= 4 else 8
+    teams = ceil_div(work.group * tokens, _COLUMNS)  # each reads all the keys
+    if teams * work.steps(PAGE) > _MOST_PAGES_READ[tokens]:
+        return None
+    plan = _decode_plan_of(work, device, tokens, _NARROW if work.room > _WIDEST else min(work.room, _WIDE), 8)
+    return plan if plan.warps else None
+
+
+def _decode_plan_of(work: Work, device: Device, tokens: int, width: int, warps: int) -> DecodePlan:
+    """With fewer warps if shared memory is short."""
+    team = min(work.group, _COLUMNS // tokens)
+    teams = work.kv_heads * ceil_div(work.group, team) * (work.room // width)
+    warp_bytes, fresh_bytes = _CHUNK * (work.room + width) * 2, (team + 2) * tokens * (work.room + 8) * 2
+    warps = min(warps, (shared_bytes(device) - fresh_bytes) // warp_bytes) // tokens * tokens
     # Sequences of uneven length share the card better in smaller pieces.
     blocks = device.info.units * (1 if work.sequences == 1 else 2)
-    splits = max(1, min(blocks // (teams * work.sequences), ceil_div(work.steps(_CHUNK), warps), _MAX_SPLITS))
-    return DecodePlan(width, warps, teams, splits, warps * warp_bytes)
+    rounds = ceil_div(work.steps(_CHUNK), max(warps, 1))
+    splits = 1 if rounds <= 2 else max(1, min(blocks // (teams * work.sequences), rounds, _MAX_SPLITS))
+    return DecodePlan(tokens, team, width, warps, teams, splits, warps * warp_bytes)
+
+
+class Loop(NamedTuple):
+    """How a block of prefill goes through its keys."""
+
+    warps: int  # that have queries
+    keys: int  # in a step
+    stages: int = 2
+    by_turns: bool = False  # whether it is flash_turns.cuh's
+    producer: bool = False  # whether a further warpgroup copies
 
 
 class PrefillPlan(NamedTuple):
-    warps: int
-    keys: int  # in a step
-    stages: int
-    by_turns: bool  # whether the loop is flash_turns.cuh's
+    loop: Loop
     tiles: int
     splits: int
     shared: int  # bytes
@@ -87,29 +107,37 @@ class PrefillPlan(NamedTuple):
 
 def prefill_plan(work: Work, device: Device) -> PrefillPlan:
     units, hopper = device.info.units, device.supports("cuda.wgmma")
-    warps = 12 if work.room <= 128 else 8  # as many as have registers enough
-    keys = PAGE if work.room <= _WIDEST else 32 if hopper else 16
-    if 2 * _blocks(work, warps) > units:
-        if hopper and work.room <= _WIDEST and work.steps(keys) * keys > _SHORT:
-            return prefill_plan_of(work, device, 8, 128 if work.room <= 128 else 32, 3, by_turns=True)
-        return prefill_plan_of(work, device, warps, keys, 2)
+    if work.room > _WIDEST:
+        small = large = Loop(8, 32 if hopper else 16)
+    else:
+        small, large = Loop(4, PAGE), Loop(12 if work.room <= 128 else 8, PAGE)  # as many as have registers enough
+    if 2 * _blocks(work, large.warps) > units:
+        return prefill_plan_of(work, device, _hoppers_loop(work, small, large) if hopper else large)
     # Too few queries to fill the card: take small tiles, and split their keys.
-    warps = 4 if work.room <= _WIDEST else 8
-    few = work.tokens <= _FEW_TOKENS * work.sequences
-    wanted = units if few or work.room > 128 else 2 * units
-    most = work.steps(keys) if few or work.steps(keys) * keys > _SHORT else 1
-    splits = max(1, min(wanted // _blocks(work, warps), most, _MAX_PREFILL_SPLITS))
-    return prefill_plan_of(work, device, warps, keys, 2, splits=splits)
+    wanted = units * (2 if work.room <= 128 else 1)
+    worth_joining = work.tokens <= _FEW_TOKENS * work.sequences or work.steps(PAGE) * PAGE > _SHORT
+    splits = min(wanted // _blocks(work, small.warps), work.steps(small.keys), _MAX_PREFILL_SPLITS)
+    return prefill_plan_of(work, device, small, max(splits, 1) if worth_joining else 1)
 
 
-def prefill_plan_of(
-    work: Work, device: Device, warps: int, keys: int, stages: int, *, by_turns: bool = False, splits: int = 1
-) -> PrefillPlan:
-    stage_bytes = 2 * keys * work.room * 2  # keys and values, as float16
-    exchange_bytes = 64 * warps * keys if work.room > _WIDEST else 0
-    stages = max(1, min(stages, (shared_bytes(device) - exchange_bytes) // stage_bytes))
-    tiles = work.tokens * work.group // _rows(work, warps) + work.sequences  # each sequence may end in a partial one
-    return PrefillPlan(warps, keys, stages, by_turns, tiles, splits, stages * stage_bytes + exchange_bytes)
+def _hoppers_loop(work: Work, small: Loop, large: Loop) -> Loop:
+    """Taking turns pays over many steps. Otherwise it is better that several small blocks share a multiprocessor."""
+    whole_tiles = work.tokens * work.group >= 128 * work.sequences
+    long = whole_tiles and work.steps(PAGE) * PAGE > (_LONG_WINDOW if work.window else _SHORT)
+    if work.room == 128 and long:
+        return Loop(8, 128, 3, by_turns=True, producer=True)
+    if work.room == 256 and long:
+        return Loop(8, 32, 3, by_turns=True)
+    return small if work.room <= 128 else large
+
+
+def prefill_plan_of(work: Work, device: Device, loop: Loop, splits: int = 1) -> PrefillPlan:
+    """With fewer stages if shared memory is short."""
+    stage_bytes = 2 * loop.keys * work.room * 2  # keys and values, as float16
+    exchange_bytes = 64 * loop.warps * loop.keys if work.room > _WIDEST else 0
+    stages = max(1, min(loop.stages, (shared_bytes(device) - exchange_bytes) // stage_bytes))
+    tiles = work.tokens * work.group // _rows(work, loop.warps) + work.sequences  # each may end in a partial one
+    return PrefillPlan(loop._replace(stages=stages), tiles, splits, stages * stage_bytes + exchange_bytes)
 
 
 def _rows(work: Work, warps: int) -> int:

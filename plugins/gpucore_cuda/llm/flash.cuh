@@ -8,7 +8,11 @@
 constexpr int HALVES = ROOM > 256 ? 2 : 1, WIDTH = ROOM / HALVES;
 constexpr int THREADS = 32 * WARPS, KEY_BYTES = KEYS * ROOM * 2, STAGE_BYTES = 2 * KEY_BYTES;
 
-constexpr int COPIERS = TURNS == 2 ? 128 : THREADS, BLOCK = TURNS == 2 ? THREADS + COPIERS : THREADS;
+// With a PRODUCER, the block has a further warpgroup that only copies; see flash_producer.cuh.
+#ifndef PRODUCER
+#define PRODUCER 0
+#endif
+constexpr int COPIERS = PRODUCER ? 128 : THREADS, BLOCK = PRODUCER ? THREADS + COPIERS : THREADS;
 
 // A step's keys lie in RUNS pages.
 constexpr int RUN = KEYS < PAGE ? KEYS : PAGE, RUNS = KEYS / RUN;

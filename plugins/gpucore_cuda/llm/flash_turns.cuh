@@ -1,68 +1,55 @@
 // Flash attention's loop for Hopper. Two warpgroups take turns at the tensor cores, so that one's softmax runs beside
 // the other's products (FlashAttention-3's ping-pong). In a turn a warpgroup starts two products: this step's scores,
-// and the last step's weights times its values. So a stage holds this step's keys and those values.
-//
-// The turns are the only barriers. When group 0 has its turn at step j, both have finished with the stage of j - 2, and
-// when group 1 has, with that of j - 1: each then copies its share into that stage. Before its turn at j, group 0 waits
-// for its share of j, and group 1 for its share of j + 1.
+// and the last step's weights times its values. So a stage holds this step's keys and those values. A `Feed` fills
+// them.
 #pragma once
 #include "flash.cuh"
+#if PRODUCER
+#include "flash_producer.cuh"
+#else
+#include "flash_shares.cuh"
+#endif
 
-static_assert(WARPS == 8 && STAGES >= 3 && HALVES == 1, "not a shape for two warpgroups");
-constexpr int COPIES = 2 * RUNS; // of a stage
+static_assert(WARPS == 8 && HALVES == 1, "not a shape for two warpgroups");
 
 DEVICE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 DEVICE void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
 template <class Steps, class Read>
 DEVICE void attend_by_turns(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
-    int group = warp_index() / 4, fetched = steps.first, filling = 0, stage = 0;
-    Entries before = entries;
-    auto advance = [](int& stage) { stage = stage + 1 == STAGES ? 0 : stage + 1; };
-    auto copy_if = [&](bool wanted, int offset, const half* cache, Entries entries, int step) {
-        if (wanted)
-            steps.copy(memory + filling * STAGE_BYTES + offset, cache, entries, step);
-        else
-            UNROLL for (int i = 0; i < RUNS; i++) commit_rows();
-    };
-    auto fetch = [&] {
-        copy_if(fetched <= steps.last, 0, steps.keys, entries, fetched);
-        copy_if(fetched > steps.first && fetched - 1 <= steps.last, KEY_BYTES, steps.values, before, fetched - 1);
-        before = entries, entries = steps.entries(++fetched), advance(filling);
-    };
-#pragma unroll 1
-    for (int i = 0; i < STAGES - 2 + group; i++) fetch();
-    read_queries();
-    if (group) await_stage<COPIES*(STAGES - 2)>(), give_turn(0);
+    int group = warp_index() / 4;
+    Feed<Steps> feed(steps, entries, memory, group, read_queries);
+    if (group) give_turn(0);
 
     float scores[KEYS / 2];
     uint weights[KEYS / 4];
-    auto begin_turn = [&] { await_stage<COPIES*(STAGES - 3)>(), await_turn(group); };
     auto start_mixing = [&] {
-        start_product<WIDTH, KEYS, true>(queries.sums, weights, memory + stage * STAGE_BYTES + KEY_BYTES);
+        start_product<WIDTH, KEYS, true>(queries.sums, weights, memory + feed.stage() * STAGE_BYTES + KEY_BYTES);
     };
     auto take_turn = [&](int step, bool mixes) {
+        pin(weights), pin(queries.pairs);
+        feed.before_turn(), await_turn(group);
         UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = 0;
-        pin(scores), pin(weights), pin(queries.pairs);
-        begin_turn();
-        start_product<KEYS, WIDTH>(scores, queries.pairs, memory + stage * STAGE_BYTES);
+        start_product<KEYS, WIDTH>(scores, queries.pairs, memory + feed.stage() * STAGE_BYTES);
         if (mixes) start_mixing();
-        give_turn(1 - group);
-        fetch(), advance(stage);
+        give_turn(1 - group), feed.after_turn();
 
         mixes ? await_product<1>(scores) : await_product<0>(scores);
         steps.mask(scores, step, queries.position);
         queries.softmax.weigh(scores);
         pin(scores);
-        if (mixes) await_product<0>(queries.sums), queries.softmax.rescale(queries.sums);
+        // Without the branch, ptxas moves the wait for the mixing ahead of the softmax.
+        if (mixes && queries.softmax.decayed()) await_product<0>(queries.sums), queries.softmax.rescale(queries.sums);
+        if (mixes) await_product<0>(queries.sums);
+        feed.done();
         round_weights(weights, scores);
-        queries.keep(steps.zero(before));
+        queries.keep(feed.zero());
     };
     take_turn(steps.first, false);
 #pragma unroll 1
     for (int step = steps.first + 1; step <= steps.last; step++) take_turn(step, true);
 
-    begin_turn();
+    feed.before_turn(), await_turn(group);
     start_mixing();
     if (!group) give_turn(1);
     await_product<0>(queries.sums);

@@ -31,3 +31,20 @@ template <int WIDTH, int AT_ONCE> DEVICE Partial merge(const float* records, int
     }
     return all;
 }
+
+// Counts arrivals in memory that nobody has cleared. A count carries a mark that no float32 or float16 result has.
+struct Arrivals {
+    static constexpr uint64_t MARK = 0x7fd57e3bfff7ull;
+    uint64_t* word;
+
+    METHOD void open(uint64_t seen) const {
+        if (seen >> 16 != MARK) atomicCAS(word, seen, MARK << 16);
+    }
+    METHOD bool arrive_last(int expected) const {
+        uint64_t before;
+        asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
+        if ((ushort)before + 1 < expected) return false;
+        *word = 0;
+        return true;
+    }
+};

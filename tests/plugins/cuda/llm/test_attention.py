@@ -3,7 +3,7 @@ import pytest
 
 from gpucore import dtypes, ops
 from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Rope, Temperature
-from gpucore.ops.transformer.attention import _example
+from gpucore.ops.transformer.attention import _example, _wild_example
 from gpucore_cuda.llm import attention_plans
 
 SHAPES = [(8, 2, 128), (3, 1, 64), (4, 1, 256), (12, 1, 128)]
@@ -56,9 +56,24 @@ def test_each_family_decodes(card, passes, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_a_draft_is_verified_in_one_launch(card, passes, monkeypatch, family):
+    monkeypatch.setattr(attention_plans, "_MOST_PAGES_READ", {4: 1000, 8: 1000})
+    rng, (shape, options) = np.random.default_rng(8), FAMILIES[family]
+    cases = [([2558], [4], 0), ([14], [8], 0), ([0, 1000, 190], [3, 0, 2], 0), ([1020], [5], 128), ([126], [3], 0)]
+    examples = [_example(rng, shape, old, new, window=window, padding=0, **options) for old, new, window in cases]
+    passes(ops.attention, card, examples)
+
+
+def test_a_short_pass_with_wild_positions_and_starts(card, passes):
+    rng, scattered = np.random.default_rng(9), [3, 70, -1, 9, 128, 127, 2, 65]
+    all_starts = [-9, 4, 1, 6, 1 << 30], [2, -7, 99, 3, 5], [1, 1, 0, 3, 7], [0, 0, 0, 0, 0]
+    passes(ops.attention, card, [_wild_example(rng, scattered, starts) for starts in all_starts])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_few_tokens_at_depth_split_their_keys(card, passes, family):
     rng, (shape, options) = np.random.default_rng(5), FAMILIES[family]
-    cases = [([2558], [4], 0), ([0, 1000, 190], [3, 0, 5], 0), ([1020], [30], 300)]
+    cases = [([2558], [9], 0), ([0, 1000, 190], [3, 0, 5], 0), ([1020], [30], 300)]
     examples = [_example(rng, shape, cached, new, window=window, **options) for cached, new, window in cases]
     passes(ops.attention, card, examples)
 
@@ -69,13 +84,19 @@ def test_prompts_that_fill_the_card(card, passes, full_card, family):
     passes(ops.attention, card, [_example(rng, shape, [0, 633], [270, 70], window=w, **options) for w in (0, 150)])
 
 
-def test_a_split_tokens_result_does_not_depend_on_the_others_in_its_pass(card):
+def test_many_short_prompts(card, passes):
+    rng = np.random.default_rng(10)
+    passes(ops.attention, card, [_example(rng, (3, 1, 64), *rng.integers(0, 30, (2, 70)).tolist())])
+
+
+@pytest.mark.parametrize("tokens", [4, 12])
+def test_a_split_tokens_result_does_not_depend_on_the_others_in_its_pass(card, tokens):
     rng = np.random.default_rng(7)
     cache = KVCache(*(card.asarray(rng.standard_normal((40, 1, PAGE, 64)).astype(np.float16)) for _ in range(2)))
-    queries, tables = card.asarray(rng.standard_normal((4, 64), np.float32)), card.asarray(np.int32([range(40)]))
+    queries, tables = card.asarray(rng.standard_normal((tokens, 64), np.float32)), card.asarray(np.int32([range(40)]))
 
     def first_result(*positions):
-        batch = Batch(card.asarray(np.int32(positions)), tables, card.asarray(np.int32([0, 4])))
+        batch = Batch(card.asarray(np.resize(np.int32(positions), tokens)), tables, card.asarray(np.int32([0, 4])))
         options = {"scale": 0.125, "window": 1000, "extras": AttentionExtras(parts="q")}
         return ops.attention(queries, cache, batch, None, **options).numpy()[0]
 
