@@ -54,8 +54,8 @@ class GrammarConstraint:
     """A `Constraint`. Without `digits`, numbers may have any length."""
 
     def __init__(self, fresh: "LLMatcher", digits: _Digits | None) -> None:
-        self._fresh, self._digits = fresh, digits
-        self.reset()
+        self._fresh, self._matcher, self._digits = fresh, fresh.deep_copy(), digits
+        self._run = 0  # digits at the end of the reply
 
     def write_mask(self, out: Array) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(out)]
@@ -71,8 +71,7 @@ class GrammarConstraint:
         self._run = self._run + length if length else 0
 
     def reset(self) -> None:
-        self._matcher = self._fresh.deep_copy()
-        self._run = 0  # digits at the end of the reply
+        self._matcher, self._run = self._fresh.deep_copy(), 0
 
     def copy(self) -> Self:
         twin = copy.copy(self)

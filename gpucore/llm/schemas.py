@@ -93,14 +93,14 @@ def has_open_object(schema: dict[str, Any]) -> bool:
 
 def tightened(schema: dict[str, Any]) -> dict[str, Any]:
     """A copy for llguidance, all of whose numbers still fit once a reader has rounded them to float64."""
-    schema = json.loads(json.dumps(schema))
-    for each in list(subschemas(schema)):
+    tight: dict[str, Any] = json.loads(json.dumps(schema))
+    for each in list(subschemas(tight)):
         for keyword, value in _ALWAYS_TRUE.items():
             if each.get(keyword) == value:
                 del each[keyword]
         for keyword, inward in _BOUNDS.items():
             _tighten(each, keyword, inward)
-    return schema
+    return tight
 
 
 def shapes(schema: Schema, root: dict[str, Any]) -> list[Shape]:

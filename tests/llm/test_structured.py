@@ -104,6 +104,13 @@ def test_a_number_cannot_run_away_but_other_digits_may_go_on(host_llm):
     assert ones(json_schema={"type": "string", "pattern": "^1+$"}) > 50 and ones(regex="1+") == 60
 
 
+def test_guessed_tokens_are_held_to_the_grammar_too(tiny):
+    with LLM.load(tiny(), "cpu", draft=tiny()) as llm:
+        guessed, plain = (llm.generate("hi", regex="([a-f]{3} ){20}", speculate=each).wait() for each in (True, False))
+    assert guessed.drafted_tokens and not plain.drafted_tokens
+    assert re.fullmatch("([a-f]{3} ){20}", guessed.text)
+
+
 def test_only_the_limit_of_tokens_can_cut_a_reply(host_llm):
     reply = host_llm.generate("hi", json_schema=PERSON, stop=["age", "}"], **RANDOM)
     jsonschema.validate(json.loads(reply.text), PERSON)
