@@ -71,8 +71,8 @@ def new_cache(card):
     return KVCache(*(card.empty((2, 1, PAGE, 64), dtypes.float16) for _ in range(2)))
 
 
-def new_batch(card, *, prefill=False):
-    return Batch(card.zeros(1, np.int32), card.zeros((1, 2), np.int32), card.zeros(2, np.int32) if prefill else None)
+def new_batch(card):
+    return Batch(card.zeros(1, np.int32), card.zeros((1, 2), np.int32))
 
 
 @pytest.fixture
@@ -96,11 +96,12 @@ def test_of_the_layers_that_only_read_a_cache_just_the_first_waits(card, attend)
     assert card.overlaps() == [True, False, True]
 
 
-def test_a_decode_step_waits_for_a_prefill_into_its_cache(card, attend):
-    cache = new_cache(card)
-    attend(cache, new_batch(card, prefill=True))
+@pytest.mark.parametrize(("tokens", "overlaps"), [(4, [True, False]), (9, [False])], ids=["draft", "prompt"])
+def test_a_decode_step_waits_for_a_prefill_into_its_cache(card, attend, tokens, overlaps):
+    cache, batch = new_cache(card), Batch(*(card.zeros(shape, np.int32) for shape in (tokens, (1, 2), 2)))
+    ops.attention(card.empty((tokens, 3 * 64)), cache, batch, None, scale=1.0)
     attend(cache)
-    assert card.overlaps() == [False]
+    assert card.overlaps() == overlaps
 
 
 def test_other_tables_for_the_same_positions_wait(card, attend):
