@@ -3,19 +3,30 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+OPENCL = $(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/etc/OpenCL/vendors)
 
 # CUDA 13 needs driver 580 and cards from 7.5. With no NVIDIA driver this is empty.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
 
-.PHONY: run test lint bench
+.PHONY: run test test-clients test-llama-cpp lint bench
 
 run: $(VENV)/.run
 	$(BIN)/gpucore demo
 
 # Pass pytest options in ARGS, such as ARGS=--require-gpu or ARGS="-m slow".
 test: $(VENV)/.test
-	$(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/etc/OpenCL/vendors) $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(OPENCL) $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+# These two download a real model of 2.7 GB.
+test-clients: $(VENV)/.test
+	$(INSTALL) --group clients
+	$(BIN)/pytest -m slow tests/serve/test_frameworks.py $(ARGS)
+
+# It needs llama.cpp's programs on the PATH, and its source folder in LLAMA_CPP.
+test-llama-cpp: $(VENV)/.test
+	$(INSTALL) --group peers
+	$(OPENCL) $(BIN)/pytest -m slow tests/models tests/llm/test_real_model.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
