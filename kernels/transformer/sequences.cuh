@@ -24,10 +24,14 @@ struct Sequences {
     __device__ bool real(int token) const { return positions[token] >= 0 && positions[token] / PAGE < pages; }
     __device__ int checked(int slot) const { return slot >= 0 && slot < slots ? slot : -1; }
     __device__ int source(int sequence) const { return checked(sources[sequence]); }
-    __device__ int target(int token) const { return real(token) ? checked(targets[token]) : -1; }
+    __device__ int target(int token) const {
+        int slot = checked(targets[token]); // read beside the position, not after it
+        return real(token) ? slot : -1;
+    }
 
     __device__ Run run(int sequence) const {
         int first = starts ? 0 : sequence;
+#pragma unroll 4
         for (int earlier = 0; starts && earlier <= sequence; earlier++) first = max(first, starts[earlier]);
         int end = starts ? max(first, starts[sequence + 1]) : sequence + 1;
         Run found = {sequence, min(first, tokens), min(end, tokens)};
