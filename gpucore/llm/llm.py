@@ -18,20 +18,27 @@ from gpucore.formats.messages import Message
 from gpucore.formats.text_lists import list_items
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm import request
-from gpucore.llm.chat import ChatAndOptionKeywords, ChatKeywords, ChatOptions, ChatPrompt, render_chat, reply_format
+from gpucore.llm.chat.markers import Markers
+from gpucore.llm.chat.parser import ReplyParser
+from gpucore.llm.chat.prompt import (
+    ChatAndOptionKeywords,
+    ChatKeywords,
+    ChatOptions,
+    ChatPrompt,
+    render_chat,
+    reply_format,
+)
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
 from gpucore.llm.loading import load_model
-from gpucore.llm.markers import Markers
 from gpucore.llm.options import BadOption, Keywords, Options, from_keywords
-from gpucore.llm.parser import ReplyParser
 from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
 from gpucore.models.loading import Progress
 
 if TYPE_CHECKING:
-    from gpucore.llm.constraint import Grammars
+    from gpucore.llm.grammar.constraint import Grammars
 
 Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
@@ -172,7 +179,7 @@ class LLM(Sealed):
     @cached_property
     def _grammars(self) -> "Grammars":
         with postponing_forks():
-            from gpucore.llm.constraint import Grammars
+            from gpucore.llm.grammar.constraint import Grammars
         return Grammars(self.tokenizer, self._markers)
 
     def _sequence(self, prompt: Prompt, options: Options) -> request.Sequence:

@@ -14,9 +14,9 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InferenceFailed
 from gpucore.formats.streaming import TextStream
 from gpucore.formats.tokenizer import Tokenizer
+from gpucore.llm.chat.parser import ReplyParser, ToolCallDelta
 from gpucore.llm.history import History
 from gpucore.llm.options import Options
-from gpucore.llm.parser import ReplyParser, ToolCallDelta
 from gpucore.llm.steering import Constraint, Guide
 
 FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "cancelled", "error"]

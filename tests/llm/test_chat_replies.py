@@ -9,7 +9,7 @@ pytest.importorskip("llguidance")
 
 from gpucore import InvalidArgument
 from gpucore.llm import ChatOptions, Options, ToolCall
-from gpucore.llm.chat import ChatKeywords
+from gpucore.llm.chat.prompt import ChatKeywords
 from gpucore.llm.options import Keywords
 from support.chat_templates import SMALL
 from support.replies import ASK

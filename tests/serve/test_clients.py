@@ -8,7 +8,7 @@ import pytest
 
 from gpucore.formats.chat import ChatTemplate
 from gpucore.llm import Tokenizer
-from gpucore.llm.constraint import Grammars
+from gpucore.llm.grammar.constraint import Grammars
 from gpucore.serve import choices, completions
 from gpucore.serve.choices import TextReply
 from support.serving import ask, connect, metric, send, until

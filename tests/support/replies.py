@@ -8,10 +8,10 @@ from gguf import TokenType
 from gpucore.formats.syntax import MARKERS
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.llm import ChatOptions, Options
-from gpucore.llm.chat import render_chat, reply_format
-from gpucore.llm.constraint import Grammars
-from gpucore.llm.markers import Markers
-from gpucore.llm.parser import ReplyParser
+from gpucore.llm.chat.markers import Markers
+from gpucore.llm.chat.parser import ReplyParser
+from gpucore.llm.chat.prompt import render_chat, reply_format
+from gpucore.llm.grammar.constraint import Grammars
 from support.gguf_models import write_vocabulary
 
 ENDS = ["<|eot_id|>", "<|end_of_text|>", "<turn|>", "<|tool_response>", "<|call|>", "<|return|>"]

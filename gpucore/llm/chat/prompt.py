@@ -9,10 +9,10 @@ from gpucore.formats.chat import ChatTemplate
 from gpucore.formats.messages import Message
 from gpucore.formats.syntax import HARMONY, Calls, Reasoning
 from gpucore.formats.tokenizer import Tokenizer
-from gpucore.llm.markers import SIGIL, Markers, leading_marker
+from gpucore.llm.chat.markers import SIGIL, Markers, leading_marker
+from gpucore.llm.chat.reply_format import ReplyFormat, Start
+from gpucore.llm.chat.tools import ToolChoice, Toolset, read_choice, read_tools
 from gpucore.llm.options import BadOption, Keywords, Options, truth
-from gpucore.llm.reply_format import ReplyFormat, Start
-from gpucore.llm.tools import ToolChoice, Toolset, read_choice, read_tools
 
 ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 

@@ -5,8 +5,8 @@ import enum
 import attrs
 
 from gpucore.formats.syntax import Reasoning, Spellings
-from gpucore.llm.markers import Markers, leading_marker
-from gpucore.llm.tools import Toolset
+from gpucore.llm.chat.markers import Markers, leading_marker
+from gpucore.llm.chat.tools import Toolset
 
 
 class Start(enum.Enum):

@@ -11,11 +11,11 @@ from typing import Any
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.formats.syntax import JSON, Notation
-from gpucore.llm.argument_shapes import FORMATS, WORDS, is_text, raw_shapes, unwrapped
-from gpucore.llm.lark import ANYTHING, ON_ONE_LINE, Lark, either, quoted, regex, without
-from gpucore.llm.markers import SIGIL
+from gpucore.llm.chat.argument_shapes import FORMATS, WORDS, is_text, raw_shapes, unwrapped
+from gpucore.llm.chat.markers import SIGIL
+from gpucore.llm.chat.tools import Tool
+from gpucore.llm.grammar.lark import ANYTHING, ON_ONE_LINE, Lark, either, quoted, regex, without
 from gpucore.llm.schemas import Schema, Shape, shapes, standing_alone
-from gpucore.llm.tools import Tool
 
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _BARE_KEY = r"[\w$@#.-]([\w$@#. /\[\]-]*[\w$@#.\]-])?"

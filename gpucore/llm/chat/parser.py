@@ -11,10 +11,10 @@ from gpucore.formats.streaming import StopFilter
 from gpucore.formats.syntax import ID, ID_LENGTH, Reasoning
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind, SpacePrefix
-from gpucore.llm.arguments import ArgumentReader
-from gpucore.llm.reply_format import ReplyFormat, Start
-from gpucore.llm.scanner import Reading, Scanner
-from gpucore.llm.tools import Toolset
+from gpucore.llm.chat.argument_parser import ArgumentReader
+from gpucore.llm.chat.reply_format import ReplyFormat, Start
+from gpucore.llm.chat.scanner import Reading, Scanner
+from gpucore.llm.chat.tools import Toolset
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
-from gpucore.llm.markers import leading_marker
+from gpucore.llm.chat.markers import leading_marker
 
 Result = TypeVar("Result")
 Reading: TypeAlias = Generator[None, None, Result]

@@ -8,9 +8,9 @@ import re
 from typing import Any
 
 from gpucore.formats.syntax import JSON, Notation
-from gpucore.llm.argument_shapes import BARE, is_text, parameter_schema, raw_shapes
-from gpucore.llm.markers import Markers
-from gpucore.llm.scanner import Reading, Scanner, Sink
+from gpucore.llm.chat.argument_shapes import BARE, is_text, parameter_schema, raw_shapes
+from gpucore.llm.chat.markers import Markers
+from gpucore.llm.chat.scanner import Reading, Scanner, Sink
 from gpucore.llm.schemas import Shape
 
 _AS_JSON = {"True": "true", "False": "false", "None": "null"}

@@ -14,12 +14,12 @@ from gpucore.core.locking import cached_property
 from gpucore.formats.extras import require
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
-from gpucore.llm.grammar import reply_grammar
-from gpucore.llm.lark import ON_ONE_LINE, Lark
-from gpucore.llm.markers import Markers
+from gpucore.llm.chat.markers import Markers
+from gpucore.llm.chat.reply_format import ReplyFormat
+from gpucore.llm.chat.tools import Tool
+from gpucore.llm.grammar.lark import ON_ONE_LINE, Lark
+from gpucore.llm.grammar.reply import reply_grammar
 from gpucore.llm.options import blaming
-from gpucore.llm.reply_format import ReplyFormat
-from gpucore.llm.tools import Tool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

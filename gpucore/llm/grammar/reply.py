@@ -4,11 +4,11 @@ import json
 
 from gpucore.core.errors import InvalidArgument
 from gpucore.formats.syntax import Spellings
-from gpucore.llm.argument_grammar import arguments_grammar
-from gpucore.llm.lark import ANYTHING, INDENTED, Lark, either, quoted, regex, trigger, without
-from gpucore.llm.markers import SIGIL
-from gpucore.llm.reply_format import ReplyFormat, Start
-from gpucore.llm.tools import Toolset
+from gpucore.llm.chat.markers import SIGIL
+from gpucore.llm.chat.reply_format import ReplyFormat, Start
+from gpucore.llm.chat.tools import Toolset
+from gpucore.llm.grammar.arguments import arguments_grammar
+from gpucore.llm.grammar.lark import ANYTHING, INDENTED, Lark, either, quoted, regex, trigger, without
 
 _SOME_SPACE = r"/ |\n{1,2}/?"
 
