@@ -40,8 +40,8 @@ DEVICE float activated(float x, int activation) {
         return x / (1 + expf(-x));
     case GELU:
         return x / 2 * (1 + erff(x * 0.70710678f));
-    case GELU_TANH:
-        return x / 2 * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+    case GELU_TANH: // as a sigmoid, since some tanhf never reach -1, which leaves a shut gate ajar
+        return x / (1 + expf(-1.5957691f * (x + 0.044715f * x * x * x)));
     case RELU:
         return x < 0 ? 0 : x;
     case TANH:

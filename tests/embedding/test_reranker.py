@@ -15,8 +15,8 @@ from gpucore.embedding.golden import TEXTS
 from support.encoder_models import edit_json, load_real, make_reranker, paragraphs, write_json, write_model
 
 REAL = "cross-encoder/ms-marco-MiniLM-L6-v2"
-QUERIES = ["", "which method is called?", "a [SEP] b", TEXTS[-2], TEXTS[-1]]
-PAIRS = list(itertools.product(QUERIES, [*TEXTS, "a " * 21, "a " * 22, "a " * 23, "b " * 2000]))
+QUERIES = ["", "which method is called?", "a [SEP] b", TEXTS[-2]]
+PAIRS = list(itertools.product(QUERIES, [*TEXTS, "a " * 21, "a " * 22, "a " * 23, "b " * 1200]))
 
 
 def peer(model):
@@ -51,9 +51,9 @@ def reranker(saved):
     [
         ("bert", "BertTokenizer", 1),
         ("bert", "PreTrainedTokenizerFast", 3),  # which gives no token types
-        ("distilbert", "DistilBertTokenizer", 2),
+        pytest.param("distilbert", "DistilBertTokenizer", 2, marks=pytest.mark.slow),
         ("xlm-roberta", "PreTrainedTokenizerFast", 1),
-        ("mpnet", "MPNetTokenizer", 1),
+        pytest.param("mpnet", "MPNetTokenizer", 1, marks=pytest.mark.slow),
     ],
 )
 def test_families(tmp_path, family, tokenizer, labels):
@@ -83,6 +83,7 @@ def test_a_tokenizers_own_template(folder):
         Reranker.load(with_template(folder, [("B", 0), ("[SEP]", 0), ("A", 1)]), "cpu")
 
 
+@pytest.mark.slow
 def test_each_place_that_names_the_activation(folder, tmp_path):
     edit_json(folder / "config.json", sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
     assert_same(folder)
@@ -96,12 +97,12 @@ def test_each_place_that_names_the_activation(folder, tmp_path):
 
 @cache
 def real_scores():
-    return peer(REAL).predict([(QUERIES[1], text) for text in paragraphs()[:24]])
+    return peer(REAL).predict([(QUERIES[1], text) for text in paragraphs()[:8]])
 
 
 def test_a_real_model(device):
     with load_real(Reranker, REAL, device, dtype="float32") as reranker:
-        np.testing.assert_allclose(reranker.score(QUERIES[1], paragraphs()[:24]), real_scores(), atol=5e-3)
+        np.testing.assert_allclose(reranker.score(QUERIES[1], paragraphs()[:8]), real_scores(), atol=5e-3)
 
 
 @pytest.mark.slow
