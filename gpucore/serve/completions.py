@@ -61,6 +61,8 @@ class CompletionService(Service[LLM, Choice]):
         # The first grammar indexes the vocabulary, and holds the GIL for up to a second meanwhile.
         with contextlib.suppress(UnsupportedModel):  # a model with no end token takes no grammar
             llm.generate([0], regex=".*", max_tokens=1).wait()
+        if not on_cpu:
+            self._warm_rows_of_logits()
         batches = [(count, 2) for count in ((1, 4) if on_cpu else (1, 2, 4, 8, 16, 24, 32, 48, 64))]
         prompts = [(1, length) for length in ((24,) if on_cpu else (24, 48, 100, 200, 600, 2100))]
         # The model keeps only its latest recordings, so the usual options go last.
@@ -68,6 +70,15 @@ class CompletionService(Service[LLM, Choice]):
         for first, (options, (count, length)) in enumerate(itertools.product(kinds, prompts + batches)):
             ids = [(first + at) % len(llm.tokenizer) for at in range(min(length, llm.context))]
             llm.generate_batch([ids] * min(count, llm.plan.max_sequences), max_tokens=3, ignore_eos=True, **options)
+
+    def _warm_rows_of_logits(self) -> None:
+        """Scoring a prompt and checking a draft take several rows, and each small count may have its own kernel."""
+        llm = self.model
+        for count in range(1, min(10, llm.context)):
+            llm.generate([0] * (1 + count), prompt_logprobs=True, max_tokens=0).wait()
+        repeating = [0] * min(24, llm.context)  # so that drafts are found in it, and come true
+        for count in (3, 5, 9, 33):
+            llm.generate(repeating, logit_bias={0: 100}, max_tokens=count, ignore_eos=True).wait()
 
     def work(self) -> None:
         relay(self.inbox, lambda: self._expected)

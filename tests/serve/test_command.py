@@ -156,16 +156,19 @@ def test_a_missing_extra_names_its_fix(package, missing, extra):
     )
 
 
-@pytest.mark.parametrize("requests", [400, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder_path, llm, embedder, requests):
+# Drafts bring more shapes of pass, and only the long run meets them all before it first measures.
+@pytest.mark.parametrize(("requests", "speculate"), [(400, False), pytest.param(10_000, True, marks=pytest.mark.slow)])
+def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(
+    gguf_path, encoder_path, llm, embedder, requests, speculate
+):
     def request(number):
         rng, which = random.Random(number), number % len(texts)
-        body = {"prompt": texts[which], "max_tokens": 10, "temperature": 0}
+        body = {"prompt": texts[which], "max_tokens": 10, "temperature": 0, "speculate": speculate}
         match rng.choice(["stream", "stream", "chat", "embed", "embed", "leave", "cut", "bad"]):
             case "stream":
                 assert stream(port, body)[0] == completions[which]
             case "chat":
-                asked = {"messages": chats[which], "max_tokens": 10, "temperature": 0}
+                asked = {"messages": chats[which], "max_tokens": 10, "temperature": 0, "speculate": speculate}
                 assert ask(port, "/v1/chat/completions", asked)[1]["choices"][0]["message"]["content"] == replies[which]
             case "embed":
                 chosen = rng.sample(range(len(texts)), rng.randint(1, 5))

@@ -72,9 +72,10 @@ def test_the_usual_passes_are_warmed_last(llm, start, monkeypatch):
     assert [shape.alternatives for shape in llm._engine.scheduler.runner._kept] == [0] * 4
 
 
-def test_the_vocabulary_is_indexed_for_grammars_before_the_port_opens(gguf_path):
-    with LLM.load(gguf_path, "cpu", context=64) as llm, Server(port=0).running(llm):
-        assert "_vocabulary" in vars(llm._grammars)
+def test_the_vocabulary_is_indexed_for_grammars_before_the_port_opens(gguf_path, monkeypatch):
+    with LLM.load(gguf_path, "cpu", context=64) as llm, Server(port=0).running(llm) as server:
+        monkeypatch.delattr("llguidance.LLTokenizer")
+        assert ask(server.port, "/v1/completions", {"prompt": "a", "regex": "b"})[1]["choices"][0]["text"] == "b"
 
 
 def test_tokens_are_sent_while_the_model_runs(start, hold):
