@@ -17,12 +17,13 @@ from gpucore.llm.history import PassShape
 from gpucore.llm.inputs import Fields, Inputs
 from gpucore.llm.plan import MemoryPlan
 from gpucore.llm.request import Sequence
-from gpucore.llm.sampling import sample_steered, sampler_fields, sampling_options
+from gpucore.llm.sampling import SteeringInputs, sampler_fields, sampling_options
 from gpucore.models.model import Model
 from gpucore.models.mtp import ModelWithMTP
 from gpucore.models.state import KVPages, Paged, Recurrent, SharedPages
 from gpucore.ops import PAGE, Batch, KVCache, Sampler, Weight
 from gpucore.ops.transformer.prepare import PLAIN
+from gpucore.ops.transformer.sample_steered import sample_steered
 from gpucore.ops.transformer.slots import Slots
 
 
@@ -71,6 +72,7 @@ class Pass:
         self._hidden: Tensor | None = None  # after the layers that have been queued so far
         self._layer_inputs: Tensor | None = None  # in a model with per-layer embeddings
         self._layers_done = 0
+        self._steering: SteeringInputs | None = None
         self._graphs: dict[Tensor | None, Graph] = {}  # by where they put their results
         count, kinds = shape.sequences, 1 + any(store.windowed for store in workspace.stores)
         fields: Fields = {
@@ -142,7 +144,10 @@ class Pass:
 
     def sample_steered(self, results: Tensor, sampled: list[Sequence | None]) -> None:
         """Queue the sampling that `run` leaves out of a steered pass."""
-        sample_steered(self.workspace.logits[: self.shape.rows], self._sampler, sampled, self._split(results))
+        logits = self.workspace.logits[: self.shape.rows]
+        self._steering = self._steering or SteeringInputs(logits)
+        steering = self._steering.feed(sampled)
+        sample_steered(logits, steering, self._sampler, self.shape.alternatives, out=self._split(results))
 
     def queue_logits(self, rows: Tensor | slice) -> Tensor:
         """Queue the layers that are left, and the head for some rows of their output."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpucore import ops
 from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
@@ -14,7 +13,7 @@ from gpucore.llm.request import ScoredToken, Sequence
 from gpucore.llm.steering import Guide
 from gpucore.ops.transformer.log_probabilities import log_probabilities
 from gpucore.ops.transformer.sample import OPTIONS
-from gpucore.ops.transformer.steer import Steering, steer
+from gpucore.ops.transformer.steer import Steering
 
 _COLDEST = 1e-20  # below this a temperature is 0, so that no score overflows
 _options_of = operator.attrgetter(*OPTIONS)
@@ -43,54 +42,57 @@ def feed_seen(seen: Tensor, sampled: list[Sequence | None]) -> None:
             seen[row].write(np.packbits(flags, bitorder="little").view(np.uint32), wait=False)
 
 
-def sample_steered(
-    logits: Tensor, sampler: ops.Sampler, sampled: list[Sequence | None], out: tuple[Tensor, Tensor]
-) -> None:
-    """As `ops.sample`, under each sequence's guide. The log-probabilities are still the model's own."""
-    ops.sample(steer(logits, _steering(logits, sampled)), sampler)
-    log_probabilities(logits, sampler.tokens, out[0].shape[1] - 1, out=out)
+class SteeringInputs:
+    """Takes the guides' masks and biases to the device, for some logits."""
 
+    def __init__(self, logits: Tensor) -> None:
+        self._device, self._rows, self._words = logits.device, len(logits), -(-logits.shape[1] // 32)
+        self._resize(0, 1)
 
-def _steering(logits: Tensor, sampled: list[Sequence | None]) -> Steering:
-    """A constraint that fails ends its own sequence."""
-    rows, words = len(logits), -(-logits.shape[1] // 32)
-    masks: dict[int, Array] = {}
-    done: set[Sequence] = set()  # one with a draft has several rows
-    counts, ids, biases = np.zeros(rows, int), [], []
-    for row, sequence in enumerate(sampled):
-        if not sequence or sequence.finish_reason or not (guide := sequence.guide) or sequence in done:
-            continue
-        done.add(sequence)
-        try:
-            guide.follow(sequence.ids, sequence.prompt_tokens)
-            for offset, (ahead, mask) in enumerate(_along_draft(guide, sequence.draft, words)):
-                if mask is not None:
-                    masks[row + offset] = mask
-                counts[row + offset] = len(ahead.ids)
-                ids.append(ahead.ids)
-                biases.append(ahead.biases)
-        except Exception as error:
-            sequence.finish("error", error)
+    def feed(self, sampled: list[Sequence | None]) -> Steering:
+        guides, masks = self._gather(sampled)
+        counts = [len(guides[row].ids) if row in guides else 0 for row in range(self._rows)]
+        total, room = sum(counts), len(self._steering.ids)
+        if len(masks) != len(self._steering.masks) or total > room:
+            self._resize(len(masks), max(room, 1 << total.bit_length()))
+        host = self._inputs.blank()
+        host["mask_of"].fill(-1)
+        for index, (row, mask) in enumerate(masks.items()):
+            host["mask_of"][row], host["masks"][index] = index, mask
+        if total:
+            host["starts"][1:] = np.cumsum(counts)
+            host["ids"][:total] = np.concatenate([guide.ids for guide in guides.values()])
+            host["biases"][:total] = np.concatenate([guide.biases for guide in guides.values()])
+        self._inputs.send()
+        return self._steering
 
-    total = int(counts.sum())
-    room = 1 << total.bit_length()  # few sizes, so that the op's dispatch is remembered
-    fields: Fields = {
-        "masks": ((len(masks), words), dtypes.uint32),
-        "mask_of": ((rows,), dtypes.int32),
-        "starts": ((rows + 1,), dtypes.int32),
-        "ids": ((room,), dtypes.int32),
-        "biases": ((room,), dtypes.float32),
-    }
-    inputs = Inputs(logits.device, fields)
-    host = inputs.blank()
-    host["mask_of"][:] = -1
-    for index, (row, mask) in enumerate(masks.items()):
-        host["mask_of"][row], host["masks"][index] = index, mask
-    if total:
-        host["starts"][1:] = counts.cumsum()
-        host["ids"][:total], host["biases"][:total] = np.concatenate(ids), np.concatenate(biases)
-    inputs.send()
-    return Steering(**{name: inputs[name] for name in fields})
+    def _gather(self, sampled: list[Sequence | None]) -> tuple[dict[int, Guide], dict[int, Array]]:
+        """By row. A constraint that fails ends its own sequence."""
+        guides, masks = {}, {}
+        for first, sequence in enumerate(sampled):
+            again = first and sampled[first - 1] is sequence  # one with a draft has several rows
+            if not sequence or again or sequence.finish_reason or not sequence.guide:
+                continue
+            try:
+                sequence.guide.follow(sequence.ids, sequence.prompt_tokens)
+                for row, (guide, mask) in enumerate(_along_draft(sequence.guide, sequence.draft, self._words), first):
+                    guides[row] = guide
+                    if mask is not None:
+                        masks[row] = mask
+            except Exception as error:
+                sequence.finish("error", error)
+        return guides, masks
+
+    def _resize(self, masks: int, biases: int) -> None:
+        fields: Fields = {
+            "masks": ((masks, self._words), dtypes.uint32),
+            "mask_of": ((self._rows,), dtypes.int32),
+            "starts": ((self._rows + 1,), dtypes.int32),
+            "ids": ((biases,), dtypes.int32),
+            "biases": ((biases,), dtypes.float32),
+        }
+        self._inputs = Inputs(self._device, fields)
+        self._steering = Steering(**{name: self._inputs[name] for name in fields})
 
 
 def _along_draft(guide: Guide, draft: list[int], words: int) -> Iterator[tuple[Guide, Array | None]]:

@@ -102,19 +102,22 @@ def _result(logits: Tensor, sampler: Sampler, alternatives: int) -> tuple[Spec, 
     return specs
 
 
+USUAL_OPTIONS: list[tuple[float, ...]] = [  # for examples
+    (0, 0, 1, 0, 1),
+    (0, 0, 1, 0, 1.8),
+    (1, 0, 1, 0, 1),
+    (0.8, 0, 0.9, 0, 1),
+    (3, 0, 0.05, 0, 1),
+    (5, 40, 1, 0, 1),
+    (5, 1, 1, 0, 0.7),
+    (4, 0, 1, 0.3, 1),
+    (2, 300, 0.5, 0.02, 1.3),
+    (1e-6, 1e6, 0, 0, 1),
+]
+
+
 def _examples(rng: "np.random.Generator") -> Iterator[Example]:
-    options: list[tuple[float, ...]] = [
-        (0, 0, 1, 0, 1),
-        (0, 0, 1, 0, 1.8),
-        (1, 0, 1, 0, 1),
-        (0.8, 0, 0.9, 0, 1),
-        (3, 0, 0.05, 0, 1),
-        (5, 40, 1, 0, 1),
-        (5, 1, 1, 0, 0.7),
-        (4, 0, 1, 0.3, 1),
-        (2, 300, 0.5, 0.02, 1.3),
-        (1e-6, 1e6, 0, 0, 1),
-    ]
+    options = USUAL_OPTIONS
     plain = (1, 0, 1, 0, 1)
     odd = [(*plain[:at], value, *plain[at + 1 :]) for at in range(5) for value in (np.nan, np.inf, -1, 0, 0.5, 2, 3e38)]
     odd[-1] = (1, 0, 1, 0, 2e-38)  # a penalty that makes logits overflow

@@ -28,6 +28,11 @@ class Steering:
     ids: Any  # int32 [biases], rising within a row
     biases: Any  # float32 [biases]
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """For a kernel over steering.cuh."""
+        return self.masks, len(self.masks), self.mask_of, self.starts, self.ids, self.biases, len(self.ids), BANNED
+
 
 def _definition(logits: Array, steering: Steering) -> Array:
     """float32 logits [rows, vocabulary] plus their biases, or `BANNED` where a mask lacks the token."""
@@ -70,7 +75,4 @@ steer = Op("steer", _definition, _result, examples=_examples)
 
 @steer.portable()
 def by_tokens(logits: Tensor, steering: Steering, out: Tensor) -> None:
-    rows, vocabulary = logits.shape
-    masks = steering.masks, len(steering.masks), steering.mask_of
-    biases = steering.starts, steering.ids, steering.biases, len(steering.ids)
-    _kernel(logits, rows, vocabulary, *masks, *biases, BANNED, out, threads=logits.size, block=256)
+    _kernel(logits, *logits.shape, *steering.arguments, out, threads=logits.size, block=256)
