@@ -45,9 +45,11 @@ from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
 from gpucore.ops.transformer.route import Router, Scoring, route
 from gpucore.ops.transformer.sample import Sampler, sample
+from gpucore.ops.transformer.sample_steered import sample_steered
 from gpucore.ops.transformer.short_conv import short_conv
 from gpucore.ops.transformer.slots import Slots
 from gpucore.ops.transformer.steer import Steering, steer
+from gpucore.ops.transformer.with_previous import with_previous
 
 __all__ = [
     "ACTIVATIONS",
@@ -118,6 +120,7 @@ __all__ = [
     "rescore",
     "route",
     "sample",
+    "sample_steered",
     "scan_sketch",
     "short_conv",
     "similarity",
@@ -128,4 +131,5 @@ __all__ = [
     "sum",
     "table",
     "topk",
+    "with_previous",
 ]

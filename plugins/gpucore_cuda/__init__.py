@@ -27,4 +27,4 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cuda.llm.moe", "cuda", "moe")
     ops.provide("gpucore_cuda.llm.attention", "cuda", "attention")
     ops.provide("gpucore_cuda.llm.recurrent", "cuda", "delta_net", "short_conv")
-    ops.provide("gpucore_cuda.llm.sampling", "cuda", "sample")
+    ops.provide("gpucore_cuda.llm.sampling", "cuda", "sample", "sample_steered")
