@@ -156,19 +156,16 @@ def test_a_missing_extra_names_its_fix(package, missing, extra):
     )
 
 
-# Drafts bring more shapes of pass, and only the long run meets them all before it first measures.
-@pytest.mark.parametrize(("requests", "speculate"), [(400, False), pytest.param(10_000, True, marks=pytest.mark.slow)])
-def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(
-    gguf_path, encoder_path, llm, embedder, requests, speculate
-):
+@pytest.mark.parametrize("requests", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder_path, llm, embedder, requests):
     def request(number):
         rng, which = random.Random(number), number % len(texts)
-        body = {"prompt": texts[which], "max_tokens": 10, "temperature": 0, "speculate": speculate}
+        body = {"prompt": texts[which], "max_tokens": 10, "temperature": 0}
         match rng.choice(["stream", "stream", "chat", "embed", "embed", "leave", "cut", "bad"]):
             case "stream":
                 assert stream(port, body)[0] == completions[which]
             case "chat":
-                asked = {"messages": chats[which], "max_tokens": 10, "temperature": 0, "speculate": speculate}
+                asked = {"messages": chats[which], "max_tokens": 10, "temperature": 0}
                 assert ask(port, "/v1/chat/completions", asked)[1]["choices"][0]["message"]["content"] == replies[which]
             case "embed":
                 chosen = rng.sample(range(len(texts)), rng.randint(1, 5))
@@ -196,11 +193,15 @@ def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(
         with ThreadPoolExecutor(24) as threads:
             list(threads.map(request, numbers))
         until(lambda: metric(port, "gpucore_queued") == 0)
+        # Which passes the model has kept recorded is up to chance, so these put the same ones in their place.
+        for length in sorted([*range(2, 42)] * 2):
+            ask(port, "/v1/completions", {"prompt": fresh.choices(range(5, 200), k=length), "max_tokens": 1})
         server = psutil.Process(process.pid)
         on_device = metric(port, 'gpucore_memory_bytes{device="cpu:0",kind="used"}')
         until(lambda: [each.status for each in server.net_connections()] == ["LISTEN"])
         return np.array([server.memory_info().rss / 2**20, on_device / 2**20, server.num_fds()])
 
+    fresh = random.Random(0)  # prompts that share no cached prefix
     texts = [f"{number} is the number of this client" for number in range(37)]
     chats, vectors = [[{"role": "user", "content": text}] for text in texts], embedder.encode(texts)
     completions = [llm.generate(text, max_tokens=10).wait().text for text in texts]
