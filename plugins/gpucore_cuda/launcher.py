@@ -50,6 +50,11 @@ class CudaLauncher(Launcher):
         checked(cu.cuFuncSetAttribute(self.function, dynamic, self.max_shared))
         self._call = _Call(entry, entry.overlap and device.supports("cuda.dependent_launch"))
 
+    @property
+    def registers(self) -> int:
+        """Of a thread."""
+        return self._attribute(_Function.CU_FUNC_ATTRIBUTE_NUM_REGS)
+
     def prefer_shared_memory(self) -> None:
         """Give shared memory all that it can take from the L1 cache."""
         checked(cu.cuFuncSetAttribute(self.function, _Function.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))

@@ -10,12 +10,15 @@ from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
 from gpucore_cuda.llm.plans import STAGED_BYTES, WORKERS, footprints
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
+# These were tuned on an H100, with the shapes of Qwen3, Qwen3.5, gpt-oss and Gemma 4.
 _UP_PACE, _DOWN_PACE = 30, 40  # cycles for each KiB that a multiprocessor fetches early
-_LEAD_BYTES = 200 * 1024  # a multiprocessor reads so much while the next kernel starts and finds its experts
-_DOWN_AHEAD = 32 * 1024
-_DRY = 0
-_DELAY = 2000
-_TEAM, _DEPTH = 4, 2
+# The down products wait for the gate and up: so many cycles, and so many more for each KiB of a multiprocessor's.
+_DELAY, _DELAY_PACE = 2500, 70
+_MOST_AHEAD, _PART_AHEAD = 64 * 1024, 0.4  # of the down projection that a block of the gate and up fetches
+# The workers of a block, and the bytes that it keeps in flight. A short share ends sooner with a short queue, since all
+# else that it reads waits in that queue too.
+_RINGS, _SHORT_RINGS, _SHORT_SHARE = (16, 80 * 1024), (12, 32 * 1024), 128 * 1024
+_MAX_DEPTH = 8  # as in ring.cuh
 _PARTIAL_BYTES = STRIP * 8  # that a warp leaves for a strip
 
 
@@ -52,6 +55,11 @@ class Matrix(NamedTuple):
         return self.strips * self.strip_bytes
 
 
+class Expert(NamedTuple):
+    up: Matrix  # the gate is like it
+    down: Matrix
+
+
 class UpSchedule(NamedTuple):
     """The last arguments of experts_up.cu."""
 
@@ -60,9 +68,7 @@ class UpSchedule(NamedTuple):
     workers: int
     ring_bytes: int  # of each
     pace: int
-    lead: int
     down_ahead: int  # bytes that each warp asks for
-    dry_run: int
 
 
 class DownSchedule(NamedTuple):
@@ -71,7 +77,9 @@ class DownSchedule(NamedTuple):
     strips: int  # of a block
     routed_team: int  # warps
     shared_team: int
-    ring_bytes: int  # of a warp
+    routed_ring_bytes: int  # of a warp
+    shared_ring_bytes: int
+    team_bytes: int
     pace: int
     delay: int
 
@@ -101,60 +109,58 @@ def _places(device: Device, tokens: int) -> int:
     return max(1, device.info.units * (1 if _copies(device) else 2) // tokens)
 
 
-def _ring_bytes(device: Device, room: int, stretches: list[tuple[Matrix, int]]) -> int | None:
-    """For a warp that may get any of these numbers of tiles of a matrix. None if `room` is too little."""
-    if not _copies(device):
-        return 0 if room >= 0 else None
-    sizes = [(matrix.tiling.nbytes, tiles) for matrix, tiles in stretches]
-    if any(room < min(2, tiles) * size for size, tiles in sizes):
-        return None
-    return max(min(tiles, room // size) * size for size, tiles in sizes)
-
-
 @lru_cache(1024)
-def plan_up(
-    device: Device, tokens: int, top_k: int, routed: Matrix, shared: Matrix | None, down: Matrix
-) -> Plan | None:
-    """None if x does not fit in shared memory."""
+def plan_slots(
+    device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None
+) -> tuple[Plan, Plan] | None:
+    """For experts_up.cu and experts_down.cu. None if either has too little shared memory, or too few warps."""
+    up, down = _plan_up(device, tokens, top_k, routed, shared), _plan_down(device, tokens, top_k, routed, shared)
+    return (up, down) if up and down else None
+
+
+def _plan_up(device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None) -> Plan | None:
     for strips in itertools.count(1):
-        shared_strips = max(1, strips * routed.strip_bytes // shared.strip_bytes) if shared else 0
-        blocks = top_k * ceil_div(routed.strips, strips) + (ceil_div(shared.strips, shared_strips) if shared else 0)
+        shared_strips = max(1, strips * routed.up.strip_bytes // shared.up.strip_bytes) if shared else 0
+        slot_blocks = ceil_div(routed.up.strips, strips)
+        blocks = top_k * slot_blocks + (ceil_div(shared.up.strips, shared_strips) if shared else 0)
         if blocks <= max(_places(device, tokens), top_k + 1):
             break
-    shares = [(routed, strips)] + ([(shared, shared_strips)] if shared else [])
     overlaps = device.supports("cuda.dependent_launch")
+    short = overlaps and 2 * strips * routed.up.strip_bytes <= _SHORT_SHARE
+    most_workers, in_flight = _SHORT_RINGS if short else _RINGS
+    tile_bytes = max(each.up.tiling.nbytes for each in (routed, shared or routed))
+    ahead = int(min(_MOST_AHEAD, _PART_AHEAD * routed.down.nbytes / slot_blocks))
     for warps, least, most in footprints(device, normed=True):
-        for team in range(_TEAM * 2 // routed.tiling.slabs if _TEAM <= 4 else _TEAM, 0, -1):
-            fixed = (routed.slabs + 1) * STAGED_BYTES + 2 * (max(strips, shared_strips) + team) * _PARTIAL_BYTES
-            stretches = [(matrix, ceil_div(count * matrix.across, team)) for matrix, count in shares]
-            if (ring_bytes := _ring_bytes(device, (most - fixed) // (2 * team), stretches)) is not None:
-                ring_bytes = min(ring_bytes, _DEPTH * max(each.tiling.nbytes for each, _ in shares))
-                lead = ceil_div(_LEAD_BYTES, 2 * team * routed.tiling.nbytes)
-                down_share = down.nbytes // ceil_div(routed.strips, strips)
-                ahead = min(_DOWN_AHEAD, down_share) // (2 * team) // 16 * 16
-                schedule = UpSchedule(
-                    strips, shared_strips, 2 * team, ring_bytes, _UP_PACE * overlaps, lead, ahead, _DRY
-                )
-                return Plan(blocks, warps, max(least, fixed + 2 * team * ring_bytes), schedule)
+        for workers in range(most_workers, 0, -2):
+            fixed = (routed.up.slabs + 1) * STAGED_BYTES + (2 * max(strips, shared_strips) + workers) * _PARTIAL_BYTES
+            fewest = (1 if short else 2) * tile_bytes
+            ring_bytes = _copies(device) * max(fewest, min(in_flight, most - fixed) // workers // 16 * 16)
+            if (needed := fixed + workers * ring_bytes) <= most:
+                early = _UP_PACE * overlaps, ahead // workers // 16 * 16
+                schedule = UpSchedule(strips, shared_strips, workers, ring_bytes, *early)
+                return Plan(blocks, warps, max(least, needed), schedule)
     return None
 
 
-@lru_cache(1024)
-def plan_down(device: Device, tokens: int, top_k: int, routed: Matrix, shared: Matrix | None) -> Plan | None:
-    """None if there are too few warps for the slots, or if their inputs do not fit in shared memory."""
-    strips = ceil_div(routed.strips, _places(device, tokens))
-    slabs, slots = top_k * routed.slabs + (shared.slabs if shared else 0), top_k + (shared is not None)
-    overlaps = device.supports("cuda.dependent_launch")
-    for warps, least, most in footprints(device, normed=False):
-        for team in range((WORKERS - (shared is not None)) // top_k, 0, -1):
-            shared_team = min(WORKERS - top_k * team, ceil_div(team * shared.slabs, routed.slabs)) if shared else 0
-            workers = top_k * team + shared_team
-            fixed = (slabs + 2) * STAGED_BYTES + (slots * strips + workers) * _PARTIAL_BYTES
-            teams = [(routed, team)] + ([(shared, shared_team)] if shared else [])
-            stretches = [(matrix, ceil_div(strips * matrix.across, members)) for matrix, members in teams]
-            if (ring_bytes := _ring_bytes(device, (most - fixed) // workers, stretches)) is not None:
-                schedule = DownSchedule(strips, team, shared_team, ring_bytes, _DOWN_PACE * overlaps, _DELAY * overlaps)
-                return Plan(ceil_div(routed.strips, strips), warps, max(least, fixed + workers * ring_bytes), schedule)
+def _plan_down(device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None) -> Plan | None:
+    strips, slots = ceil_div(routed.down.strips, _places(device, tokens)), top_k + (shared is not None)
+    shared_slabs = shared.down.slabs if shared else 0
+    staged_bytes = (top_k * routed.down.slabs + shared_slabs + 2) * STAGED_BYTES
+    delay = _DELAY + _DELAY_PACE * tokens * top_k * 2 * routed.up.nbytes // (1024 * device.info.units)
+    early = (_DOWN_PACE, delay) if device.supports("cuda.dependent_launch") else (0, 0)
+
+    def ring_bytes(matrix: Matrix, team: int, depth: int) -> int:
+        return _copies(device) * min(depth, ceil_div(strips * matrix.across, team)) * matrix.tiling.nbytes
+
+    teams, depths = range((WORKERS - (shared is not None)) // top_k, 0, -1), range(_MAX_DEPTH, 1, -1)
+    for (warps, least, most), team, depth in itertools.product(footprints(device, normed=False), teams, depths):
+        shared_team = min(WORKERS - top_k * team, ceil_div(team * shared_slabs, routed.down.slabs))
+        rings = ring_bytes(routed.down, team, depth), ring_bytes(shared.down, shared_team, depth) if shared else 0
+        team_bytes = min(team * rings[0], strips * routed.down.strip_bytes)  # its last warp may have fewer tiles
+        partial_bytes = (slots * strips + top_k * team + shared_team) * _PARTIAL_BYTES
+        if (needed := staged_bytes + partial_bytes + top_k * team_bytes + shared_team * rings[1]) <= most:
+            schedule = DownSchedule(strips, team, shared_team, *rings, team_bytes, *early)
+            return Plan(ceil_div(routed.down.strips, strips), warps, max(least, needed), schedule)
     return None
 
 

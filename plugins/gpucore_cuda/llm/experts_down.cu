@@ -10,16 +10,20 @@ constexpr int MAX_SLOTS = MAX_WORKERS, STAGERS = MAX_WORKERS - 1; // the last wa
 
 // The logit of the shared expert's gate follows the others, if `stride` leaves room for it. With `shared_out`, that
 // expert's product goes there, and not into the sum. `strips` are a block's, and each slot has a team of so many warps.
+// A routed team's rings take `team_bytes`. They start to fill after `delay` cycles, or when experts_up.cu has ended.
 KERNEL void __maxnreg__(56)
     experts_down(const float4* hidden, int width, EARLY const float* logits, int stride, int count, int top_k,
                  int scoring, OPTIONAL EARLY const float* scales, const uint8_t* routed_tiles, int inner,
                  OPTIONAL EARLY const float* bias, OPTIONAL const uint8_t* shared_tiles, int shared_inner,
                  OPTIONAL const float* residual, float* out, OPTIONAL float* shared_out, int strips, int routed_team,
-                 int shared_team, int ring_bytes, int pace, int delay) {
+                 int shared_team, int routed_ring_bytes, int shared_ring_bytes, int team_bytes, int pace, int delay) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED int experts[MAX_SLOTS];
     SHARED float scores[MAX_SLOTS];
+    SHARED uint64_t flag_barrier;
+    PdlFlag flag{shared_address(&flag_barrier)};
     uint began = clock();
+    if (!threadIdx.x) flag.init();
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), workers = top_k * routed_team + shared_team;
     Logits choice{logits + blockIdx.y * stride, count};
@@ -33,7 +37,7 @@ KERNEL void __maxnreg__(56)
     int first_row = blockIdx.x * strips * STRIP;
     strips = min(strips, (width - first_row) / STRIP);
     // `stage` needs a spare slab after the routed experts' inputs, and another after the shared one's.
-    Staged *routed_staged = (Staged*)(memory + workers * ring_bytes),
+    Staged *routed_staged = (Staged*)(memory + top_k * team_bytes + shared_team * shared_ring_bytes),
            *shared_staged = routed_staged + layout.start(top_k) / SLAB + 1;
     float2* partials = (float2*)(shared_staged + layout.slabs(true) + 1);
     auto matrix_of = [&](int slot) {
@@ -48,7 +52,9 @@ KERNEL void __maxnreg__(56)
     int slot = warp < workers ? min(quotient(warp, routed_team), top_k) : 0, member = warp - slot * routed_team;
     Matrix matrix = matrix_of(slot);
     Stretches stretches = stretches_of(slot);
-    Ring<true> ring = open_ring(stretches.count(member), matrix.tile_bytes(), memory, ring_bytes);
+    int ring_bytes = slot < top_k ? routed_ring_bytes : shared_ring_bytes;
+    Ring<true> ring = open_ring(stretches.count(member), matrix.tile_bytes(),
+                                memory + slot * team_bytes + member * ring_bytes, ring_bytes);
     __syncthreads();
     ring.source = matrix.tile((uniform(experts[slot]) * width + first_row) / STRIP, stretches.first(member));
 
@@ -63,7 +69,10 @@ KERNEL void __maxnreg__(56)
     float2 terms = scale_and_bias(my_row);
     int my_partials = ahead_of_time(partials_of(my_slot) - partials);
     Sums sums = stretches_of(counted ? my_slot : 0).sums(my_row).early();
-    fill_slowly(ring, workers, pace, began, delay);
+    ring.fill([&](int item) {
+        uint due = warp == STAGERS ? 0 : delay + paced(ring, item, workers, pace);
+        while ((uint)clock() - began < due && !flag.signaled()) __nanosleep(20);
+    });
 
     int routed_stagers = STAGERS - min(ceil_div(layout.slabs(true), 4), STAGERS / 2);
     bool stages_shared = warp >= routed_stagers;
@@ -78,6 +87,7 @@ KERNEL void __maxnreg__(56)
         if (lane < MAX_SLOTS) scores[lane] = lane < top_k ? score : sigmoid(gate);
     }
     await_previous_kernel(); // for warps with nothing to stage
+    if (threadIdx.x == 32 * STAGERS) flag.signal();
     int corner = blockIdx.y * width + first_row;
     auto residual_at = [&](int i) { return residual && !my_slot && i < strips * STRIP ? residual[corner + i] : 0; };
     float addend = residual_at(my_row);

@@ -7,8 +7,8 @@
 #include "epilogue.cuh"
 #include "slots.cuh"
 
-// `routed_strips` and `shared_strips` are a block's. The next kernel may start once the first warp has only `lead`
-// tiles left, so that its copies follow these with no gap, and do not overtake them.
+// `routed_strips` and `shared_strips` are a block's. An expert has `down_bytes` of `down`, of which each warp fetches
+// `down_ahead` into the L2 cache, so that memory stays busy until the next kernel takes over.
 KERNEL void __maxnreg__(56)
     experts_up(const float4* x, int width, AWAITED const float* logits, int stride, int count, int top_k,
                const float4* routed_norm, float routed_epsilon, const uint8_t* routed_gate, const uint8_t* routed_up,
@@ -16,7 +16,7 @@ KERNEL void __maxnreg__(56)
                OPTIONAL const float4* shared_norm, float shared_epsilon, OPTIONAL const uint8_t* shared_gate,
                OPTIONAL const uint8_t* shared_up, int shared_inner, int shared_activation, float* hidden,
                const uint8_t* down, int down_bytes, int routed_strips, int shared_strips, int workers, int ring_bytes,
-               int pace, int lead, int down_ahead, int dry_run) {
+               int pace, int down_ahead) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED float squares[32];
     SHARED int chosen;
@@ -36,10 +36,14 @@ KERNEL void __maxnreg__(56)
     float2 *gate_partials = (float2*)(staged + ceil_div(width, SLAB) + 1),
            *up_partials = gate_partials + (strips + team) * STRIP;
     Stretches stretches(strips, gate.across(), team);
-    Ring<true> ring = open_ring(stretches.count(member), gate.tile_bytes(), memory, ring_bytes);
+    Ring<true> ring = open_ring(stretches.count(member), gate.tile_bytes(), memory + warp * ring_bytes, ring_bytes);
     ring.source = (side ? up : gate).tile(first_row / STRIP, stretches.first(member));
     if (threadIdx.x * 32 < width) prefetch_l2(norm + threadIdx.x * 8, 128);
-    if (shared) fill_slowly(ring, workers, pace, clock());
+    uint began = clock();
+    if (shared)
+        ring.fill([&](int item) {
+            while ((uint)clock() - began < paced(ring, item, workers, pace)) __nanosleep(20);
+        });
     Sums sums = stretches.sums(threadIdx.x).early();
 
     if (warp < stagers) {
@@ -48,7 +52,7 @@ KERNEL void __maxnreg__(56)
         if (!lane) squares[warp] = sum;
     }
     await_previous_kernel();
-    if (!lead) release_next_kernel();
+    release_next_kernel();
     if (warp == stagers) {
         int expert = shared ? 0 : Logits{logits + blockIdx.y * stride, count}.top(slot + 1);
         if (lane == slot) chosen = expert;
@@ -79,24 +83,17 @@ KERNEL void __maxnreg__(56)
                            (int64_t)((blockIdx.x - slot * slot_blocks) * workers + warp) * (down_bytes / pieces & -16);
     WITH_FORMAT(gate.which, multiply_tiles, ring, stretches.column(member), stretches.across, staged,
                 stretches.place(side ? up_partials : gate_partials, member), [&](int left) {
-                    if (left <= lead && !warp) release_next_kernel();
                     if (left <= last && piece_bytes && !lane)
                         prefetch_bulk(piece + (last - left) * piece_bytes, piece_bytes);
                 });
+    __syncthreads();
 
 #pragma unroll 1
-    for (int turn = uniform(!dry_run || warp != MAX_WORKERS); turn < 2; turn++) {
-        if (turn) __syncthreads();
-#pragma unroll 1
-        for (int i = turn ? threadIdx.x : 0; i < strips * STRIP; i += blockDim.x) {
-            if (i >= blockDim.x) row = row_at(i), sums = stretches.sums(i);
-            Sums mine{sums.first, sums.count * turn};
-            float gating = mine.total(gate_partials) * rms * row.gate_scale + row.gate_bias;
-            float gated = mine.total(up_partials) * rms * row.up_scale + row.up_bias;
-            float value = apply_gate(gating, gated, shared ? shared_activation : routed_activation);
-            if (turn || value == 1.2345e33f) hidden[first_row + i] = value;
-            if (!turn) break;
-        }
-        if (!first_row && rows + threadIdx.x < layout.slabs(shared) * SLAB) hidden[rows + threadIdx.x] = 0;
+    for (int i = threadIdx.x; i < strips * STRIP; i += blockDim.x) {
+        if (i >= blockDim.x) row = row_at(i), sums = stretches.sums(i);
+        float gating = sums.total(gate_partials) * rms * row.gate_scale + row.gate_bias;
+        float gated = sums.total(up_partials) * rms * row.up_scale + row.up_bias;
+        hidden[first_row + i] = apply_gate(gating, gated, shared ? shared_activation : routed_activation);
     }
+    if (!first_row && rows + threadIdx.x < layout.slabs(shared) * SLAB) hidden[rows + threadIdx.x] = 0;
 }

@@ -1,6 +1,7 @@
 // The arithmetic of matvec.cuh for 2 to 8 TOKENS, each of which is a column of the tensor cores' product.
 // Weights are decoded to float16, as in matmul.cuh. A token is float16 too, with a scale for each slab.
 #pragma once
+#include "cluster.cuh"
 #include "tiles.cuh"
 
 // A slab of x in shared memory.
@@ -19,9 +20,9 @@ template <class F> DEVICE Staging staging_for() { return {}; }
 DEVICE void stage_slabs(float4 a, float4 b, Staging, Staged& staged, int token) {
     Headroom room(warp_max<16>(fmaxf(magnitude(a), magnitude(b))));
     a = a * room.gain, b = b * room.gain;
-    staged.at(token, lane_index() % 4, lane_index() / 4 % 4) = {pair_of(a.x, a.y), pair_of(a.z, a.w), pair_of(b.x, b.y),
-                                                                pair_of(b.z, b.w)};
-    if (lane_index() % 16 == 0) staged.scales[token] = room.inverse;
+    uint4 pairs{pair_of(a.x, a.y), pair_of(a.z, a.w), pair_of(b.x, b.y), pair_of(b.z, b.w)};
+    Broadcast::store(staged.at(token, lane_index() % 4, lane_index() / 4 % 4), pairs);
+    if (lane_index() % 16 == 0) Broadcast::store(staged.scales[token], room.inverse);
 }
 
 using Partial = float;

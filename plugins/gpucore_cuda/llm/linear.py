@@ -93,7 +93,9 @@ def multiply_vector(
     norm_add: NormAdd,
 ) -> None:
     constants, matrices = _matrices(weights)
-    matvec = variant(_matvec, x.device, **constants, TOKENS=len(x), NORM_ADD=norm_add.out is not None)
+    matvec = variant(
+        _matvec, x.device, **constants, TOKENS=len(x), CLUSTER=plan.cluster, NORM_ADD=norm_add.out is not None
+    )
     arguments = x, x.shape[1], *norm_add, *rms_arguments(norm), *matrices, *epilogue.elementwise, out, out.shape[1]
     matvec(*arguments, *plan.schedule, grid=plan.blocks, block=32 * plan.warps, shared=plan.shared)
 

@@ -5,34 +5,14 @@
 // the short kernels of a layer. Both keep to a pace, or what the kernel ahead reads would queue behind them.
 //
 // targets: sm_75+
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA TOKENS=1 NORM_ADD=0,1
-// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=4 NORM_ADD=0
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q6_K COPY=TMA TOKENS=1 CLUSTER=1 NORM_ADD=0,1
+// variants: FORMAT0=Q4_K FORMAT1=Q4_K FORMAT2=Q4_K COPY=TMA TOKENS=4 CLUSTER=2 NORM_ADD=0
 #include "epilogue.cuh"
 #include "matrices.cuh"
 #include "matvec.cuh"
 
 constexpr int MAX_WARPS = 20;
 constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
-
-// Tells the spare warp, once, that the kernel ahead has ended. Without TMA it has nothing to do meanwhile.
-struct PdlFlag {
-    uint barrier;
-#if COPY == TMA
-    METHOD void init() const { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
-    METHOD void signal() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier)); }
-    METHOD bool signaled() const {
-        uint done;
-        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
-                     : "=r"(done)
-                     : "r"(barrier));
-        return done;
-    }
-#else
-    METHOD void init() const {}
-    METHOD void signal() const {}
-    METHOD bool signaled() const { return true; }
-#endif
-};
 
 // With NORM_ADD, x is one token's branch that has yet to be normed and added to the residual.
 struct NormAdd {
@@ -73,15 +53,14 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
     return sum_of_squares(sums[0]) + sum_of_squares(sums[1]);
 }
 
-// `squares` has a float a thread. One token's go there as they are. Of several, lane t leaves its warp's sum for token
-// t.
+// `squares` has a float a thread. One token's go there as they are. Of several, a warp leaves one sum for each.
 DEVICE void leave_squares(Squares mine, float* squares) {
     float kept = mine.of[0];
-    UNROLL for (int token = 0; TOKENS > 1 && token < TOKENS; token++) {
+    UNROLL for (int token = 0; TOKENS > 1 && token < OWN_TOKENS; token++) {
         float sum = warp_sum(mine.of[token]);
         if (lane_index() == token) kept = sum;
     }
-    squares[threadIdx.x] = kept;
+    if (TOKENS == 1 || lane_index() < OWN_TOKENS) Broadcast::store(squares[threadIdx.x + first_own_token()], kept);
 }
 
 // Lane t gets token t's.
@@ -101,7 +80,7 @@ DEVICE float total_squares(const float* squares, int stagers) {
 
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
 // a KiB. plans.py counts on the registers.
-KERNEL void __maxnreg__(56)
+KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* branch_norm, float branch_epsilon,
            OPTIONAL const float4* stream, OPTIONAL float4* joined, OPTIONAL const float4* norm, float epsilon,
            const uint8_t* tiles0, const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2,
@@ -119,7 +98,8 @@ KERNEL void __maxnreg__(56)
     if (threadIdx.x < TOKENS) rms[threadIdx.x] = 1;
     if (NORM_ADD && threadIdx.x < MAX_WORKERS / 4) branch_squares[threadIdx.x] = {};
     __syncthreads();
-    int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32;
+    int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32, stagers = warps - (warps > MAX_WORKERS);
+    Broadcast::open(OWN_TOKENS * (ceil_div(inputs, 2 * SLAB) * 2 * (2 * SLAB + 4) + (norm ? 4 * stagers : 0)));
     Staged* staged = (Staged*)(memory + workers * ring_bytes);
     // [strip + warp][PARTIALS]: no two pieces of work have the same such sum.
     Partial* partials = (Partial*)(staged + ceil_div(inputs, SLAB) + 1);
@@ -183,7 +163,7 @@ KERNEL void __maxnreg__(56)
     ring.count = uniform(ring.count);
     Staging how = WITH_FORMAT(matrix.which, staging_for);
 
-    int stagers = warps - (warps > MAX_WORKERS);
+    Broadcast::await_blocks();
     if (warp == stagers && each >= 2 * ring.depth) {
         int turns = min(each, ring.depth + AHEAD) * workers;
         for (int turn = ring.depth * workers; turn < turns && !flag.signaled(); turn += 4) {
@@ -206,6 +186,7 @@ KERNEL void __maxnreg__(56)
     if (!NORM_ADD && !threadIdx.x) flag.signal();
     float addend = residual && row.exists ? residual[row.token * width + row.column] : 0;
     Epilogue epilogue(bias, activation, gated, row.column, rows0, row.exists);
+    Broadcast::await_stores();
     __syncthreads();
     if (prefetches) {
         prefetch_l1(near_scales());

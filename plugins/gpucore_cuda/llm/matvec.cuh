@@ -1,5 +1,6 @@
 // How a block stages its TOKENS, and how a warp multiplies a stretch of tiles by them.
 #pragma once
+#include "cluster.cuh"
 #include "ring.cuh"
 #if TOKENS == 1
 #include "one_token.cuh"
@@ -23,44 +24,66 @@ DEVICE void prefetch_bulk(const void* start, int bytes) {
 #endif
 }
 
-// A thread's share of each token's sum(x * x).
+// Tells warps that fetch early, once, that the kernel ahead has ended. Without TMA they have nothing to wait for.
+struct PdlFlag {
+    uint barrier;
+#if COPY == TMA
+    METHOD void init() const { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
+    METHOD void signal() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier)); }
+    METHOD bool signaled() const {
+        uint done;
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(done)
+                     : "r"(barrier));
+        return done;
+    }
+#else
+    METHOD void init() const {}
+    METHOD void signal() const {}
+    METHOD bool signaled() const { return true; }
+#endif
+};
+
+// Every block needs all of x, and for several tokens the L2 cache is slow to send it. So a cluster shares them out.
+constexpr int OWN_TOKENS = TOKENS / CLUSTER;
+DEVICE int first_own_token() { return blockIdx.x % CLUSTER * OWN_TOKENS; }
+
+// A thread's share of sum(x * x), for each of its block's own tokens.
 struct Squares {
-    float of[TOKENS];
+    float of[OWN_TOKENS];
 };
 
 // Stages x times the norm's weight. `staged` has one more slab, which takes what is past the end.
 template <bool NORMED>
 DEVICE Squares stage(const float4* x, const float4* norm, int inputs, Staging how, Staged* staged, int warp,
                      int warps) {
-    // A thread has registers for four loads of eight inputs: of some tokens, at some places.
-    constexpr int TOGETHER = TOKENS <= 4 ? TOKENS : ceil_div(TOKENS, 2), AT_ONCE = NORMED ? 1 : 4 / TOGETHER;
+    constexpr int AT_ONCE = NORMED || OWN_TOKENS > 4 ? 1 : 4 / OWN_TOKENS; // as far as the registers go
     int lane = lane_index(), slabs = ceil_div(inputs, SLAB);
+    x += first_own_token() * (inputs / 4);
     Squares squares = {};
-    auto stage_tokens = [&](int first, int first_token) {
-        float4 values[AT_ONCE][TOGETHER][2], weights[AT_ONCE][2];
+#pragma unroll 1
+    for (int first = 2 * warp; first * SLAB < inputs; first += 2 * AT_ONCE * warps) {
+        float4 values[AT_ONCE][OWN_TOKENS][2], weights[AT_ONCE][2];
         await_previous_kernel(); // as late as this, so that the addresses are ready by then
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int at = (first + 2 * i * warps) * 32 + 2 * lane;
             UNROLL for (int j = 0; j < 2; j++) {
-                UNROLL for (int t = 0; t < TOGETHER && first_token + t < TOKENS; t++) values[i][t][j] =
-                    4 * (at + j) < inputs ? (x + (first_token + t) * (inputs / 4) + at)[j] : float4{};
+                UNROLL for (int token = 0; token < OWN_TOKENS; token++) values[i][token][j] =
+                    4 * (at + j) < inputs ? (x + token * (inputs / 4) + at)[j] : float4{};
                 if (NORMED) weights[i][j] = 4 * (at + j) < inputs ? (norm + at)[j] : float4{};
             }
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int slab = first + 2 * i * warps;
-            if ((i == 1 || i == 2) && slab >= slabs) break; // the last two overlap their latencies
-            UNROLL for (int t = 0; t < TOGETHER && first_token + t < TOKENS; t++) {
-                float4 a = values[i][t][0], b = values[i][t][1];
-                if (NORMED) squares.of[first_token + t] += sum_of_squares(a) + sum_of_squares(b);
+            if (i && (i < 3 || CLUSTER > 1) && slab >= slabs)
+                break; // the last two overlap their latencies, if uncounted
+            UNROLL for (int token = 0; token < OWN_TOKENS; token++) {
+                float4 a = values[i][token][0], b = values[i][token][1];
+                if (NORMED) squares.of[token] += sum_of_squares(a) + sum_of_squares(b);
                 if (NORMED) a = a * weights[i][0], b = b * weights[i][1];
-                stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs)], first_token + t);
+                stage_slabs(a, b, how, staged[min(slab + lane / 16, slabs)], first_own_token() + token);
             }
         }
-    };
-#pragma unroll 1
-    for (int first = 2 * warp; first * SLAB < inputs; first += 2 * AT_ONCE * warps) {
-        UNROLL for (int token = 0; token < TOKENS; token += TOGETHER) stage_tokens(first, token);
     }
     return squares;
 }

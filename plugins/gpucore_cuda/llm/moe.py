@@ -4,12 +4,22 @@ import attrs
 
 from gpucore import Tensor, dtypes, ops
 from gpucore.ops import ACTIVATIONS, Experts, Norm, Router, SharedExpert
-from gpucore_cuda.llm.expert_plans import Matrix, Plan, plan_down, plan_up
+from gpucore_cuda.llm.expert_plans import Expert, Matrix, Plan, plan_slots
 from gpucore_cuda.llm.layout import SLAB, STRIP
 from gpucore_cuda.llm.linear import tiled
 from gpucore_cuda.llm.mix_experts import TOLERANCE, in_groups, mixes
+from gpucore_cuda.llm.plans import WORKERS
 from gpucore_cuda.llm.route import choose, per_lane, router_logits, routes, scoring_arguments
-from gpucore_cuda.llm.support import GATE, block_for, ceil_div, copy_method, kernel, rms_arguments, variant
+from gpucore_cuda.llm.support import (
+    GATE,
+    block_for,
+    ceil_div,
+    copy_method,
+    kernel,
+    rms_arguments,
+    variant,
+    warps_over_half,
+)
 
 _up, _down, _join = kernel("experts_up.cu"), kernel("experts_down.cu"), kernel("experts_join.cu")
 
@@ -72,10 +82,9 @@ def _plan_slots(x: Tensor, router: Router, experts: Experts, shared: SharedExper
         return None
     if experts.inner % STRIP or any(gate.dtype is not up.dtype or gate.shape[0] % STRIP for gate, up in gated):
         return None
-    routed_up, routed_down = Matrix.of(experts.up, experts.count), Matrix.of(experts.down, experts.count)
-    up = plan_up(x.device, tokens, top_k, routed_up, Matrix.of(shared.up.weights[0]) if shared else None, routed_down)
-    down = plan_down(x.device, tokens, top_k, routed_down, Matrix.of(shared.down.weights[0]) if shared else None)
-    return (up, down) if up and down else None
+    routed = Expert(Matrix.of(experts.up, experts.count), Matrix.of(experts.down, experts.count))
+    other = Expert(Matrix.of(shared.up.weights[0]), Matrix.of(shared.down.weights[0])) if shared else None
+    return plan_slots(x.device, tokens, top_k, routed, other)
 
 
 def _constants(router: Router, routed: ops.Weight, shared: ops.Weight | None) -> dict[str, object]:
@@ -102,7 +111,9 @@ def _multiply_up(
     down = experts.down.parts[0], Matrix.of(experts.down, experts.count).nbytes
     multiply = variant(_up, x.device, **_constants(router, experts.gate, gate))
     arguments = x, width, *choice, *routed, *gating, *others, hidden, *down, *plan.schedule
-    multiply(*arguments, grid=(plan.blocks, tokens), block=32 * plan.warps, shared=plan.shared)
+    # Some variants need fewer registers than `footprints` counts on.
+    warps = max(plan.warps, warps_over_half(multiply, x.device)) if plan.warps > WORKERS else plan.warps
+    multiply(*arguments, grid=(plan.blocks, tokens), block=32 * warps, shared=plan.shared)
     return hidden
 
 

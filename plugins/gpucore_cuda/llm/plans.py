@@ -1,6 +1,7 @@
 """How the products of a call to `linear` are shared out among blocks and warps."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,10 +15,10 @@ AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 WORKERS = 16  # the most that multiply in a block
 MAX_NORM_ADD = WORKERS * 2 * SLAB  # inputs that matvec.cu stages in one round
 # Every block of matvec.cu stages all of x for itself, and the tensor cores have eight columns.
-_FEW_TOKENS, _FEW_INPUTS = 8, 40960
+_FEW_TOKENS, _FEW_INPUTS = 4, 70000
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
 STAGED_BYTES = 320  # of a slab in one_token.cuh
-_LEAST_WORKERS = 4
+_LEAST_WORKERS, _CLUSTER = 8, 1
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
@@ -66,6 +67,7 @@ class VectorSchedule(NamedTuple):
 
 class VectorPlan(NamedTuple):
     blocks: int
+    cluster: int
     warps: int
     shared: int
     schedule: VectorSchedule
@@ -79,6 +81,10 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
     copies = copy_method(device) != "DIRECT"
     places = max(device.info.units * (1 if copies else 2), AT_ONCE)
     strips = next(n for n in itertools.count(ceil_div(job.shares(1), places)) if job.shares(n) <= places)
+    blocks = job.shares(strips)
+    cluster = math.gcd(_CLUSTER, tokens, blocks) if device.supports("cuda.wgmma") else 1  # so, on Hopper
+    if tokens > 4 * cluster:  # a block has the registers to stage four
+        return None
     tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
     paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
     if not device.supports("cuda.dependent_launch"):
@@ -95,7 +101,7 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
             if fixed <= most and depth >= min(2, needed):
                 schedule = VectorSchedule(strips, workers, depth * job.tile_bytes, *paces)
                 shared = max(least, fixed + workers * schedule.ring_bytes)
-                return VectorPlan(job.shares(strips), warps, shared, schedule)
+                return VectorPlan(blocks, cluster, warps, shared, schedule)
     return None
 
 

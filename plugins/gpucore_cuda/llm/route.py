@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple, get_args
 
 from gpucore import Tensor, ops
-from gpucore.ops import Router, SharedExpert
-from gpucore.ops.transformer.route import Scoring
+from gpucore.ops import Router, Scoring, SharedExpert
 from gpucore_cuda.llm.linear import in_vectors
 from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, variant
 

@@ -6,6 +6,7 @@
 #pragma once
 #define FORMAT2 FORMAT0
 #define TOKENS 1 // of a block
+#define CLUSTER 1
 #include "matrices.cuh"
 #include "matvec.cuh"
 #include "top_k.cuh"
@@ -50,18 +51,16 @@ struct Stretches {
 };
 
 // Opens a warp's ring, whose source may not be known yet.
-DEVICE Ring<true> open_ring(int count, int bytes, uint8_t* rings, int ring_bytes) {
+DEVICE Ring<true> open_ring(int count, int bytes, uint8_t* memory, int ring_bytes) {
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
-    int warp = warp_index(), depth = min(quotient(ring_bytes, bytes), MAX_DEPTH);
-    Ring<true> ring{nullptr, count, bytes, rings + warp * ring_bytes, depth, uniform(shared_address(barriers[warp]))};
+    int depth = min(quotient(ring_bytes, bytes), MAX_DEPTH);
+    Ring<true> ring{nullptr, count, bytes, memory, depth, uniform(shared_address(barriers[warp_index()]))};
     if (count > 0) ring.open();
     return ring;
 }
 
-// The block's copies take `pace` cycles a KiB, or what the kernel ahead reads would queue behind them.
-DEVICE void fill_slowly(Ring<true>& ring, int workers, int pace, uint began, int delay = 0) {
-    uint warp = warp_index();
-    ring.fill([&](int item) {
-        while ((uint)clock() - began < delay + (item * workers + warp) * (ring.bytes * pace / 1024)) __nanosleep(20);
-    });
+// When to fetch `item` early, if the block's copies are to take `pace` cycles a KiB. Any faster, and what the kernel
+// ahead reads would queue behind them.
+DEVICE uint paced(const Ring<true>& ring, int item, int workers, int pace) {
+    return (item * workers + threadIdx.x / 32) * (ring.bytes * pace / 1024);
 }

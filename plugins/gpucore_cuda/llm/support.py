@@ -29,6 +29,16 @@ def variant(kernel: Kernel, device: Device, **constants: Any) -> Kernel:
     return special
 
 
+@cache
+def warps_over_half(kernel: Kernel, device: Device) -> int:
+    """The fewest warps, in fours, with which a block of this `variant` takes over half a multiprocessor's registers."""
+    launcher = kernel.load(device)
+    if not (isinstance(launcher, OverlappingLauncher) and isinstance(launcher.overlapping, CudaLauncher)):
+        return 0
+    registers = 32 * 8 * ceil_div(launcher.overlapping.registers, 8)  # of a warp
+    return min(32, (65536 // 2 // registers // 4 + 1) * 4)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

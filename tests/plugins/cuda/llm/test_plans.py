@@ -7,7 +7,7 @@ from gpucore.core import quants
 
 pytest.importorskip("cupy")
 
-from gpucore_cuda.llm.expert_plans import Matrix, group_size, plan_down, plan_grouped, plan_up
+from gpucore_cuda.llm.expert_plans import Expert, Matrix, group_size, plan_grouped, plan_slots
 from gpucore_cuda.llm.layout import Tiling
 from gpucore_cuda.llm.plans import Job, plan_matrix, plan_vector
 
@@ -54,12 +54,10 @@ def test_experts_fit(name, dtype):
         up, down = Matrix(tiling, inner, width), Matrix(tiling, width, inner)
         sizes = [group_size(card, tokens * top_k, count) for tokens in (8, 100, 2048)]
         grouped = [plan_grouped(card, matrix, 2, size, count) for matrix in (up, down) for size in sizes]
-        slots = [
-            plan_up(card, 1, top_k, up, up._replace(rows=shared) if shared else None, down),
-            plan_down(card, 1, top_k, down, down._replace(inputs=shared) if shared else None),
-        ]
-        assert all(slots) or not dtype.quantized
-        assert all(plan.shared <= card.max_shared for plan in grouped + slots if plan)
+        other = Expert(up._replace(rows=shared), down._replace(inputs=shared)) if shared else None
+        slots = plan_slots(card, 1, top_k, Expert(up, down), other) or ()
+        assert slots or not dtype.quantized
+        assert all(plan.shared <= card.max_shared for plan in (*grouped, *slots))
         assert all(plan.schedule.ring_bytes >= 2 * tiling.nbytes or name == "T4" for plan in grouped)
 
 

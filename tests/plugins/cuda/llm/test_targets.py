@@ -42,4 +42,4 @@ def test_any_other_bulk_copy_to_a_cluster_is_for_hopper_alone():
     for path in FOLDER.rglob("*.cu*"):
         text = path.read_text()
         if path.name != "ring.cuh" and "shared::cluster" in text:
-            assert "// targets: sm_90\n" in text, path
+            assert "// targets: sm_90\n" in text or "#ifndef __CUDA_ARCH_FEAT_SM90_ALL" in text, path
