@@ -1,11 +1,13 @@
-// `sample`, with a cluster of CLUSTER blocks for each sequence, which passes over its logits a few times.
+// `sample` or `sample_steered`, with a cluster of CLUSTER blocks for each sequence, which passes over its logits a few
+// times.
 //
 // The draw is the best score after Gumbel noise among the tokens kept. Top-k finds its floor by radix selection. Top-p
 // needs no floor: draw, weigh the tokens above the one drawn, and if they are too many, draw again among them.
 // It never releases the next kernel early, because attention reads positions without waiting.
 // targets: sm_75+
-// variants: CLUSTER=8
+// variants: CLUSTER=8 STEERED=0,1
 #include "transformer/sampling.cuh"
+#include "transformer/steering.cuh"
 #include "warp.cuh"
 
 constexpr int THREADS = 1024, DIGIT = 11, BINS = 1 << DIGIT;
@@ -52,11 +54,12 @@ struct Row {
     int vocabulary;
     float penalty;
     Board& board;
+    Steering steering;
     int passes = 0;
     Tally own;                // this thread's best token after the penalty, which `survey` finds
     float second = -INFINITY; // and its next best logit
 
-    // Calls `visit(token, logit, logit after the penalty)` for this thread's tokens, in order.
+    // Calls `visit(token, logit, logit after steering and the penalty)` for this thread's tokens, in order.
     template <class Visit> METHOD void each(Visit visit) const {
         constexpr int AT_ONCE = 8, STRIDE = CLUSTER * THREADS;
 #pragma unroll 1
@@ -64,17 +67,23 @@ struct Row {
             float raw[AT_ONCE];
             UNROLL for (int i = 0; i < AT_ONCE; i++) raw[i] =
                 first + i * STRIDE < vocabulary ? logits[first + i * STRIDE] : -FLT_MAX;
+            float steered[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) steered[i] =
+                !STEERED || steering.allows(min(first + i * STRIDE, vocabulary - 1)) ? raw[i] : steering.banned;
+            if (STEERED && steering.start < steering.end) {
+                UNROLL for (int i = 0; i < AT_ONCE; i++) steered[i] += steering.bias(first + i * STRIDE);
+            }
             if (penalty == 1) {
                 UNROLL for (int i = 0; i < AT_ONCE; i++) if (first + i * STRIDE < vocabulary)
-                    visit(first + i * STRIDE, raw[i], raw[i]);
+                    visit(first + i * STRIDE, raw[i], steered[i]);
                 continue;
             }
             uint hits = 0;
             UNROLL for (int i = 0; i < AT_ONCE; i++) hits |=
                 (seen[min(first + i * STRIDE, vocabulary - 1) / 32] >> lane_index() & 1) << i;
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
-                float factor = !(hits >> i & 1) ? 1 : raw[i] > 0 ? __fdividef(1, penalty) : penalty;
-                if (first + i * STRIDE < vocabulary) visit(first + i * STRIDE, raw[i], raw[i] * factor);
+                float factor = !(hits >> i & 1) ? 1 : steered[i] > 0 ? __fdividef(1, penalty) : penalty;
+                if (first + i * STRIDE < vocabulary) visit(first + i * STRIDE, raw[i], steered[i] * factor);
             }
         }
     }
@@ -177,8 +186,8 @@ DEVICE float gumbel(uint key, int token) {
 }
 
 KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
-    sample(const float* logits, int vocabulary, const float* options, const uint* seeds, uint* seen, int* positions,
-           int* tokens, int* ids, float* logprobs, int columns) {
+    sample(const float* logits, int vocabulary, STEERING_PARAMETERS, const float* options, const uint* seeds,
+           uint* seen, int* positions, int* tokens, int* ids, float* logprobs, int columns) {
     SHARED Board board;
     sync_cluster(); // a block must have begun before another writes to it
     await_previous_kernel();
@@ -189,6 +198,7 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
     float temperature = options[0], top_k = options[1], top_p = options[2], min_p = options[3];
     uint key = mixed(mixed(seeds[sequence]) + position);
     Row row{logits + (int64_t)sequence * vocabulary, seen, vocabulary, options[4], board};
+    if (STEERED) row.steering = STEERING_OF(sequence, vocabulary);
 
     float2 softmax = row.survey();
     Tally top = row.total(row.own);
@@ -199,7 +209,7 @@ KERNEL void CLUSTER_OF(CLUSTER) MAX_THREADS(THREADS)
         return;
     }
 
-    float largest = row.penalty == 1 ? top.best : row.total({softmax.x}).best;
+    float largest = row.penalty == 1 && !STEERED ? top.best : row.total({softmax.x}).best;
     float terms = softmax.y * exp2_fast((softmax.x - largest) * LOG2_E);
     float coldness = fminf(LOG2_E / temperature, FLT_MAX), least = min_p > 0 ? log2f(min_p) : -INFINITY;
     float floor = temperature > 0 && top_k >= 1 && top_k < vocabulary ? row.kth_largest(top_k) : -INFINITY;
