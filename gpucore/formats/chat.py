@@ -92,6 +92,12 @@ class ChatTemplate(Sealed):
         Each control token has a mark, such as "<", and the marks in messages and variables are swapped for
         stand-ins. So however the template cuts and joins them, every control token in the result is its own.
         """
+        try:
+            return self._render(messages, variables)
+        except RecursionError:
+            raise InvalidArgument("a message or a template variable is nested too deeply") from None
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
         context = {"tools": None, "documents": None, **variables, "messages": checked_messages(messages)}
         context = _map_strings(context, lambda text: check_text(text, "a message"))
         texts: list[str] = []

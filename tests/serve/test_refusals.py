@@ -34,8 +34,9 @@ GOOD = {
     TOKENIZE: {"content": "a"},
     DETOKENIZE: {"tokens": [5]},
 }
-DEEP = json.loads('{"a":' * 400 + "1" + "}" * 400)
+DEEP = '{"a":' * 600 + "1" + "}" * 600
 UNIQUE = {"type": "array", "uniqueItems": True}
+DEEP_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
@@ -65,6 +66,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"messages": [HI, {"role": "judge", "content": "1"}]}, 400, 122, "messages.1.role"),
         (CHAT, {"messages": [{"role": "user"}]}, 400, 122, "the content of message 0"),
         (CHAT, {"messages": [HI, BAD_CALL]}, 400, 122, "call in message 1 are not JSON"),
+        (CHAT, {"messages": [HI, DEEP_CALL]}, 400, 122, "nested too deeply"),
         (CHAT, {"messages": [HI | {"tool_calls": [0] * 2049}]}, 413, 122, "2,049 messages or parts"),
         (CHAT, {"messages": [HI | {"audio": {"id": "x"}}]}, 400, 112, "messages.0.audio"),
         (CHAT, {"messages": [HI | {"content": [PICTURE]}]}, 400, 112, "messages.0.content.0.image_url"),
@@ -81,7 +83,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (RESPOND, {"tools": [{"type": "web_search"}]}, 400, 112, "web_search"),
         (RESPOND, {"background": True}, 400, 112, "background"),
         (RESPOND, {"n": 2}, 400, 122, "n must be 1"),
-        (RESPOND, {"metadata": DEEP}, 400, 122, "nested too deeply"),
+        (RESPOND, {"metadata": json.loads(DEEP)}, 400, 122, "nested too deeply"),
         (RERANK, {"documents": [1]}, 400, 122, "documents must be a list"),
         (RERANK, {"documents": None}, 400, 122, "documents must be a list"),
         (RERANK, {"documents": ["a"] * 2049}, 413, 122, "2,049 documents"),
