@@ -32,9 +32,9 @@ def with_sentencepiece_model(folder):
 
 
 def llama_cpps_vector(path, text):
-    """On a busy machine its program may exit before its log, which holds the vector, is all written."""
+    """On a busy machine its program loses parts of its log, which holds the 256 values."""
     command = "embedding", "-m", path, "-p", text, "-t", 1, "-c", 512, "--embd-output-format", "array"
-    found = (re.search(r"\[\[.*\]\]", llama_cpp(*command)) for _ in range(10))
+    found = (re.search(r"\[\[(-?0\.\d{7},){255}-?0\.\d{7}\]\]", llama_cpp(*command)) for _ in range(10))
     return json.loads(next(filter(None, found))[0])[0]
 
 

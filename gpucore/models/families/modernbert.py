@@ -33,7 +33,6 @@ def build(config: Config) -> EncoderModel:
         output_biases=_biases(config, "attention_bias"),
         feed_forward_biases=_biases(config, "mlp_bias"),
         fused={"attn_q": "attn_qkv", "ffn_gate": "ffn_up"},
-        spare=r"^cls\.(norm\.)?(weight|bias)$",  # the converter keeps this much of a masked LM's head
     )
     config.expect("rope_scaling", {})
     ropes = config.ropes(architecture.head_size, sliding_base=1e4)
