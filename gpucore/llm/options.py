@@ -13,7 +13,7 @@ import attrs
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.formats.encoder import check_text
 from gpucore.formats.streaming import stop_strings
-from gpucore.llm.schemas import GivenSchema, read_schema, refuse_unenforceable
+from gpucore.llm.schemas import GivenSchema, answer_schema
 
 Validator: TypeAlias = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 Record = TypeVar("Record", bound=attrs.AttrsInstance)
@@ -96,8 +96,7 @@ def _schema_text(given: GivenSchema | None) -> str | None:
     if given is None:
         return None
     with blaming("json_schema"):
-        refuse_unenforceable(schema := read_schema(given))
-    return json.dumps(schema, ensure_ascii=False)
+        return json.dumps(answer_schema(given), ensure_ascii=False)
 
 
 def _pattern(given: str | None) -> str | None:

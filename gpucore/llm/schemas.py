@@ -1,7 +1,6 @@
 """JSON schemas: taking them from a caller, and what must be known of one besides what llguidance checks."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from urllib.parse import unquote
@@ -13,8 +12,7 @@ Schema: TypeAlias = dict[str, Any] | bool
 _HOLD_ONE = "items", "additionalItems", "additionalProperties"
 _HOLD_SEVERAL = "items", "prefixItems", "anyOf", "oneOf", "allOf"
 _HOLD_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_BOUNDS = {"minimum": 1, "maximum": -1, "exclusiveMinimum": 1, "exclusiveMaximum": -1}
-_NUMBER_KEYWORDS = {*_BOUNDS, "multipleOf"}
+_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _KEYWORDS = {  # by type, those that `shapes` leaves to its callers
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": _NUMBER_KEYWORDS,
@@ -27,8 +25,13 @@ _KEYWORDS = {  # by type, those that `shapes` leaves to its callers
 _INTRICATE = {"prefixItems", "additionalItems", "patternProperties", "minProperties", "maxProperties"}
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
 _ASSERTIONS = {"type", "const", "enum"}.union(_INTRICATE, _COMBINING, *_KEYWORDS.values())
-_ALWAYS_TRUE = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # generators write these, to no effect
-_EXACT = 2**53  # llguidance holds numbers as float64
+_ALWAYS_TRUE: dict[str, list[Any]] = {  # generators write these, to no effect
+    "uniqueItems": [False],
+    "propertyNames": [{"type": "string"}],
+    "format": ["binary", "password", "path"],
+}
+EXACT = 2**53  # llguidance holds numbers as float64
+_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
@@ -61,6 +64,46 @@ def read_schema(given: GivenSchema) -> dict[str, Any]:
     return schema
 
 
+def answer_schema(given: GivenSchema) -> dict[str, Any]:
+    """What an answer is held to. All that fits this fits the given one."""
+    schema = read_schema(given)
+    if _ASSERTIONS.isdisjoint(schema) and (keys := schema.keys() - _ANNOTATIONS):  # an example, or a wrapper
+        raise InvalidArgument(
+            f'the schema has no keyword that can be enforced, such as "type", but only {json.dumps(sorted(keys))[:200]}'
+        )
+    refuse_unenforceable(schema)
+    if hasattr(given, "model_json_schema"):
+        _require_all_fields(schema)
+    return narrowed(schema)
+
+
+def narrowed(given: dict[str, Any]) -> dict[str, Any]:
+    """A copy whose tagged unions have their tags, and whose objects take only the properties that they list.
+
+    Given the choice, a model makes up names of its own, whose values the reader then drops.
+    """
+    schema: dict[str, Any] = json.loads(json.dumps(given))
+    _require_tags(schema)
+    parts = list(subschemas(schema))
+    separate = not any(map(_is_joint, parts))
+    for each in parts:
+        for keyword, values in _ALWAYS_TRUE.items():
+            if each.get(keyword) in values:
+                del each[keyword]
+        if separate and each.get("properties"):
+            each.setdefault("type", "object")
+            close_object(each)
+    return schema
+
+
+def close_object(schema: dict[str, Any]) -> None:
+    """Allow only the properties that it lists, unless it speaks of others."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    others = {"additionalProperties", "patternProperties", "minProperties", *_COMBINING}
+    if isinstance(listed, dict) and isinstance(required, list) and others.isdisjoint(schema):
+        schema["additionalProperties"] = any(str(name) not in listed for name in required)
+
+
 def subschemas(schema: object) -> Iterator[dict[str, Any]]:
     """The schema and all those within it."""
     pending = [schema]
@@ -81,26 +124,6 @@ def refuse_unenforceable(schema: dict[str, Any]) -> None:
         if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
             raise InvalidArgument("minProperties above 1 cannot be enforced, as a key could come twice; use required")
         json.loads(json.dumps([each.get("const"), each.get("enum")]), parse_int=_refuse_if_inexact)
-
-
-def has_open_object(schema: dict[str, Any]) -> bool:
-    """Whether any object in it has rules for some keys, and allows others."""
-    return any(
-        (each.get("properties") or each.get("patternProperties")) and each.get("additionalProperties") is not False
-        for each in subschemas(schema)
-    )
-
-
-def tightened(schema: dict[str, Any]) -> dict[str, Any]:
-    """A copy for llguidance, all of whose numbers still fit once a reader has rounded them to float64."""
-    tight: dict[str, Any] = json.loads(json.dumps(schema))
-    for each in list(subschemas(tight)):
-        for keyword, value in _ALWAYS_TRUE.items():
-            if each.get(keyword) == value:
-                del each[keyword]
-        for keyword, inward in _BOUNDS.items():
-            _tighten(each, keyword, inward)
-    return tight
 
 
 def shapes(schema: Schema, root: dict[str, Any]) -> list[Shape]:
@@ -133,26 +156,54 @@ def standing_alone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, An
     return whole
 
 
-def _tighten(schema: dict[str, Any], keyword: str, inward: int) -> None:
-    """One bound of a range. `inward` is the sign of a step from there into the range."""
-    bound: Any = schema.get(keyword)
-    if type(bound) not in (int, float):
+def _require_all_fields(schema: dict[str, Any]) -> None:
+    """A model that has not seen the schema would skip a field with a default, and cannot go back to it."""
+    for each in subschemas(schema):
+        if isinstance(fields := each.get("properties"), dict):
+            # `next: Node = None` cannot be null, so it could never end.
+            endless = {name for name, field in fields.items() if _is_bare_reference_to_none(field)}
+            required = each.get("required", [])
+            each["required"] = [*required, *(name for name in fields if name not in endless and name not in required)]
+
+
+def _is_bare_reference_to_none(field: Schema) -> bool:
+    return isinstance(field, dict) and "$ref" in field and field.get("default", ...) is None
+
+
+def _require_tags(root: dict[str, Any]) -> None:
+    """Make an `anyOf` of each tagged `oneOf`, which llguidance refuses if it is recursive or its tag has a default."""
+    unions = [(each, _tagged_members(each, root)) for each in subschemas(root) if "oneOf" in each]
+    if not all(members for _, members in unions):  # narrower members could hide an overlap in another
         return
-    if bound * inward < -_EXACT:
-        bound = schema[keyword] = -inward * _EXACT
-    if abs(bound) >= _EXACT or schema.get("type") == "integer":
-        return
-    if keyword.startswith("exclusive"):  # 0.99999999999999999999 would be read as 1
-        bound = schema[keyword] = bound + inward * max(math.ulp(bound), 1e-30)
-    # llguidance leaves out the numbers that a bound starts with, such as 0.9 for a maximum of 0.95.
-    whole, _, digits = repr(bound).partition(".")
-    if bound * inward < 0 and len(digits) > 1 and digits.isdigit() and isinstance(schema.get("allOf", []), list):
-        starts = [float(f"{whole}.{digits[:count]}") for count in range(1, min(len(digits), 7))]
-        schema["allOf"] = [*schema.get("allOf", []), {"anyOf": [{keyword: schema.pop(keyword)}, {"enum": starts}]}]
+    for union, members in unions:
+        union["anyOf"], tag = union.pop("oneOf"), union.pop("discriminator")["propertyName"]
+        for member in members:
+            member["required"] = list(dict.fromkeys([*member.get("required", ()), tag]))
+
+
+def _tagged_members(union: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """Empty, unless they are objects, and no two have the same value of the union's discriminator."""
+    try:
+        tag = union["discriminator"]["propertyName"]
+        members: list[Any] = [_resolve(each["$ref"], root) if "$ref" in each else each for each in union["oneOf"]]
+        tags = [member["properties"][tag] for member in members]
+        values = [value for each in tags for value in (each["enum"] if "enum" in each else [each["const"]])]
+        objects = all(each["type"] == "object" and isinstance(each.get("required", []), list) for each in members)
+        return members if objects and len(set(values)) == len(values) and "anyOf" not in union else []
+    except (KeyError, TypeError):  # llguidance says what is wrong with it, if anything
+        return []
+
+
+def _is_joint(schema: dict[str, Any]) -> bool:
+    """Whether a value must fit several schemas here, or fail some. No one of those can be narrowed by itself."""
+    keywords = schema.keys() & _ASSERTIONS - {"type"}
+    several = isinstance(schema.get("allOf"), list) and len(schema["allOf"]) > 1
+    with_siblings = len(keywords) > 1 and not keywords.isdisjoint({*_COMBINING, "const", "enum"})
+    return several or with_siblings or "oneOf" in keywords
 
 
 def _refuse_if_inexact(digits: str) -> None:
-    if abs(int(digits)) > _EXACT:
+    if abs(int(digits)) > EXACT:
         raise InvalidArgument(f"a const or enum cannot hold {digits}, which is over 2**53; make it a string")
 
 
@@ -171,7 +222,7 @@ def _own_shapes(schema: dict[str, Any], keywords: set[str]) -> list[Shape]:
 
 def _resolve(reference: str, root: dict[str, Any]) -> Schema | None:
     """None for any but a plain pointer."""
-    start, *steps = unquote(reference).split("/")
+    start, *steps = unquote(str(reference)).split("/")
     target: Any = root if start == "#" else None
     for step in steps:
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None

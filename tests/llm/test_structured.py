@@ -1,9 +1,11 @@
 """Replies under a JSON schema or a regular expression."""
 
 import json
+import random
 import re
 import subprocess
 import sys
+from typing import Literal
 
 import pytest
 
@@ -87,6 +89,44 @@ def test_a_schema_may_be_text_or_a_pydantic_model(host_llm):
         Switch.model_validate_json(host_llm.generate("hi", json_schema=schema, **RANDOM).text)
 
 
+def test_no_field_of_a_pydantic_model_can_be_skipped_or_made_up(tmp_path):
+    class Link(pytest.importorskip("pydantic").BaseModel):
+        age: int | None = None
+        name: str = ""
+        next: "Link" = None
+
+    replier = Replier(marker_tokenizer(tmp_path / "v.gguf")).ask(SMALL["llama"], json_schema=Link)
+    assert replier.accepts('{"age": null, "name": "Ann"}')
+    assert not any(map(replier.accepts, ['{"name": "Ann"}', '{"age": 3, "name": "Ann", "job": 1}']))
+
+
+@pytest.mark.parametrize("template", ["hermes", "gemma"])
+def test_a_tagged_union_may_be_recursive_and_its_tags_have_defaults(tmp_path, template):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Zero(pydantic.BaseModel):
+        op: Literal["zero"] = "zero"
+
+    class Next(pydantic.BaseModel):
+        op: Literal["next"] = "next"
+        of: "Zero | Next" = pydantic.Field(discriminator="op")
+
+    tools = [{"name": "f", "parameters": Next}]
+    replier = Replier(marker_tokenizer(tmp_path / "v.gguf"))
+    replier.ask(SMALL[template], tools=tools, tool_choice="f", reasoning_effort="none")
+    for seed in range(5):
+        [(_, arguments)] = replier.parse(replier.wander(random.Random(seed))).calls
+        Next.model_validate_json(arguments)
+    replier.ask(SMALL["llama"], json_schema=Next.model_json_schema())
+    assert replier.accepts('{"op": "next", "of": {"op": "next", "of": {"op": "zero"}}}')
+    assert not replier.accepts('{"op": "next", "of": {}}')
+
+
+def test_parameters_under_another_api_s_name_are_not_taken_for_none(shared_llm):
+    with pytest.raises(InvalidArgument, match='give its input_schema as "parameters"'):
+        shared_llm.chat(ASK, tools=[{"name": "f", "input_schema": PERSON}])
+
+
 def test_white_space_cannot_run_away(host_llm):
     blanks = {token: 100 for text in " \n\t\r" for token in host_llm.tokenizer.encode(text)}
     schema = PERSON | {"x-guidance": {"whitespace_flexible": True}}
@@ -141,7 +181,14 @@ def test_the_schema_holds_only_after_the_reasoning(tmp_path, template):
         ({"type": "string", "maxLength": 2}, json.dumps("é😀"), json.dumps("\ud83d")),
         ({"type": ["integer", "null"], "exclusiveMinimum": 0, "exclusiveMaximum": 2}, "1", "0"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
-        ({"properties": {"a": {"type": "integer"}}}, '{"b": "\\n"}', '{"\\u0061": "x"}'),
+        ({"properties": {"a": {"type": "integer"}}, "additionalProperties": True}, '{"b": "\\n"}', '{"\\u0061": "x"}'),
+        ({"properties": {"age": {}}}, '{"age": 3}', '{"age_in_years": 3}'),
+        ({"properties": {"age": {}}}, "{}", '"Hi"'),
+        ({"allOf": [{"properties": {"a": {"const": 1}}}, {"properties": {"b": {}}}]}, '{"a": 1, "b": 2}', '{"a": 2}'),
+        ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"type": ["string", "null"], "format": "time"}, '"09:54:59Z"', '"09:54:60Z"'),
+        ({"type": "string", "format": "date-time"}, '"2027-03-03T14:00:00+01:00"', '"0000-03-03T14:00:00Z"'),
+        ({"type": "string", "format": "path"}, '"a/b"', "1"),
         ({"type": "array", "uniqueItems": False, "items": {"propertyNames": {"type": "string"}}}, "[{}, {}]", "{}"),
     ],
 )
@@ -176,6 +223,7 @@ def test_reasoning_that_is_turned_off_cannot_start(tmp_path):
         ({"json_schema": {"enum": [[2**53 + 1]]}}, "9007199254740993"),
         ({"json_schema": {"type": "text"}}, "text"),
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
+        ({"json_schema": {"name": "person", "schema": PERSON}}, 'only ."name", "schema"'),
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": [1]}, "a schema is a mapping"),
         ({"regex": "(a"}, "regex cannot be enforced"),

@@ -9,13 +9,13 @@ import attrs
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.formats.syntax import Calls
 from gpucore.llm.options import BadOption, blaming
-from gpucore.llm.schemas import read_schema, refuse_unenforceable
+from gpucore.llm.schemas import close_object, narrowed, read_schema, refuse_unenforceable
 
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | str | Mapping[str, Any]
 
 _NAME = re.compile(r"[\w.:/-]+")  # nothing that ends a name in any family's syntax
 _MODES = "none", "auto", "required"
-_ADD_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
+_OTHERS_PARAMETERS = {"input_schema", "inputSchema", "args_schema", "schema", "properties"}  # as other APIs name them
 
 
 @attrs.frozen
@@ -36,6 +36,8 @@ class Tool:
         function = {key: value for key, value in function.items() if value is not None and key != "type"}
         lenient = function.pop("strict", None) is False
         try:
+            if "parameters" not in function and (misnamed := function.keys() & _OTHERS_PARAMETERS):
+                raise InvalidArgument(f'give its {min(misnamed)} as "parameters"')
             function["parameters"] = read_schema(function.get("parameters") or {"type": "object", "properties": {}})
             if function["parameters"].get("type", "object") != "object":
                 raise InvalidArgument('its parameters must have the type "object"')
@@ -43,7 +45,9 @@ class Tool:
                 refuse_unenforceable(function["parameters"])
         except InvalidArgument as error:
             raise InvalidArgument(f"the tool {name}: {error.message}") from None
-        return cls(name, function, _closed(function["parameters"]), lenient)
+        parameters = narrowed(function["parameters"]) | {"type": "object"}
+        close_object(parameters)  # a function that lists none takes none
+        return cls(name, function, parameters, lenient)
 
 
 @attrs.frozen(kw_only=True)
@@ -88,11 +92,3 @@ def read_choice(given: ToolChoice | None, tools: Mapping[str, Tool]) -> str | To
     if name not in tools:
         raise BadOption.about("tool_choice", suggest("tool_choice", name, [*tools, *_MODES]))
     return tools[name]
-
-
-def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function takes only the parameters that it lists, unless it says otherwise."""
-    listed, required = parameters.get("properties"), parameters.get("required", [])
-    if isinstance(listed, dict) and isinstance(required, list) and _ADD_PROPERTIES.isdisjoint(parameters):
-        parameters = parameters | {"additionalProperties": any(str(name) not in listed for name in required)}
-    return parameters | {"type": "object"}

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 _KEPT_GRAMMARS = 16  # an agent sends the same tools at each turn
 _KEPT_TOOLS = 512
+# Where a grammar allows all of a slice, llguidance takes its tokens without trying each. Its own slices suit only
+# strings of any characters. With these, masks for a pattern such as [a-z ]{500,} are 3 to 8 times as quick.
+_WORD_SLICES = "[a-z ]{1,16}", "[a-zA-Z ]{1,16}"
 _MOST_DIGITS = 40  # in a row: enough for a 128-bit integer
 
 
@@ -134,7 +137,9 @@ class Grammars:
         description: Any = SimpleNamespace(
             tokens=tokens, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None
         )
-        return guidance.LLTokenizer(guidance.TokenizerWrapper(description), eos_token=ends), _Digits.of(tokens)
+        slices = [*guidance.LLTokenizer.general_slices(), *_WORD_SLICES]
+        indexed = guidance.LLTokenizer(guidance.TokenizerWrapper(description), eos_token=ends, slices=slices)
+        return indexed, _Digits.of(tokens)
 
 
 @functools.lru_cache(_KEPT_TOOLS)

@@ -8,7 +8,7 @@ from typing import Any
 from gpucore.core.errors import InvalidArgument
 from gpucore.formats.syntax import ID, ID_LENGTH
 from gpucore.llm.chat.markers import SIGIL, Markers, leading_marker
-from gpucore.llm.schemas import has_open_object, tightened
+from gpucore.llm.grammar.tightening import has_open_object, tightened
 
 ANYTHING = "/(?s:.*)/"
 # White space is bounded, or a model that is unsure could write it for ever.
