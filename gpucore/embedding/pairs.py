@@ -1,8 +1,9 @@
 """Pairs of texts to token ids, laid out and truncated as transformers does it for a cross-encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from gpucore.core.errors import FileFormat, UnsupportedModel
 from gpucore.embedding.description import Description
 from gpucore.embedding.tokens import Tokenizer, Tokens
 from gpucore.formats.tokenizer_files import Json, steps_of
+
+Pair: TypeAlias = tuple[str, str]
 
 
 class _Layout(NamedTuple):
@@ -63,10 +66,16 @@ class PairTokenizer(Tokenizer):
         if self._special >= self.limit:
             raise FileFormat(f"{description.origin} has a limit of {self.limit} tokens, which leaves none for a pair")
 
-    def encode_pairs(self, pairs: Sequence[tuple[str, str]], prompt: str) -> Tokens:
-        """`prompt` goes before the first text of each."""
+    def for_one_call(self, prompt: str) -> Callable[[Sequence[Pair]], Tokens]:
+        """What encodes pairs, with `prompt` before the first text of each. It reads a huge query whole only once."""
+        count_all = cache(lambda text: len(self.encoder.encode(text)))
+        return partial(self._encode_pairs, cache(lambda query: prompt + query), count_all)
+
+    def _encode_pairs(
+        self, prompted: Callable[[str], str], count_all: Callable[[str], int], pairs: Sequence[Pair]
+    ) -> Tokens:
         numbers: dict[str, int] = {}
-        both = [numbers.setdefault(text, len(numbers)) for first, second in pairs for text in (prompt + first, second)]
+        both = [numbers.setdefault(text, len(numbers)) for first, second in pairs for text in (prompted(first), second)]
         texts, which = list(numbers), np.reshape(both, (-1, 2))
         ids, counts = self._encode_openings(texts)
         starts, counts = counts.cumsum() - counts + self._leading, counts - self._leading - self._closing
@@ -75,7 +84,7 @@ class PairTokenizer(Tokenizer):
         # Where both texts are too long, the longer gets the odd token. Only then does a whole text's length count.
         lengths = counts.copy()
         for number in np.unique(which[(counts[which] > room).all(1)]).tolist() if room % 2 else ():
-            lengths[number] = len(self.encoder.encode(texts[number]))
+            lengths[number] = count_all(texts[number])
         kept = _longest_first(lengths[which], room)
 
         # A pair is five runs of one array: the special tokens, which go at its end, and its two texts.

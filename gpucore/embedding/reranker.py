@@ -1,7 +1,6 @@
 """`Reranker`: a query and documents in, a score for each document out."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import attrs
 import numpy as np
@@ -104,7 +103,7 @@ class Reranker(LoadedEncoder[PairTokenizer]):
     def _score(
         self, pairs: list[tuple[str, str]], prompt: str, progress: Callable[[int], object] | None = None
     ) -> Scores:
-        runs = in_runs(partial(self._tokenizer.encode_pairs, prompt=prompt), pairs, lambda pair: len(pair[1]))
+        runs = in_runs(self._tokenizer.for_one_call(prompt), pairs, lambda pair: len(pair[1]))
         logits, tokens, truncated = self._run(runs, (len(pairs), self.labels), progress)
         scores = _ACTIVATIONS[self._description.score_activation](logits)
         return Scores(scores[:, 0] if self.labels == 1 else scores, tokens, truncated)
