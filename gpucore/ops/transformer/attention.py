@@ -246,7 +246,7 @@ def _example(
 def _extended_examples(rng: "np.random.Generator", cached: list[int], new: list[int] | None) -> Iterator[Example]:
     """As Qwen3.5, gpt-oss, Gemma 4's global and its last layers, and Ministral 3 have them."""
     yield _example(rng, (2, 1, 256), cached, new, normed=True, turned=64, extras=AttentionExtras(gated=True))
-    yield _example(rng, (3, 1, 64), cached, new, window=40, extras=AttentionExtras(sinks=np.float32([4, -1, 2])))
+    yield _example(rng, (3, 1, 64), cached, new, window=40, extras=AttentionExtras(sinks=np.array([4, -1, 2], "f4")))
     yield _example(rng, (2, 1, 512), cached, new, normed=True, extras=AttentionExtras(parts="qk", v_norm_epsilon=0.1))
     yield _example(rng, (2, 1, 256), cached, new, normed=True, turned=0, extras=AttentionExtras(parts="q"))
     sharpened = AttentionExtras(temperature=Temperature(0.3, 32))
@@ -273,7 +273,7 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield _example(rng, (2, 2, 80), [3], [7], interleaved=True)
     yield _example(rng, (2, 1, 32), [600, -1], normed=True, window=300)
     yield _example(rng, (2, 1, 20), [62, 0], [3, 2])
-    everything = AttentionExtras(parts="qk", gated=True, v_norm_epsilon=0.1, sinks=np.float32([3, -np.inf]))
+    everything = AttentionExtras(parts="qk", gated=True, v_norm_epsilon=0.1, sinks=np.array([3, -np.inf], "f4"))
     yield _example(rng, (2, 1, 32), [3, -1], turned=6, extras=everything)
     yield _wild_example(rng, [5, 128, -2, 127])
     yield _wild_example(rng, [*WILD])

@@ -61,7 +61,8 @@ def _place(start: int, stop: int, pairs: Pairs, rows: Rows, paged: Paged, turns:
                 queries[at] = 0
             continue
         set_angles(pairs, turns, position, angles)
-        scale = rows.scale * (_ONE + rows.growth * simd.log(np.float32(position // rows.period + 1)))
+        periods: Any = np.float32(position // rows.period + 1)
+        scale = rows.scale * (_ONE + rows.growth * simd.log(periods))
         for head in range(heads):
             turn_head(pairs, row + head * rows.spacing * size, rows.q_norm, angles, scale, queries + head * size)
         for kv_head in range(paged.kv_heads if rows.kv_parts else 0):

@@ -69,7 +69,8 @@ def on_tensor_cores(
     temperature = extras.temperature or Temperature(0.0, 1)
     scaling = scale, temperature.growth, temperature.period
     norms = *rms_arguments(q_norm), *rms_arguments(k_norm), extras.v_norm_epsilon or 0.0
-    heads, constants = _Heads(qkv, *written, *paged, *rotation, *scaling, *norms), _constants(work, rope, extras)
+    heads = _Heads._make((qkv, *written, *paged, *rotation, *scaling, *norms))
+    constants = _constants(work, rope, extras)
     if batch.starts is None:
         _decode(decode_plan(work, out.device), work, heads, constants, cache, None, extras.sinks, out)
     elif plan := draft_plan(work, out.device):
@@ -107,9 +108,13 @@ def _decode(
     scratch = device.empty(work.sequences * plan.teams * (records + 4), name="attention splits")
     dry_run = work.sequences == 1 and device.supports("cuda.dependent_launch")
     block = {"TOKENS": plan.tokens, "SLICE": plan.width, "WARPS": plan.warps}
-    geometry = {"grid": (plan.teams, plan.splits, work.sequences), "block": 32 * plan.warps, "shared": plan.shared}
     attend = variant(_attend_decode, device, **constants, **block, ASYNC=device.supports("async_copy"), DRY_RUN=dry_run)
-    attend(*heads, cache.keys, cache.values, starts, work.tokens, work.window, sinks, out, scratch, **geometry)
+    attend(
+        *(*heads, cache.keys, cache.values, starts, work.tokens, work.window, sinks, out, scratch),
+        grid=(plan.teams, plan.splits, work.sequences),
+        block=32 * plan.warps,
+        shared=plan.shared,
+    )
 
 
 def _prefill(
@@ -135,15 +140,16 @@ def _prefill(
     loop = {"WARPS": warps, "KEYS": keys, "STAGES": stages, "TURNS": by_turns, "PRODUCER": producer}
     stored = cache.keys, cache.values, heads.cache_pages
     batch = heads.positions, work.tokens, heads.tables, heads.table_width, starts, work.sequences
-    geometry = {
-        "grid": (work.kv_heads, plan.tiles, plan.splits),
-        "block": 32 * warps + 128 * producer,
-        "shared": plan.shared,
-    }
-    attend = variant(_attend_prefill, device, **constants, **method, **loop)
-    attend(queries, *stored, *batch, work.window, heads.qkv, sinks, results, **geometry)
+    variant(_attend_prefill, device, **constants, **method, **loop)(
+        *(queries, *stored, *batch, work.window, heads.qkv, sinks, results),
+        grid=(work.kv_heads, plan.tiles, plan.splits),
+        block=32 * warps + 128 * producer,
+        shared=plan.shared,
+    )
     if split:
-        join = variant(_join, device, **constants)
         placed = heads.positions, heads.table_width, starts, work.sequences
-        geometry = {"grid": (work.tokens, query_heads), "block": max(work.room // 4, 32)}
-        join(results, plan.splits, keys, heads.qkv, *placed, work.window, sinks, out, **geometry)
+        variant(_join, device, **constants)(
+            *(results, plan.splits, keys, heads.qkv, *placed, work.window, sinks, out),
+            grid=(work.tokens, query_heads),
+            block=max(work.room // 4, 32),
+        )
