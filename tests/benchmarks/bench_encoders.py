@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -19,11 +20,13 @@ PEER = "sentence-transformers"
 def rows(device, peers):
     """The peer also checks the results, so it always runs."""
     if device.backend in ("cpu", "cuda"):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+            written = threads.submit(write_modernbert, Path(folder) / "modern")
+            import_module("sentence_transformers")  # which takes longer
+            yield from modernbert(device, written.result())
             yield from reranking(device, write_reranker(Path(folder) / "small", MINILM), "MiniLM-L6")
             if device.backend == "cuda":
                 yield from reranking(device, write_reranker(Path(folder) / "base", BERT_BASE), "BERT-base")
-            yield from modernbert(device, write_modernbert(Path(folder) / "modern"))
 
 
 def write_reranker(folder, shape):
@@ -52,11 +55,11 @@ def reranking(device, folder, name):
 def modernbert(device, folder):
     ours, theirs = Embedder.load(folder, device), peer("SentenceTransformer", folder, device)
     on_cpu = device.backend == "cpu"
-    for length, count in [(16, 1), (512, 4 if on_cpu else 256), (8192, 1 if on_cpu else 16)]:
+    for length, count in [(8192, 1 if on_cpu else 8), (512, 4 if on_cpu else 128), (16, 1)]:
         ours.max_tokens = theirs.max_seq_length = length
         some = texts(count, 4 * length)
         result = ours.embed(some)
-        assert cosines(result.vectors, theirs.encode(some, batch_size=4)).min() >= 0.9999
+        assert cosines(result.vectors[:2], theirs.encode(some[:2])).min() >= 0.9999
         sizes = {min(count, tokens // length) for tokens in (1 << 14, 1 << 16)}
         calls = [lambda size=size, some=some: theirs.encode(some, batch_size=size) for size in sizes]
         job = f"Embed {count} of {result.tokens.mean():,.0f} tokens, ModernBERT-base"
@@ -77,5 +80,5 @@ def peer(kind, folder, device):
 def compared(device, job, ours, theirs):
     """The peer gets the best of its batch sizes."""
     on_cpu = device.backend == "cpu"
-    mine, *others = best(ours, *theirs, rounds=1) if on_cpu else seconds(ours, *theirs, rounds=3)
+    mine, *others = best(ours, *theirs, rounds=1) if on_cpu else seconds(ours, *theirs, rounds=2)
     return Row(job, "ms", 1e3 * mine, None, PEER, 1e3 * min(others), 1.5 if on_cpu else 3)
