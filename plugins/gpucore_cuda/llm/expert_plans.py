@@ -13,11 +13,12 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 # These were tuned on an H100, with the shapes of Qwen3, Qwen3.5, gpt-oss and Gemma 4.
 _UP_PACE, _DOWN_PACE = 30, 40  # cycles for each KiB that a multiprocessor fetches early
 # The down products wait for the gate and up: so many cycles, and so many more for each KiB of a multiprocessor's.
-_DELAY, _DELAY_PACE = 2500, 70
+_DELAY, _DELAY_PACE = 2500, 80
+_LATE = 0
 _MOST_AHEAD, _PART_AHEAD = 64 * 1024, 0.4  # of the down projection that a block of the gate and up fetches
 # The workers of a block, and the bytes that it keeps in flight. A short share ends sooner with a short queue, since all
 # else that it reads waits in that queue too.
-_RINGS, _SHORT_RINGS, _SHORT_SHARE = (16, 80 * 1024), (12, 32 * 1024), 128 * 1024
+_RINGS, _SHORT_RINGS, _SHORT_SHARE = (16, 80 * 1024), (16, 40 * 1024), 128 * 1024
 _MAX_DEPTH = 8  # as in ring.cuh
 _PARTIAL_BYTES = STRIP * 8  # that a warp leaves for a strip
 
@@ -69,6 +70,7 @@ class UpSchedule(NamedTuple):
     ring_bytes: int  # of each
     pace: int
     down_ahead: int  # bytes that each warp asks for
+    late: int
 
 
 class DownSchedule(NamedTuple):
@@ -133,10 +135,10 @@ def _plan_up(device: Device, tokens: int, top_k: int, routed: Expert, shared: Ex
     for warps, least, most in footprints(device, normed=True):
         for workers in range(most_workers, 0, -2):
             fixed = (routed.up.slabs + 1) * STAGED_BYTES + (2 * max(strips, shared_strips) + workers) * _PARTIAL_BYTES
-            fewest = (1 if short else 2) * tile_bytes
-            ring_bytes = _copies(device) * max(fewest, min(in_flight, most - fixed) // workers // 16 * 16)
+            depth = max(1 if short else 2, min(in_flight, most - fixed) // (workers * tile_bytes))
+            ring_bytes = _copies(device) * depth * tile_bytes
             if (needed := fixed + workers * ring_bytes) <= most:
-                early = _UP_PACE * overlaps, ahead // workers // 16 * 16
+                early = _UP_PACE * overlaps, ahead // workers // 16 * 16, _LATE
                 schedule = UpSchedule(strips, shared_strips, workers, ring_bytes, *early)
                 return Plan(blocks, warps, max(least, needed), schedule)
     return None

@@ -85,7 +85,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
            OPTIONAL const float4* stream, OPTIONAL float4* joined, OPTIONAL const float4* norm, float epsilon,
            const uint8_t* tiles0, const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2,
            OPTIONAL const float* bias, int activation, int gated, OPTIONAL const float* residual, float* out, int width,
-           int strips, int workers, int ring_bytes, int ring_pace, int cache_pace) {
+           int shares, int strips, int workers, int ring_bytes, int ring_pace, int cache_pace) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
@@ -104,7 +104,8 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     // [strip + warp][PARTIALS]: no two pieces of work have the same such sum.
     Partial* partials = (Partial*)(staged + ceil_div(inputs, SLAB) + 1);
 
-    Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, blockIdx.x, strips);
+    bool spare = CLUSTER > 1 && blockIdx.x >= shares; // it completes a cluster, and keeps nothing of what it makes
+    Share share({tiles0, tiles1, tiles2}, {rows0, rows1, rows2}, inputs, spare ? 0 : blockIdx.x, strips);
     const Matrix& matrix = share.matrix;
     float* squares = (float*)(partials + ((strips << gated) + workers) * PARTIALS);
     strips = min(strips, matrix.strips() - share.first_strip);
@@ -138,7 +139,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     auto row_at = [&](int i) {
         int strip = i / PARTIALS, tile = strip * across, first_warp = quotient(tile, each);
         int row = share.first_strip * STRIP + (TOKENS == 1 ? i : strip * STRIP + i % STRIP);
-        bool exists = i < strips * PARTIALS && row < matrix.rows;
+        bool exists = !spare && i < strips * PARTIALS && row < matrix.rows;
         return Row{exists,
                    i / STRIP % TOKENS,
                    matrix.first_column + row,

@@ -14,14 +14,17 @@ from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 WORKERS = 16  # the most that multiply in a block
 MAX_NORM_ADD = WORKERS * 2 * SLAB  # inputs that matvec.cu stages in one round
-# Every block of matvec.cu stages all of x for itself, and the tensor cores have eight columns.
-_FEW_TOKENS, _FEW_INPUTS = 4, 70000
+# Every block of matvec.cu holds all of x. For up to four tokens, or eight, it beats matmul.cu up to so many values.
+_MOST_VALUES = {4: 72 * 1024, 8: 20 * 1024}
+_CLUSTER = 2  # blocks that share out the staging. Clusters of four did not all fit on an H100 at once.
+# Staged tokens leave room for fewer workers. A long share needs so many to keep memory busy, even if it cannot overlap.
+_LONG_SHARE, _LONG_SHARE_WORKERS = 400 * 1024, 12
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16)  # the split-K factors to estimate
 STAGED_BYTES = 320  # of a slab in one_token.cuh
-_LEAST_WORKERS, _CLUSTER = 8, 1
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
+_FEW_TOKENS_PACES = 70, 90  # they have smaller rings, and take longer to stage
 
 
 class Job(NamedTuple):
@@ -58,6 +61,7 @@ class Job(NamedTuple):
 class VectorSchedule(NamedTuple):
     """The last arguments of matvec.cu."""
 
+    shares: int  # a block each
     strips: int  # of a block
     workers: int  # the warps that multiply
     ring_bytes: int  # of each
@@ -76,32 +80,32 @@ class VectorPlan(NamedTuple):
 @lru_cache(1024)
 def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> VectorPlan | None:
     """None if x does not fit in shared memory, or if matmul.cu is faster."""
-    if tokens > 1 and (tokens > _FEW_TOKENS or tokens * job.inputs > _FEW_INPUTS):
-        return None
+    cluster = math.gcd(_CLUSTER, tokens) if device.supports("cuda.wgmma") else 1  # so, on Hopper
+    if tokens > 4 * cluster or (tokens > 1 and tokens * job.inputs > _MOST_VALUES[4 if tokens <= 4 else 8]):
+        return None  # a block has the registers to stage four
     copies = copy_method(device) != "DIRECT"
     places = max(device.info.units * (1 if copies else 2), AT_ONCE)
     strips = next(n for n in itertools.count(ceil_div(job.shares(1), places)) if job.shares(n) <= places)
-    blocks = job.shares(strips)
-    cluster = math.gcd(_CLUSTER, tokens, blocks) if device.supports("cuda.wgmma") else 1  # so, on Hopper
-    if tokens > 4 * cluster:  # a block has the registers to stage four
-        return None
+    shares = job.shares(strips)
     tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
     paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
+    staged, partial, fewest = STAGED_BYTES, 8, 4  # the bytes of a slab, and of a row's sums; and workers
+    if tokens > 1:
+        paces, staged, partial = _FEW_TOKENS_PACES, tokens * SLAB * 2 + 32, 4 * tokens  # as in few_tokens.cuh
+        fewest = _LONG_SHARE_WORKERS if tiles * job.tile_bytes > _LONG_SHARE else fewest
     if not device.supports("cuda.dependent_launch"):
         paces = 0, 0
-    staged = STAGED_BYTES if tokens == 1 else tokens * SLAB * 2 + 32  # as in few_tokens.cuh
     for warps, least, most in footprints(device, normed):
-        wanted = min(WORKERS, max(4, tiles + tiles % 2))
-        for workers in range(wanted, 2 if tokens == 1 else min(wanted, _LEAST_WORKERS) - 1, -2):
-            partial_sums = ((strips << job.gated) + workers) * STRIP * (8 if tokens == 1 else 4 * tokens)
+        for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), fewest - 1, -2):
+            partial_sums = ((strips << job.gated) + workers) * STRIP * partial
             squares = warps * 32 * 4 if normed else 0
             fixed = (job.slabs + 1) * staged + partial_sums + squares
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= min(2, needed):
-                schedule = VectorSchedule(strips, workers, depth * job.tile_bytes, *paces)
+                schedule = VectorSchedule(shares, strips, workers, depth * job.tile_bytes, *paces)
                 shared = max(least, fixed + workers * schedule.ring_bytes)
-                return VectorPlan(blocks, cluster, warps, shared, schedule)
+                return VectorPlan(cluster * ceil_div(shares, cluster), cluster, warps, shared, schedule)
     return None
 
 

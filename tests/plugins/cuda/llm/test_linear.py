@@ -31,7 +31,7 @@ def test_tiles_lose_nothing_and_are_no_larger_than_the_file(cuda, dtype):
     assert weight.nbytes <= 1.02 * tensor.nbytes
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 4, 7, 13, 32, 64, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 13, 32, 64, 300])
 def test_fusions(card, passes, tokens):
     rng = np.random.default_rng(tokens)
 
