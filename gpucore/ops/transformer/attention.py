@@ -112,7 +112,7 @@ def _definition(
     if extras.v_norm_epsilon is not None:
         v = Norm(np.float32(1), epsilon=extras.v_norm_epsilon).apply(v)
 
-    out = np.zeros_like(q)
+    out: Array = np.zeros_like(q)
     starts = range(len(qkv) + 1) if batch.starts is None else np.maximum.accumulate(batch.starts).clip(0, len(qkv))
     placed = (batch.positions >= 0) & (batch.positions // PAGE < batch.tables.shape[1])
     for table, (first, end) in zip(batch.tables.clip(0, pages - 1), itertools.pairwise(starts), strict=True):
@@ -125,7 +125,7 @@ def _definition(
             out[run] = _attend(q[run], batch.positions[run], cache, table, window, extras.sinks)
             if gates is not None:
                 out[run] /= 1 + np.exp(-gates[run])
-    return out.reshape(len(qkv), q.shape[1] * size)
+    return np.reshape(out, (len(qkv), q.shape[1] * size))
 
 
 def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: int, sinks: Array | None) -> Array:

@@ -6,12 +6,12 @@
 // is split over several blocks, and the last to finish merges those.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 SLICE=64 GROUP=4 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1
+// variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1
 // clang-format on
 #include "chunks.cuh"
 #include "extras.cuh"
 
-constexpr int TEAM = GROUP < 8 / TOKENS ? GROUP : 8 / TOKENS, TEAMS = ceil_div(GROUP, TEAM), COLUMNS = TEAM * TOKENS;
+constexpr int TEAMS = ceil_div(GROUP, TEAM), COLUMNS = TEAM * TOKENS;
 constexpr int SLICES = ROOM / SLICE;
 constexpr int KEY_BYTES = CHUNK * ROOM * 2, WARP_BYTES = KEY_BYTES + CHUNK * SLICE * 2, RECORD = record_floats(SLICE);
 constexpr int ALONE = 2 * WARPS;                             // so many chunks take less time than merging blocks

@@ -107,7 +107,7 @@ def _decode(
     device, records = out.device, plan.splits * plan.team * plan.tokens * record_floats(plan.width)
     scratch = device.empty(work.sequences * plan.teams * (records + 4), name="attention splits")
     dry_run = work.sequences == 1 and device.supports("cuda.dependent_launch")
-    block = {"TOKENS": plan.tokens, "SLICE": plan.width, "WARPS": plan.warps}
+    block = {"TOKENS": plan.tokens, "TEAM": plan.team, "SLICE": plan.width, "WARPS": plan.warps}
     attend = variant(_attend_decode, device, **constants, **block, ASYNC=device.supports("async_copy"), DRY_RUN=dry_run)
     attend(
         *(*heads, cache.keys, cache.values, starts, work.tokens, work.window, sinks, out, scratch),

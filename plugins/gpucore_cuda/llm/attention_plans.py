@@ -54,13 +54,14 @@ class DecodePlan(NamedTuple):
 
 
 def decode_plan(work: Work, device: Device) -> DecodePlan:
-    teams = work.sequences * work.kv_heads * ceil_div(work.group, _COLUMNS)
+    team = min(work.group, _COLUMNS)
+    teams = work.sequences * work.kv_heads * ceil_div(work.group, team)
     narrow = work.size == work.room and teams <= (4 if work.room <= 128 or work.sequences == 1 else 64)
     # A block leaves room for the product before it and for the one after.
     warps = 5 if work.room > _WIDEST and not narrow else 8
     if work.room == 64 and work.sequences == 1:
-        warps = max(warps, min(work.group, _COLUMNS) + 2)  # one for each query, the key and the value
-    return _decode_plan_of(work, device, 1, _NARROW if narrow else min(work.room, _WIDE), warps)
+        warps = max(warps, team + 2)  # one for each query, the key and the value
+    return _decode_plan_of(work, device, 1, team, _NARROW if narrow else min(work.room, _WIDE), warps)
 
 
 def draft_plan(work: Work, device: Device) -> DecodePlan | None:
@@ -68,16 +69,15 @@ def draft_plan(work: Work, device: Device) -> DecodePlan | None:
     if not 0 < work.sequences <= _COLUMNS or work.tokens > _COLUMNS:
         return None
     tokens = 4 if work.tokens <= 4 else 8
-    teams = ceil_div(work.group * tokens, _COLUMNS)  # each reads all the keys
-    if teams * work.steps(PAGE) > _MOST_PAGES_READ[tokens]:
+    team = min(work.group, _COLUMNS // tokens)
+    if ceil_div(work.group, team) * work.steps(PAGE) > _MOST_PAGES_READ[tokens]:  # each team reads all the keys
         return None
-    plan = _decode_plan_of(work, device, tokens, _NARROW if work.room > _WIDEST else min(work.room, _WIDE), 8)
+    plan = _decode_plan_of(work, device, tokens, team, _NARROW if work.room > _WIDEST else min(work.room, _WIDE), 8)
     return plan if plan.warps else None
 
 
-def _decode_plan_of(work: Work, device: Device, tokens: int, width: int, warps: int) -> DecodePlan:
+def _decode_plan_of(work: Work, device: Device, tokens: int, team: int, width: int, warps: int) -> DecodePlan:
     """With fewer warps if shared memory is short."""
-    team = min(work.group, _COLUMNS // tokens)
     teams = work.kv_heads * ceil_div(work.group, team) * (work.room // width)
     warp_bytes, fresh_bytes = _CHUNK * (work.room + width) * 2, (team + 2) * tokens * (work.room + 8) * 2
     warps = min(warps, (shared_bytes(device) - fresh_bytes) // warp_bytes) // tokens * tokens
