@@ -3,7 +3,7 @@
 import collections
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ class _Launcher(Launcher):
     max_grid = (2**31 - 1,) * 3
 
     def __init__(self, device: OpenclDevice, program: _Program, entry: Entry) -> None:
-        self.device, self.program = device, program
+        self.device, self.program, self._name = device, program, entry.name
         self.kernel = kernel = cl.Kernel(program.native, entry.name)
         self.max_threads = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.native)
         for name in program.native.get_info(cl.program_info.KERNEL_NAMES).split(";"):
@@ -174,13 +174,28 @@ class _Launcher(Launcher):
             raise CompileFailed(f"the kernel declares {static} bytes of shared memory, and {device.id} has {limit}")
 
     def launch(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> None:
-        x, y, z, block_x, block_y, block_z, shared = geometry
-        kernel, block = self.kernel, (block_x, block_y, block_z)
         with self._lock:
-            for index, lease in zip(self._memories, leases, strict=True):
-                kernel.set_arg(index, lease and lease.block.handle)
-            for index, span in self._values:
-                kernel._set_arg_buf(index, arguments[span])  # set_arg would first try every other kind
-            if self._shared is not None:
-                kernel.set_arg(self._shared, cl.LocalMemory(shared or 1))
-            cl.enqueue_nd_range_kernel(self.device.queue, kernel, (x * block_x, y * block_y, z * block_z), block)
+            sizes = self._bind(self.kernel, geometry, arguments, leases)
+            cl.enqueue_nd_range_kernel(self.device.queue, self.kernel, *sizes)
+
+    def step(self, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]) -> Callable[[], object]:
+        """Setting arguments takes longer than queueing, so a recorded launch keeps them in a kernel of its own."""
+        device = self.device
+        if not device.local.recording:
+            return super().step(geometry, arguments, leases)
+        kernel = device.call(cl.Kernel, self.program.native, self._name)
+        threads, block = device.call(self._bind, kernel, geometry, arguments, leases)
+        return lambda: cl.enqueue_nd_range_kernel(device.queue, kernel, threads, block)
+
+    def _bind(
+        self, kernel: Any, geometry: Geometry, arguments: bytes, leases: Sequence[Lease | None]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Set its arguments. Gives the threads in all, and those of a block."""
+        x, y, z, block_x, block_y, block_z, shared = geometry
+        for index, lease in zip(self._memories, leases, strict=True):
+            kernel.set_arg(index, lease and lease.block.handle)
+        for index, span in self._values:
+            kernel._set_arg_buf(index, arguments[span])  # set_arg would first try every other kind
+        if self._shared is not None:
+            kernel.set_arg(self._shared, cl.LocalMemory(shared or 1))
+        return (x * block_x, y * block_y, z * block_z), (block_x, block_y, block_z)
