@@ -84,6 +84,15 @@ def test_prompts_that_fill_the_card(card, passes, full_card, family):
     passes(ops.attention, card, [_example(rng, shape, [0, 633], [270, 70], window=w, **options) for w in (0, 150)])
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen35", "gemma4", "phi3"])
+def test_every_kernel_at_sizes_that_suit_a_sanitizer(card, passes, request, family):
+    rng, (shape, options) = np.random.default_rng(11), FAMILIES[family]
+    calls = [([70], None), ([300], None), ([190], [4]), ([130], [9])]
+    passes(ops.attention, card, [_example(rng, shape, *call, padding=0, **options) for call in calls])
+    request.getfixturevalue("full_card")
+    passes(ops.attention, card, [_example(rng, shape, [560], [33], **options)])
+
+
 def test_many_short_prompts(card, passes):
     rng = np.random.default_rng(10)
     passes(ops.attention, card, [_example(rng, (3, 1, 64), *rng.integers(0, 30, (2, 70)).tolist())])
