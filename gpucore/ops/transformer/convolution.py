@@ -91,8 +91,8 @@ def example_passes() -> Iterator[tuple[Batch, Slots]]:
     yield example_pass([2], [2])
     yield example_pass([3, -1, 0, 0, 5], [3, 1, 4, -1, 5], padding={4: -1})
     yield example_pass([1, 6], [2, 3, 4, 1, 6, 7], [0, 4, 6], padding={5: -1})
-    snapshots = {0: 7, 40: 5, 74: 2, 75: 0, 77: 3, 82: 6}
-    yield example_pass([2, 0, 4, -1, 4], [snapshots.get(token, -1) for token in range(86)], [0, 75, 76, 76, 78, 83])
+    snapshots = {0: 7, 5: 5, 10: 2, 11: 0, 13: 3}
+    yield example_pass([2, 0, 4, -1], [snapshots.get(token, -1) for token in range(36)], [0, 11, 12, 12, 14])
     yield example_pass([*WILD, 0], [EXAMPLE_SLOTS, 1, WILD[2], 2, 3], padding={3: PAGE, 4: WILD[1]})
     for starts in [WILD[2], 4, 1, 8, WILD[1]], [2, -7, 9, 3, 5]:
         yield example_pass([0, 1, WILD[1], 2], [-1, 3, 0, 4, WILD[0], 5, -1, 6, 7, -1], starts, {1: -2, 6: WILD[0]})

@@ -10,11 +10,12 @@
 //
 // Chunks begin at positions that are multiples of 64, so that a pass which resumes at one gives the same bits.
 // targets: sm_75+
-// variants: KEY_HEADS=16 KEY_SIZE=128 HEADS=32 VALUE_SIZE=128 TILED=1 TAPS=4 STAGES=2
+// variants: KEY_HEADS=16 KEY_SIZE=128 HEADS=32 VALUE_SIZE=128 TILED=1 TAPS=4 STAGES=2 SCANNERS=2
 #include "delta.cuh"
 
 constexpr int CHUNK = 64, WARPS = 4, THREADS = 32 * WARPS;
-constexpr int COLUMNS = 16 * WARPS, SPLITS = SIZE / COLUMNS; // a scanning block's share of S, and the blocks of a head
+constexpr int COLUMNS = 16 * SCANNERS,
+              SPLITS = SIZE / COLUMNS; // a scanning block's share of S, and the blocks of a head
 constexpr float LEAST_LOG_DECAY =
     -30; // of a token. It forgets as well as any less, and keeps the chunk's sums precise.
 
@@ -51,15 +52,25 @@ DEVICE Run run_of_block(const Sequences& pass, int block) {
     return pass.run(sequence);
 }
 
+// The first channel of a key head's queries, of its keys, or from part 2 on of a head's values.
+DEVICE int channel_of(int key_head, int part) {
+    return part < 2 ? part * KEYS_AT + key_head * SIZE : VALUES_AT + head_of(key_head, part - 2) * SIZE;
+}
+
 // A warp convolves 16 tokens from `first` on, and 128 channels. `reals` has a bit for each input that it needs.
 DEVICE void convolve_rows(uint2 (&results)[16], const float* x, const float* taps, const float* history, int source,
                           Run run, int first, uint reals, int channel, bool unit) {
     float4 inputs[16 + TAPS - 1];
-    UNROLL for (int i = 0; i < 16 + TAPS - 1; i++) {
-        int64_t token = first - (TAPS - 1) + i, age = run.first - token;
-        bool remembered = source >= 0 && age > 0 && age < TAPS;
-        const float* from = remembered ? history + ((source + 1ll) * (TAPS - 1) - age) * CHANNELS : x + token * INPUTS;
-        inputs[i] = remembered || reals >> i & 1 ? load_vector(from + channel) : zero_vector();
+    int oldest = first - (TAPS - 1);
+    x += (int64_t)oldest * INPUTS + channel;
+    UNROLL for (int i = 0; i < 16 + TAPS - 1; i++) inputs[i] =
+        reals >> i & 1 ? load_vector(x + i * INPUTS) : zero_vector();
+    if (source >= 0 && oldest < run.first) {
+        history += ((source + 1ll) * (TAPS - 1) + oldest - run.first) * CHANNELS + channel;
+        UNROLL for (int i = 0; i < 16 + TAPS - 1; i++) {
+            int age = run.first - oldest - i;
+            if (age > 0 && age < TAPS) inputs[i] = load_vector(history + i * CHANNELS);
+        }
     }
     Window window;
     window.load_taps(taps + channel, CHANNELS);
@@ -70,9 +81,7 @@ DEVICE void convolve_rows(uint2 (&results)[16], const float* x, const float* tap
         mixed[i] = silu(window.mix(input));
         window.push(input);
     }
-    if (unit) {
-        UNROLL for (int i = 0; i < 16; i++) mixed[i] = unit_length(mixed[i]);
-    }
+    if (unit) normalize<16>(mixed);
     UNROLL for (int i = 0; i < 16; i++) {
         float4 part = mixed[i];
         bool real = reals >> (i + TAPS - 1) & 1;
@@ -101,9 +110,10 @@ DEVICE void solve_row(HeadRow* to, int row, const float* key_products, const flo
                       const float* log_decays, const float* betas) {
     // Back substitution, eight elements at a time. t[i] is element `end - CHUNK + i`, so that the loop can stay rolled.
     float t[CHUNK];
-    UNROLL for (int i = 0; i < CHUNK; i++) t[i] = i == row;
+    int top = (row | 31) + 1; // the rest of a warp's rows is zero, and is never multiplied
+    UNROLL for (int i = 0; i < CHUNK; i++) t[i] = top - CHUNK + i == row;
 #pragma unroll 1
-    for (int end = CHUNK; end; end -= 8) {
+    for (int end = top; end; end -= 8) {
         int first = end - 8;
         float* solved = t + CHUNK - 8;
         const float* corner = key_products + first * PITCH + first;
@@ -128,7 +138,7 @@ DEVICE void solve_row(HeadRow* to, int row, const float* key_products, const flo
 }
 
 // The grid is [key heads, tokens / CHUNK + 2 * sequences].
-KERNEL void __launch_bounds__(THREADS, 3)
+KERNEL void __launch_bounds__(THREADS, 4)
     prepare_chunks(const float* x, const float* taps, const float* rate, const float* alpha_bias, const float* history,
                    const int* positions, int pages, int tokens, const int* starts, int sequences, const int* sources,
                    const int* targets, int slots, void* scratch) {
@@ -169,9 +179,9 @@ KERNEL void __launch_bounds__(THREADS, 3)
     for (int part = 0; part < 2 + GROUP; part++) {
         bool is_value = part >= 2;
         int head = is_value ? head_of(key_head, part - 2) : 0;
-        int channel = 4 * lane + (is_value ? VALUES_AT + head * SIZE : part * KEYS_AT + key_head * SIZE);
         uint2 results[16];
-        convolve_rows(results, x, taps, history, source, run, first, reals, channel, !is_value);
+        convolve_rows(results, x, taps, history, source, run, first, reals, channel_of(key_head, part) + 4 * lane,
+                      !is_value);
         TokenRow* row = rows + first;
         uint2* to =
             (uint2*)(is_value ? row->heads[head].value : row->key_heads[key_head].query + part * SIZE / 2) + lane;
@@ -211,7 +221,7 @@ KERNEL void __launch_bounds__(THREADS, 3)
 
 // A chunk in shared memory, as `swizzled` tiles. Rows outside the run are zeros. delta_net.py has its size.
 struct Stage {
-    uint8_t queries[CHUNK * SIZE * 2], keys[CHUNK * SIZE * 2], values[CHUNK * COLUMNS * 2];
+    uint8_t queries[CHUNK * SIZE * 2], keys[CHUNK * SIZE * 2], values[CHUNK * 128];
     uint8_t t[CHUNK * CHUNK * 2], p[CHUNK * CHUNK * 2];
     Mark marks[CHUNK];
 };
@@ -233,11 +243,11 @@ DEVICE void await_pieces() {
 #endif
 }
 
-// All of a stage but its marks. Eight threads take a row's panel.
+// All of a stage but its marks, by CHUNK threads. Eight of them take a row's panel.
 DEVICE void fetch_chunk(Stage& stage, const TokenRow* rows, Run run, int origin, int head, int split) {
     int piece = threadIdx.x % 8;
-    UNROLL for (int down = 0; down < CHUNK; down += THREADS / 8) {
-        int row = threadIdx.x / 8 + down, at = swizzled(row, piece, CHUNK);
+    UNROLL for (int down = 0; down < CHUNK; down += CHUNK / 8) {
+        int row = threadIdx.x % CHUNK / 8 + down, at = swizzled(row, piece, CHUNK);
         bool exists = run.holds(origin + row);
         const TokenRow* from = rows + (exists ? origin + row : run.first);
         const KeyRow* shared = from->key_heads + key_head_of(head);
@@ -246,14 +256,9 @@ DEVICE void fetch_chunk(Stage& stage, const TokenRow* rows, Run run, int origin,
             fetch_piece(stage.queries + at + panel * CHUNK * 128, shared->query + 32 * panel + 4 * piece, exists);
             fetch_piece(stage.keys + at + panel * CHUNK * 128, shared->key + 32 * panel + 4 * piece, exists);
         }
-        fetch_piece(stage.values + at, own->value + split * COLUMNS / 2 + 4 * piece, exists);
+        if (piece < COLUMNS / 8) fetch_piece(stage.values + at, own->value + split * COLUMNS / 2 + 4 * piece, exists);
         fetch_piece(stage.t + at, own->t + 4 * piece, exists), fetch_piece(stage.p + at, own->p + 4 * piece, exists);
     }
-}
-
-DEVICE Mark mark_of(const TokenRow* rows, Run run, int token, int head) {
-    Mark none = {0, 0};
-    return run.holds(token) ? rows[token].marks[head] : none;
 }
 
 // A scanning warp has 16 columns of S, V, U and O, and holds each transposed, as mma's sums. So what one product gives
@@ -328,8 +333,26 @@ DEVICE void recall(float (&u)[CHUNK / 8][4], float (&o)[CHUNK / 8][4], const flo
     add_triangle(o, stage.p, u);
 }
 
+// As __syncthreads, for warps that come to it from different places.
+DEVICE void sync_warps() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// The warps after the scanning ones fill the stages. Both kinds pass the same barriers.
+DEVICE void fetch_chunks(Stage* stages, const TokenRow* rows, Run run, int origin, int head, int split) {
+#pragma unroll 1
+    for (int turn = 0; origin < run.end; origin += CHUNK, turn++) {
+        Stage& stage = stages[turn % STAGES];
+        int row = threadIdx.x % CHUNK;
+        fetch_chunk(stage, rows, run, origin, head, split);
+        Mark none = {0, 0};
+        stage.marks[row] = run.holds(origin + row) ? rows[origin + row].marks[head] : none;
+        await_pieces();
+        sync_warps();
+        if (STAGES == 1) sync_warps();
+    }
+}
+
 // The grid is [HEADS * SPLITS and then blocks that save the history, sequences].
-KERNEL void __launch_bounds__(THREADS)
+KERNEL void __launch_bounds__(32 * SCANNERS + CHUNK)
     scan_chunks(const float* x, float* history, float* memory, const int* positions, int pages, int tokens,
                 const int* starts, int sequences, const int* sources, const int* targets, int slots, void* scratch) {
     extern __shared__ __align__(128) uint8_t room[];
@@ -337,7 +360,7 @@ KERNEL void __launch_bounds__(THREADS)
     Sequences pass = SEQUENCES;
     int lane = lane_index(), warp = warp_index(), head = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
     if (head >= HEADS) {
-        int channel = ((blockIdx.x - HEADS * SPLITS) * WARPS + warp) * SIZE;
+        int channel = ((blockIdx.x - HEADS * SPLITS) * (blockDim.x / 32) + warp) * SIZE;
         if (channel < CHANNELS) save_history(x, history, pass, blockIdx.y, channel);
         return;
     }
@@ -346,8 +369,10 @@ KERNEL void __launch_bounds__(THREADS)
     Run run = pass.run(blockIdx.y);
     int origin = origin_of(pass, run), source = pass.source(run.sequence);
     if (origin >= run.end) return;
-    fetch_chunk(stages[0], rows, run, origin, head, split);
-    Mark mark = mark_of(rows, run, origin + threadIdx.x % CHUNK, head);
+    if (warp >= SCANNERS) {
+        fetch_chunks(stages, rows, run, origin, head, split);
+        return;
+    }
 
     constexpr int64_t SLOT = HEADS * HEAD_FLOATS;
     int column = split * COLUMNS + 16 * warp + lane / 4 * 2;
@@ -361,14 +386,8 @@ KERNEL void __launch_bounds__(THREADS)
 
 #pragma unroll 1
     for (int turn = 0; origin < run.end; origin += CHUNK, turn++) {
-        Stage& stage = stages[turn % STAGES];
-        bool more = origin + CHUNK < run.end;
-        if (threadIdx.x < CHUNK) stage.marks[threadIdx.x] = mark;
-        await_pieces();
-        __syncthreads();
-        if (STAGES > 1 && more) fetch_chunk(stages[(turn + 1) % STAGES], rows, run, origin + CHUNK, head, split);
-        mark = mark_of(rows, run, origin + CHUNK + threadIdx.x % CHUNK, head);
-
+        const Stage& stage = stages[turn % STAGES];
+        sync_warps();
         float u[CHUNK / 8][4] = {}, o[CHUNK / 8][4] = {};
         recall(u, o, state, stage, warp);
         UNROLL for (int i = 0; i < CHUNK / 4; i++) {
@@ -389,10 +408,7 @@ KERNEL void __launch_bounds__(THREADS)
         if (saves) {
             UNROLL for (int n = 0; n < SIZE / 8; n++) store_tile(memory + (saves - 1) * SLOT, n, state[n]);
         }
-        if (STAGES == 1 && more) {
-            __syncthreads();
-            fetch_chunk(stage, rows, run, origin + CHUNK, head, split);
-        }
+        if (STAGES == 1) sync_warps();
     }
 }
 
@@ -418,7 +434,8 @@ KERNEL void finish_chunks(const float* x, const float* norm, float epsilon, cons
         uint2 pairs = recalled[i];
         float4 wide = make_float4(pair_member(pairs.x, 0), pair_member(pairs.x, 1), pair_member(pairs.y, 0),
                                   pair_member(pairs.y, 1));
-        float4 result = norm_and_gate(wide, weight, epsilon, gates[i]);
+        wide = wide * QUERY_SCALE;
+        float4 result = wide * weight * silu(gates[i]) * rsqrtf(warp_sum(sum_of_squares(wide)) / SIZE + epsilon);
         if (first + i < HEADS)
             ((float4*)(out + (token * HEADS + first + i) * SIZE))[lane] = real ? result : zero_vector();
     }

@@ -15,9 +15,18 @@ def prompts():
     yield example_pass([2, WILD[0], 1, 1], targets, [WILD[2], 200, 7, 265, WILD[1]], {0: WILD[2]})
 
 
+def batches():
+    """So many sequences that no head is split, and a draft of several rounds."""
+    yield example_pass([0, -1] * 18 + [2], [-1] * 35 + [1, 2])
+    yield example_pass([0] * 17 + [2], [-1] * 134 + [1, 2], [*range(0, 128, 8), 130, 131, 136])
+    yield example_pass([2, -1], [1, 3, -1, 4, 5, -1, 6, 7, 2, 0], [0, 9, 9], {9: -1})
+
+
 def examples(sizes, tiled):
     rng = np.random.default_rng(0)
-    return [example(rng, sizes, batch, slots, tiled=tiled) for batch, slots in (*example_passes(), *prompts())]
+    return [
+        example(rng, sizes, batch, slots, tiled=tiled) for batch, slots in (*example_passes(), *batches(), *prompts())
+    ]
 
 
 @pytest.mark.parametrize("op", [ops.delta_net, ops.short_conv], ids=lambda op: op.name)
