@@ -1,12 +1,14 @@
 """An embedding model on a device: the encoder, then pooling and the steps that follow it."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import attrs
 
 from gpucore import ops
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import DType, float16
+from gpucore.core.features import Feature
 from gpucore.core.tensor import Tensor
 from gpucore.embedding import jobs
 from gpucore.embedding.description import Description
@@ -14,8 +16,10 @@ from gpucore.models.checkpoint import FileTensor, Tensors
 from gpucore.models.encoder import EncoderModel
 from gpucore.models.headroom import with_headroom
 from gpucore.models.loading import Loader
+from gpucore.models.parameters import Matrix
 from gpucore.models.state import Packed
-from gpucore.ops import Norm, Projection
+from gpucore.ops import Norm, Projection, Weight
+from gpucore.ops.dispatch.operands import transform
 
 
 class Inputs(NamedTuple):
@@ -56,17 +60,36 @@ def load_pipeline(description: Description, device: Device, dtype: DType) -> Pip
     tensors = checkpoint.open_tensors()
     if description.bare and not description.score_activation:
         jobs.refuse_task_head(description.origin, tensors.by_name)
-    encoder = Loader(with_headroom(description.model) if dtype is float16 else description.model, tensors, dtype)
+    # Tensor cores would round float32 factors to float16, which moves a logit of 10 in its third decimal.
+    exact = description.score_activation and dtype is not float16 and device.supports(Feature.TENSOR_CORES)
+    as_wanted = _unprepared if exact else lambda declared: declared
+    encoder = Loader(
+        with_headroom(description.model) if dtype is float16 else as_wanted(description.model), tensors, dtype
+    )
 
     stored, steps = [tensors.used], []
     for step in description.head:
         own = tensors if step.folder is None else Tensors(checkpoint.source, step.folder)
         if own is not tensors:
             stored.append(own.used)
-        steps.append(Loader(step.declared, own))
+        steps.append(Loader(as_wanted(step.declared), own))
     if tensors.is_gguf:  # in a folder, the others belong to heads that are never run
         tensors.refuse_unused(description.architecture.name)
 
     pool_of(device).require(encoder.least_bytes, description.origin)
-    model = encoder.load(device)
-    return Pipeline(description, device, dtype, model, tuple(step.load(device) for step in steps), stored)
+    loaded = encoder.load(device), tuple(step.load(device) for step in steps)
+    model, head = transform(loaded, lambda leaf: leaf, _with_weights) if exact else loaded
+    return Pipeline(description, device, dtype, model, head, stored)
+
+
+def _unprepared(declared: Any) -> Any:
+    """Its matrices load as plain tensors, and not in a backend's layout."""
+    return transform(declared, lambda leaf: dataclasses.replace(leaf, plain=True) if isinstance(leaf, Matrix) else leaf)
+
+
+def _with_weights(record: Any) -> Any:
+    """A product over plain tensors, which the portable kernels multiply in float32."""
+    if not isinstance(record, Projection):
+        return record
+    tensors: Any = record.weights
+    return attrs.evolve(record, weights=tuple(Weight(ops.PLAIN, each.dtype, each.shape, (each,)) for each in tensors))

@@ -85,7 +85,7 @@ def test_settings_that_are_refused(saved, tmp_path, family, config):
 
 
 def with_outliers(folder):
-    """As in trained models, one unit of a feed-forward writes a huge value to one place of the stream, for some tokens."""
+    """As in trained models, for some tokens one unit of a feed-forward writes a huge value into the stream."""
     file = Safetensors.open(folder / "model.safetensors")
     tensors = {name: file.array(name).copy() for name in file.entries}
 

@@ -114,10 +114,20 @@ def test_xlm_robertas_tokenizer(tmp_path):
     assert_same(tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("float16", 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 2e-2)])
 def test_on_a_device(saved, reranker, device, dtype, tolerance):
     with Reranker.load(saved, device, dtype=dtype) as there:
         np.testing.assert_allclose(there.score(QUERIES[1], TEXTS), reranker.score(QUERIES[1], TEXTS), atol=tolerance)
+
+
+def test_float32_stays_off_tensor_cores(saved, reranker, monkeypatch):
+    device, supports = reranker.device, type(reranker.device).supports
+    monkeypatch.setattr(
+        type(device), "supports", lambda it, what: what == gpucore.Feature.TENSOR_CORES or supports(it, what)
+    )
+    exact = Reranker.load(saved, device, dtype="float32")
+    assert exact._runner.model.layers[0].mixer.qkv.weights[0].layout == gpucore.ops.PLAIN
+    np.testing.assert_allclose(exact.score("why?", TEXTS), reranker.score("why?", TEXTS), atol=1e-5)
 
 
 def test_rank(reranker):
