@@ -1,4 +1,4 @@
-"""JSON schemas: taking them from a caller, and what must be known of one besides what llguidance checks."""
+"""JSON schemas: taking them from a caller, narrowing them, and what must be known besides what llguidance checks."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -178,7 +178,8 @@ def _require_tags(root: dict[str, Any]) -> None:
     for union, members in unions:
         union["anyOf"], tag = union.pop("oneOf"), union.pop("discriminator")["propertyName"]
         for member in members:
-            member["required"] = list(dict.fromkeys([*member.get("required", ()), tag]))
+            if tag not in member.setdefault("required", []):
+                member["required"].append(tag)
 
 
 def _tagged_members(union: dict[str, Any], root: dict[str, Any]) -> list[dict[str, Any]]:

@@ -27,6 +27,7 @@ PERSON = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
+TAGGED = {"type": "object", "properties": {"k": {"const": 1}}}
 RANDOM = {"temperature": 1, "seed": 1, "max_tokens": 400}
 
 
@@ -224,6 +225,7 @@ def test_reasoning_that_is_turned_off_cannot_start(tmp_path):
         ({"json_schema": {"type": "text"}}, "text"),
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
         ({"json_schema": {"name": "person", "schema": PERSON}}, 'only ."name", "schema"'),
+        ({"json_schema": {"oneOf": [TAGGED | {"required": [[]]}], "discriminator": {"propertyName": "k"}}}, "string"),
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": [1]}, "a schema is a mapping"),
         ({"regex": "(a"}, "regex cannot be enforced"),
