@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import attrs
-import numpy as np
 
 from gpucore import ops
 from gpucore.core.tensor import Tensor
@@ -47,14 +46,14 @@ class LayerEnd:
     layer: int
     gate: Projection | None
     output: Projection | None
-    scale: Any  # [width], or None
+    scale: Any  # [1], or None
 
     @classmethod
     def declare(cls, scope: Scope, size: int) -> Self:
         """With a `size` of 0 there is only the scale."""
         width, activation = scope.architecture.width, scope.architecture.activation
         stored = Stored(scope.name("layer_output_scale"), (1,), optional=True)
-        scale = Computed((stored,), lambda value: None if value is None else np.full(width, value))
+        scale = Computed((stored,), lambda value: value)
         if not size:
             return cls(scope.index, None, None, scale)
         gate = scope.projection({"inp_gate": size}, width, "none", activation=activation)
@@ -65,4 +64,4 @@ class LayerEnd:
             gate = x.project(self.gate)
             x.add(self.output, ops.multiply_part(gate, inputs, self.layer, out=gate))
         if self.scale is not None:
-            ops.multiply(x.tensor(), self.scale, out=x.tensor())
+            x.scale(self.scale)

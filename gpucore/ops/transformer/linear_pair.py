@@ -14,21 +14,31 @@ from gpucore.ops.dispatch.implementation import Call
 from gpucore.ops.dispatch.launching import sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
+from gpucore.ops.everyday.elementwise import multiply
 from gpucore.ops.transformer.linear import Projection, linear
 from gpucore.ops.transformer.norm import Norm
 from gpucore.ops.transformer.prepare import Weight
 
 
-def _definition(x: Array, first: Projection, residual: Array, second: Projection) -> tuple[Array, Array]:
-    """`first(x) + residual`, and `second` of that."""
+def _definition(
+    x: Array, first: Projection, residual: Array, second: Projection, scale: Array | None = None
+) -> tuple[Array, Array]:
+    """`(first(x) + residual) * scale`, and `second` of that. `scale` is float32 [1]."""
     joined = linear.definition(x, **first.arguments, residual=residual)
+    if scale is not None:
+        joined *= scale
     return joined, linear.definition(joined, **second.arguments)
 
 
-def _result(x: Tensor, first: Projection, residual: Tensor, second: Projection) -> tuple[Spec, Spec]:
+def _result(
+    x: Tensor, first: Projection, residual: Tensor, second: Projection, scale: Tensor | None
+) -> tuple[Spec, Spec]:
     if not isinstance(first, Projection) or not isinstance(second, Projection):
         raise InvalidArgument("first and second must each be a Projection(weights, ...)")
     expect("residual", residual)
+    if scale is not None:
+        expect("scale", scale, (1,), dtypes.float32)
+        expect("residual", residual, None, dtypes.float32)
     *_, joined = linear.bind((x,), first.arguments | {"residual": residual})
     *_, product = linear.bind((residual,), second.arguments)
     return joined, product
@@ -42,6 +52,8 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         first = projection(64, 288, branch_norm=Norm.sample(rng, 288))
         second = projection(288, 40, 40, norm=Norm.sample(rng, 288), activation="gelu_tanh", gated=True)
         yield Example(sample(rng, (tokens, 64)), first, sample(rng, (tokens, 288)), second)
+    for scale, norm in (np.float32([0.3]), Norm.sample(rng, 288)), (None, None):
+        yield Example(sample(rng, (1, 64)), first, sample(rng, (1, 288)), projection(288, 40, norm=norm), scale)
     first, second = projection(64, 32, bias=sample(rng, (32,))), projection(32, 9, 5)
     yield Example(sample(rng, (1, 64)), first, sample(rng, (1, 32)), second)
 
@@ -59,8 +71,18 @@ def _tolerance(call: Call) -> float:
 
 
 @linear_pair.implement(tolerance=_tolerance)
-def one_by_one(x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]) -> None:
-    second(first(x, residual, out[0]), out=out[1])
+def one_by_one(
+    x: Tensor, first: Projection, residual: Tensor, second: Projection, scale: Tensor | None, out: tuple[Tensor, Tensor]
+) -> None:
+    second(_scaled(first(x, residual, out[0]), scale), out=out[1])
+
+
+def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
+    """In place."""
+    if scale is not None:
+        column = x.reshape(x.size, 1)
+        multiply(column, scale, out=column)
+    return x
 
 
 class ResidualStream:
@@ -73,14 +95,15 @@ class ResidualStream:
         """It may overwrite `x`."""
         self._x = x
         self._pending: tuple[Tensor, Projection] | None = None
+        self._scale: Tensor | None = None  # of the stream, once the pending branch is added
 
     def project(self, projection: Projection, out: Tensor | None = None) -> Tensor:
         """`projection` of the stream."""
         if not self._pending or out is not None:  # `out` may share its memory with the pending branch
             return projection(self.tensor(), out=out)
-        both: tuple[Tensor, Tensor] = linear_pair(*self._pending, self._x, projection)
+        both: tuple[Tensor, Tensor] = linear_pair(*self._pending, self._x, projection, self._scale)
         self._x, product = both
-        self._pending = None
+        self._pending = self._scale = None
         return product
 
     def add(self, projection: Projection, y: Tensor) -> None:
@@ -90,9 +113,17 @@ class ResidualStream:
         if projection.post_norm or not projection.branch_norm:
             self.tensor()
 
+    def scale(self, factor: Tensor) -> None:
+        """Multiply the stream by a float32 [1]."""
+        if self._pending and self._scale is None:
+            self._scale = factor
+        else:
+            _scaled(self.tensor(), factor)
+
     def tensor(self) -> Tensor:
         """The stream with every branch added, which is all that a paused pass needs to keep."""
         if self._pending:
-            (y, projection), self._pending = self._pending, None
-            projection(y, residual=self._x, out=self._x)
+            y, projection = self._pending
+            _scaled(projection(y, residual=self._x, out=self._x), self._scale)
+            self._pending = self._scale = None
         return self._x

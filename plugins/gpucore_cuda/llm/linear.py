@@ -24,11 +24,12 @@ _stage, _reduce, _norm_add = (kernel("linear_passes.cu", name) for name in ("sta
 
 
 class NormAdd(NamedTuple):
-    """For an input that is still a branch: its RMS norm, what it is added to, and where that sum goes."""
+    """For an input that is still a branch: its RMS norm, what it is added to, the sum's scale and its place."""
 
     norm: Tensor | None = None
     epsilon: float = 0
     residual: Tensor | None = None
+    scale: Tensor | None = None
     out: Tensor | None = None
 
 

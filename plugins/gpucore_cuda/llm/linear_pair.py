@@ -21,7 +21,8 @@ def _serves(call: ops.Call) -> bool:
         len(residual) == 1
         and tiled(residual, second.weights)
         and not (call.first.post_norm or second.branch_norm or second.post_norm)
-        and all(norm and norm.is_rms and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm))
+        and call.first.branch_norm is not None
+        and all(norm.is_rms and in_vectors(residual, norm) for norm in (call.first.branch_norm, second.norm) if norm)
         and (call.out is None or call.out[0].aligned)
         and _plan(residual, second) is not None
     )
@@ -29,9 +30,9 @@ def _serves(call: ops.Call) -> bool:
 
 @ops.linear_pair.implement(**GATE, when=_serves, tolerance=lambda call: FLOAT16_ARITHMETIC * (2 + call.second.gated))
 def fusing_norm_add(
-    x: Tensor, first: Projection, residual: Tensor, second: Projection, out: tuple[Tensor, Tensor]
+    x: Tensor, first: Projection, residual: Tensor, second: Projection, scale: Tensor | None, out: tuple[Tensor, Tensor]
 ) -> None:
     branch, plan = attrs.evolve(first, branch_norm=None)(x), _plan(residual, second)
     assert plan
-    norm_add = NormAdd(*rms_arguments(first.branch_norm), residual, out[0])
+    norm_add = NormAdd(*rms_arguments(first.branch_norm), residual, scale, out[0])
     multiply_vector(branch, second.weights, second.norm, second.epilogue, out[1], plan, norm_add)

@@ -19,6 +19,7 @@ struct NormAdd {
     const float4* norm;
     float epsilon;
     const float4* residual;
+    const float* scale; // of the sum, or null
     float4* out;
     float4* squares; // in shared memory: a sum for each warp, and zeros
 };
@@ -29,12 +30,14 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
     int lane = lane_index(), at = 64 * warp + 2 * lane;
     bool idle = 2 * warp * SLAB >= inputs;
     float4 branch[2], gains[2], sums[2], weights[2], all = {};
+    float scale = 1;
     auto read = [&](const float4* from, int j) { return 4 * (at + j) < inputs ? (from + at)[j] : float4{}; };
     if (!idle) {
         await_previous_kernel();
         UNROLL for (int j = 0; j < 2; j++) branch[j] = read(x, j);
         UNROLL for (int j = 0; j < 2; j++) gains[j] = read(fused.norm, j), sums[j] = read(fused.residual, j);
-        UNROLL for (int j = 0; j < 2; j++) weights[j] = read(norm, j);
+        UNROLL for (int j = 0; j < 2; j++) weights[j] = norm ? read(norm, j) : float4{1, 1, 1, 1};
+        if (fused.scale) scale = *fused.scale;
         if (!threadIdx.x) flag.signal(); // which calls the spare warp to the barrier
         float mine = warp_sum(sum_of_squares(branch[0]) + sum_of_squares(branch[1]));
         if (!lane) ((float*)fused.squares)[warp] = mine;
@@ -45,7 +48,7 @@ DEVICE float stage_norm_add(const float4* x, NormAdd fused, const float4* norm, 
     UNROLL for (int i = 0; i < MAX_WORKERS / 4; i++) all = all + fused.squares[i];
     float rms = rsqrtf(__fdividef(sum_of(all), inputs) + fused.epsilon);
     UNROLL for (int j = 0; j < 2; j++) {
-        sums[j] = branch[j] * rms + sums[j];
+        sums[j] = (branch[j] * rms + sums[j]) * scale;
         if (!blockIdx.x && 4 * (at + j) < inputs) (fused.out + at)[j] = sums[j];
     }
     int slab = min(2 * warp + lane / 16, ceil_div(inputs, SLAB));
@@ -82,10 +85,11 @@ DEVICE float total_squares(const float* squares, int stagers) {
 // a KiB. plans.py counts on the registers.
 KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* branch_norm, float branch_epsilon,
-           OPTIONAL const float4* stream, OPTIONAL float4* joined, OPTIONAL const float4* norm, float epsilon,
-           const uint8_t* tiles0, const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2,
-           OPTIONAL const float* bias, int activation, int gated, OPTIONAL const float* residual, float* out, int width,
-           int shares, int strips, int workers, int ring_bytes, int ring_pace, int cache_pace) {
+           OPTIONAL const float4* stream, OPTIONAL const float* scale, OPTIONAL float4* joined,
+           OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0, const uint8_t* tiles1,
+           const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias, int activation,
+           int gated, OPTIONAL const float* residual, float* out, int width, int shares, int strips, int workers,
+           int ring_bytes, int ring_pace, int cache_pace) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
@@ -156,6 +160,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     if (prefetches) prefetch_l2(near_scales(), 1);
     if (norm && threadIdx.x * 32 < inputs) prefetch_l2(norm + threadIdx.x * 8, 128);
     if (NORM_ADD && threadIdx.x * 32 < inputs) prefetch_l2(branch_norm + threadIdx.x * 8, 128);
+    if (NORM_ADD && scale && !threadIdx.x) prefetch_l2(scale, 1);
     int strip = quotient(first, across), column = uniform(first - strip * across);
     int partial = ahead_of_time((side * strips + strip + warp) * PARTIAL_FLOATS + Totals::place());
     row.column = ahead_of_time(row.column), row.first_partial = ahead_of_time(row.first_partial);
@@ -176,7 +181,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     }
     __syncwarp();
 
-    NormAdd fused{branch_norm, branch_epsilon, stream, joined, branch_squares};
+    NormAdd fused{branch_norm, branch_epsilon, stream, scale, joined, branch_squares};
     if (NORM_ADD)
         squares[threadIdx.x] = stage_norm_add(x, fused, norm, inputs, how, staged, warp, flag);
     else if (warp < stagers && norm)
