@@ -1,7 +1,6 @@
 """From logits to tokens: what the sampler needs to know of each sequence, and what it gives back."""
 
 import operator
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -95,16 +94,20 @@ class SteeringInputs:
         self._steering = Steering(**{name: self._inputs[name] for name in fields})
 
 
-def _along_draft(guide: Guide, draft: list[int], words: int) -> Iterator[tuple[Guide, Array | None]]:
+def _along_draft(guide: Guide, draft: list[int], words: int) -> list[tuple[Guide, Array | None]]:
     """The guide and the mask for each of a sequence's rows, up to a drafted token that is not allowed."""
+    rows = []
     for token in [*draft, None]:
         mask = None
         if guide.constraint:
             guide.constraint.write_mask(mask := np.zeros(words, np.uint32))
-        yield guide, mask
+        rows.append((guide, mask))
         if token is None or (mask is not None and not mask[token // 32] >> token % 32 & 1):
-            return
+            break
         guide = guide.assuming(token)
+    if guide.constraint and len(rows) > 1:
+        guide.constraint.rollback(len(rows) - 1)
+    return rows
 
 
 def take_scores(sequence: Sequence, logits: Tensor, start: int) -> bool:

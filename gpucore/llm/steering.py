@@ -1,7 +1,7 @@
 """What the host adds to each choice of a token: a constraint's mask, the caller's biases, and penalties."""
 
 import copy
-from typing import Protocol, Self
+from typing import Protocol
 
 import numpy as np
 
@@ -21,8 +21,8 @@ class Constraint(Protocol):
     def reset(self) -> None:
         """Go back to the start of the reply."""
 
-    def copy(self) -> Self:
-        """One that goes on from here by itself."""
+    def rollback(self, count: int) -> None:
+        """Take back the last so many tokens. A copy to try them on would take time in step with the whole reply."""
 
 
 class Guide:
@@ -44,9 +44,8 @@ class Guide:
             self._advance(token)
 
     def assuming(self, token: int) -> "Guide":
-        """A copy that has gone on with a drafted token."""
+        """A copy that has gone on with a drafted token. So has their shared constraint, until its `rollback`."""
         ahead = copy.copy(self)
-        ahead.constraint = self.constraint and self.constraint.copy()
         ahead.biases, ahead._present = self.biases.copy(), self._present.copy()
         ahead._advance(token)
         return ahead

@@ -152,6 +152,14 @@ def test_guessed_tokens_are_held_to_the_grammar_too(tiny):
     assert re.fullmatch("([a-f]{3} ){20}", guessed.text)
 
 
+@pytest.mark.parametrize("template", ["hermes", "gemma", "harmony"])
+def test_a_draft_that_is_taken_back_leaves_no_trace_even_if_it_ended_the_reply(tmp_path, template):
+    replier, generator = Replier(marker_tokenizer(tmp_path / "v.gguf")), random.Random(0)
+    replier.ask(SMALL[template], tools=[{"name": "f", "parameters": PERSON}], json_schema={"type": "integer"})
+    for _ in range(4):
+        assert replier.survives_drafts(replier.wander(generator, 2000), generator)
+
+
 def test_only_the_limit_of_tokens_can_cut_a_reply(host_llm):
     reply = host_llm.generate("hi", json_schema=PERSON, stop=["age", "}"], **RANDOM)
     jsonschema.validate(json.loads(reply.text), PERSON)

@@ -81,8 +81,8 @@ def says(llm, template, monkeypatch):
 class Dictation:
     """A constraint that allows one reply."""
 
-    def __init__(self, ids, given=0):
-        self._ids, self._given = ids, given
+    def __init__(self, ids):
+        self._ids, self._given = ids, 0
 
     def write_mask(self, out):
         word, bit = divmod(self._ids[min(self._given, len(self._ids) - 1)], 32)
@@ -95,8 +95,8 @@ class Dictation:
     def reset(self):
         self._given = 0
 
-    def copy(self):
-        return Dictation(self._ids, self._given)
+    def rollback(self, count):
+        self._given -= count
 
 
 @pytest.fixture

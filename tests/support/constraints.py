@@ -1,7 +1,5 @@
 """A constraint with no grammar behind it, for testing the engine."""
 
-import copy
-
 import numpy as np
 
 from gpucore.llm import Generation, Options
@@ -16,18 +14,19 @@ class Residues:
         self.reset()
 
     def write_mask(self, out):
-        if self.count == self.fails_after:
+        if len(self.ids) == self.fails_after:
             raise ValueError("no way on")
-        out[:] = np.packbits(np.arange(32 * len(out)) % 7 == (self.last + 1) % 7, bitorder="little").view(np.uint32)
+        last = self.ids[-1] if self.ids else -1
+        out[:] = np.packbits(np.arange(32 * len(out)) % 7 == (last + 1) % 7, bitorder="little").view(np.uint32)
 
     def advance(self, token):
-        self.last, self.count = token, self.count + 1
+        self.ids.append(token)
 
-    def copy(self):
-        return copy.copy(self)
+    def rollback(self, count):
+        del self.ids[-count:]
 
     def reset(self):
-        self.last, self.count = -1, 0
+        self.ids = []
 
 
 def constrained(llm, prompt, constraint, **options):

@@ -97,13 +97,25 @@ class Replier:
         self._constraint.reset()
         ids = []
         while len(ids) < most:
-            shares = np.cumsum(self._weights * self._allowed())
-            token = int(shares.searchsorted(random.random() * shares[-1], side="right"))
-            if token in self.tokenizer.end_ids:
+            if (token := self._choose(random)) in self.tokenizer.end_ids:
                 return ids
             ids.append(token)
             self._constraint.advance(token)
         return None
+
+    def survives_drafts(self, ids, random):
+        """Whether a reply's masks stay the same when other tokens are tried, and taken back, before each of its own."""
+        self._constraint.reset()
+        for token in ids:
+            before, count = self._allowed(), random.randint(1, 4)
+            for _ in range(count):
+                self._constraint.advance(self._choose(random))
+            self._allowed()
+            self._constraint.rollback(count)
+            if (self._allowed() != before).any() or not before[token]:
+                return False
+            self._constraint.advance(token)
+        return True
 
     def parse(self, ids, stop=()):
         parser = ReplyParser(self.form, self.tokenizer, stop)
@@ -117,6 +129,10 @@ class Replier:
                     calls.append((delta.name, ""))
                 calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.arguments)
         return Parsed(reasoning, text, calls)
+
+    def _choose(self, random):
+        shares = np.cumsum(self._weights * self._allowed())
+        return int(shares.searchsorted(random.random() * shares[-1], side="right"))
 
     def _allowed(self):
         mask = np.zeros(-(-len(self.tokenizer) // 32), np.uint32)

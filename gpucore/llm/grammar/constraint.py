@@ -1,8 +1,9 @@
 """Holds a sequence to a grammar, through llguidance."""
 
-import copy
 import functools
+import itertools
 import re
+from collections.abc import Set
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -47,6 +48,11 @@ class _Digits(NamedTuple):
         quote = tokens.index(b'"') if b'"' in tokens else 0
         return cls(lengths, np.packbits(others, bitorder="little").view(np.uint32), quote)
 
+    def are_too_many(self, ids: list[int]) -> bool:
+        """At the end of a reply."""
+        run = itertools.takewhile(self.lengths.__contains__, reversed(ids[-_MOST_DIGITS:]))
+        return sum(self.lengths[token] for token in run) >= _MOST_DIGITS
+
     def ending(self, mask: Array) -> Array:
         in_number = not mask[self.quote // 32] >> self.quote % 32 & 1
         without: Array = mask[: len(self.others)] & self.others[: len(mask)]
@@ -56,30 +62,30 @@ class _Digits(NamedTuple):
 class GrammarConstraint:
     """A `Constraint`. Without `digits`, numbers may have any length."""
 
-    def __init__(self, fresh: "LLMatcher", digits: _Digits | None) -> None:
-        self._fresh, self._matcher, self._digits = fresh, fresh.deep_copy(), digits
-        self._run = 0  # digits at the end of the reply
+    def __init__(self, fresh: "LLMatcher", ends: Set[int], digits: _Digits | None) -> None:
+        self._fresh, self._ends, self._digits = fresh, ends, digits
+        self.reset()
 
     def write_mask(self, out: Array) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(out)]
         if self._matcher.is_error():  # its mask would end the reply as though that were complete
             raise InferenceFailed(f"the grammar could not go on: {_reason(self._matcher.get_error())}")
-        if self._digits and self._run >= _MOST_DIGITS:
+        if self._digits and self._digits.are_too_many(self._ids):
             mask = self._digits.ending(mask)
         out[: len(mask)] = mask
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        length = self._digits.lengths.get(token) if self._digits else None
-        self._run = self._run + length if length else 0
+        self._ids.append(token)
+        if token not in self._ends:  # a draft may have one, and llguidance rolls back only the first kind rightly
+            self._matcher.consume_token(token)
+
+    def rollback(self, count: int) -> None:
+        dropped = [self._ids.pop() for _ in range(count)]
+        self._matcher.rollback(sum(token not in self._ends for token in dropped))
 
     def reset(self) -> None:
-        self._matcher, self._run = self._fresh.deep_copy(), 0
-
-    def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        self._matcher = self._fresh.deep_copy()
+        self._ids: list[int] = []
 
 
 class Grammars:
@@ -102,7 +108,7 @@ class Grammars:
                 raise InvalidArgument(f"{option} cannot be enforced: it is nested too deeply") from None
             if isinstance(matcher, str):
                 raise InvalidArgument(f"{option} cannot be enforced: {matcher}")
-        return GrammarConstraint(matcher, self._indexed[1] if form.regex is None else None)
+        return GrammarConstraint(matcher, self._tokenizer.end_ids, self._indexed[1] if form.regex is None else None)
 
     def _check(self, tool: Tool) -> None:
         lark = Lark(self._markers)
