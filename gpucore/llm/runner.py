@@ -96,7 +96,8 @@ class Runner:
 
     def step(self, sequences: list[Sequence]) -> Step:
         """Queue one token of each sequence."""
-        counts, moved = [1] * len(sequences), any(sequence.snapshots for sequence in sequences)
+        counts = [1] * len(sequences)
+        moved = any(sequence.snapshots or not sequence.cached for sequence in sequences)  # a first token reads zeros
         if self._stepping and self.can_go_on(sequences):
             each, known = self._stepping[1], True
             if moved or self._moved or any(sequence.cached % PAGE == 0 for sequence in sequences):

@@ -38,6 +38,11 @@ def test_the_next_turn_resumes_near_the_end_of_the_last(hybrid, device):
             assert_exact(llm, ids, each.tokens)
 
 
+def test_a_prompt_of_one_token_keeps_its_state_from_step_to_step(hybrid, device):
+    with LLM.load(hybrid, device) as llm:
+        assert_exact(llm, [5], llm.generate([5], max_tokens=5, **SAMPLED).wait().tokens)
+
+
 def test_a_prefix_that_prompts_share_gets_a_snapshot(hybrid):
     with LLM.load(hybrid, "cpu") as llm:
         prompts = [random_ids(129) + random_ids(100, seed) for seed in (1, 2, 3)]

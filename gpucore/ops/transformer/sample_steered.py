@@ -10,7 +10,7 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
-from gpucore.ops.transformer.log_probabilities import log_probabilities
+from gpucore.ops.transformer.log_probabilities import log_probabilities, ranking_specs
 from gpucore.ops.transformer.sample import USUAL_OPTIONS, Sampler, sample
 from gpucore.ops.transformer.steer import Steering, steer
 
@@ -23,9 +23,9 @@ def _definition(logits: Array, steering: Steering, sampler: Sampler, alternative
 
 
 def _result(logits: Tensor, steering: Steering, sampler: Sampler, alternatives: int) -> tuple[Spec, Spec]:
-    steer.result(logits, steering)
-    specs: tuple[Spec, Spec] = sample.result(logits, sampler, alternatives)
-    return specs
+    steer.bind((logits, steering), {})
+    sample.bind((logits, sampler, alternatives), {})
+    return ranking_specs(logits, alternatives)
 
 
 def _examples(rng: "np.random.Generator") -> Iterator[Example]:
