@@ -1,6 +1,5 @@
 """An open device: the checks, accounting and error state that every backend shares."""
 
-import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from gpucore.core.features import Feature
 from gpucore.core.graph import Graph
 from gpucore.core.info import DeviceInfo
 from gpucore.core.lease import foreign_lease
-from gpucore.core.locking import postponing_forks
+from gpucore.core.locking import postponing_forks, renew_in_children
 from gpucore.core.pool import Allocation, Memory, Pool, block_size
 from gpucore.core.sealed import refuse_assignment
 from gpucore.core.staging import Stager
@@ -45,7 +44,7 @@ class Device(Driver):
         self.driver_version, self.runtime_version = info.driver_version, info.runtime_version
         # Named so as not to meet a backend's own attributes.
         self._block_pool, self._stager = Pool(self), Stager(self)
-        _open.add(self)
+        renew_in_children(self, _after_fork)
 
     def supports(self, feature: str) -> bool:
         return Feature(feature) in self.features
@@ -207,7 +206,6 @@ class _Current(threading.local):
 
 
 _current = _Current()
-_open: weakref.WeakSet[Device] = weakref.WeakSet()
 
 
 def pool_of(device: Device) -> Pool:
@@ -226,16 +224,11 @@ def active() -> Device | None:
     return _current.stack[-1]
 
 
-def _after_fork() -> None:
-    for device in _open:
-        # Their holders did not come along.
-        device._block_pool.lock, device._stager.lock = threading.Lock(), threading.Lock()
-        if not device.fork_safe:
-            device.problem = NotInitialized(
-                f"{device.id} was opened before this process forked, and its driver does not survive that; "
-                'start workers with multiprocessing.get_context("spawn")'
-            )
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def _after_fork(device: Device) -> None:
+    # Their holders did not come along.
+    device._block_pool.lock, device._stager.lock = threading.Lock(), threading.Lock()
+    if not device.fork_safe:
+        device.problem = NotInitialized(
+            f"{device.id} was opened before this process forked, and its driver does not survive that; "
+            'start workers with multiprocessing.get_context("spawn")'
+        )

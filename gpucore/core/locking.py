@@ -7,15 +7,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+T = TypeVar("T")
 
 
 class ForkSafeLock:
     """Re-entrant. A child gets a fresh one, as the thread that held the parent's does not exist there."""
 
     def __init__(self) -> None:
+        self._renew()
+        renew_in_children(self, ForkSafeLock._renew)
+
+    def _renew(self) -> None:
         self._lock = threading.RLock()
-        _renewed.add(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -34,6 +39,11 @@ else:
         def __init__(self, function: Callable[..., Any]) -> None:
             super().__init__(function)
             self.lock = ForkSafeLock()
+
+
+def renew_in_children(owner: T, renew: Callable[[T], object]) -> None:
+    """Call `renew(owner)` in each forked child, where no other thread has come along. `owner` is held weakly."""
+    _renewed[owner] = renew
 
 
 def awaited_by_forks() -> "threading.RLock":
@@ -93,13 +103,13 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     _after_fork()
-    for each in _renewed:
-        each._lock = threading.RLock()
+    for owner, renew in _renewed.items():
+        renew(owner)
 
 
 _thread = _ThreadState()
 _listing = threading.RLock()  # so that no lock is made between a fork's taking them all and the fork itself
 _awaited: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
-_renewed: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+_renewed: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

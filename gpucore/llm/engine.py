@@ -1,14 +1,13 @@
 """Shares a scheduler between threads. There is no thread of its own: whoever needs a token does the work for all."""
 
-import os
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Hashable
 
 import attrs
 
 from gpucore.core.errors import NotInitialized
+from gpucore.core.locking import renew_in_children
 from gpucore.core.queues import drain, on_queue, refuse_recording
 from gpucore.llm.request import Sequence
 from gpucore.llm.scheduler import Scheduler
@@ -34,7 +33,7 @@ class Engine:
         self._waiters: list[threading.Lock] | None = None  # for the turn under way to end; None between turns
         self._closing = False
         self._pieces = 0  # of work done so far
-        _engines.add(self)
+        renew_in_children(self, Engine._after_fork)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -145,19 +144,9 @@ class Engine:
         if scheduler := self._scheduler:
             scheduler.queue.note(sequence)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The thread whose turn it was did not come along."""
         self._claiming, self._waiters = threading.Lock(), None
 
     def _closed(self) -> NotInitialized:
         return NotInitialized(f"{self._name} was closed; load it again")
-
-
-def _after_fork() -> None:
-    for engine in _engines:
-        engine.after_fork()
-
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
