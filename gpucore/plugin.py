@@ -18,8 +18,9 @@ from gpucore.core.locking import awaited_by_forks, cached_property, postponing_f
 from gpucore.core.queues import drain, on_queue
 from gpucore.core.toolchain import Entry, Geometry, Launcher, Toolchain
 from gpucore.core.work import Step
-from gpucore.registry import Backend, Unavailable, hookimpl
+from gpucore.registry import Backend, Unavailable
 from gpucore.registry.driver_cache import writable_cache
+from gpucore.registry.hooks import hookimpl
 from gpucore.registry.isolation import ask_driver
 
 if TYPE_CHECKING:

@@ -1,8 +1,5 @@
 """Finds backends as plugins, probes them, and picks a device."""
 
-from typing import TYPE_CHECKING, Any
-
-from gpucore.core.locking import postponing_forks
 from gpucore.registry.contract import API_VERSION, Backend, Unavailable
 from gpucore.registry.picking import (
     backend,
@@ -19,9 +16,6 @@ from gpucore.registry.picking import (
 from gpucore.registry.plugins import register_ops
 from gpucore.registry.verdict import Explanation, FallbackWarning, Verdict
 
-if TYPE_CHECKING:
-    from gpucore.registry.hooks import hookimpl
-
 __all__ = [
     "API_VERSION",
     "Backend",
@@ -33,7 +27,6 @@ __all__ = [
     "current",
     "devices",
     "explain",
-    "hookimpl",
     "is_available",
     "pick",
     "refresh",
@@ -42,12 +35,3 @@ __all__ = [
     "resolve",
     "unregister",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "hookimpl":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with postponing_forks():
-        from gpucore.registry.hooks import hookimpl  # only plugins need it, and pluggy is slow to import
-
-    return hookimpl
