@@ -34,9 +34,9 @@ class _Cgroup(NamedTuple):
     limit: int
 
     def free(self) -> int:
-        stat = dict(line.split() for line in _read(self.folder / "memory.stat").splitlines())
+        stat = dict(line.split() for line in system_file(self.folder / "memory.stat").splitlines())
         page_cache = sum(int(stat.get(row, 0)) for row in self.files.page_cache)
-        return self.limit - int(_read(self.folder / self.files.usage) or 0) + page_cache
+        return self.limit - int(system_file(self.folder / self.files.usage) or 0) + page_cache
 
 
 def total() -> int:
@@ -64,20 +64,21 @@ def _ulimits() -> dict[str, int]:
 def _cgroups() -> list[_Cgroup]:
     """The process's own group and those above it, where they allow less than the machine has."""
     found, machine = [], psutil.virtual_memory().total
-    for line in _read(_MEMBERSHIP).splitlines():
+    for line in system_file(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         files, group = _V1 if controllers else _V2, Path(path.lstrip("/"))
         for folder in (_MOUNT / files.folder / each for each in (group, *group.parents)):
-            limits = [int(text) for name in files.limits if (text := _read(folder / name).strip()).isdigit()]
+            limits = [int(text) for name in files.limits if (text := system_file(folder / name).strip()).isdigit()]
             if limits and min(limits) < machine:
                 found.append(_Cgroup(folder, files, min(limits)))
     return found
 
 
-def _read(path: Path) -> str:
+def system_file(path: Path | str) -> str:
+    """Its text, or none where this system lacks it."""
     try:
-        return path.read_text()
+        return Path(path).read_text()
     except OSError:
         return ""

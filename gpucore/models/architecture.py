@@ -148,9 +148,6 @@ class Architecture:
         own = {field: values[layer] for field, values in self.by_layer.items()}
         return attrs.evolve(self, **own) if own else self
 
-    def window_of(self, layer: int) -> int:
-        return self.windows[layer]
-
 
 def _biases(config: Config, key: str) -> Presence:
     """A GGUF file has no such key, so only its tensors tell."""

@@ -3,7 +3,6 @@
 import importlib
 import os
 import platform
-from pathlib import Path
 
 import numpy as np
 
@@ -59,19 +58,13 @@ class CpuBackend(Backend):
 
 
 def _model() -> str:
-    names = (line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if "model name" in line)
+    lines = plugin.host_memory.system_file("/proc/cpuinfo").splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if "model name" in line)
     return next(names, "") or platform.processor() or platform.machine()
 
 
 def usable_cores() -> int:
     """The cores this process may run on, within a container's quota of processor time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    quota, _, period = plugin.host_memory.system_file("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(cores, max(1, int(quota) // int(period))) if quota.isdigit() else cores
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
