@@ -127,16 +127,19 @@ def is_constant(node: Expression) -> bool:
     return all(isinstance(each, Constant | tree.Compose) for each in tree.walk(node))
 
 
+def is_within(element: tree.Element) -> bool:
+    assert isinstance(element.base.type, tree.Array)
+    return isinstance(element.index, Constant) and 0 <= element.index.value < element.base.type.length
+
+
 def is_harmless(node: Expression) -> bool:
     """Whether it may be evaluated where the program would not have: it reads no memory, and cannot trap."""
     for each in tree.walk(node):
         match each:
             case tree.Deref() | tree.Variable(space="shared"):
                 return False
-            case tree.Element(base=base, index=index):
-                assert isinstance(base.type, tree.Array)
-                if not (isinstance(index, Constant) and 0 <= index.value < base.type.length):
-                    return False
+            case tree.Element() if not is_within(each):
+                return False
             case tree.Binary(operator="/" | "%", right=divisor) if each.type.integer:
                 if not (isinstance(divisor, Constant) and divisor.value > 0):
                     return False

@@ -6,7 +6,7 @@ of what it was made from. A thread that fails a check skips that access and all 
 has no barrier, but otherwise runs on, so that its block is not left waiting. One that fails an assert returns.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
@@ -64,19 +64,18 @@ class Guards:
         self.sites: dict[Site, int] = {}
         self.targets: dict[str, int] = {"a null pointer": 0}
         self.asserting: set[Function] = set()
-        self._made: dict[Any, Any] = {}
+        self.functions: dict[Function, Function] = {}  # what each has become
+        self._bounded: dict[tree.Space, Struct] = {}
+        self._structs: dict[Struct, Struct] = {}
+        self._variables: dict[Variable, Variable] = {}
 
     def module(self, module: tree.Module) -> tree.Module:
         for function in tree.functions(*module.kernels):
             nodes = list(tree.walk(*function.body))
             if any(isinstance(each, tree.Fail) or getattr(each, "function", None) in self.asserting for each in nodes):
                 self.asserting.add(function)
-            self._made[function] = _Rewriter(self, function).function()
-        return tree.Module(tuple(self._made[kernel] for kernel in module.kernels), self.checked)
-
-    def function(self, function: Function) -> Function:
-        made: Function = self._made[function]
-        return made
+            self.functions[function] = _Rewriter(self, function).function()
+        return tree.Module(tuple(self.functions[kernel] for kernel in module.kernels), self.checked)
 
     def site(self, line: Line, failure: str = "") -> Constant:
         return Constant(INT32, self.sites.setdefault(Site(line, failure), len(self.sites)))
@@ -86,11 +85,10 @@ class Guards:
 
     def bounded(self, space: tree.Space) -> Struct:
         """A pointer with its bounds: where its target starts, its offset and the size in bytes, and a name."""
-        if space not in self._made:
+        if space not in self._bounded:
             fields: list[tuple[str, tree.Type, int]] = [("start", Pointer(tree.INT8, space), 1), ("offset", INT64, 1)]
-            self._made[space] = tree.lay_out(Struct("bounded"), [*fields, ("size", INT64, 1), ("target", INT32, 1)])
-        made: Struct = self._made[space]
-        return made
+            self._bounded[space] = tree.lay_out(Struct("bounded"), [*fields, ("size", INT64, 1), ("target", INT32, 1)])
+        return self._bounded[space]
 
     def type(self, kind: tree.Type) -> tree.Type:
         if not self.checked or isinstance(kind, tree.Scalar):
@@ -99,19 +97,18 @@ class Guards:
             return self.bounded(kind.space)
         if isinstance(kind, Array):
             return Array(self.type(kind.element), kind.length)
-        if kind not in self._made:
+        if kind not in self._structs:
             fields = [(field.name, self.type(field.type), 1) for field in kind.fields]
             same = all(new == field.type for (_, new, _), field in zip(fields, kind.fields, strict=True))
-            self._made[kind] = kind if same else tree.lay_out(attrs.evolve(kind), fields, kind.alignment)
-        made: Struct = self._made[kind]
-        return made
+            self._structs[kind] = kind if same else tree.lay_out(attrs.evolve(kind), fields, kind.alignment)
+        return self._structs[kind]
 
     def variable(self, variable: Variable) -> Variable:
-        if variable not in self._made:
+        if variable not in self._variables:
             kind = self.type(variable.type)
-            self._made[variable] = variable if kind == variable.type else Variable(variable.name, kind, variable.space)
-        made: Variable = self._made[variable]
-        return made
+            made = variable if kind == variable.type else Variable(variable.name, kind, variable.space)
+            self._variables[variable] = made
+        return self._variables[variable]
 
 
 class _Rewriter:
@@ -193,7 +190,7 @@ class _Rewriter:
             case tree.Call():
                 arguments = (*map(self._value, node.arguments), self._pointer, self._site())
                 result = node.result and guards.variable(node.result)
-                self._out.append(tree.Call(line, result, guards.function(node.function), arguments))
+                self._out.append(tree.Call(line, result, guards.functions[node.function], arguments))
                 if node.function in guards.asserting:
                     self._out.append(tree.If(line, self._failed, (self._return(),)))
             case tree.Effect(result=Variable() as result) if guards.checked and node.name.startswith("atomic_"):
@@ -342,7 +339,7 @@ class _Rewriter:
             case tree.Element():
                 base, index = self._place(place.base, check), self._value(place.index)
                 assert isinstance(base.type, Array)
-                if check and not _is_within(place):
+                if check and not folding.is_within(place):
                     index = self._hold(convert(index, INT64))
                     length: Expression = _wide(base.type.length)
                     if not base.type.length:
@@ -375,14 +372,9 @@ def _may_wait_for_lock(loop: tree.Loop) -> bool:
     )
 
 
-def _is_within(element: tree.Element) -> bool:
-    assert isinstance(element.base.type, Array)
-    return isinstance(element.index, Constant) and 0 <= element.index.value < element.base.type.length
-
-
 def _is_plain(place: Expression) -> bool:
     """A variable, or a part of one that is known to exist."""
-    while isinstance(place, tree.Member) or (isinstance(place, tree.Element) and _is_within(place)):
+    while isinstance(place, tree.Member) or (isinstance(place, tree.Element) and folding.is_within(place)):
         place = place.base
     return isinstance(place, Variable)
 

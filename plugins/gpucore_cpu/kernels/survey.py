@@ -48,13 +48,8 @@ class Survey:
 
 def _variables(among: Iterable[tree.Node], kind: type[tree.AddressOf | tree.Assign]) -> set[tree.Variable]:
     """Those that the places of such nodes lie in."""
-    found = set()
-    for place in (node.place for node in among if isinstance(node, kind)):
-        while isinstance(place, tree.Member | tree.Element):
-            place = place.base
-        if isinstance(place, tree.Variable):
-            found.add(place)
-    return found
+    roots = (tree.root_of(node.place) for node in among if isinstance(node, kind))
+    return {root for root in roots if isinstance(root, tree.Variable)}
 
 
 def traits(kernel: tree.Function, *, checked: bool) -> Traits:
