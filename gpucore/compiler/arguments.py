@@ -51,11 +51,8 @@ def _record(value: Any, dtype: DType) -> bytes:
 def _numbers(value: Any, kind: np.dtype[Any]) -> Iterator[Any]:
     """One for each leaf of `kind`, from its fields in order or by name."""
     if kind.names is not None:
-        if (
-            named := value.dtype.names
-            if isinstance(value, np.void | np.ndarray)
-            else isinstance(value, Mapping) and value
-        ):
+        named = value.dtype.names if isinstance(value, np.void | np.ndarray) else isinstance(value, Mapping) and value
+        if named:
             if sorted(named) != sorted(kind.names):
                 raise ValueError("its fields have other names")
             value = [

@@ -149,9 +149,8 @@ def _prelude(toolchain: Toolchain, checked: bool) -> str:
     else:
         macros = re.findall(r"^#define (?:WARP|HAS_PTX) .*", toolchain.prelude, re.MULTILINE)
         prelude = "\n".join([*macros, _text_of("opencl.cuh")])
-    return (
-        prelude + "\n#undef HAS_PTX\n#undef HAS_OPENCL_C" * checked
-    )  # what assembly reads and writes cannot be checked
+    # What assembly reads and writes cannot be checked.
+    return prelude + "\n#undef HAS_PTX\n#undef HAS_OPENCL_C" * checked
 
 
 @cache

@@ -164,9 +164,8 @@ class Program:
         def read() -> None:
             try:
                 self.interface()
-                if (
-                    self.source.language is None and "__OPENCL_VERSION__" not in self.source.code
-                ):  # or it is part native
+                part_native = self.source.language is not None or "__OPENCL_VERSION__" in self.source.code
+                if not part_native:
                     _lowering().verify(self)
             except Exception as error:
                 refusals.append(error)

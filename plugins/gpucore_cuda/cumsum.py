@@ -26,12 +26,9 @@ def _serves(call: ops.Call) -> bool:
 
 @ops.cumsum.implement(backend="cuda", when=_serves, planned=True)
 def looking_back(call: ops.Call) -> Callable[..., None]:
-    device, (rows, length, _), (target, wide), tiles = (
-        call.device,
-        ops.Axis.of(call.x, call.axis),
-        _types(call),
-        _tiles(call),
-    )
+    device, tiles = call.device, _tiles(call)
+    rows, length, _ = ops.Axis.of(call.x, call.axis)
+    target, wide = _types(call)
     kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, WIDE=wide)
     launch = kernel.planned(device, length, tiles, grid=rows * tiles, block=256)
     posts = ops.Spec(rows * (tiles + tiles // _GROUP) * wide.itemsize // 4, dtypes.uint64)

@@ -451,10 +451,8 @@ def _scalar(words: list[str], line: tree.Line) -> tree.Scalar:
     others = {"void": tree.VOID, "bool": tree.BOOL, "float": tree.FLOAT32, "double": tree.FLOAT64}
     if rest in others and len(words) == 1:
         return others[rest]
-    signed, unsigned = (
-        (tree.INT8, tree.INT16, tree.INT32, tree.INT64),
-        (tree.UINT8, tree.UINT16, tree.UINT32, tree.UINT64),
-    )
+    signed = tree.INT8, tree.INT16, tree.INT32, tree.INT64
+    unsigned = tree.UINT8, tree.UINT16, tree.UINT32, tree.UINT64
     widths = {"char": 0, "short": 1, "": 2, "int": 2, "long": 3, "long long": 3}
     if (width := widths.get(rest.removeprefix("int "))) is None:
         raise outside(line, f"the type `{' '.join(words)}`")

@@ -163,13 +163,10 @@ def stores(place: Expression, value: Expression, line: tree.Line) -> list[tree.S
 def hoisted(node: tree.Statement) -> tuple[list[tree.Statement], list[tree.Statement]]:
     """The statement as declarations, and the rest, which can then stand under a condition."""
     if isinstance(node, tree.Declare):
-        return [tree.Declare(node.line, node.variable)], stores(
-            node.variable, node.value, node.line
-        ) if node.value else []
+        rest = stores(node.variable, node.value, node.line) if node.value else []
+        return [tree.Declare(node.line, node.variable)], rest
     if isinstance(node, tree.Call | tree.Effect) and node.result:
         own = tree.Variable("", node.result.type)
-        return [tree.Declare(node.line, node.result)], [
-            attrs.evolve(node, result=own),
-            tree.Assign(node.line, node.result, own),
-        ]
+        rest = [attrs.evolve(node, result=own), tree.Assign(node.line, node.result, own)]
+        return [tree.Declare(node.line, node.result)], rest
     return [], [node]

@@ -259,11 +259,9 @@ class Checker(Expressions):
                 if not isinstance(each, syntax.Label):
                     self._statements([each])
                     continue
-                label = (
-                    None
-                    if each.value is None
-                    else int(folding.constant(kind, self.integer(each.value, "a case")).value)
-                )
+                label = None
+                if each.value is not None:
+                    label = int(folding.constant(kind, self.integer(each.value, "a case")).value)
                 if label in seen:
                     raise Refusal(each.line, "this case comes twice")
                 seen.add(label)

@@ -209,10 +209,8 @@ class _Rewriter:
             case tree.Loop():
                 self._loop(node)
             case tree.Switch():
-                value, cases = (
-                    self._value(node.value),
-                    (attrs.evolve(case, body=self._body(case.body)) for case in node.cases),
-                )
+                value = self._value(node.value)
+                cases = (attrs.evolve(case, body=self._body(case.body)) for case in node.cases)
                 self._out.append(tree.Switch(line, value, tuple(cases)))
             case _:
                 self._out.append(tree.rebuild(node, self._value))

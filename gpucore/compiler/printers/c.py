@@ -186,13 +186,9 @@ class Printer(ABC):
                 return f"({value!r}{suffix})" if math.copysign(1, value) < 0 else f"{value!r}{suffix}"
             return f"({0 if math.isnan(value) else 1 if value > 0 else -1}.0{suffix} / 0.0{suffix})"
         suffix = "U" * (kind.kind == "uint") + self.long_suffix * (kind.size == 8)
-        return (
-            f"{value}{suffix}"
-            if value >= 0
-            else f"({value + 1}{suffix} - 1)"
-            if value < -9999
-            else f"({value}{suffix})"
-        )
+        if value >= 0:
+            return f"{value}{suffix}"
+        return f"({value + 1}{suffix} - 1)" if value < -9999 else f"({value}{suffix})"
 
     def initializer(self, node: Expression) -> str:
         if not isinstance(node, tree.Compose):

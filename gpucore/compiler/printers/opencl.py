@@ -127,11 +127,9 @@ class OpenclPrinter(Printer):
         return [f"__kernel void {symbol}({', '.join(parameters)}) {{", *("    " + line for line in lines)]
 
     def compose(self, node: tree.Compose) -> str:
-        return (
-            self.initializer(node)
-            if self._is_native(node.type)
-            else f"(({self.type(node.type)}){self.initializer(node)})"
-        )
+        if self._is_native(node.type):
+            return self.initializer(node)
+        return f"(({self.type(node.type)}){self.initializer(node)})"
 
     def initializer(self, node: tree.Expression) -> str:
         if isinstance(node, tree.Compose) and isinstance(node.type, Struct) and self._is_native(node.type):

@@ -61,13 +61,8 @@ cast = Op("cast", _definition, _result, examples=_examples)
 @cast.portable(when=types_fit, planned=True)
 def convert(call: Call) -> Run:
     size, target = call.x.size, dtype_of(call.dtype)
-    rule = (
-        "TRUTH"
-        if target is dtypes.bool_
-        else "SATURATE"
-        if call.x.dtype.floating and _is_integer(target)
-        else "CONVERT"
-    )
+    saturates = call.x.dtype.floating and _is_integer(target)
+    rule = "TRUTH" if target is dtypes.bool_ else "SATURATE" if saturates else "CONVERT"
     kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, RULE=rule)
     launch = kernel.planned(call.device, size, grid=-(-size // 1024), block=256)
     return lambda x, dtype, out: launch(x, out)

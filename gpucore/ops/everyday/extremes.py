@@ -93,10 +93,8 @@ def _define(name: str, definition: Callable[..., Any], *, lowest: bool, position
         def run(x: Tensor, axis: int | None, out: Tensor) -> None:
             found = x, None
             for earlier, values, positions in passes:
-                given, found = (
-                    found,
-                    (op.allocate(device, values), op.allocate(device, positions) if position else None),
-                )
+                given = found
+                found = op.allocate(device, values), op.allocate(device, positions) if position else None
                 earlier(*given, *found)
             launch(*found, *((None, out) if position else (out, None)))
 

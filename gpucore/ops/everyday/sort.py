@@ -86,10 +86,8 @@ def _plan(device: Device, axis: Axis, dtype: DType, indexed: bool) -> Run:
         return lambda x, axis, out: sort_rows(x, out)
 
     given, result = Spec(axis.size, dtype), Spec(axis.size, dtypes.int64 if indexed else dtype)
-    into_rows, back = (
-        _plan_swap(device, given, axis.length, axis.inner),
-        _plan_swap(device, result, axis.inner, axis.length),
-    )
+    into_rows = _plan_swap(device, given, axis.length, axis.inner)
+    back = _plan_swap(device, result, axis.inner, axis.length)
 
     def run(x: Tensor, axis: int | None, out: Tensor) -> None:
         rows, ordered = sort.allocate(device, (given, result))

@@ -151,13 +151,9 @@ def _check_stops(state: Pointer, finding: Pointer, threads: int) -> None:
     stop = stops[simd.maximum(waiter, 0)]
     for thread in range(threads):
         if waiter >= 0 and stops[thread] != stop and stops[thread] != _RETURNED and not finding[0]:
-            finding[0], finding[2], finding[3], finding[4], finding[5] = (
-                _DIVERGENCE,
-                waiter,
-                stop,
-                thread,
-                stops[thread],
-            )
+            finding[0] = _DIVERGENCE
+            finding[2], finding[3] = waiter, stop
+            finding[4], finding[5] = thread, stops[thread]
         if waiter < 0 or stops[thread] > 0:  # with no thread waiting, the block has ended
             stops[thread] = 0
 
