@@ -11,7 +11,7 @@ import gpucore
 from gpucore import Kernel
 from gpucore.compiler import ahead, lowering, tree
 from gpucore.compiler.language import syntax
-from gpucore.compiler.language.front import Translation, _instantiate, _plain, translate
+from gpucore.compiler.language.front import Translation, _instantiate, _plain
 from gpucore.compiler.language.library import _index, library_for
 from gpucore.compiler.language.scope import Unit
 from gpucore.compiler.language.statements import Checker
@@ -51,7 +51,7 @@ def test_the_tree_leaves_nothing_implicit():
         __shared__ float s[4];
         x[n] = n > 0 && first(s) > first(x);
     }"""
-    module = translate(source)
+    module = Translation(source).module()
     *helpers, kernel = tree.functions(*module.kernels)
     assert [each.parameters[0].type.space for each in helpers] == ["shared", "global"]
     assert [(type(each).__name__, each.line.number) for each in kernel.body] == [
@@ -130,7 +130,7 @@ def test_a_call_sees_only_the_overloads_before_it():
     source = (
         "DEVICE int f(double) { return 1; } KERNEL void k(int* x) { *x = f(1.0f); } DEVICE int f(float) { return 2; }"
     )
-    helper, _ = tree.functions(*translate(source).kernels)
+    helper, _ = tree.functions(*Translation(source).module().kernels)
     assert helper.parameters[0].type is tree.FLOAT64
 
 
@@ -147,7 +147,7 @@ def test_a_call_sees_only_the_overloads_before_it():
     ],
 )
 def test_only_kernels_whose_threads_may_part_ways_run_in_lockstep(body, needed):
-    [kernel] = translate(f"KERNEL void k(int* x, int n) {{ {body} }}").kernels
+    [kernel] = Translation(f"KERNEL void k(int* x, int n) {{ {body} }}").module().kernels
     assert needs_lockstep(kernel) == needed
 
 

@@ -33,11 +33,6 @@ class Declared(NamedTuple):
     optional: bool
 
 
-def translate(text: str, prelude: str = "", options: Sequence[str] = ()) -> tree.Module:
-    """The tree of every kernel in `text`, or raise Refusal."""
-    return Translation(text, prelude, options).module()
-
-
 class Translation:
     """One source, read for one prelude. Of the compiler's `options`, `-D`, `-U` and `-I` count here.
 

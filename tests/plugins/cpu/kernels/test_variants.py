@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpucore.compiler.language.front import translate
+from gpucore.compiler.language.front import Translation
 from gpucore_cpu.kernels import building, survey
 from gpucore_cpu.kernels.variants import variants_for
 from gpucore_cpu.native import current_form
@@ -24,7 +24,7 @@ POSITION = "int i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y * bloc
 )
 def test_common_patterns_need_no_gather(body, block, scalar, transposed):
     source = f"__global__ void f(const float* x, const int* at, float* out, int n) {{ {POSITION} {body} }}"
-    (kernel,) = translate(source).kernels
+    (kernel,) = Translation(source).module().kernels
     traits = survey.traits(kernel, checked=False)
     built = building.build(kernel, traits, variants_for(traits, block), current_form())
     assert (built.scatters, built.variant.width == 1, built.variant.transposed) == (False, scalar, transposed)
