@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from gpucore.core.features import Feature
 from gpucore.llm.draft_model import DraftModel
 from gpucore.llm.lookup import Acceptance, PromptLookup
 from gpucore.llm.pages import Pages
@@ -29,15 +30,15 @@ _RESTS = 16, 512  # tokens: the first and the longest that a model waits after i
 
 
 class _Costs(NamedTuple):
-    """In plain steps of the same batch."""
+    verifying: float  # a pass that verifies, with no draft in it, in plain steps of the same batch
+    token: float  # and each drafted token in it, for each sequence
+    # Fixed times, as the bytes that the device could read meanwhile:
+    layer_bytes: float = 0  # of starting a layer's kernels
+    host_bytes: float = 0  # of the host's work for each sequence, and for three more, since it cannot be done ahead
 
-    verifying: float  # a pass that verifies, with no draft in it
-    token: float  # each drafted token in it, for each sequence
-    layer_bytes: float  # what a device could read in the time that a layer takes to start
 
-
-# Measured with Llama 8B on an H100, and SmolLM2-360M on two Zen 5 cores.
-_GPU, _CPU = _Costs(1.45, 0.01, 30e6), _Costs(1.1, 0.075, 0)
+# Measured with Llama 8B and SmolLM2-360M, on an H100 through CUDA and OpenCL and on two Zen 5 cores.
+_TENSOR_CORES, _OTHER_GPU, _CPU = _Costs(1.25, 0.01, 30e6, 120e6), _Costs(1.2, 0.25, 30e6, 50e6), _Costs(1.1, 0.075)
 
 
 class _Choice(NamedTuple):
@@ -81,10 +82,13 @@ class Speculator:
         self._draft_model = draft and DraftModel(draft, runner.workspace.model.architecture.vocabulary)
         self._by_model: dict[Sequence, tuple[int, int]] = {}  # the last drafts' lengths, and `accepted` before them
 
-        model, costs = runner.workspace.model, _GPU if runner.asynchronous else _CPU
+        model = runner.workspace.model
+        on_gpu = _TENSOR_CORES if runner.device.supports(Feature.TENSOR_CORES) else _OTHER_GPU
+        costs = on_gpu if runner.asynchronous else _CPU
         step = _step_bytes(model.layers, model.lm_head, costs)
         routed = sum(_routed_bytes(layer)[0] for layer in model.layers)
         self._verifying, self._token_cost = costs.verifying, costs.token + _OWN_EXPERTS * routed / step
+        self._host_cost = costs.host_bytes / step
         self._draft_cost = 0.0  # of a model's step; 0 with no model
         if draft:
             self._draft_cost = _step_bytes(draft.workspace.model.layers, draft.workspace.model.lm_head, costs) / step
@@ -160,7 +164,8 @@ class Speculator:
         longest = min(VERIFIED_TOKENS - size, self._most_drafted) // len(likely)
         each_token = draft_cost + self._token_cost * len(likely) / size
         percents = tuple([round(100 * chance) for chance in likely.values()])
-        gain, length = _best_length(percents, size, longest, self._verifying, each_token)
+        fixed = self._verifying + self._host_cost * (size + 3)
+        gain, length = _best_length(percents, size, longest, fixed, each_token)
         return _Choice(gain, length, list(likely)) if gain > _LEAST_GAIN else _NONE
 
 

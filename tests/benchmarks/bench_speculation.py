@@ -1,6 +1,6 @@
 """Speculation with real weights, against plain decoding of the same prompts.
 
-GPUCORE_BENCH_MODEL and GPUCORE_BENCH_DRAFT name the models. The default is SmolLM2-360M, with 135M to draft for it.
+BENCH_MODEL and BENCH_DRAFT name the models. The default is SmolLM2-360M, with 135M to draft for it.
 """
 
 import inspect
@@ -13,8 +13,8 @@ from harness import Row
 
 from gpucore.llm import LLM
 
-MODEL = os.environ.get("GPUCORE_BENCH_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
-DRAFT = os.environ.get("GPUCORE_BENCH_DRAFT", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
+DRAFT = os.environ.get("BENCH_DRAFT", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 LETTER = (
     "Thank you for your order of 3 March. We are sorry that the parcel has not arived yet. It left our warehouse on "

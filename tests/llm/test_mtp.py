@@ -62,7 +62,8 @@ def test_its_drafts_are_those_of_transformers_and_change_no_token(checkpoint, de
         return drafts
 
     monkeypatch.setattr(Runner, "propose", watched)
-    monkeypatch.setattr(speculation, "_step_bytes", lambda layers, *_: 100 ** len(layers))  # as in a deep model
+    monkeypatch.setattr(speculation, "_step_bytes", lambda layers, *_: 1e9 * 100 ** len(layers))  # as in a deep model
+    monkeypatch.setattr(speculation, "_OTHER_GPU", speculation._CPU)
     options = {"max_tokens": 12, "ignore_eos": True, "repetition_penalty": 2}
     with LLM.load(folder, device) as llm:
         plain = llm.generate(PROMPT, speculate=False, **options).wait()

@@ -26,6 +26,13 @@ def models(tiny, tmp_path_factory):
     }
 
 
+@pytest.fixture(autouse=True)
+def usual_costs(monkeypatch):
+    """On a GPU, these models are too small for any draft to repay the host's time."""
+    for name in "_TENSOR_CORES", "_OTHER_GPU":
+        monkeypatch.setattr(speculation, name, speculation._CPU)
+
+
 @pytest.fixture
 def script(monkeypatch):
     """Makes prompt lookup always draft from the given texts, with each token wrong where `wrong` says so."""
