@@ -38,7 +38,10 @@ class DraftModel:
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Bring its shadow's ids up to date, and give it pages. One that does not fit loses those that it has."""
         fits = len(sequence.ids) + count <= self._runner.plan.context
-        if shadow := self._shadows.get(sequence):
+        shadow = self._shadows.get(sequence)
+        new = sequence.ids[len(shadow.ids) if shadow else 0 :]
+        fits = fits and max(new, default=0) < self._runner.workspace.model.architecture.vocabulary  # it may pad less
+        if shadow:
             _follow(shadow, sequence.ids)
         else:
             shadow = self._shadows[sequence] = sequence.shadow()

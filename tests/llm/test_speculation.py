@@ -179,6 +179,13 @@ def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, d
     assert not used()
 
 
+def test_a_token_that_the_draft_model_lacks_only_stops_the_drafts(models, tiny, free_drafts, monkeypatch):
+    monkeypatch.setattr("gpucore.llm.loading._compare_vocabularies", lambda *_: None)  # as if the rest were padding
+    with LLM.load(tiny(**SMALL, vocab_size=640), "cpu", draft=models["dense"]) as llm:
+        reply = llm.generate([5, 600, 7], max_tokens=9, repetition_penalty=1.1, ignore_eos=True).wait()
+        assert reply.completion_tokens == 9 and not reply.drafted_tokens
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(models, tiny, device, used):
     with pytest.raises(UnsupportedModel, match="vocabulary"):
         LLM.load(models["dense"], device, draft=tiny("gemma3"))
