@@ -1,6 +1,7 @@
 """`gpucore validate`"""
 
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
@@ -35,14 +36,10 @@ def command(
     model: str,
     golden: Path | None,
     write: str | None,
-    min_cosine: float,
-    max_error: float | None,
     max_latency_ms: float | None,
-    dimensions: int | None,
     revision: str | None,
-    device: str | None,
-    dtype: str | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Run MODEL, an embedder or a reranker, and check it. The exit code is that of the first check that fails."""
     if write is not None:
@@ -53,17 +50,7 @@ def command(
         Golden.compute(model, revision=revision).write(golden)
         click.echo(f"Wrote {golden}.", err=True)
     budget = None if max_latency_ms is None else max_latency_ms / 1000
-    report = validate(
-        model,
-        golden,
-        revision=revision,
-        device=device,
-        dtype=dtype,
-        min_cosine=min_cosine,
-        max_error=max_error,
-        max_latency=budget,
-        dimensions=dimensions,
-    )
+    report = validate(model, golden, revision=revision, max_latency=budget, **options)
     if as_json:
         print_json(attrs.asdict(report))
     else:

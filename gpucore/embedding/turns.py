@@ -1,11 +1,11 @@
 """Whose piece of work runs next."""
 
-import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
+
+from gpucore.core.locking import renew_in_children
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._reset()
-        _all.add(self)
+        renew_in_children(self, Turns._reset)  # the callers' threads do not exist there
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -63,13 +63,3 @@ class Turns:
                 self._round.append(self._under_way.popleft())
         if self._round and self._round[0].locked():
             self._round[0].release()
-
-
-def _forget_callers() -> None:
-    for turns in _all:
-        turns._reset()
-
-
-_all: weakref.WeakSet[Turns] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_callers)  # their threads do not exist there
