@@ -55,7 +55,7 @@ TYPES = ["sliding_attention", "full_attention"] * 2
     ("family", "config"),
     [
         ("modernbert", BIASES | {"hidden_activation": "silu", "num_attention_heads": 4}),
-        ("modernbert", {"layer_types": TYPES, "rope_parameters": BY_TYPE, "local_attention": 7}),
+        ("modernbert", {"layer_types": TYPES, "rope_parameters": BY_TYPE, "local_attention": 7, "causal_mask": False}),
         ("gemma3_text", {"use_bidirectional_attention": False, "query_pre_attn_scalar": 100}),
     ],
     ids=["biases", "layer_types", "causal"],
@@ -73,6 +73,7 @@ def test_settings_that_are_honoured(tmp_path, family, config):
     [
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
         ("modernbert", {"layer_types": ["linear_attention"] * 4}),
+        ("modernbert", {"causal_mask": True}),
         ("nomic_bert", {"prenorm": True}),
         ("nomic_bert", {"moe_every_n_layers": 2}),
         ("nomic_bert", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),

@@ -35,6 +35,7 @@ def build(config: Config) -> EncoderModel:
         fused={"attn_q": "attn_qkv", "ffn_gate": "ffn_up"},
     )
     config.expect("rope_scaling", {})
+    config.expect("causal_mask", False)  # Ettin's files have it
     ropes = config.ropes(architecture.head_size, sliding_base=1e4)
 
     def layer(scope: Scope) -> Layer:
