@@ -5,6 +5,8 @@ from gpucore import ops
 from gpucore.ops.dispatch.launching import WILD
 from gpucore.ops.transformer.convolution import example_pass, example_passes
 from gpucore.ops.transformer.delta_net import example
+from gpucore_cuda.llm.support import kernel
+from gpucore_cuda.toolchain import Nvrtc
 
 
 def prompts():
@@ -37,3 +39,11 @@ def test_the_examples(card, passes, op):
 @pytest.mark.parametrize(("key_heads", "heads", "tiled"), [(2, 2, False), (2, 4, True), (2, 6, False)])
 def test_groups_of_heads(card, passes, key_heads, heads, tiled):
     passes(ops.delta_net, card, examples(ops.DeltaHeads(key_heads, 128, heads, 128), tiled))
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_120"])
+def test_a_step_in_clusters_compiles_with_no_system_call(target):
+    """The file's own variant is for every card, and so has no clusters."""
+    plan = {"TAPS": 4, "CLUSTERED": True, "SPLITS": 4, "ROUND": 4}
+    step = kernel("delta_step.cu", "delta_step").specialize(**ops.DeltaHeads(16, 128, 32, 128).constants(True), **plan)
+    assert b"__cuda_syscall" not in step.program.build(Nvrtc(target))
