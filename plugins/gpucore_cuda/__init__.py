@@ -26,5 +26,6 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cuda.llm.mix_experts", "cuda", "mix_experts")
     ops.provide("gpucore_cuda.llm.moe", "cuda", "moe")
     ops.provide("gpucore_cuda.llm.attention", "cuda", "attention")
-    ops.provide("gpucore_cuda.llm.recurrent", "cuda", "delta_net", "short_conv")
+    ops.provide("gpucore_cuda.llm.delta_net", "cuda", "delta_net")
+    ops.provide("gpucore_cuda.llm.short_conv", "cuda", "short_conv")
     ops.provide("gpucore_cuda.llm.sampling", "cuda", "sample", "sample_steered")

@@ -77,9 +77,10 @@ class DeltaHeads(NamedTuple):
         """The channels, the output gates, and each head's beta and alpha."""
         return self.channels + self.values + 2 * self.heads
 
-    def constants(self, tiled: bool) -> dict[str, int]:
-        """What delta_net.cuh needs."""
-        return {name.upper(): size for name, size in self._asdict().items()} | {"TILED": tiled}
+    def constants(self, net: DeltaNet) -> dict[str, int]:
+        """For kernels that include delta_net.cuh."""
+        sizes = {name.upper(): size for name, size in self._asdict().items()}
+        return sizes | {"TILED": net.tiled, "TAPS": len(net.taps)}
 
 
 def _definition(x: Array, net: DeltaNet, history: Array, memory: Array, batch: Batch, slots: Slots) -> Array:
@@ -167,7 +168,7 @@ def by_column(
 ) -> None:
     device, tokens, sizes = x.device, len(x), DeltaHeads.of(net, memory)
     sequences = Sequences.of(batch, slots, len(memory))
-    constants = sizes.constants(net.tiled) | {"IN_REGISTERS": is_gpu(device)}
+    constants = sizes.constants(net) | {"IN_REGISTERS": is_gpu(device)}
     mixed = device.empty((tokens, sizes.channels), name="queries, keys and values")
     convolve(x, net.taps, None, history, sequences, mixed, gated=False)
 

@@ -16,12 +16,8 @@ _MOST_TAPS = 4
 
 def _serves(call: ops.Call) -> bool:
     _, _, key_size, value_size = call.memory.shape
-    return bool(
-        key_size == value_size
-        and key_size in _SIZES
-        and len(call.net.taps) <= _MOST_TAPS
-        and call.batch.tables.shape[0]
-    )
+    fits = key_size == value_size and key_size in _SIZES and len(call.net.taps) <= _MOST_TAPS
+    return fits and len(call.batch.tables) > 0
 
 
 @ops.delta_net.implement(backend="cpu", when=_serves)
@@ -111,10 +107,8 @@ def _convolve(
     for item in range(start, stop):
         sequence, part = item // (channels // size), item % (channels // size)
         (first, end), source, own = _tokens_of(of, sequence), _slot(of, of.sources[sequence]), part * size
-        count = 0 if source < 0 else size
-        simd.store(
-            window, simd.load(history + source * head.past * channels + own, size, head.past, channels, count), size
-        )
+        slot_floats, count = head.past * channels, 0 if source < 0 else size
+        simd.store(window, simd.load(history + source * slot_floats + own, size, head.past, channels, count), size)
         for token in range(first, end):
             x, mixed = layer.x + token * layer.inputs + own, layer.mixed + (part * of.tokens + token) * size
             real, squares = _is_real(of, token), simd.full(0, np.float32, 16)
@@ -129,9 +123,7 @@ def _convolve(
                 simd.store(mixed, simd.load(mixed, size) * (1 / simd.sqrt(simd.total(squares) + np.float32(1e-6))))
             target = _slot(of, of.targets[token])
             if real and target >= 0:
-                simd.store(
-                    history + target * head.past * channels + own, simd.load(window, size, head.past, size), channels
-                )
+                simd.store(history + target * slot_floats + own, simd.load(window, size, head.past, size), channels)
 
 
 @inline
@@ -160,10 +152,8 @@ def _recur(
         sequence, index = item // heads, item % heads
         (first, end), source = _tokens_of(of, sequence), _slot(of, of.sources[sequence])
         key_head = index % layer.key_heads if layer.tiled else index // (heads // layer.key_heads)
-        queries, keys = (
-            (layer.mixed + key_head * of.tokens * size),
-            layer.mixed + (layer.key_heads + key_head) * of.tokens * size,
-        )
+        queries = layer.mixed + key_head * of.tokens * size
+        keys = queries + layer.key_heads * of.tokens * size
         values, results = layer.mixed + (2 * layer.key_heads + index) * of.tokens * size, out + index * size
         for column in range(0, size if first < end else 0, head.strip):
             state, stride = memory + (source * heads + index) * size * size + column, size

@@ -44,6 +44,7 @@ def test_groups_of_heads(card, passes, key_heads, heads, tiled):
 @pytest.mark.parametrize("target", ["sm_90", "sm_120"])
 def test_a_step_in_clusters_compiles_with_no_system_call(target):
     """The file's own variant is for every card, and so has no clusters."""
-    plan = {"TAPS": 4, "CLUSTERED": True, "SPLITS": 4, "ROUND": 4}
-    step = kernel("delta_step.cu", "delta_step").specialize(**ops.DeltaHeads(16, 128, 32, 128).constants(True), **plan)
+    sizes = {"KEY_HEADS": 16, "KEY_SIZE": 128, "HEADS": 32, "VALUE_SIZE": 128, "TILED": True, "TAPS": 4}
+    plan = {"CLUSTERED": True, "SPLITS": 4, "ROUND": 4}
+    step = kernel("delta_step.cu", "delta_step").specialize(**sizes, **plan)
     assert b"__cuda_syscall" not in step.program.build(Nvrtc(target))
