@@ -152,6 +152,8 @@ def test_lfm2_as_first_released(tmp_path):
     [
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"norm_topk_prob": True, "output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ({"norm_topk_prob": False, "output_gate_type": "swish"}, "norm_topk_prob"),
         ({"linear_num_value_heads": 24}, "24 heads over 16 key heads"),
         ({"linear_conv_kernel_dim": 1}, "convolution of length 1"),
         ({"num_hidden_layers": 1, "layer_types": ["conv"]}, "'conv' in layer_types"),

@@ -4,6 +4,7 @@ from functools import partial
 
 import attrs
 
+from gpucore.core.errors import UnsupportedModel
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import (
     EXPERT_TENSORS,
@@ -23,6 +24,9 @@ from gpucore.models.names import DECODER_TENSORS, EXPERT_KEYS
 def build(config: Config, *, dense: bool) -> Model:
     config.expect("hidden_act", "silu")  # which the delta net uses too
     config.expect("attn_output_gate", True)
+    config.expect("norm_topk_prob", True)
+    if (gate := config.get("output_gate_type", str, "silu")) not in ("silu", "swish"):  # of the delta net
+        raise UnsupportedModel(f"{config.origin} has output_gate_type {gate!r}, which gpucore does not run")
     usual = Architecture.of_decoder(config, recurrent="linear_attention", dense=dense, mtp=True)
     architecture = attrs.evolve(usual, norm_offset=0 if config.is_gguf else 1)  # the converter has already added it
     ropes = config.ropes(architecture.head_size, partial=True)
