@@ -11,14 +11,12 @@ from gpucore_cuda.llm.plans import STAGED_BYTES, WORKERS, footprints
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
 # These were tuned on an H100, with the shapes of Qwen3, Qwen3.5, gpt-oss and Gemma 4.
-_UP_PACE, _DOWN_PACE = 30, 40  # cycles for each KiB that a multiprocessor fetches early
-# The down products wait for the gate and up: so many cycles, and so many more for each KiB of a multiprocessor's.
-_DELAY, _DELAY_PACE = 2500, 80
-_LATE = 0
+_UP_PACE, _DOWN_PACE = 30, 65  # cycles for each KiB that a multiprocessor fetches early
+_DELAY_PACE = 88  # cycles that the down products wait, for each KiB in a block's share of the gate and up
 _MOST_AHEAD, _PART_AHEAD = 64 * 1024, 0.4  # of the down projection that a block of the gate and up fetches
-# The workers of a block, and the bytes that it keeps in flight. A short share ends sooner with a short queue, since all
+# The bytes that such a block keeps in flight. A short share ends sooner with a short queue, since all
 # else that it reads waits in that queue too.
-_RINGS, _SHORT_RINGS, _SHORT_SHARE = (16, 80 * 1024), (16, 40 * 1024), 128 * 1024
+_RINGS, _SHORT_RINGS, _SHORT_SHARE = 80 * 1024, 40 * 1024, 128 * 1024
 _MAX_DEPTH = 8  # as in ring.cuh
 _PARTIAL_BYTES = STRIP * 8  # that a warp leaves for a strip
 
@@ -64,13 +62,12 @@ class Expert(NamedTuple):
 class UpSchedule(NamedTuple):
     """The last arguments of experts_up.cu."""
 
-    routed_strips: int  # of a block
+    strips: int  # of a routed expert's block
     shared_strips: int
     workers: int
     ring_bytes: int  # of each
     pace: int
     down_ahead: int  # bytes that each warp asks for
-    late: int
 
 
 class DownSchedule(NamedTuple):
@@ -116,8 +113,11 @@ def plan_slots(
     device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None
 ) -> tuple[Plan, Plan] | None:
     """For experts_up.cu and experts_down.cu. None if either has too little shared memory, or too few warps."""
-    up, down = _plan_up(device, tokens, top_k, routed, shared), _plan_down(device, tokens, top_k, routed, shared)
-    return (up, down) if up and down else None
+    if not (up := _plan_up(device, tokens, top_k, routed, shared)):
+        return None
+    up_share = 2 * up.schedule.strips * routed.up.strip_bytes
+    down = _plan_down(device, tokens, top_k, routed, shared, _DELAY_PACE * up_share // 1024)
+    return (up, down) if down else None
 
 
 def _plan_up(device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None) -> Plan | None:
@@ -129,26 +129,27 @@ def _plan_up(device: Device, tokens: int, top_k: int, routed: Expert, shared: Ex
             break
     overlaps = device.supports("cuda.dependent_launch")
     short = overlaps and 2 * strips * routed.up.strip_bytes <= _SHORT_SHARE
-    most_workers, in_flight = _SHORT_RINGS if short else _RINGS
+    in_flight = _SHORT_RINGS if short else _RINGS
     tile_bytes = max(each.up.tiling.nbytes for each in (routed, shared or routed))
     ahead = int(min(_MOST_AHEAD, _PART_AHEAD * routed.down.nbytes / slot_blocks))
     for warps, least, most in footprints(device, normed=True):
-        for workers in range(most_workers, 0, -2):
+        for workers in range(WORKERS, 0, -2):
             fixed = (routed.up.slabs + 1) * STAGED_BYTES + (2 * max(strips, shared_strips) + workers) * _PARTIAL_BYTES
             depth = max(1 if short else 2, min(in_flight, most - fixed) // (workers * tile_bytes))
             ring_bytes = _copies(device) * depth * tile_bytes
             if (needed := fixed + workers * ring_bytes) <= most:
-                early = _UP_PACE * overlaps, ahead // workers // 16 * 16, _LATE
+                early = _UP_PACE * overlaps, ahead // workers // 16 * 16
                 schedule = UpSchedule(strips, shared_strips, workers, ring_bytes, *early)
                 return Plan(blocks, warps, max(least, needed), schedule)
     return None
 
 
-def _plan_down(device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None) -> Plan | None:
+def _plan_down(
+    device: Device, tokens: int, top_k: int, routed: Expert, shared: Expert | None, delay: int
+) -> Plan | None:
     strips, slots = ceil_div(routed.down.strips, _places(device, tokens)), top_k + (shared is not None)
     shared_slabs = shared.down.slabs if shared else 0
     staged_bytes = (top_k * routed.down.slabs + shared_slabs + 2) * STAGED_BYTES
-    delay = _DELAY + _DELAY_PACE * tokens * top_k * 2 * routed.up.nbytes // (1024 * device.info.units)
     early = (_DOWN_PACE, delay) if device.supports("cuda.dependent_launch") else (0, 0)
 
     def ring_bytes(matrix: Matrix, team: int, depth: int) -> int:

@@ -21,7 +21,7 @@ struct Target {
 };
 
 template <int N>
-DEVICE void multiply_strips(Weights weights, int across, const float* row_scales, Slabs x, uint* readers, int warps,
+DEVICE void multiply_strips(Weights weights, int across, const float* row_scales, Slabs x, Readers& readers, int warps,
                             Target target) {
     int lane = lane_index();
 #pragma unroll 1
@@ -46,7 +46,7 @@ KERNEL void __maxnreg__(TOKENS <= 16 ? 64 : 128)
                    int rounds, int slab_bytes, int ring_bytes) {
     extern __shared__ __align__(1024) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WARPS + 1][MAX_DEPTH];
-    SHARED uint readers[MAX_DEPTH];
+    SHARED Readers readers;
     int4 entry = __ldcg(groups + blockIdx.y);
     Group group{(int)uniform(entry.x), (int)uniform(entry.y), (int)uniform(entry.z), (int)uniform(entry.w)};
     if (!group.pairs) return await_previous_kernel();
@@ -74,7 +74,7 @@ KERNEL void __maxnreg__(TOKENS <= 16 ? 64 : 128)
             slabs};
     if (warp < warps) weights.open(), weights.fill();
     if (!warp) x.open();
-    if (threadIdx.x < MAX_DEPTH) readers[threadIdx.x] = 0;
+    readers.init(warps);
     __syncthreads();
     await_previous_kernel();
     release_next_kernel();

@@ -16,7 +16,7 @@ KERNEL void __maxnreg__(56)
                OPTIONAL const float4* shared_norm, float shared_epsilon, OPTIONAL const uint8_t* shared_gate,
                OPTIONAL const uint8_t* shared_up, int shared_inner, int shared_activation, float* hidden,
                const uint8_t* down, int down_bytes, int routed_strips, int shared_strips, int workers, int ring_bytes,
-               int pace, int down_ahead, int late) {
+               int pace, int down_ahead) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED float squares[32];
     SHARED int chosen;
@@ -52,7 +52,7 @@ KERNEL void __maxnreg__(56)
         if (!lane) squares[warp] = sum;
     }
     await_previous_kernel();
-    if (!late) release_next_kernel();
+    release_next_kernel();
     if (warp == stagers) {
         int expert = shared ? 0 : Logits{logits + blockIdx.y * stride, count}.top(slot + 1);
         if (lane == slot) chosen = expert;
@@ -83,7 +83,6 @@ KERNEL void __maxnreg__(56)
                            (int64_t)((blockIdx.x - slot * slot_blocks) * workers + warp) * (down_bytes / pieces & -16);
     WITH_FORMAT(gate.which, multiply_tiles, ring, stretches.column(member), stretches.across, staged,
                 stretches.place(side ? up_partials : gate_partials, member), [&](int left) {
-                    if (late && !warp) release_next_kernel();
                     if (left <= last && piece_bytes && !lane)
                         prefetch_bulk(piece + (last - left) * piece_bytes, piece_bytes);
                 });

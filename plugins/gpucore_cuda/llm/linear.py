@@ -17,6 +17,7 @@ from gpucore_cuda.llm.support import (
     kernel,
     rms_arguments,
     variant,
+    warps_over_half,
 )
 
 _matvec, _matmul = kernel("matvec.cu"), kernel("matmul.cu")
@@ -98,7 +99,8 @@ def multiply_vector(
         _matvec, x.device, **constants, TOKENS=len(x), CLUSTER=plan.cluster, NORM_ADD=norm_add.out is not None
     )
     arguments = x, x.shape[1], *norm_add, *rms_arguments(norm), *matrices, *epilogue.elementwise, out, out.shape[1]
-    matvec(*arguments, *plan.schedule, grid=plan.blocks, block=32 * plan.warps, shared=plan.shared)
+    warps = warps_over_half(matvec, x.device, plan.warps) if len(x) > 1 else plan.warps
+    matvec(*arguments, *plan.schedule, grid=plan.blocks, block=32 * warps, shared=plan.shared)
 
 
 def _multiply_matrix(x: Tensor, weights: Sequence[Weight], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:

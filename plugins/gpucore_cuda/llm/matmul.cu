@@ -34,7 +34,7 @@ template <class F> DEVICE void multiply_resident(float (&sums)[TOKENS / 2], Ring
 }
 
 template <class F>
-DEVICE void multiply_split(float (&sums)[TOKENS / 2], Ring<STREAMED> weights, Ring<false> x, uint* readers) {
+DEVICE void multiply_split(float (&sums)[TOKENS / 2], Ring<STREAMED> weights, Ring<false> x, Readers& readers) {
     multiply_streamed<F, TOKENS>(sums, weights, weights.count, x, readers, blockDim.x / 32);
 }
 
@@ -47,7 +47,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
            int split_slabs, int warp_slabs, int ring_bytes, int depth) {
     extern __shared__ __align__(1024) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WARPS + 1][MAX_DEPTH];
-    SHARED uint readers[MAX_DEPTH];
+    SHARED Readers readers;
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32, team = strips << gated;
     int member = RESIDENT ? warp % team : warp, skipped = RESIDENT ? warp / team * warp_slabs : 0,
         side = member >= strips;
@@ -71,7 +71,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
                   uniform(shared_address(barriers[MAX_WARPS]))};
     weights.open(), weights.fill();
     if (!warp) x.open();
-    if (threadIdx.x < MAX_DEPTH) readers[threadIdx.x] = 0;
+    readers.init(warps);
     const float* row_scales = matrix.row_scales() + strip * STRIP + lane / 4;
     float row_scale[2] = {row_scales[0], row_scales[8]};
     __syncthreads();

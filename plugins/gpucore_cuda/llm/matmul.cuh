@@ -18,9 +18,40 @@ template <int N> DEVICE void multiply_directly(float (&sums)[N / 2], uint (&a)[3
     }
 }
 
-// Takes tiles up to item `end`. `readers` counts how many of the `warps` have finished with each slot of `x`.
+// The warps that have finished with each slot of a ring that they share. It lies in shared memory.
+struct Readers {
+    uint counts[MAX_DEPTH];
+    uint64_t
+        barriers[MAX_DEPTH]; // these order the warps' loads before the next copy, as wgmma's wait does without them
+
+    METHOD void init(int warps) {
+        if (threadIdx.x >= MAX_DEPTH) return;
+        counts[threadIdx.x] = 0;
+#if COPY != DIRECT && !WGMMA
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + threadIdx.x)), "r"(warps)
+                     : "memory");
+#endif
+    }
+
+    // Whether this warp is the last, and so may refill the slot.
+    METHOD bool leave(int slot, int phase, int warps) {
+        __syncwarp();
+#if COPY != DIRECT && !WGMMA
+        uint barrier = shared_address(barriers + slot);
+        if (!lane_index()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+#endif
+        bool last =
+            __any_sync(ALL_LANES, !lane_index() && atomicInc(counts + slot, warps - 1) == warps - 1); // wraps to 0
+#if COPY != DIRECT && !WGMMA
+        if (last) await_phase(barrier, phase);
+#endif
+        return last;
+    }
+};
+
+// Takes tiles up to item `end`, as one of so many `warps`.
 template <class F, int N, class Weights, class Tokens>
-DEVICE void multiply_streamed(float (&sums)[N / 2], Weights& weights, int end, Tokens& x, uint* readers, int warps) {
+DEVICE void multiply_streamed(float (&sums)[N / 2], Weights& weights, int end, Tokens& x, Readers& readers, int warps) {
     weights.bytes = F::BYTES;
 #pragma unroll 1
     for (; weights.item < end; weights.pop()) {
@@ -32,9 +63,7 @@ DEVICE void multiply_streamed(float (&sums)[N / 2], Weights& weights, int end, T
                 multiply_directly<N>(sums, a, x.front()), x.pop();
             } else {
                 multiply<N, SLAB>(sums, a, x.front(), [] {});
-                __syncwarp();
-                bool last = !lane_index() && atomicInc(readers + x.slot, warps - 1) == warps - 1; // which wraps to zero
-                x.pop(__any_sync(ALL_LANES, last));
+                x.pop(readers.leave(x.slot, x.phase, warps));
             }
         }
     }

@@ -75,8 +75,8 @@ DEVICE Squares stage(const float4* x, const float4* norm, int inputs, Staging ho
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int slab = first + 2 * i * warps;
-            if (i && (i < 3 || CLUSTER > 1) && slab >= slabs)
-                break; // the last two overlap their latencies, if uncounted
+            // The last two overlap their latencies, except in a cluster, which counts what is stored.
+            if (i && (i < 3 || CLUSTER > 1) && slab >= slabs) break;
             UNROLL for (int token = 0; token < OWN_TOKENS; token++) {
                 float4 a = values[i][token][0], b = values[i][token][1];
                 if (NORMED) squares.of[token] += sum_of_squares(a) + sum_of_squares(b);

@@ -8,7 +8,6 @@ from gpucore_cuda.llm.expert_plans import Expert, Matrix, Plan, plan_slots
 from gpucore_cuda.llm.layout import SLAB, STRIP
 from gpucore_cuda.llm.linear import tiled
 from gpucore_cuda.llm.mix_experts import TOLERANCE, in_groups, mixes
-from gpucore_cuda.llm.plans import WORKERS
 from gpucore_cuda.llm.route import choose, per_lane, router_logits, routes, scoring_arguments
 from gpucore_cuda.llm.support import (
     GATE,
@@ -111,8 +110,7 @@ def _multiply_up(
     down = experts.down.parts[0], Matrix.of(experts.down, experts.count).nbytes
     multiply = variant(_up, x.device, **_constants(router, experts.gate, gate))
     arguments = x, width, *choice, *routed, *gating, *others, hidden, *down, *plan.schedule
-    # Some variants need fewer registers than `footprints` counts on.
-    warps = max(plan.warps, warps_over_half(multiply, x.device)) if plan.warps > WORKERS else plan.warps
+    warps = warps_over_half(multiply, x.device, plan.warps)
     multiply(*arguments, grid=(plan.blocks, tokens), block=32 * warps, shared=plan.shared)
     return hidden
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpucore import Device
 from gpucore.ops import Weight
 from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
-from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
+from gpucore_cuda.llm.support import MOST_WARPS, ceil_div, copy_method, shared_bytes
 
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 WORKERS = 16  # the most that multiply in a block
@@ -98,7 +98,7 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
     for warps, least, most in footprints(device, normed):
         for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), fewest - 1, -2):
             partial_sums = ((strips << job.gated) + workers) * STRIP * partial
-            squares = warps * 32 * 4 if normed else 0
+            squares = (warps if tokens == 1 else MOST_WARPS) * 32 * 4 if normed else 0
             fixed = (job.slabs + 1) * staged + partial_sums + squares
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))

@@ -25,6 +25,21 @@
 
 constexpr int MAX_DEPTH = 8;
 
+#if COPY != DIRECT
+// Until the mbarrier at this shared address has completed the phase of this parity.
+DEVICE void await_phase(uint barrier, int phase) {
+    asm volatile("{.reg .pred done; again:"
+#if COPY == TMA
+                 "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+#else
+                 "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+#endif
+                 "@!done bra again;}" ::"r"(barrier),
+                 "r"(phase)
+                 : "memory");
+}
+#endif
+
 // STREAMED items are read once, and so should be the first to leave the L2 cache.
 // A CYCLIC queue goes round the same `period` items again and again.
 template <bool STREAMED, bool CYCLIC = false> struct Ring {
@@ -64,15 +79,7 @@ template <bool STREAMED, bool CYCLIC = false> struct Ring {
 #if COPY == DIRECT
         return address(item);
 #else
-        asm volatile("{.reg .pred done; again:"
-#if COPY == TMA
-                     "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-#else
-                     "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
-#endif
-                     "@!done bra again;}" ::"r"(barriers + 8 * slot),
-                     "r"(phase)
-                     : "memory");
+        await_phase(barriers + 8 * slot, phase);
         return slots + slot * bytes;
 #endif
     }

@@ -9,6 +9,7 @@ from gpucore_cuda.launcher import CudaLauncher
 from gpucore_cuda.overlap import OverlappingLauncher
 
 GATE: dict[str, Any] = {"backend": "cuda", "features": [Feature.TENSOR_CORES], "min_level": (7, 5)}
+MOST_WARPS = 24  # that `warps_over_half` gives
 FLOAT16_ARITHMETIC = 4e-3  # as a tolerance: rounding both factors to float16 in NumPy errs by up to 2.5e-3
 
 
@@ -30,13 +31,15 @@ def variant(kernel: Kernel, device: Device, **constants: Any) -> Kernel:
 
 
 @cache
-def warps_over_half(kernel: Kernel, device: Device) -> int:
-    """The fewest warps, in fours, with which a block of this `variant` takes over half a multiprocessor's registers."""
+def warps_over_half(kernel: Kernel, device: Device, planned: int) -> int:
+    """The warps with which a block of this `variant` takes over half the registers, as its plan meant it to.
+
+    Plans count on 56 a thread, but some variants need only 48.
+    """
     launcher = kernel.load(device)
-    if not (isinstance(launcher, OverlappingLauncher) and isinstance(launcher.overlapping, CudaLauncher)):
-        return 0
-    registers = 32 * 8 * ceil_div(launcher.overlapping.registers, 8)  # of a warp
-    return min(32, (65536 // 2 // registers // 4 + 1) * 4)
+    if isinstance(launcher, OverlappingLauncher) and isinstance(launcher.overlapping, CudaLauncher):
+        return MOST_WARPS if planned > 16 and launcher.overlapping.registers <= 48 else planned
+    return planned
 
 
 def ceil_div(a: int, b: int) -> int:
