@@ -1,5 +1,6 @@
 """JSON schemas: taking them from a caller, narrowing them, and what must be known besides what llguidance checks."""
 
+import collections
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -124,6 +125,8 @@ def refuse_unenforceable(schema: dict[str, Any]) -> None:
         if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
             raise InvalidArgument("minProperties above 1 cannot be enforced, as a key could come twice; use required")
         json.loads(json.dumps([each.get("const"), each.get("enum")]), parse_int=_refuse_if_inexact)
+    if not _can_end(schema):
+        raise InvalidArgument("the schema requires itself, so no value of it could end; make that reference optional")
 
 
 def shapes(schema: Schema, root: dict[str, Any]) -> list[Shape]:
@@ -154,6 +157,37 @@ def standing_alone(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, An
             each["$ref"] = "#/$defs/root" + each["$ref"][1:]
     whole["$defs"]["root"].pop("$id", None)
     return whole
+
+
+def _can_end(root: dict[str, Any]) -> bool:
+    """Whether some finite value might fit. A part can end once each of its needs has a choice that can."""
+    parts = list(subschemas(root))
+    known, waiting, unmet = set(map(id, parts)), collections.defaultdict(list), {}
+    for part in parts:
+        needs = [choices for choices in _needs(part, root) if choices and known.issuperset(map(id, choices))]
+        unmet[id(part)] = set(range(len(needs)))
+        for number, choices in enumerate(needs):
+            for choice in choices:
+                waiting[id(choice)].append((id(part), number))
+    ending = [part for part, needs in unmet.items() if not needs]
+    while ending:
+        for part, number in waiting.pop(ending.pop(), ()):
+            unmet[part].discard(number)
+            ending += [] if unmet[part] else [part]
+    return not unmet[id(root)]
+
+
+def _needs(part: dict[str, Any], root: dict[str, Any]) -> Iterator[list[Any]]:
+    """Lists of schemas, of each of which a value of `part` must be or hold one."""
+    lists = {keyword: value for keyword, value in part.items() if isinstance(value, list)}
+    yield from (lists.get(keyword, []) for keyword in ("anyOf", "oneOf"))
+    yield from ([each] for each in lists.get("allOf", ()))
+    if "$ref" in part:
+        yield [_resolve(part["$ref"], root)]
+    if part.get("type") == "array" and part.get("minItems") and "prefixItems" not in part:
+        yield [part.get("items")]
+    if part.get("type") == "object" and isinstance(fields := part.get("properties"), dict):
+        yield from ([fields.get(str(name))] for name in lists.get("required", ()))
 
 
 def _require_all_fields(schema: dict[str, Any]) -> None:
