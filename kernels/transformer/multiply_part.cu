@@ -1,9 +1,11 @@
-// out [tokens, width] = x * parts[:, index], for parts [tokens, count, width]. A thread makes one element.
+// out [tokens, width] = x * parts[:, index], for parts [tokens, count, width]. The grid is [tokens, columns].
 
 KERNEL void multiply_part(GLOBAL const float* x, GLOBAL const float* parts, int count, int width, int index,
-                          GLOBAL float* out, int64_t size) {
+                          GLOBAL float* out) {
+    int64_t token = blockIdx.x;
+    int column = blockIdx.y * blockDim.x + threadIdx.x;
     release_next_kernel();
     await_previous_kernel();
-    int64_t i = thread_index(), token = i / width, column = i % width;
-    if (i < size) out[i] = x[i] * parts[(token * count + index) * width + column];
+    if (column < width)
+        out[token * width + column] = x[token * width + column] * parts[(token * count + index) * width + column];
 }

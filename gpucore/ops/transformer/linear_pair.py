@@ -52,7 +52,7 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         first = projection(64, 288, branch_norm=Norm.sample(rng, 288))
         second = projection(288, 40, 40, norm=Norm.sample(rng, 288), activation="gelu_tanh", gated=True)
         yield Example(sample(rng, (tokens, 64)), first, sample(rng, (tokens, 288)), second)
-    for scale, norm in (np.float32([0.3]), Norm.sample(rng, 288)), (None, None):
+    for scale, norm in (np.array([0.3], np.float32), Norm.sample(rng, 288)), (None, None):
         yield Example(sample(rng, (1, 64)), first, sample(rng, (1, 288)), projection(288, 40, norm=norm), scale)
     first, second = projection(64, 32, bias=sample(rng, (32,))), projection(32, 9, 5)
     yield Example(sample(rng, (1, 64)), first, sample(rng, (1, 32)), second)

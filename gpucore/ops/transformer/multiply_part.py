@@ -40,4 +40,5 @@ multiply_part = Op("multiply_part", _definition, _result, examples=_examples, in
 
 @multiply_part.portable()
 def by_element(x: Tensor, parts: Tensor, index: int, out: Tensor) -> None:
-    _kernel(x, parts, *parts.shape[1:], index, out, out.size, threads=out.size)
+    tokens, count, width = parts.shape
+    _kernel(x, parts, count, width, index, out, grid=(tokens, -(-width // 256)), block=256)
