@@ -155,16 +155,8 @@ class Tokenizer(Sealed):
             text = piece.lstrip() if before in self._conventions.strips_right else piece
             text = text.rstrip() if after in self._conventions.strips_left else text
             if text:
-                ids += self._without(markers, self.vocabulary.encode(text, first=not ids))
+                ids += self.vocabulary.without(markers, self.vocabulary.encode(text, first=not ids))
         return ids
-
-    def _without(self, markers: set[int], ids: list[int]) -> list[int]:
-        """In some vocabularies, merges lead to a marker. Its characters take its place."""
-        if not markers or markers.isdisjoint(ids):
-            return ids
-        tokens, encode = self.vocabulary.tokens, self.vocabulary.model.encoder.encode
-        spelled = {index: [part for character in tokens[index] for part in encode(character)] for index in markers}
-        return [part for index in ids for part in spelled.get(index, [index])]
 
     def _with_ends(self, ids: list[int], *, eos: bool) -> list[int]:
         if self._conventions.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:

@@ -3,7 +3,7 @@
 import enum
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 import attrs
 import numpy as np
@@ -168,14 +168,15 @@ class Vocabulary:
         encoder, text = self.model.encoder, self.model.prepare(text, first)
         # A batch lets other threads run meanwhile.
         ids: list[int] = encoder.encode(text) if len(text) <= _BRIEF else encoder.encode_packed([text])[0].tolist()
-        if self._control_ids.isdisjoint(ids):
+        return self.without(self._control_ids, ids)
+
+    def without(self, unwanted: Set[int], ids: list[int]) -> list[int]:
+        """In some vocabularies, merges lead to a control token or a marker. Its characters take its place."""
+        if not unwanted or unwanted.isdisjoint(ids):
             return ids
-        return [part for index in ids for part in self._as_text(index)]
+        return [part for index in ids for part in (self._as_text(index) if index in unwanted else [index])]
 
     def _as_text(self, index: int) -> list[int]:
-        """In some vocabularies, merges lead to a control token. Its characters take its place."""
-        if index not in self._control_ids:
-            return [index]
         return [part for character in self.tokens[index] for part in self.model.encoder.encode(character)]
 
     def _of_kind(self, kinds: Array, kind: Kind) -> dict[str, int]:
