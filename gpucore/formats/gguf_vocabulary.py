@@ -21,6 +21,11 @@ HARMLESS = (
     "ggml.added_tokens", "huggingface.json",  # the same vocabulary again
     "chat_templates", "chat_template.*",  # templates that are used only when asked for by name
 )  # fmt: skip
+_READ = (
+    "ggml.tokens", "ggml.token_type", "ggml.eos_token_ids", "ggml.normalizer.nfc", "ggml.metaspace.prepend_scheme",
+    "chat_template",
+)  # fmt: skip
+_MODELS = "gemma4", "gpt2", "llama"
 _END_ROLES = "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 _LONGEST_PIECE = 256  # characters; SentencePiece's trainer stops at 16 by default
 
@@ -50,12 +55,7 @@ class TokenTable:
         return [tuple(merge.split(" ")) for merge in self.keys.get("ggml.merges", list)]
 
     def pre_tokenizer(self) -> PreTokenizer:
-        name = self.keys.get("ggml.pre", str, None)
-        if name is None:
-            raise UnsupportedModel(f"{self.path} does not name its pre-tokenizer; convert the model again")
-        if name not in PRE_TOKENIZERS:
-            raise UnsupportedModel(f"{self.path}: {suggest('pre-tokenizer', name, PRE_TOKENIZERS)}")
-        return PRE_TOKENIZERS[name]
+        return _pre_tokenizer(self.keys)
 
     def space_prefix(self) -> SpacePrefix:
         self.keys.expect("ggml.metaspace.prepend_scheme", "always", "first", "never")
@@ -65,13 +65,24 @@ class TokenTable:
         return SpacePrefix(scheme) if scheme else SpacePrefix.EVEN_TWICE
 
 
+def check_gguf_vocabulary(file: GGUF) -> None:
+    """Refuse a kind of tokenizer, or a key, that is unknown. It reads no token, so it takes no time."""
+    keys = Section(file, "tokenizer.")
+    if (model := keys.get("ggml.model", str)) not in _MODELS:
+        raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', model, _MODELS)}")
+    if model == "gpt2":
+        _pre_tokenizer(keys)
+    for option in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "dna_auto_tags"):
+        keys.expect(f"ggml.{option}", False)
+    keys.refuse_unread(HARMLESS + _READ)
+
+
 def read_gguf_vocabulary(file: GGUF) -> Vocabulary:
+    check_gguf_vocabulary(file)
     table = TokenTable(file)
     keys, tokens = table.keys, table.tokens
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     nfc = keys.get("ggml.normalizer.nfc", bool, False)
-    for option in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "dna_auto_tags"):
-        keys.expect(f"ggml.{option}", False)
 
     model: ByteLevel | SentencePiece
     if table.model == "gpt2":
@@ -82,20 +93,19 @@ def read_gguf_vocabulary(file: GGUF) -> Vocabulary:
         bos, eos, unknown = table.id_of("bos", 1), table.id_of("eos", 2), table.id_of("unknown", 0)
         model = SentencePiece(_sentencepiece_encoder(table, ids, unknown), table.space_prefix(), nfc)
         usually_adds_bos = True
-    elif table.model == "gemma4":  # SentencePiece's tokens, but with a list of merges
+    else:  # Gemma 4's has SentencePiece's tokens, but with a list of merges
         bos, eos, unknown = table.id_of("bos"), table.id_of("eos"), table.id_of("unknown")
         keys.expect("ggml.add_space_prefix", False)
+        keys.expect("ggml.metaspace.prepend_scheme", "never")
         model = SentencePiece(Encoder.from_merges(table.path, ids, table.merges()), SpacePrefix.NEVER, nfc)
         usually_adds_bos = True
-    else:
-        raise UnsupportedModel(f"{file.path}: {suggest('tokenizer model', table.model, ['gemma4', 'gpt2', 'llama'])}")
 
     listed = keys.get("ggml.eos_token_ids", np.ndarray, np.empty(0)).tolist()  # Ollama's
     conventions = Conventions(
         bos=bos,
         eos=eos,
-        add_bos=keys.get("ggml.add_bos_token", bool, usually_adds_bos)
-        or table.model == "gemma4",  # its first files err
+        # Gemma 4's first files wrongly say that it takes no BOS.
+        add_bos=keys.get("ggml.add_bos_token", bool, usually_adds_bos) or table.model == "gemma4",
         add_eos=keys.get("ggml.add_eos_token", bool, False),
         ends=[*map(table.id_of, _END_ROLES), *(int(index) for index in listed if 0 <= index < len(tokens))],
         named={"unk_token": unknown, "pad_token": table.id_of("padding")},
@@ -103,8 +113,15 @@ def read_gguf_vocabulary(file: GGUF) -> Vocabulary:
         tools_template=keys.get("chat_template.tool_use", str, None),
         strips_right=_stripping(table) if file.get("general.architecture", str, "") == "phi3" else frozenset(),
     )
-    keys.refuse_unread(HARMLESS)
     return Vocabulary(tokens, ids, table.kinds, model, conventions)
+
+
+def _pre_tokenizer(keys: Section) -> PreTokenizer:
+    if (name := keys.get("ggml.pre", str, None)) is None:
+        raise UnsupportedModel(f"{keys.file.path} does not name its pre-tokenizer; convert the model again")
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedModel(f"{keys.file.path}: {suggest('pre-tokenizer', name, PRE_TOKENIZERS)}")
+    return PRE_TOKENIZERS[name]
 
 
 def _stripping(table: TokenTable) -> frozenset[int]:

@@ -10,6 +10,7 @@ from gpucore.core import dtypes, quants
 from gpucore.core.errors import DtypeMismatch, FileFormat, ShapeMismatch, UnsupportedModel
 from gpucore.formats.files import Folder
 from gpucore.formats.gguf import GGUF
+from gpucore.formats.gguf_vocabulary import check_gguf_vocabulary
 from gpucore.formats.safetensors import Entry
 from gpucore.formats.settings import Settings
 from gpucore.formats.sources import refuse_adapter
@@ -138,6 +139,8 @@ class Checkpoint:
         config.context = context or 0
         model = config.family.build(config)
         config.refuse_unread(model.architecture)
+        if causal and isinstance(source, GGUF):  # its tokenizer is built only while the weights go up
+            check_gguf_vocabulary(source)
         return cls(source, within, config.family, model)
 
     def open_tensors(self) -> Tensors:
