@@ -171,9 +171,9 @@ def _can_end(root: dict[str, Any]) -> bool:
                 waiting[id(choice)].append((id(part), number))
     ending = [part for part, needs in unmet.items() if not needs]
     while ending:
-        for part, number in waiting.pop(ending.pop(), ()):
-            unmet[part].discard(number)
-            ending += [] if unmet[part] else [part]
+        for key, number in waiting.pop(ending.pop(), ()):
+            unmet[key].discard(number)
+            ending += [] if unmet[key] else [key]
     return not unmet[id(root)]
 
 
