@@ -21,6 +21,7 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cpu.ops.encoder", "cpu", "embedding_sum", "pool")
     ops.provide("gpucore_cpu.ops.encoder_attention", "cpu", "encoder_attention")
     ops.provide("gpucore_cpu.ops.search_scores", "cpu", "admit_rows", "similarity")
+    ops.provide("gpucore_cpu.ops.search_filter", "cpu", "match_rows")
     ops.provide("gpucore_cpu.ops.search_sketch", "cpu", "sketch_rows", "scan_sketch")
     ops.provide("gpucore_cpu.ops.search_ranking", "cpu", "topk", "rescore")
     for name in ("mix_experts", "route"):
