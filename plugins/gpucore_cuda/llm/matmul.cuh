@@ -21,8 +21,7 @@ template <int N> DEVICE void multiply_directly(float (&sums)[N / 2], uint (&a)[3
 // The warps that have finished with each slot of a ring that they share. It lies in shared memory.
 struct Readers {
     uint counts[MAX_DEPTH];
-    uint64_t
-        barriers[MAX_DEPTH]; // these order the warps' loads before the next copy, as wgmma's wait does without them
+    uint64_t barriers[MAX_DEPTH]; // which order the warps' loads before the refill; wgmma's wait needs none
 
     METHOD void init(int warps) {
         if (threadIdx.x >= MAX_DEPTH) return;

@@ -12,7 +12,8 @@
 #include "matvec.cuh"
 
 constexpr int MAX_WARPS = 20;
-constexpr int AHEAD = 6; // the most tiles of a worker that go early into the L2 cache
+// The most tiles of a worker that go early into the L2 cache, as tuned on an H100. Several tokens take longer to stage.
+constexpr int AHEAD = TOKENS == 1 ? 1 : 6;
 
 // With NORM_ADD, x is one token's branch that has yet to be normed and added to the residual.
 struct NormAdd {

@@ -24,6 +24,7 @@ STAGED_BYTES = 320  # of a slab in one_token.cuh
 # Cycles for each KiB that a multiprocessor fetches early, into its rings and into the L2 cache, as tuned on an H100.
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
+_WIDE = 3584  # from this width on, a model gains if its products with no norm fill their rings half as fast again
 _FEW_TOKENS_PACES = 70, 90  # they have smaller rings, and take longer to stage
 
 
@@ -89,6 +90,8 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
     shares = job.shares(strips)
     tiles = strips * job.slabs // min(tiling.slabs for tiling in job.tilings) << job.gated
     paces = _SMALL_PACES if tiles * job.tile_bytes <= _SMALL_SHARE else _PACES
+    if not normed and job.rows[0] >= _WIDE:
+        paces = paces[0] * 2 // 3, paces[1]
     staged, partial, fewest = STAGED_BYTES, 8, 4  # the bytes of a slab, and of a row's sums; and workers
     if tokens > 1:
         paces, staged, partial = _FEW_TOKENS_PACES, tokens * SLAB * 2 + 32, 4 * tokens  # as in few_tokens.cuh

@@ -13,7 +13,6 @@ _matvec, _matmul, _choose = kernel("router_matvec.cu"), kernel("router_matmul.cu
 _MOST_EXPERTS, _MOST_WIDTH = 512, 8192  # what fits in registers: a warp's logits, and a block's rows
 _MOST_TOKENS = 65535  # as a grid's height
 _THREADS = 256  # as in router_matvec.cu
-_SPREAD = 1
 _FEW_TOKENS = 8  # beyond these, router_matvec.cu would read the weights too often
 
 
@@ -61,7 +60,7 @@ def router_logits(x: Tensor, router: Router, shared: SharedExpert | None = None)
         *rms_arguments(gate_norm),
     )
     if tokens <= _FEW_TOKENS or not device.supports("async_copy"):  # TF32 came with that
-        each = min(ceil_div(rows * tokens, device.info.units // _SPREAD), 4 if width <= _MOST_WIDTH // 2 else 2)
+        each = min(ceil_div(rows * tokens, device.info.units), 4 if width <= _MOST_WIDTH // 2 else 2)
         matvec = variant(_matvec, device, ROWS=each, CHUNKS=ceil_div(width, 4 * _THREADS))
         matvec(*arguments, logits, grid=(ceil_div(rows, each), tokens), block=_THREADS)
         return logits
