@@ -27,7 +27,7 @@ struct Readers {
         if (threadIdx.x >= MAX_DEPTH) return;
         counts[threadIdx.x] = 0;
 #if COPY != DIRECT && !WGMMA
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + threadIdx.x)), "r"(warps)
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barriers + threadIdx.x)), "r"(32 * warps)
                      : "memory");
 #endif
     }
@@ -37,7 +37,7 @@ struct Readers {
         __syncwarp();
 #if COPY != DIRECT && !WGMMA
         uint barrier = shared_address(barriers + slot);
-        if (!lane_index()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory"); // each lane, for its own loads
 #endif
         bool last =
             __any_sync(ALL_LANES, !lane_index() && atomicInc(counts + slot, warps - 1) == warps - 1); // wraps to 0
