@@ -14,10 +14,10 @@
 #include "delta.cuh"
 
 constexpr int CHUNK = 64, WARPS = 4, THREADS = 32 * WARPS;
-constexpr int COLUMNS = 16 * SCANNERS,
-              SPLITS = SIZE / COLUMNS; // a scanning block's share of S, and the blocks of a head
-constexpr float LEAST_LOG_DECAY =
-    -30; // of a token. It forgets as well as any less, and keeps the chunk's sums precise.
+constexpr int COLUMNS = 16 * SCANNERS; // a scanning block's share of S
+constexpr int SPLITS = SIZE / COLUMNS;
+// Of a token. It forgets as well as any less, and keeps the chunk's sums precise.
+constexpr float LEAST_LOG_DECAY = -30;
 
 // What a token passes from one kernel to the next, as pairs of float16. delta_net.py has its size.
 struct KeyRow {
