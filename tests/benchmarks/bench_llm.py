@@ -1,8 +1,8 @@
 """Decoding, prompts and batches on a GPU, on files with real shapes and random weights.
 
 BENCH_LLM is a regular expression that picks rows by name, such as "llama-8b Q4_K_M: (decode|prompt 512)$".
-Files go in /dev/shm if it has room, and each is deleted after its rows. With a CUDA build of `llama-bench` on PATH,
-llama.cpp runs the single-sequence rows on the same files; otherwise its figures are those recorded on an H100.
+Files go in /dev/shm if it has room, and each is deleted after its rows. With a CUDA build of llama.cpp on PATH,
+it runs on the same files; otherwise its figures are those recorded on an H100.
 """
 
 import os
@@ -16,7 +16,7 @@ from unittest import mock
 
 import attrs
 import numpy as np
-from harness import Row, llama_bench, process
+from harness import Row, llama_batched_bench, llama_bench, process
 
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
@@ -213,17 +213,18 @@ def limit(llm, path, job):
 
 
 def side_by_side(path, jobs):
-    """llama.cpp's rate for each job that has it as a peer and that llama-bench can run."""
-    tests = {
-        job: (job.tokens, 0, 0) if job.kind == "prompt" else (0, STEPS, job.tokens)
-        for job in jobs
-        if job.llama_cpp and job.sequences == 1
-    }
-    rates = {}
-    for depth in {depth for _, _, depth in tests.values()}:
-        prompts, steps = (",".join({str(test[i]) for test in tests.values() if test[2] == depth}) for i in (0, 1))
-        rates |= llama_bench(path, "-p", prompts, "-n", steps, "-d", depth, "-r", 3)
-    return {job: rates[test] for job, test in tests.items()}
+    """llama.cpp's rate for each job that has it as a peer. Prompts take the better of two sizes of pass."""
+    rates, jobs = {}, [job for job in jobs if job.llama_cpp]
+    for depth in {job.tokens for job in jobs if job.kind == "decode" and job.sequences == 1} | {0}:
+        alone = {job: (job.tokens, 0, 0) if job.kind == "prompt" else (0, STEPS, job.tokens) for job in jobs}
+        tests = {job: test for job, test in alone.items() if job.sequences == 1 and test[2] == depth}
+        if tests:
+            prompts, steps = (",".join({str(test[i]) for test in tests.values()}) for i in (0, 1))
+            measured = llama_bench(path, "-p", prompts, "-n", steps, "-d", depth, "-ub", "512,2048", "-r", 2)
+            rates |= {job: measured[test] for job, test in tests.items()}
+    if batches := {job.sequences: job for job in jobs if job.sequences > 1}:
+        rates |= {batches[size]: rate for size, rate in llama_batched_bench(path, batches, STEPS // 2).items()}
+    return rates
 
 
 def rows_of(path, jobs, device, measured, theirs):

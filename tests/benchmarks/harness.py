@@ -69,4 +69,14 @@ def llama_bench(path, *options):
     """llama.cpp's tokens a second, with flash attention, for each test that `options` ask of its `llama-bench`."""
     command = ["llama-bench", "-m", path, "-fa", "1", "-o", "json", *map(str, options)]
     tests = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return {(test["n_prompt"], test["n_gen"], test["n_depth"]): max(test["samples_ts"]) for test in tests}
+    rates = ((test["n_prompt"], test["n_gen"], test["n_depth"], max(test["samples_ts"])) for test in tests)
+    return {tuple(test): rate for *test, rate in sorted(rates)}  # the best of each comes last
+
+
+def llama_batched_bench(path, sizes, steps):
+    """llama.cpp's tokens a second when decoding batches of these sizes. Each runs twice, and the better counts."""
+    batches = ",".join(map(str, [*sizes, *sizes]))
+    options = "-fa", "on", "-c", 8192, "-npp", 8, "-ntg", steps, "-npl", batches, "--output-format", "jsonl"
+    done = subprocess.run(["llama-batched-bench", "-m", path, *map(str, options)], check=True, capture_output=True)
+    tests = (json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{"))
+    return dict(sorted((test["pl"], test["speed_tg"]) for test in tests))

@@ -377,7 +377,7 @@ def _recipe(name, config, recipe):
     base, layers = recipe.removesuffix("_M"), config["num_hidden_layers"]
     if name == ("token_embd.weight" if config["tie_word_embeddings"] else "output.weight"):
         return "Q6_K"
-    if "attn_v" not in name and "ffn_down" not in name:
+    if not any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")):
         return base
     layer = int(name.split(".")[1])
     if recipe == "IQ4_XS":

@@ -81,6 +81,7 @@ SHAPES = {
 for name in "qwen3.5-27b", "qwen3.5-35b-a3b", "tiny-qwen3.5":
     SHAPES[f"{name}-mtp"] = SHAPES[name] | {"block_count": SHAPES[name]["block_count"] + 1, "nextn_predict_layers": 1}
 _TIED = "gemma4", "lfm2"
+_USUAL = {"gemma4": "rope_freqs", "lfm2": "^$", "gpt-oss": r"^output|\.bias"}  # the optional tensors that files have
 
 
 def write_shape(path, shape, types="F32", **changes):
@@ -101,7 +102,9 @@ def write_shape(path, shape, types="F32", **changes):
     weights, tensors = RandomWeights(0), {}
     for leaf in leaves(model):
         for part in leaf.parts if isinstance(leaf, Matrix | Computed) else ():
-            if part.name in tensors or (part.optional and (part.name != "output.weight" or architecture in _TIED)):
+            if part.name in tensors or (
+                part.optional and not re.search(_USUAL.get(architecture, "^output"), part.name)
+            ):
                 continue
             if isinstance(leaf, Computed):
                 tensors[part.name] = _small(weights, part), "F32"
