@@ -32,6 +32,8 @@ DEVICE Vec16 vec_of_bfloats(Bytes p) {
 DEVICE Vec16 vec_of_codes(uint4 codes, int bits, float scale, float offset) {
     GIVE(Vec16, "convert_float16(as_uchar16(%1)) * %2 - %3", "C"(codes), "C"(scale), "C"(offset));
 }
+#define BYTE_UNIT 1.0f // what `vec_of_bytes` makes of a 1
+DEVICE Vec16 vec_of_bytes(uint4 bytes) { GIVE(Vec16, "convert_float16(as_uchar16(%1))", "C"(bytes)); }
 DEVICE Vec16 zero_vec() { return {}; }
 DEVICE Vec16 times(Vec16 a, Vec16 b) { GIVE(Vec16, "%1 * %2", "C"(a), "C"(b)); }
 DEVICE Vec16 blend(Vec16 a, float a_weight, Vec16 b, float b_weight) {
@@ -112,6 +114,9 @@ DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
         return fmaf(__uint_as_float(permute(codes, 0x43000000, 0x7044 | i << 8)), scale, -128 * scale - offset);
     return fmaf(__uint_as_float(permute(codes, 0x47000000, 0x7404 | i << 4)) - 32768, scale, -offset);
 }
+// With no scale to apply, it is quickest to read bytes as subnormal halves.
+#define BYTE_UNIT (1.0f / (1 << 24))
+DEVICE float byte_in(uint word, int i) { return half_in(word >> i % 2 * 8 & 0x00ff00ff, i / 2); }
 
 #else
 
@@ -127,6 +132,8 @@ DEVICE Vec16 vec_of_bfloats(Bytes p) { VEC_WHERE_EACH_IS(load((GLOBAL const bf16
 DEVICE float level(uint codes, int i, int bits, float scale, float offset) {
     return (codes >> 8 * i & 255) * scale - offset;
 }
+#define BYTE_UNIT 1.0f
+DEVICE float byte_in(uint word, int i) { return word >> 8 * i & 255; }
 
 #endif
 
@@ -138,6 +145,7 @@ DEVICE void spill(Vec16 vec, float* values) {
 DEVICE Vec16 vec_of_codes(uint4 codes, int bits, float scale, float offset) {
     VEC_WHERE_EACH_IS(level(word_of(codes, i / 4), i % 4, bits, scale, offset));
 }
+DEVICE Vec16 vec_of_bytes(uint4 bytes) { VEC_WHERE_EACH_IS(byte_in(word_of(bytes, i / 4), i % 4)); }
 DEVICE Vec16 zero_vec() { VEC_WHERE_EACH_IS(0); }
 DEVICE Vec16 times(Vec16 a, Vec16 b) { VEC_WHERE_EACH_IS(a.at[i] * b.at[i]); }
 DEVICE Vec16 blend(Vec16 a, float a_weight, Vec16 b, float b_weight) {
@@ -195,6 +203,19 @@ DEVICE uint bytes_of(int format, uint elements) {
 // How far apart two vectors are that share their bytes.
 DEVICE uint twin_distance(int format) { return format == Q6_K ? 64 : format >= Q2_K && format <= Q5_K ? 32 : 16; }
 
+// 16 elements, each of which is `scale * code - offset`. A code has a byte, of which it uses `bits` bits.
+typedef struct {
+    uint4 codes;
+    int bits;
+    float scale, offset;
+} Coded;
+
+DEVICE Coded coded(uint4 codes, int bits, float scale, float offset) {
+    Coded some = {codes, bits, scale, offset};
+    return some;
+}
+DEVICE Vec16 decoded(Coded some) { return vec_of_codes(some.codes, some.bits, some.scale, some.offset); }
+
 // From each byte, `bits` bits that start at `shift`.
 DEVICE uint4 fields(uint4 bytes, int shift, int bits) {
     uint mask = 0x01010101u * ((1 << bits) - 1);
@@ -210,29 +231,36 @@ DEVICE uint4 bits_to_bytes(uint bits) {
     return make_uint4(bit_a_byte(bits), bit_a_byte(bits >> 4), bit_a_byte(bits >> 8), bit_a_byte(bits >> 12));
 }
 
-// The uneven levels of the IQ4 types or of MXFP4, plus 128, for four codes.
+// The levels of MXFP4 for four codes, doubled and plus 128. Three bits give 0, 1, 2, 3, 4, 6, 8 or 12, and one the
+// sign.
+DEVICE uint fp4_word(uint codes) {
+    uint ones = 0x01010101u, past_four = codes & (codes >> 2 & ones) * 3, negative = codes >> 3 & ones;
+    uint levels = (codes & 7 * ones) + past_four + 2 * (past_four & past_four >> 1 & ones) + 128 * ones;
+    return (levels ^ negative * 255) + negative;
+}
+
+// The same for the IQ4 types, from their table.
 DEVICE uint uneven_word(int format, uint codes) {
-    uint64_t low = format == MXFP4 ? 0x8c88868483828180UL : 0x766a5d4f3f2d1801UL;
-    uint64_t high = format == MXFP4 ? 0x74787a7c7d7e7f80UL : 0xf1d9c5b5a6998d81UL;
+    if (format == MXFP4) return fp4_word(codes);
     uint levels = 0;
 #pragma unroll
     for (int shift = 0; shift < 32; shift += 8) {
-        uint64_t eight = codes >> shift & 8 ? high : low;
+        uint64_t eight = codes >> shift & 8 ? 0xf1d9c5b5a6998d81UL : 0x766a5d4f3f2d1801UL;
         levels |= ((uint)(eight >> 8 * (codes >> shift & 7)) & 255) << shift;
     }
     return levels;
 }
-DEVICE Vec16 uneven_vec(int format, uint4 c, float scale) {
+DEVICE Coded uneven_coded(int format, uint4 c, float scale) {
     uint4 levels = make_uint4(uneven_word(format, c.x), uneven_word(format, c.y), uneven_word(format, c.z),
                               uneven_word(format, c.w));
-    return vec_of_codes(levels, 8, scale, 128 * scale);
+    return coded(levels, 8, scale, 128 * scale);
 }
 
 DEVICE uint short_at(Bytes p) { return *(GLOBAL const ushort*)p; }
 DEVICE float half_at(Bytes p) { return half_to_float(short_at(p)); }
 
 // Q4_K and Q5_K, whose blocks are aligned to 16 bytes.
-DEVICE Vec16 vec_of_q4_k(Bytes block, uint at, int bits) {
+DEVICE Coded coded_q4_k(Bytes block, uint at, int bits) {
     GLOBAL const uint4* parts = (GLOBAL const uint4*)block;
     uint4 head = parts[0], codes = fields(parts[(bits == 5 ? 3 : 1) + (at >> 6) * 2 + (at >> 4 & 1)], at >> 3 & 4, 4);
     if (bits == 5) codes = joined(codes, fields(parts[1 + (at >> 4 & 1)], at >> 5, 1), 4);
@@ -240,7 +268,66 @@ DEVICE Vec16 vec_of_q4_k(Bytes block, uint at, int bits) {
     uint offsets = at & 128 ? (head.w >> 4 & 0x0f0f0f0f) | (head.z >> 2 & 0x30303030) : head.z;
     uint shift = at >> 2 & 24;
     float scale = half_to_float(head.x) * (scales >> shift & 63);
-    return vec_of_codes(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
+    return coded(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
+}
+
+// Elements `column` to `column + 15` of a quantised row, where `column` is a multiple of 16.
+// Addresses come from `column` itself, so that the compiler sees which of them two twins share.
+DEVICE Coded coded_at(int format, Bytes row, uint column) {
+    Bytes block = row + bytes_of(format, column);
+    uint at = column & 255, second = column >> 4 & 1, group = at >> 4;
+    switch (format) {
+    case Q4_K:
+        return coded_q4_k(block, at, 4);
+    case Q5_K:
+        return coded_q4_k(block, at, 5);
+    case Q4_0:
+    case Q4_1:
+    case Q5_0:
+    case Q5_1: {
+        int five = format >= Q5_0, minimum = format == Q4_1 || format == Q5_1;
+        Bytes high = block + 2 + 2 * minimum;
+        uint4 codes = fields(sixteen_bytes(high + 4 * five), 4 * second, 4);
+        if (five) codes = joined(codes, bits_to_bytes(short_at(high + 2 * second)), 4);
+        float scale = half_at(block);
+        return coded(codes, 5, scale, minimum ? -half_at(block + 2) : (8 << five) * scale);
+    }
+    case Q8_0: {
+        uint4 c = sixteen_bytes(block + 2 + 16 * second);
+        uint signs = 0x80808080u;
+        float scale = half_at(block);
+        return coded(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, scale, 128 * scale);
+    }
+    case Q2_K: {
+        uint4 codes = fields(sixteen_bytes(block + 16 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
+        uint factors = block[group];
+        return coded(codes, 2, half_at(block + 80) * (factors & 15), half_at(block + 82) * (factors >> 4));
+    }
+    case Q3_K: {
+        uint4 low = fields(sixteen_bytes(block + 32 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
+        uint4 high = fields(sixteen_bytes(block + 16 * second), at >> 5, 1);
+        int factor = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3) << 4;
+        float scale = half_at(block + 108) * (factor - 32);
+        return coded(joined(low, high, 2), 3, scale, 4 * scale);
+    }
+    case Q6_K: {
+        uint4 low = fields(sixteen_bytes(block + ((column >> 1 & 64) | (column & 48))), at >> 4 & 4, 4);
+        uint4 high = fields(sixteen_bytes(block + 128 + ((column >> 2 & 32) | (column & 16))), at >> 4 & 6, 2);
+        float scale = half_at(block + 208) * (int8_t)block[192 + group];
+        return coded(joined(low, high, 4), 6, scale, 32 * scale);
+    }
+    case IQ4_NL:
+        return uneven_coded(IQ4_NL, fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
+    case MXFP4: // its levels are doubled
+        return uneven_coded(MXFP4, fields(sixteen_odd_bytes(block + 1), 4 * second, 4),
+                            __uint_as_float((uint)block[0] << 23) / 2);
+    default: { // IQ4_XS
+        uint pair = at >> 5;
+        int factor = (block[4 + pair / 2] >> pair % 2 * 4 & 15) | (short_at(block + 2) >> 2 * pair & 3) << 4;
+        return uneven_coded(IQ4_XS, fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4),
+                            half_at(block) * (factor - 32));
+    }
+    }
 }
 
 // The end of a float row, or any of one that is not aligned.
@@ -255,68 +342,17 @@ DEVICE Vec16 ragged_vec(int format, Bytes p, int count) {
     return vec_from(values);
 }
 
-// Elements `column` to `column + 15` of a row, where `column` is a multiple of 16. With `ragged`, a float row may
-// have any alignment and width, and is followed by zeros.
+// The same elements of any row. With `ragged`, a float row may have any alignment and width, and is followed by zeros.
 DEVICE Vec16 vec_at(int format, Bytes row, uint column, int width, int ragged) {
-    Bytes block = row + bytes_of(format, column);
-    if (ragged && format <= BFLOAT16) return ragged_vec(format, block, width - (int)column);
-    uint at = column & 255, second = column >> 4 & 1, group = at >> 4;
-    switch (format) {
-    case FLOAT32:
-        return vec_of_floats(block);
-    case FLOAT16:
-        return vec_of_halves(block);
-    case BFLOAT16:
-        return vec_of_bfloats(block);
-    case Q4_K:
-        return vec_of_q4_k(block, at, 4);
-    case Q5_K:
-        return vec_of_q4_k(block, at, 5);
-    case Q4_0:
-    case Q4_1:
-    case Q5_0:
-    case Q5_1: {
-        int five = format >= Q5_0, minimum = format == Q4_1 || format == Q5_1;
-        Bytes high = block + 2 + 2 * minimum;
-        uint4 codes = fields(sixteen_bytes(high + 4 * five), 4 * second, 4);
-        if (five) codes = joined(codes, bits_to_bytes(short_at(high + 2 * second)), 4);
-        float scale = half_at(block);
-        return vec_of_codes(codes, 5, scale, minimum ? -half_at(block + 2) : (8 << five) * scale);
-    }
-    case Q8_0: {
-        uint4 c = sixteen_bytes(block + 2 + 16 * second);
-        uint signs = 0x80808080u;
-        float scale = half_at(block);
-        return vec_of_codes(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, scale, 128 * scale);
-    }
-    case Q2_K: {
-        uint4 codes = fields(sixteen_bytes(block + 16 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
-        uint factors = block[group];
-        return vec_of_codes(codes, 2, half_at(block + 80) * (factors & 15), half_at(block + 82) * (factors >> 4));
-    }
-    case Q3_K: {
-        uint4 low = fields(sixteen_bytes(block + 32 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
-        uint4 high = fields(sixteen_bytes(block + 16 * second), at >> 5, 1);
-        int factor = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3) << 4;
-        float scale = half_at(block + 108) * (factor - 32);
-        return vec_of_codes(joined(low, high, 2), 3, scale, 4 * scale);
-    }
-    case Q6_K: {
-        uint4 low = fields(sixteen_bytes(block + (at >> 7) * 64 + (at & 48)), at >> 4 & 4, 4);
-        uint4 high = fields(sixteen_bytes(block + 128 + (at >> 7) * 32 + 16 * second), at >> 4 & 6, 2);
-        float scale = half_at(block + 208) * (int8_t)block[192 + group];
-        return vec_of_codes(joined(low, high, 4), 6, scale, 32 * scale);
-    }
-    case IQ4_NL:
-        return uneven_vec(IQ4_NL, fields(sixteen_bytes(block + 2), 4 * second, 4), half_at(block));
-    case MXFP4: // its levels are doubled
-        return uneven_vec(MXFP4, fields(sixteen_odd_bytes(block + 1), 4 * second, 4),
-                          __uint_as_float((uint)block[0] << 23) / 2);
-    default: { // IQ4_XS
-        uint pair = at >> 5;
-        int factor = (block[4 + pair / 2] >> pair % 2 * 4 & 15) | (short_at(block + 2) >> 2 * pair & 3) << 4;
-        return uneven_vec(IQ4_XS, fields(sixteen_bytes(block + 8 + 16 * pair), 4 * second, 4),
-                          half_at(block) * (factor - 32));
-    }
-    }
+    if (format > BFLOAT16) return decoded(coded_at(format, row, column));
+    Bytes p = row + bytes_of(format, column);
+    if (ragged) return ragged_vec(format, p, width - (int)column);
+    return format == FLOAT32 ? vec_of_floats(p) : format == FLOAT16 ? vec_of_halves(p) : vec_of_bfloats(p);
+}
+
+DEVICE float dot_of(Vec16 a, Vec16 b) { return total_of(add_products(zero_sum(), a, b)); }
+
+// The dot product with `inputs`, whose sum is given. It scales once for all 16, which spares a step for each.
+DEVICE float dot_of_coded(Coded some, Vec16 inputs, float sum) {
+    return dot_of(vec_of_bytes(some.codes), inputs) * (some.scale * (1 / BYTE_UNIT)) - some.offset * sum;
 }

@@ -7,6 +7,13 @@
 
 #define X_FORMAT (sizeof(T) == 4 ? FLOAT32 : FLOAT16)
 
+// As linear_portable.py passes them.
+#define LINEAR_PARAMETERS                                                                                              \
+    GLOBAL const T *x, int tokens, int width, GLOBAL const void *w0, OPTIONAL GLOBAL const void *w1,                   \
+        OPTIONAL GLOBAL const void *w2, int rows0, int rows1, int rows2, OPTIONAL GLOBAL const float *bias,            \
+        int activation, int gated, OPTIONAL GLOBAL const T *residual, GLOBAL T *out, int columns,                      \
+        OPTIONAL GLOBAL const int *table, OPTIONAL GLOBAL const float *up_bias, int experts, int top_k
+
 typedef struct {
     int which;         // weight, of the first half
     int rows;          // of that weight
@@ -28,6 +35,11 @@ DEVICE Share share_of(int index, int size, int gated, int rows0, int rows1, int 
 // Rows past the end repeat the last one, and are never stored.
 DEVICE Bytes row_of(Bytes matrix, int format, int row, int rows, int width) {
     return matrix + (uint64_t)(uint)min(row, rows - 1) * bytes_of(format, width);
+}
+
+// And so do tokens past the end of their group.
+DEVICE Bytes token_of(GLOBAL const T* x, Group group, int token, int width) {
+    return (Bytes)(x + (uint64_t)(uint)(group.source + min(token, group.end - group.top - 1)) * (uint)width);
 }
 
 DEVICE Bytes matrix_of(GLOBAL const void* stack, int format, int expert, int rows, int width) {
@@ -58,20 +70,40 @@ DEVICE float gating(float gate, float up, int activation) {
     return gate / (1 + expf(-SWIGLU_SLOPE * gate)) * (up + 1);
 }
 
-// Stores the products a and b of row `i` of each half. `line` is where the token's result starts.
+// The products of row `i` of each half, after their bias and activation. Gating leaves only the first.
 // In a stack, the up projection has a bias of its own. Otherwise that follows the gate's.
-DEVICE void store_epilogue(float a, float b, Share share, int i, int stacked, int expert, GLOBAL const float* bias,
-                           GLOBAL const float* up_bias, int activation, int gated, GLOBAL const T* residual,
-                           GLOBAL T* out, int64_t line) {
-    for (int side = 0; side < 2 - gated; side++) {
-        int row = (side ? share.second : share.first) + i, column = share.column + row;
-        if (row >= share.rows) return;
-        int at = expert * share.rows + column;
-        float y = (side ? b : a) + (bias ? bias[at] : 0);
-        if (gated)
-            y = gating(y, b + (up_bias ? up_bias[at] : bias && !stacked ? bias[share.rows + at] : 0), activation);
-        else
-            y = activated(y, activation);
-        store(out, line + column, residual ? y + load(residual, line + column) : y);
-    }
+DEVICE float2 finished(float a, float b, Share share, int i, int stacked, int expert, GLOBAL const float* bias,
+                       GLOBAL const float* up_bias, int activation, int gated) {
+    int start = expert * share.rows + share.column;
+    int first = start + min(share.first + i, share.rows - 1), second = start + min(share.second + i, share.rows - 1);
+    if (bias) a += bias[first];
+    if (!gated) return make_float2(activated(a, activation), activated(bias ? b + bias[second] : b, activation));
+    b += up_bias ? up_bias[first] : bias && !stacked ? bias[share.rows + first] : 0;
+    return make_float2(gating(a, b, activation), 0);
 }
+
+// In these two, `line` is where the token's result starts.
+DEVICE float2 residuals_of(Share share, int i, int gated, GLOBAL const T* residual, int64_t line) {
+    float2 both = make_float2(0, 0);
+    line += share.column + i;
+    if (residual && share.first + i < share.rows) both.x = load(residual, line + share.first);
+    if (residual && !gated && share.second + i < share.rows) both.y = load(residual, line + share.second);
+    return both;
+}
+
+DEVICE void store_sums(float2 results, float2 residuals, Share share, int i, int gated, GLOBAL T* out, int64_t line) {
+    line += share.column + i;
+    if (share.first + i < share.rows) store(out, line + share.first, results.x + residuals.x);
+    if (!gated && share.second + i < share.rows) store(out, line + share.second, results.y + residuals.y);
+}
+
+// Runs MULTIPLY(format of the first half, format of the second) with constants, of which a GPU makes far better code.
+#define WITH_CONSTANT_FORMATS(MULTIPLY)                                                                                \
+    if (FORMAT1 != FORMAT0 && gated)                                                                                   \
+        MULTIPLY(FORMAT0, FORMAT1);                                                                                    \
+    else if (FORMAT1 != FORMAT0 && share.which == 1)                                                                   \
+        MULTIPLY(FORMAT1, FORMAT1);                                                                                    \
+    else if (FORMAT2 != FORMAT0 && share.which == 2)                                                                   \
+        MULTIPLY(FORMAT2, FORMAT2);                                                                                    \
+    else                                                                                                               \
+        MULTIPLY(FORMAT0, FORMAT0)

@@ -1,81 +1,142 @@
-// `linear` for many tokens on a GPU. A block of 256 threads multiplies 128 tokens by 128 rows, from slabs 32 deep that
-// it expands to floats in shared memory. Each thread sums 8 x 8 of that, as four squares half a tile apart.
-// variants: T=float,half RAGGED=0
-// variants: T=float RAGGED=1
+// `linear` for many tokens on a GPU. A block multiplies TOKENS tokens by ROWS rows, from slabs 32 deep that it expands
+// to floats in shared memory. Each thread keeps sums for every 16th token, and four rows from each half.
+// variants: T=float TOKENS=32,128 RAGGED=0 FORMAT0=12 FORMAT1=12 FORMAT2=12
+// variants: T=half TOKENS=32 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
 #include "linear.cuh"
 
-#define TILE 128
-#define HALF 64
+#define ROWS 64 // as in linear_portable.py
+#define HALF (ROWS / 2)
+#define THREADS (2 * ROWS) // each fetches one vector of a row's slab
 #define DEPTH (2 * VEC)
+#define EACH (TOKENS / 16)              // tokens for which a thread keeps sums
+#define FETCHED (TOKENS * 8 / THREADS)  // tokens of which it fetches four inputs
+#define STORED (DEPTH * HALF / THREADS) // tokens, of each 32, whose results it stores
 
-DEVICE void stage(Vec16 vec, LOCAL float* column) {
+typedef struct {
+    float4 inputs[FETCHED];
+    Vec16 weights;
+} Fetched;
+
+DEVICE float4 four_inputs(GLOBAL const T* token, int at, int width) {
+    if (!RAGGED) return sizeof(T) == 4 ? *(GLOBAL const float4*)(token + at) : load4(token, at);
+    return make_float4(at < width ? load(token, at) : 0, at + 1 < width ? load(token, at + 1) : 0,
+                       at + 2 < width ? load(token, at + 2) : 0, at + 3 < width ? load(token, at + 3) : 0);
+}
+
+// Inputs lie by tokens, in fours that are swizzled so that neighbouring tokens' fall in different banks.
+DEVICE int place_of(int token, int four) { return token * DEPTH + (four ^ token % 4) * 4; }
+
+DEVICE void take_four(LOCAL const float* place, float* values) {
+    float4 four = *(LOCAL const float4*)place;
+    values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+}
+
+// Pairs of neighbouring threads read the same weights, and pairs of pairs the same inputs, which halves the traffic.
+DEVICE uint first_token() { return threadIdx.x / 32 * 4 + threadIdx.x / 16 % 2 * 2 + threadIdx.x % 2; }
+DEVICE uint first_row() { return threadIdx.x / 2 % 8 * 4; }
+
+DEVICE void add_four_deep(float* sums, LOCAL const float* inputs, LOCAL const float* weights, int four) {
+    float a[EACH][4], b[8];
+#pragma unroll
+    for (int t = 0; t < EACH; t++) take_four(inputs + place_of(first_token(), four) + 16 * t * DEPTH, a[t]);
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+        LOCAL const float* line = weights + (4 * four + k) * ROWS + first_row();
+        take_four(line, b), take_four(line + HALF, b + 4);
+#pragma unroll
+        for (int i = 0; i < 8 * EACH; i++) sums[i] += a[i / 8][k] * b[i % 8];
+    }
+}
+
+DEVICE Fetched fetch(GLOBAL const T* x, Group group, int width, Bytes row, int a_format, int b_format, int start) {
+    Fetched fetched;
+    uint column = start + threadIdx.x / ROWS * VEC;
+    if (a_format == b_format || threadIdx.x % ROWS < HALF)
+        fetched.weights = vec_at(a_format, row, column, width, RAGGED);
+    else
+        fetched.weights = vec_at(b_format, row, column, width, RAGGED);
+#pragma unroll
+    for (int i = 0; i < FETCHED; i++) {
+        Bytes token = token_of(x, group, threadIdx.x / 8 + i * THREADS / 8, width);
+        fetched.inputs[i] = four_inputs((GLOBAL const T*)token, start + threadIdx.x % 8 * 4, width);
+    }
+    return fetched;
+}
+
+DEVICE void stage(Fetched fetched, LOCAL float* inputs, LOCAL float* weights) {
     float values[VEC];
-    spill(vec, values);
+    spill(fetched.weights, values);
 #pragma unroll
-    for (int i = 0; i < VEC; i++) column[i * TILE] = values[i];
+    for (int i = 0; i < VEC; i++) weights[(threadIdx.x / ROWS * VEC + i) * ROWS + threadIdx.x % ROWS] = values[i];
+#pragma unroll
+    for (int i = 0; i < FETCHED; i++)
+        *(LOCAL float4*)(inputs + place_of(threadIdx.x / 8, threadIdx.x % 8) + i * THREADS / 8 * DEPTH) =
+            fetched.inputs[i];
 }
 
-DEVICE void take_eight(LOCAL const float* line, float* values) {
-    float4 a = *(LOCAL const float4*)line, b = *(LOCAL const float4*)(line + HALF);
-    values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
-    values[4] = b.x, values[5] = b.y, values[6] = b.z, values[7] = b.w;
-}
-
-KERNEL MAX_THREADS(256) void linear_tiles(GLOBAL const T* x, int tokens, int width, GLOBAL const void* w0,
-                                          OPTIONAL GLOBAL const void* w1, OPTIONAL GLOBAL const void* w2, int rows0,
-                                          int rows1, int rows2, int formats, OPTIONAL GLOBAL const float* bias,
-                                          int activation, int gated, OPTIONAL GLOBAL const T* residual, GLOBAL T* out,
-                                          int columns, OPTIONAL GLOBAL const int* table,
-                                          OPTIONAL GLOBAL const float* up_bias) {
-    SHARED float slabs[2 * DEPTH * TILE];
-    LOCAL float *inputs = slabs, *weights = slabs + DEPTH * TILE;
-    int groups = (tokens + TILE - 1) / TILE;
-    Group group = group_at(table, blockIdx.x % groups, TILE, tokens);
-    int top = group.top;
-    if (top >= group.end) return;
-    Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
-
-    // A thread stages one vector of a token, and one of a row.
-    int mine = threadIdx.x % TILE, deep = threadIdx.x / TILE * VEC;
-    int which = gated ? mine / HALF : share.which, format = formats >> 8 * which & 255;
-    Bytes matrix = matrix_of(which == 0 ? w0 : which == 1 ? w1 : w2, format, group.expert, share.rows, width);
-    Bytes row = row_of(matrix, format, (mine < HALF ? share.first : share.second) + mine % HALF, share.rows, width);
-    Bytes token = row_of((Bytes)x, X_FORMAT, top + mine, group.end, width);
-    // A warp covers 4 x 8 threads, so that each of its reads is one pass over shared memory.
-    int down = (threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8) * 4,
-        across = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * 4;
-
-    float sums[8][8] = {{0}};
+// Other blocks hide the wait for each slab. Fetching it ahead is slower, since its registers leave room for fewer.
+DEVICE void multiply(float* sums, LOCAL float* inputs, LOCAL float* weights, GLOBAL const T* x, Group group, int width,
+                     Share share, Bytes a, int a_format, Bytes b, int b_format) {
+    int mine = threadIdx.x % HALF;
+    Bytes row = threadIdx.x % ROWS < HALF ? row_of(a, a_format, share.first + mine, share.rows, width)
+                                          : row_of(b, b_format, share.second + mine, share.rows, width);
     for (int start = 0; start < width; start += DEPTH) {
-        Vec16 some_inputs = vec_at(X_FORMAT, token, start + deep, width, RAGGED);
-        Vec16 some_weights = vec_at(format, row, start + deep, width, RAGGED);
+        Fetched next = fetch(x, group, width, row, a_format, b_format, start);
         __syncthreads();
-        stage(some_inputs, inputs + deep * TILE + mine);
-        stage(some_weights, weights + deep * TILE + mine);
+        stage(next, inputs, weights);
         __syncthreads();
-#pragma unroll 8
-        for (int k = 0; k < DEPTH; k++) {
-            float a[8], b[8];
-            take_eight(inputs + k * TILE + down, a);
-            take_eight(weights + k * TILE + across, b);
+#pragma unroll 1
+        for (int four = 0; four < DEPTH / 4; four += 4) {
 #pragma unroll
-            for (int i = 0; i < 64; i++) sums[i / 8][i % 8] += a[i / 8] * b[i % 8];
+            for (int j = 0; j < 4; j++) add_four_deep(sums, inputs, weights, four + j);
         }
     }
+    __syncthreads();
+}
 
-    // Through shared memory, half the tokens at a time, so that neighbouring threads store neighbouring results.
+KERNEL MAX_THREADS(THREADS) void linear_tiles(LINEAR_PARAMETERS) {
+    SHARED float inputs[TOKENS * DEPTH];
+    SHARED float weights[DEPTH * ROWS];
+    uint groups = (tokens + TOKENS - 1) / TOKENS;
+    Group group = group_at(table, experts, top_k, blockIdx.x % groups, TOKENS, tokens);
+    if (group.top >= group.end) return;
+    Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
+
+    float sums[8 * EACH] = {0};
+    GLOBAL const void *a = share.which == 0 ? w0 : share.which == 1 ? w1 : w2, *b = gated ? w1 : a;
+#define MATRIX(stack, format) matrix_of(stack, format, group.expert, share.rows, width), format
+#define MULTIPLY(first, second)                                                                                        \
+    multiply(sums, inputs, weights, x, group, width, share, MATRIX(a, first), MATRIX(b, second))
+    WITH_CONSTANT_FORMATS(MULTIPLY);
+
+    // Through shared memory, 32 tokens at a time, so that neighbouring threads store neighbouring results.
+    int i = threadIdx.x % HALF, t = threadIdx.x / HALF;
+#pragma unroll 1
+    for (int done = 0; done < min(TOKENS, group.end - group.top); done += DEPTH) {
 #pragma unroll
-    for (int part = 0; part < 2; part++) {
+        for (int j = 0; j < 8 * EACH; j++)
+            if (j / 16 == done / DEPTH)
+                weights[(first_token() + j / 8 % 2 * 16) * ROWS + j / 4 % 2 * HALF + first_row() + j % 4] = sums[j];
         __syncthreads();
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            float* four = sums[4 * part + i / 2] + i % 2 * 4;
-            LOCAL float* place = slabs + (down + i / 2) * TILE + i % 2 * HALF + across;
-            *(LOCAL float4*)place = make_float4(four[0], four[1], four[2], four[3]);
+        LOCAL float* mine = weights + t * ROWS + i;
+#pragma unroll 1
+        for (int at = 0; at < DEPTH * ROWS; at += 4 * ROWS) {
+            float2 results = finished(mine[at], mine[at + HALF], share, i, table != 0, group.expert, bias, up_bias,
+                                      activation, gated);
+            mine[at] = results.x, mine[at + HALF] = results.y;
         }
+        // All residuals are read first, since each might otherwise wait for the store before it.
+        int top = group.top + done + t;
+        float2 residuals[STORED];
+#pragma unroll
+        for (int j = 0; j < STORED; j++)
+            if (top + 4 * j < group.end)
+                residuals[j] = residuals_of(share, i, gated, residual, (int64_t)(top + 4 * j) * columns);
+#pragma unroll
+        for (int j = 0; j < STORED; j++)
+            if (top + 4 * j < group.end)
+                store_sums(make_float2(mine[4 * j * ROWS], mine[4 * j * ROWS + HALF]), residuals[j], share, i, gated,
+                           out, (int64_t)(top + 4 * j) * columns);
         __syncthreads();
-        for (int t = threadIdx.x / HALF, i = threadIdx.x % HALF; t < min(HALF, group.end - top - part * HALF); t += 4)
-            store_epilogue(slabs[t * TILE + i], slabs[t * TILE + HALF + i], share, i, table != 0, group.expert, bias,
-                           up_bias, activation, gated, residual, out, (int64_t)(top + part * HALF + t) * columns);
     }
 }

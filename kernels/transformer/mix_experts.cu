@@ -38,14 +38,19 @@ KERNEL void spread_tokens(GLOBAL const float* x, GLOBAL const int* slots, int to
         out[(int64_t)slot * width + column] = x[(int64_t)(blockIdx.x / top_k) * width + column];
 }
 
-KERNEL void combine_experts(GLOBAL const float* results, GLOBAL const int* slots, GLOBAL const float* scores,
-                            int tokens, int top_k, int width, OPTIONAL GLOBAL const float* residual,
-                            GLOBAL float* out) {
-    int64_t at = thread_index();
-    int token = at / width, column = at % width;
-    if (token >= tokens) return;
+// Without `slots`, the results are in the order of the pairs.
+KERNEL void combine_experts(GLOBAL const float* results, GLOBAL const int* ids, int experts,
+                            OPTIONAL GLOBAL const int* slots, GLOBAL const float* scores, int top_k, int width,
+                            OPTIONAL GLOBAL const float* residual, GLOBAL float* out) {
+    int token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (column >= width) return;
+    int64_t at = (int64_t)token * width + column;
     float sum = 0;
-    for (int pair = token * top_k; pair < (token + 1) * top_k; pair++)
-        if (slots[pair] >= 0) sum += scores[pair] * results[(int64_t)slots[pair] * width + column];
+#pragma unroll 4
+    for (int pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+        // A pair with no expert reads too, and drops what it read, so that no load waits for a branch.
+        float result = scores[pair] * results[(int64_t)(slots ? max(slots[pair], 0) : pair) * width + column];
+        sum += (uint)ids[pair] < (uint)experts ? result : 0;
+    }
     out[at] = residual ? sum + residual[at] : sum;
 }

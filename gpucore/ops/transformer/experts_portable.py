@@ -5,8 +5,9 @@ from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.launching import portable_kernel
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import Projection
-from gpucore.ops.transformer.linear_portable import TILE, Groups, Matrices, as_stored, multiply, tokens_at_once
+from gpucore.ops.transformer.linear_portable import Groups, Matrices, as_stored, is_tile, multiply, tokens_at_once
 from gpucore.ops.transformer.mix_experts import Experts, mix_experts
+from gpucore.ops.transformer.norm import Norm
 from gpucore.ops.transformer.norm import norm as normalize
 from gpucore.ops.transformer.prepare import PLAIN, Weight
 from gpucore.ops.transformer.route import Router, route
@@ -38,22 +39,34 @@ def by_rank(x: Tensor, router: Router, out: tuple[Tensor, Tensor]) -> None:
 def by_groups(x: Tensor, experts: Experts, ids: Tensor, scores: Tensor, residual: Tensor | None, out: Tensor) -> None:
     if not out.size:
         return
-    device, (tokens, width), pairs, top_k = x.device, x.shape, ids.size, ids.shape[1]
-    slots = device.empty(pairs, dtypes.int32)
-    wide = device.empty((pairs, width), name="experts' results")  # and before that their inputs
-    if pairs:
-        used = min(experts.count, pairs)
-        size = tokens_at_once(device, pairs // used)
-        table = device.empty((min(used + pairs // size, pairs), 3), dtypes.int32)
-        _group(ids, pairs, experts.count, size, slots, table, len(table), grid=1, block=_BLOCK)
-        norm = experts.norm
-        if norm and size == TILE:  # tiles fuse no norm
-            x, norm = normalize(x, norm), None
-        _spread(x, slots, top_k, width, wide, grid=pairs, block=_BLOCK)
+    (tokens, width), pairs = x.shape, ids.size
+    results, slots = x.device.empty((pairs, width), name="experts' results"), None
+    if pairs and (size := tokens_at_once(x.device, pairs // min(experts.count, pairs))) > 1:
+        slots = _multiply_sorted(x, experts, ids, size, results)
+    elif pairs:  # few pairs share an expert, so sorting them would only add launches
+        each_alone = Groups(1, ids, experts=experts.count, top_k=ids.shape[1])
+        _multiply(x, experts, experts.norm, each_alone, results)
+    grid = tokens, -(-width // _BLOCK)
+    _combine(results, ids, experts.count, slots, scores, ids.shape[1], width, residual, out, grid=grid, block=_BLOCK)
 
-        inner = device.empty((pairs, experts.inner), name="experts' inner values")
-        gating = Epilogue(experts.gate_bias, experts.activation_number, gated=True)
-        gate_up, down = Matrices.of(experts.weights[:2], experts.count), Matrices.of((experts.down,), experts.count)
-        multiply(wide, gate_up, norm, gating, inner, experts.inner, Groups(size, table, experts.up_bias))
-        multiply(inner, down, None, Epilogue(experts.down_bias), wide, width, Groups(size, table))
-    _combine(wide, slots, scores, tokens, top_k, width, residual, out, threads=out.size)
+
+def _multiply_sorted(x: Tensor, experts: Experts, ids: Tensor, size: int, results: Tensor) -> Tensor:
+    """In groups of up to `size` pairs that share an expert. Gives each pair's row of `results`."""
+    device, pairs, norm = x.device, ids.size, experts.norm
+    slots = device.empty(pairs, dtypes.int32)
+    table = device.empty((min(experts.count + pairs // size, pairs), 3), dtypes.int32)
+    _group(ids, pairs, experts.count, size, slots, table, len(table), grid=1, block=_BLOCK)
+    if norm and is_tile(size):
+        x, norm = normalize(x, norm), None
+    _spread(x, slots, ids.shape[1], x.shape[1], results, grid=pairs, block=_BLOCK)
+    _multiply(results, experts, norm, Groups(size, table), results)
+    return slots
+
+
+def _multiply(x: Tensor, experts: Experts, norm: Norm | None, groups: Groups, results: Tensor) -> None:
+    inner = x.device.empty((len(results), experts.inner), name="experts' inner values")
+    gating = Epilogue(experts.gate_bias, experts.activation_number, gated=True)
+    gate_up, down = Matrices.of(experts.weights[:2], experts.count), Matrices.of((experts.down,), experts.count)
+    multiply(x, gate_up, norm, gating, inner, experts.inner, groups._replace(up_bias=experts.up_bias))
+    own_rows = groups._replace(top_k=min(groups.top_k, 1))
+    multiply(inner, down, None, Epilogue(experts.down_bias), results, results.shape[1], own_rows)

@@ -10,11 +10,13 @@ from gpucore.ops.transformer.linear import fusing, linear
 from gpucore.ops.transformer.norm import Norm, rms_arguments
 from gpucore.ops.transformer.prepare import PLAIN, Weight
 
-_FEW_TOKENS = 24  # up to which a GPU goes by rows, since a tile would be mostly padding
+_FEW_TOKENS = 24  # up to which a GPU goes by teams, since tiles would be mostly padding, and too few
 _AT_ONCE = 3  # weights in a launch: enough for Q, K and V
-_MAX_TEAM = 128  # as in linear_rows.cu
-TILE = 128  # as in linear_tiles.cu
-_by_rows, _by_tiles = portable_kernel("transformer/linear_rows.cu"), portable_kernel("transformer/linear_tiles.cu")
+_TEAM_TOKENS, _TEAM_ROWS, _MAX_LANES = (1, 2, 4), 4, 16  # as in linear_teams.cu
+_TILE_TOKENS, _TILE_ROWS = (32, 128), 64  # as in linear_tiles.cu
+_by_rows, _by_teams, _by_tiles = (
+    portable_kernel(f"transformer/linear_{name}.cu") for name in ("rows", "teams", "tiles")
+)
 
 
 class Matrices(NamedTuple):
@@ -32,10 +34,6 @@ class Matrices(NamedTuple):
         formats = [FORMATS[weight.dtype] for weight in weights + weights[:1] * spare]
         return cls(tensors, rows, formats)
 
-    @property
-    def arguments(self) -> list[Any]:
-        return [*self.tensors, *self.rows, int.from_bytes(self.formats, "little")]  # a byte for each format
-
 
 class Groups(NamedTuple):
     """How a launch divides its tokens."""
@@ -43,15 +41,25 @@ class Groups(NamedTuple):
     size: int
     table: Tensor | None = None  # for a stack of experts: int32 [groups, 3], as in token_groups.cuh
     up_bias: Tensor | None = None  # a stack has it apart from the gate's
+    experts: int = 0
+    top_k: int = 0  # if not 0, `table` is the ids of `experts`, and so many groups of one token share a row of x
 
 
 def tokens_at_once(device: Device, tokens: int) -> int:
     """The size of the groups, if so many tokens share a matrix."""
-    return TILE if is_gpu(device) and tokens > _FEW_TOKENS else 1 if tokens == 1 else 4
+    if not is_gpu(device):
+        return 1 if tokens == 1 else 4
+    sizes = _TEAM_TOKENS if tokens <= _FEW_TOKENS else _TILE_TOKENS
+    return next((size for size in sizes if tokens <= size), max(sizes))
+
+
+def is_tile(size: int) -> bool:
+    """Whether groups of this size go to the kernel for tiles, which fuses no norm."""
+    return size in _TILE_TOKENS
 
 
 @linear.portable(when=lambda call: all(weight.layout == PLAIN for weight in call.weights))
-@fusing(norm=lambda x, norm: norm.is_rms and tokens_at_once(x.device, len(x)) < TILE)
+@fusing(norm=lambda x, norm: norm.is_rms and not is_tile(tokens_at_once(x.device, len(x))))
 def as_stored(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
     multiply(x, Matrices.of(weights[:_AT_ONCE]), norm, epilogue, out, out.shape[1])
     for first in range(_AT_ONCE, len(weights), _AT_ONCE):
@@ -75,33 +83,45 @@ def multiply(
     groups: Groups | None = None,
 ) -> None:
     (tokens, width), gated, on_gpu = x.shape, epilogue.gated, is_gpu(x.device)
-    tokens_each, table, up_bias = groups or Groups(tokens_at_once(x.device, tokens))
-    if table is not None:
-        tokens = len(table) * tokens_each  # the kernels count groups by this
+    groups = groups or Groups(tokens_at_once(x.device, tokens))
+    tokens_each = groups.size
+    if groups.table is not None:  # the kernels count groups by this
+        tokens = groups.table.size if groups.top_k else len(groups.table) * tokens_each
     norm_weight, epsilon = rms_arguments(norm)
-    constants = {"T": x.dtype, "RAGGED": ragged(width, x, norm_weight, *matrices.tensors)}
-    arguments = *matrices.arguments, *epilogue.elementwise, out, columns, table, up_bias
+    constants: dict[str, Any] = {
+        "T": x.dtype,
+        "TOKENS": tokens_each,
+        "RAGGED": ragged(width, x, norm_weight, *matrices.tensors),
+    }
+    arguments = x, tokens, width, *matrices.tensors, *matrices.rows, *epilogue.elementwise, out, columns, *groups[1:]
 
     def jobs(rows_each: int) -> int:
         """With gating, half of a job's rows are the gate's."""
         row_jobs = sum(-(-count // (rows_each >> gated)) for count in matrices.rows[gated:])
         return -(-tokens // tokens_each) * row_jobs
 
-    if tokens_each == TILE:
-        _by_tiles.specialize(**constants)(x, tokens, width, *arguments, grid=jobs(TILE), block=256)
+    if not on_gpu:
+        formats = int.from_bytes(matrices.formats, "little")  # a byte for each
+        kernel = _by_rows.specialize(**constants)
+        kernel(*arguments, norm_weight, epsilon, formats, threads=jobs(2), block=32)
         return
-    geometry: dict[str, Any]
-    if on_gpu:
-        # More rows to a block spare it reading x, as long as there are blocks enough to fill the device.
-        units, most = x.device.info.units, 8 if tokens_each == 1 else 4
-        half_rows = 4 if jobs(8) >= 3 * units else 2
-        if jobs(2 * most) >= 12 * units:
-            half_rows = most
-        shares = max(-(-width // (32 if tokens_each == 1 else 16)), 1)  # of the inputs, each for one thread at a time
-        rounds = -(-shares // _MAX_TEAM)
-        constants |= {f"FORMAT{index}": number for index, number in enumerate(matrices.formats)}
-        geometry = {"grid": jobs(2 * half_rows), "block": 32 * -(-shares // (32 * rounds))}
-    else:
-        half_rows, geometry = 1, {"threads": jobs(2), "block": 32}
-    kernel = _by_rows.specialize(**constants, TOKENS=tokens_each, TEAM=on_gpu)
-    kernel(x, tokens, width, half_rows, norm_weight, epsilon, *arguments, **geometry)
+    constants |= {f"FORMAT{index}": number for index, number in enumerate(matrices.formats)}
+    if is_tile(tokens_each):
+        _by_tiles.specialize(**constants)(*arguments, grid=jobs(_TILE_ROWS), block=2 * _TILE_ROWS)
+        return
+    # The fastest for Llama 8B's matrices on an H100: blocks are large only where there are too few to fill it.
+    lanes = 2 if tokens_each == 1 else 4
+    too_few = tokens_each > 1 and jobs(lanes * _TEAM_ROWS) < 2 * x.device.info.units
+    lanes, threads = _fit_team(lanes, 256 if too_few else 128, tokens_each, width)
+    kernel = _by_teams.specialize(**constants, LANES=lanes, NORM=norm is not None)
+    kernel(*arguments, norm_weight, epsilon, grid=jobs(lanes * _TEAM_ROWS), block=threads)
+
+
+def _fit_team(lanes: int, threads: int, tokens: int, width: int) -> tuple[int, int]:
+    """Lanes and threads of which few idle: narrow rows get more lanes, and wide ones rounds of equal length."""
+    slices = max(-(-width // (32 if tokens == 1 else 16)), 1)
+    while lanes < _MAX_LANES and 2 * lanes * slices <= threads:
+        lanes *= 2
+    rounds = -(-lanes * slices // threads)
+    multiplying, storing = -(-lanes * slices // rounds), lanes * _TEAM_ROWS * tokens // 2
+    return lanes, 32 * -(-max(multiplying, storing) // 32)
