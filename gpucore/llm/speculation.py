@@ -38,7 +38,7 @@ class _Costs(NamedTuple):
 
 
 # Measured with Llama 8B and SmolLM2-360M, on an H100 through CUDA and OpenCL and on two Zen 5 cores.
-_TENSOR_CORES, _OTHER_GPU, _CPU = _Costs(1.25, 0.01, 30e6, 120e6), _Costs(1.2, 0.25, 30e6, 50e6), _Costs(1.1, 0.075)
+_TENSOR_CORES, _OTHER_GPU, _CPU = _Costs(1.25, 0.01, 30e6, 120e6), _Costs(1.0, 0.33, 30e6, 50e6), _Costs(1.1, 0.075)
 
 
 class _Choice(NamedTuple):
