@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import click
 
+from gpucore.core.device import Device
+
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
@@ -16,6 +18,11 @@ _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 device_option = click.option(
     "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: the best one.'
+)
+devices_option = click.option(
+    "--device",
+    metavar="NAME",
+    help='Such as "cuda:1" or "-opencl", or "cuda:0+cpu" to split a language model over both. Default: the best one.',
 )
 dtype_option = click.option(
     "--dtype",
@@ -33,6 +40,11 @@ encoding_option = click.option(
 def combined(*options: Decorator) -> Decorator:
     """One decorator that adds them all, in this order."""
     return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def device_ids(devices: Iterable[Device]) -> str:
+    """As --device takes them."""
+    return "+".join(device.id for device in devices)
 
 
 def printable(text: str) -> str:

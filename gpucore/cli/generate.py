@@ -9,7 +9,8 @@ import click
 
 from gpucore.cli.common import (
     combined,
-    device_option,
+    device_ids,
+    devices_option,
     encoding_option,
     json_option,
     print_json,
@@ -31,7 +32,7 @@ generation_options = combined(
     click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable."),
     click.option("--context", type=int, help="The most tokens in all. Default: the model's own, up to 8192."),
     revision_option,
-    device_option,
+    devices_option,
     encoding_option,
 )
 
@@ -73,7 +74,7 @@ def command(
         if not (chat or reply.text.strip()) and reply.finish_reason == "stop" and llm.tokenizer.chat_template:
             click.echo("The model said nothing. It has a chat template, so try --chat.", err=True)
     if as_json:
-        print_json(report | {"device": llm.device.id, "load_seconds": llm.load_seconds})
+        print_json(report | {"device": device_ids(llm.devices), "load_seconds": llm.load_seconds})
 
 
 def opening_messages(system: str | None) -> list[dict[str, str]]:
@@ -102,7 +103,7 @@ def load(model: str, options: dict[str, Any]) -> LLM:
             shares.append(done / total)
 
         llm = LLM.load(model, max_sequences=1, progress=show, **loading)
-    click.secho(f"Loaded on {llm.device.id} in {llm.load_seconds:.2g} s. {llm.plan}.", err=True, dim=True)
+    click.secho(f"Loaded on {device_ids(llm.devices)} in {llm.load_seconds:.2g} s. {llm.plan}.", err=True, dim=True)
     return llm
 
 

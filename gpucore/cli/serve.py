@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import click
 
-from gpucore.cli.common import device_option, dtype_option
+from gpucore.cli.common import device_ids, devices_option, dtype_option
 from gpucore.core.locking import postponing_forks
 from gpucore.registry import pick
 
@@ -48,7 +48,7 @@ _NEEDS = {
 @click.option("--context", type=int, help="The most tokens in a sequence.")
 @click.option("--cache-tokens", type=int, help="The size of the cache that all sequences share.")
 @click.option("--max-sequences", type=int, help="How many sequences run at once.")
-@device_option
+@devices_option
 @dtype_option
 def command(models: tuple[str, ...], revision: str | None, device: str | None, **options: Any) -> None:
     """Serve models over HTTP, with OpenAI's API: a language model, an embedder, a reranker, or one of each.
@@ -62,12 +62,13 @@ def command(models: tuple[str, ...], revision: str | None, device: str | None, *
     with postponing_forks():
         from gpucore.embedding import Embedder, Reranker, validate
         from gpucore.llm import LLM
+        from gpucore.llm.loading import device_names
         from gpucore.serve import Server, Settings
 
     def announce() -> None:
         gc.collect()
         gc.freeze()  # or every full collection would stall all clients, to walk what lasts as long as the process
-        click.echo(f"Serving {' and '.join(server.models)} on {place.id} at {server.url}/v1")
+        click.echo(f"Serving {' and '.join(server.models)} on {device_ids(places)} at {server.url}/v1")
 
     names = _by_kind(models, revision, flagged)
     _check_needs(names, options)
@@ -78,7 +79,10 @@ def command(models: tuple[str, ...], revision: str | None, device: str | None, *
         options[f"{first}_aliases"] += options.pop("aliases")
     settings = options.keys() & attrs.fields_dict(Settings)
     server = Server(**{name: options[name] for name in settings if options[name] is not None})
-    place = pick(device, strict=True)
+    places = [pick(name, strict=True) for name in (device_names(device) if device else [device])]
+    place = places[0]
+    if len(places) > 1 and "llm" not in names:
+        raise click.UsageError("only a language model can be split over devices; give --device one")
     for name in ("SIGTERM", "SIGBREAK"):  # Windows stops a service by the second
         signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
@@ -91,7 +95,7 @@ def command(models: tuple[str, ...], revision: str | None, device: str | None, *
             reranker = Reranker.load(names["reranker"], place, dtype=options["dtype"], revision=revisions["reranker"])
         if "llm" in names:  # last, since it plans its cache from the memory that is left
             keywords = {name: options[name] for name in _NEEDS["llm",]}
-            llm = LLM.load(names["llm"], place, revision=revisions["llm"], **keywords)
+            llm = LLM.load(names["llm"], places, revision=revisions["llm"], **keywords)
         server.run(llm, embedder, announce, reranker=reranker)
 
 

@@ -1,7 +1,7 @@
 """Waiting for a device's native streams: the default one, and those that `Stream`s have added."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from gpucore.core.driver import Driver, Mark, Queue
 from gpucore.core.errors import CopyFailed, Error
@@ -16,6 +16,15 @@ def on_queue(device: Driver, queue: Queue) -> Iterator[None]:
         yield
     finally:
         device.local.queue = before
+
+
+def on_default_queues(devices: Sequence[Driver], work: Callable[[], None]) -> None:
+    """Do `work` outside any stream that this thread is using on these devices."""
+    for device in devices:
+        if device.local.queue is not None:
+            with on_queue(device, None):
+                return on_default_queues(devices, work)
+    return work()
 
 
 def refuse_recording(device: Driver, action: str) -> None:

@@ -8,7 +8,7 @@ from gpucore.llm.engine import Activity
 from gpucore.llm.generation import Generation
 from gpucore.llm.llm import LLM
 from gpucore.llm.options import Options
-from gpucore.llm.plan import MemoryPlan
+from gpucore.llm.plan import MemoryPlan, PartPlan
 from gpucore.llm.request import ScoredToken, Token
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Generation",
     "MemoryPlan",
     "Options",
+    "PartPlan",
     "ScoredToken",
     "Token",
     "Tokenizer",

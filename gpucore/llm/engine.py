@@ -8,7 +8,7 @@ import attrs
 
 from gpucore.core.errors import NotInitialized
 from gpucore.core.locking import renew_in_children
-from gpucore.core.queues import drain, on_queue, refuse_recording
+from gpucore.core.queues import drain, on_default_queues, refuse_recording
 from gpucore.llm.request import Sequence
 from gpucore.llm.scheduler import Scheduler
 from gpucore.ops import PAGE
@@ -28,7 +28,7 @@ class Activity:
 class Engine:
     def __init__(self, scheduler: Scheduler, name: str) -> None:
         self._scheduler: Scheduler | None = scheduler
-        self._name, self._device = name, scheduler.runner.device
+        self._name, self._devices = name, scheduler.devices
         self._claiming = threading.Lock()
         self._waiters: list[threading.Lock] | None = None  # for the turn under way to end; None between turns
         self._closing = False
@@ -86,7 +86,8 @@ class Engine:
             self._take_turn(self._drop_scheduler)
 
     def _drop_scheduler(self) -> None:
-        drain(self._device)
+        for device in self._devices:
+            drain(device)
         self._scheduler = None
 
     def _take_turn(self, work: Callable[[], None]) -> None:
@@ -113,7 +114,8 @@ class Engine:
                 bell.release()
 
     def _work_until(self, ready: Callable[[], bool], sequence: Sequence, tokens: float) -> None:
-        refuse_recording(self._device, "generate")
+        for device in self._devices:
+            refuse_recording(device, "generate")
 
         def work() -> None:
             if not ready():  # the turn before may have done it
@@ -131,8 +133,7 @@ class Engine:
         try:
             if not scheduler.running:  # an interrupt may have come between wanting it and saying so
                 scheduler.queue.note(awaited)
-            with on_queue(self._device, None):  # passes must stay in order, whatever stream a thread is using
-                scheduler.advance()
+            on_default_queues(self._devices, scheduler.advance)  # in order, whatever stream a thread is using
         except Exception as error:  # an interrupt is for this thread alone, and the next turn tidies up after it
             traceback.clear_frames(error.__traceback__)  # or it would keep the pass's memory
             scheduler.fail(error)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -15,16 +15,18 @@ Fields: TypeAlias = dict[str, tuple[tuple[int, ...], DType]]  # each tensor's sh
 
 
 class Inputs:
-    """They share a buffer, so that they go up in one copy."""
+    """They share a buffer, so that they go up in one copy. Any `others` of the devices get the same."""
 
-    def __init__(self, device: Device, fields: Fields) -> None:
+    def __init__(self, device: Device, fields: Fields, others: Iterable[Device] = ()) -> None:
         sizes = (-(-math.prod(shape) // 4) * 16 for shape, _ in fields.values())
         *offsets, nbytes = itertools.accumulate(sizes, initial=0)
-        self._buffer = device.allocate(nbytes, "pass inputs")
-        self._tensors = {
-            name: Tensor(self._buffer, *field, offset)
-            for (name, field), offset in zip(fields.items(), offsets, strict=True)
+        self._buffers = [each.allocate(nbytes, "pass inputs") for each in (device, *others)]
+        places = list(zip(fields.items(), offsets, strict=True))
+        self.on = {
+            buffer.device: {name: Tensor(buffer, *field, offset) for (name, field), offset in places}
+            for buffer in self._buffers
         }
+        self._tensors = self.on[device]
         self._packed = np.empty(nbytes, np.uint8)
         self._host = {
             name: np.ndarray(each.shape, each.dtype.storage, self._packed, each.offset)
@@ -42,4 +44,5 @@ class Inputs:
     def send(self, last: str | None = None) -> None:
         """Queue their copy, or that of the fields up to `last`."""
         end = self._tensors[last].offset + self._tensors[last].nbytes if last else None
-        self._buffer.write(self._packed[:end].copy(), wait=False)
+        for buffer in self._buffers:
+            buffer.write(self._packed[:end].copy(), wait=False)

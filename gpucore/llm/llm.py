@@ -1,4 +1,4 @@
-"""`LLM`: a language model on a device."""
+"""`LLM`: a language model on a device, or split over several."""
 
 import functools
 import operator
@@ -30,7 +30,7 @@ from gpucore.llm.chat.prompt import (
 )
 from gpucore.llm.engine import Activity, Engine
 from gpucore.llm.generation import Generation
-from gpucore.llm.loading import load_model
+from gpucore.llm.loading import Devices, load_model
 from gpucore.llm.options import BadOption, Keywords, Options, from_keywords
 from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
@@ -44,11 +44,12 @@ Prompt: TypeAlias = str | Iterable[int] | ChatPrompt
 
 
 class LLM(Sealed):
-    """A language model, warm on one device. Threads may share it, and their requests run as one batch."""
+    """A language model, warm on its devices. Threads may share it, and their requests run as one batch."""
 
     def __init__(self, name: str, scheduler: Scheduler, tokenizer: Tokenizer, started: float) -> None:
         runner = scheduler.runner
         self.name, self.tokenizer, self.device = name, tokenizer, runner.device
+        self.devices: tuple[Device, ...] = scheduler.devices  # all that hold some of it, the fastest first
         self.architecture: Architecture = runner.workspace.model.architecture
         self.plan: MemoryPlan = runner.plan
         self.context = self.plan.context
@@ -60,7 +61,7 @@ class LLM(Sealed):
     def load(
         cls,
         model: PathLike,
-        device: Device | str | None = None,
+        device: Devices = None,
         *,
         revision: str | None = None,
         draft: PathLike | None = None,
@@ -73,6 +74,7 @@ class LLM(Sealed):
 
         A hub name is "owner/repository", "owner/repository:file" or "owner/repository:Q4_K_M", and `revision` its
         branch, tag or commit.
+        `device` may be a list, or read "cuda:0+cpu". What does not fit on the fastest then goes to the next, by layers.
         `draft` is a smaller model with the same vocabulary, whose guesses this one checks.
         `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
@@ -155,13 +157,17 @@ class LLM(Sealed):
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights on the device."""
+        """The size of the weights on all its devices."""
         return self.plan.weights
 
-    def check_residency(self) -> None:
-        """Raise NotResident unless the driver says that the weights and the cache are in the device's own memory."""
+    def check_residency(self, device: Device | None = None) -> None:
+        """Raise NotResident unless the drivers say that the weights and the cache are in their devices' own memory.
+
+        With a `device`, only what lies there is checked.
+        """
         for tensor in self._engine.scheduler.tensors:
-            tensor.buffer.check_residency(self.name)
+            if device in (None, tensor.device):
+                tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
         """Free its memory, and fail any unfinished generation. Dropping it and its generations frees it too."""
@@ -174,7 +180,9 @@ class LLM(Sealed):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LLM {self.name}, {self.architecture.name} on {self.device.id}, {self.plan}>"
+        return (
+            f"<LLM {self.name}, {self.architecture.name} on {'+'.join(each.id for each in self.devices)}, {self.plan}>"
+        )
 
     @cached_property
     def _grammars(self) -> "Grammars":

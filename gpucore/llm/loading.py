@@ -1,18 +1,22 @@
 """From a model's name to a scheduler that is ready to run it."""
 
+import contextlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias, get_args
 
 import attrs
 
 from gpucore.core.device import Device
-from gpucore.core.errors import UnsupportedModel
+from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory, UnsupportedModel
+from gpucore.core.info import Kind as DeviceKind
 from gpucore.core.queues import refuse_recording
 from gpucore.formats.files import PathLike
 from gpucore.formats.sources import open_model
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from gpucore.formats.weights import leaving_nothing
-from gpucore.llm.plan import Limits, plan_memory
+from gpucore.llm.plan import Limits, Part, place, plan_memory
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.checkpoint import Checkpoint
@@ -22,11 +26,14 @@ from gpucore.models.mtp import ModelWithMTP
 from gpucore.registry import resolve
 
 _DRAFTED_AT_ONCE = 4  # sequences
+_SPLITTING = 'To split a model over devices, name them all: device=["cuda:0", "cpu"], or --device cuda:0+cpu'
+
+Devices: TypeAlias = Device | str | Sequence[Device | str] | None
 
 
 def load_model(
     model: PathLike,
-    device: Device | str | None,
+    device: Devices,
     *,
     revision: str | None,
     draft: PathLike | None,
@@ -40,12 +47,36 @@ def load_model(
         _compare_vocabularies(checkpoint, draft_checkpoint, f"the draft model {draft} and {model}")
     with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
         tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
-        device = resolve(device)
-        refuse_recording(device, "load a model")
-        with leaving_nothing(device):
-            if draft is None:
-                return Scheduler(_start(loader, device, limits, progress)), tokenizer.result()
-            return _start_both(loader, draft_loader, device, limits, progress), tokenizer.result()
+        devices = _fastest_first(device)
+        with contextlib.ExitStack() as stack:
+            for each in devices:
+                refuse_recording(each, "load a model")
+                stack.enter_context(leaving_nothing(each))
+            try:
+                if draft is None:
+                    return Scheduler(_start(loader, devices, limits, progress)), tokenizer.result()
+                return _start_both(loader, draft_loader, devices, limits, progress), tokenizer.result()
+            except (BudgetExceeded, OutOfMemory) as error:
+                if len(devices) > 1:
+                    raise
+                raise type(error)(f"{error.message}. {_SPLITTING}") from None
+
+
+def device_names(names: str) -> list[str]:
+    """Those in "cuda:0+cpu"."""
+    if "+" in names and not all(map(str.strip, names.split("+"))):
+        raise InvalidArgument(f'{names!r} lacks a device on one side of a "+"; it should read like "cuda:0+cpu"')
+    return names.split("+")
+
+
+def _fastest_first(device: Devices) -> list[Device]:
+    """Those of one kind stay in the order given."""
+    given = device_names(device) if isinstance(device, str) else device if isinstance(device, Sequence) else [device]
+    if not (devices := [resolve(each) for each in given]):
+        raise InvalidArgument("the list of devices is empty; name one, or pass None for the best")
+    if repeated := [each.id for each in devices if devices.count(each) > 1]:
+        raise InvalidArgument(f"{repeated[0]} is named twice among the devices")
+    return sorted(devices, key=lambda each: get_args(DeviceKind).index(each.info.kind))
 
 
 def _open(model: PathLike, revision: str | None, limits: Limits, *, mtp: bool) -> tuple[Checkpoint, Loader[Model]]:
@@ -67,22 +98,51 @@ def _compare_vocabularies(first: Checkpoint, second: Checkpoint, names: str) -> 
         raise UnsupportedModel(f"{names} must have the same vocabulary, but they differ at token {min(differing)[0]}")
 
 
-def _start(loader: Loader[Model], device: Device, limits: Limits, progress: Progress | None) -> Runner:
+def _start(loader: Loader[Model], devices: list[Device], limits: Limits, progress: Progress | None) -> Runner:
     """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    plan_memory(loader.declared, limits, device, to_load=loader.sizes)
-    model = loader.load(device, progress)
-    device.release_cached()
-    loaded = sum(tensor.nbytes for tensor in tensors_in(model))
-    return Runner(model, plan_memory(model, limits, device, loaded=loaded), device)
+    declared = loader.declared
+
+    def to_load(part: Part) -> list[int]:
+        return loader.only(declared.part(part.layers)).sizes
+
+    def loaded(part: Part) -> list[int]:
+        return [tensor.nbytes for tensor in tensors_in(model.part(part.layers))]
+
+    parts = place(declared, limits, devices, to_load)
+    plan_memory(declared, limits, parts, to_load, loaded=False)
+    model = _load(loader, parts, progress)
+    return Runner(model, plan_memory(model, limits, parts, loaded, loaded=True), parts)
+
+
+def _load(loader: Loader[Model], parts: list[Part], progress: Progress | None) -> Model:
+    """Each part goes from the files straight to its device."""
+    model = loader.declared
+    loaders = [loader.only(model.part(part.layers)) for part in parts]
+    before, total = 0, sum(each.matrix_bytes for each in loaders)
+
+    def report(done: int, _: int) -> None:
+        if progress:
+            progress(before + done, total)
+
+    for (device, layers), each in zip(parts, loaders, strict=True):
+        model = model.with_part(layers, each.load(device, report))
+        before += each.matrix_bytes
+        device.release_cached()
+    return model
 
 
 def _start_both(
-    loader: Loader[Model], draft_loader: Loader[Model], device: Device, limits: Limits, progress: Progress | None
+    loader: Loader[Model], draft_loader: Loader[Model], devices: list[Device], limits: Limits, progress: Progress | None
 ) -> Scheduler:
-    """The draft model goes first, with a cache of one context, and the other plans with what is left."""
-    context = plan_memory(loader.declared, limits, device, to_load=loader.sizes + draft_loader.sizes).context
+    """The draft model goes first, whole on the fastest device with a cache of one context. The other has the rest."""
+    model = loader.declared
+
+    def both(part: Part) -> list[int]:
+        return loader.only(model.part(part.layers)).sizes + (draft_loader.sizes if part.device is devices[0] else [])
+
+    context = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False).context
     context = min(context, draft_loader.declared.architecture.trained_context)
-    draft = _start(draft_loader, device, Limits(context, context, _DRAFTED_AT_ONCE), None)
-    runner = _start(loader, device, limits, progress)
+    draft = _start(draft_loader, devices[:1], Limits(context, context, _DRAFTED_AT_ONCE), None)
+    runner = _start(loader, devices, limits, progress)
     runner.plan = attrs.evolve(runner.plan, draft=draft.plan.total)
     return Scheduler(runner, draft)

@@ -1,8 +1,8 @@
-"""One pass of the model over some sequences: its inputs on the device, its work, and the graph that repeats it."""
+"""One pass of the model over some sequences: its inputs on the devices, its work, and the graphs that repeat it."""
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -15,7 +15,7 @@ from gpucore.core.graph import Graph
 from gpucore.core.tensor import Tensor
 from gpucore.llm.history import PassShape
 from gpucore.llm.inputs import Fields, Inputs
-from gpucore.llm.plan import MemoryPlan
+from gpucore.llm.plan import MemoryPlan, Part
 from gpucore.llm.request import Sequence
 from gpucore.llm.sampling import SteeringInputs, sampler_fields, sampling_options
 from gpucore.models.model import Model
@@ -35,19 +35,31 @@ class _Store:
     windowed: bool = False  # its pages are those for sliding windows
 
 
+class _Recording(NamedTuple):
+    """One part's work in a pass."""
+
+    copies: list[tuple[Tensor, Tensor]]  # from where the part before leaves its output, to where this reads it
+    graph: Graph
+
+    @property
+    def nbytes(self) -> int:
+        return self.graph.nbytes + sum(entry.nbytes for _, entry in self.copies)
+
+
 @attrs.frozen
 class Workspace:
     """What all passes share."""
 
     model: Model
-    stores: tuple[_Store, ...]  # one for each layer
-    logits: Tensor  # [the most rows, vocabulary]
+    parts: tuple[Part, ...]
+    stores: tuple[_Store, ...]  # one for each layer, on its device
+    logits: Tensor  # [the most rows, vocabulary], on the last part's
     seen: Tensor  # the sampler's, for as many
 
     @classmethod
-    def allocate(cls, model: Model, plan: MemoryPlan, device: Device) -> Self:
+    def allocate(cls, model: Model, plan: MemoryPlan, parts: list[Part]) -> Self:
         stores: list[_Store] = []
-        for state in model.states:
+        for device, state in ((part.device, state) for part in parts for state in model.states_of(part.layers)):
             if isinstance(state, KVPages):
                 windowed = bool(plan.window and state.window)
                 pages = (plan.window_tokens if windowed else plan.cache_tokens) // PAGE
@@ -56,24 +68,23 @@ class Workspace:
                 stores.append(stores[state.layer])
             else:
                 stores.append(_Store(state.allocate(device, plan.state_slots) if state else ()))
-        rows, vocabulary = plan.logit_rows, model.architecture.vocabulary
+        device, rows, vocabulary = parts[-1].device, plan.logit_rows, model.architecture.vocabulary
         logits = device.empty((rows, vocabulary), name="logits")
         seen = device.zeros((rows, -(-vocabulary // 32)), dtypes.uint32, "seen tokens")
-        return cls(model, tuple(stores), logits, seen)
+        return cls(model, tuple(parts), tuple(stores), logits, seen)
 
 
 class Pass:
-    """A step feeds itself: the sampler's tokens and positions are the next one's inputs."""
+    """On one device a step feeds itself: the sampler's tokens and positions are the next one's inputs."""
 
     def __init__(self, workspace: Workspace, shape: PassShape) -> None:
         self.workspace, self.shape = workspace, shape
         self.seconds = math.inf  # that its last run took, for a pass over prompts
-        self.nbytes = 0  # of scratch that its recordings keep
-        self._hidden: Tensor | None = None  # after the layers that have been queued so far
-        self._layer_inputs: Tensor | None = None  # in a model with per-layer embeddings
+        self.nbytes = 0  # of scratch that its recordings keep on a device, at most
+        self._carried: list[Tensor] = []  # after the layers queued so far: the stream, and any per-layer inputs
         self._layers_done = 0
         self._steering: SteeringInputs | None = None
-        self._graphs: dict[Tensor | None, Graph] = {}  # by where they put their results
+        self._graphs: dict[Tensor | None, list[_Recording]] = {}  # by where they put their results
         count, kinds = shape.sequences, 1 + any(store.windowed for store in workspace.stores)
         fields: Fields = {
             "tables": ((kinds, count, shape.pages), dtypes.int32),
@@ -84,15 +95,21 @@ class Pass:
         if shape.prompt:
             sizes = {"ids": shape.tokens, "places": shape.tokens, "starts": count + 1, "last_rows": count}
             fields |= {name: ((size,), dtypes.int32) for name, size in sizes.items()}
-        self._inputs = inputs = Inputs(workspace.logits.device, fields)
-        self._ids = inputs["ids" if shape.prompt else "tokens"]
-        self._positions = inputs["places" if shape.prompt else "positions"]
+        *others, last = (part.device for part in workspace.parts)
+        self._inputs = inputs = Inputs(last, fields, others)
+        self._ids, self._positions = ("ids", "places") if shape.prompt else ("tokens", "positions")
+        self._contexts = list(self._each_context())
         seen = workspace.seen[: shape.rows]
         self._sampler = Sampler(inputs["options"], inputs["seeds"], seen, inputs["positions"], inputs["tokens"])
 
     @property
     def recordings(self) -> int:
         return len(self._graphs)
+
+    @property
+    def device(self) -> Device:
+        """Of the layer that was queued last."""
+        return self._carried[0].device if self._carried else self.workspace.parts[0].device
 
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
@@ -118,27 +135,31 @@ class Pass:
 
     def queue_layers(self, count: int) -> Tensor:
         """Queue so many more layers, or as many as there are, and give their output."""
-        model, ids, contexts = self.workspace.model, self._ids, list(self._contexts())
-        blocks = model.blocks[2 * self._layers_done :][: 2 * count]
-        if self._hidden is None:
-            self._hidden = model.embedding(ids, self._positions)
-            self._layer_inputs = model.layer_inputs(ids, self._hidden) if model.layer_inputs else None
-        self._hidden = model.forward(self._hidden, contexts, blocks, self._layer_inputs)
+        model, parts, first = self.workspace.model, self.workspace.parts, self._layers_done
+        if not self._carried:
+            inputs = self._inputs.on[parts[0].device]
+            x = model.embedding(inputs[self._ids], inputs[self._positions])
+            self._carried = [x, model.layer_inputs(inputs[self._ids], x)] if model.layer_inputs else [x]
         self._layers_done += count
-        if blocks and self._layers_done >= len(model.layers) and isinstance(model, ModelWithMTP):
-            model.follow(ids, self._hidden, *contexts[-2:])
-        return self._hidden
+        for device, layers in parts:
+            if blocks := model.blocks[2 * max(first, layers.start) : 2 * min(self._layers_done, layers.stop)]:
+                x, *rest = (tensor.to(device) for tensor in self._carried)
+                self._carried = [model.forward(x, self._contexts, blocks, *rest), *rest]
+        if first < len(model.layers) <= self._layers_done and isinstance(model, ModelWithMTP):
+            model.follow(self._inputs[self._ids], self._carried[0], *self._contexts[-2:])
+        return self._carried[0]
 
     def run(self, results: Tensor, record: bool) -> None:
         """Queue all that is left. `results` starts with the sampler's ids, and then has its log-probabilities."""
         target = None if self.shape.steered else results
         if record and target not in self._graphs:
-            with results.device.record() as graph:
-                self._queue(target)
-            self._graphs[target] = graph
-            self.nbytes += graph.nbytes
-        if target in self._graphs:
-            self._graphs[target].replay()
+            self._graphs[target] = self._record(target)
+            self.nbytes += max(recording.nbytes for recording in self._graphs[target])
+        if recordings := self._graphs.get(target):
+            for copies, graph in recordings:
+                for output, entry in copies:
+                    entry.write(output.numpy())
+                graph.replay()
         else:
             self._queue(target)
 
@@ -153,11 +174,27 @@ class Pass:
         """Queue the layers that are left, and the head for some rows of their output."""
         workspace = self.workspace
         if self.shape.mtp and isinstance(model := workspace.model, ModelWithMTP):
-            *_, last, pages = self._contexts()
-            return model.draft(self._ids, last, pages, workspace.logits[: self.shape.rows])
+            *_, last, pages = self._contexts
+            return model.draft(self._inputs[self._ids], last, pages, workspace.logits[: self.shape.rows])
         x = self.queue_layers(len(workspace.model.layers))
         chosen = x[rows] if isinstance(rows, slice) else ops.lookup(rows, Weight(PLAIN, x.dtype, x.shape, (x,)))
         return workspace.model.logits(chosen, workspace.logits[: len(chosen)])
+
+    def _record(self, results: Tensor | None) -> list[_Recording]:
+        parts, recordings = self.workspace.parts, []
+        try:
+            for device, layers in parts[-1:] if self.shape.mtp else parts:
+                copies = [(x, device.empty(x.shape, x.dtype, "residual stream")) for x in self._carried]
+                self._carried = [entry for _, entry in copies]
+                with device.record() as graph:
+                    if device is parts[-1].device:
+                        self._queue(results)
+                    else:
+                        self.queue_layers(len(layers))
+                recordings.append(_Recording(copies, graph))
+        finally:
+            self._carried, self._layers_done = [], 0
+        return recordings
 
     def _queue(self, results: Tensor | None) -> None:
         try:
@@ -167,7 +204,7 @@ class Pass:
             some = self.shape.prompt and not self.shape.verifies
             logits = self.queue_logits(self._inputs["last_rows"] if some else slice(self.shape.rows))
         finally:
-            self._hidden, self._layer_inputs, self._layers_done = None, None, 0
+            self._carried, self._layers_done = [], 0
         if results is not None:
             ops.sample(logits, self._sampler, self.shape.alternatives, out=self._split(results))
 
@@ -175,16 +212,20 @@ class Pass:
         both = results.reinterpret(dtypes.int32, self.shape.results)
         return both[0], both[1].reinterpret(dtypes.float32, both.shape[1:])
 
-    def _contexts(self) -> Iterator[Any]:
+    def _each_context(self) -> Iterator[Any]:
         """For each store, a `Paged` or a `Recurrent`."""
-        tables, slots = self._inputs["tables"], Slots(self._inputs["sources"], self._inputs["targets"])
-        starts = self._inputs["starts"] if self.shape.prompt else None
-        batches = [Batch(self._positions, tables[kind], starts) for kind in range(len(tables))]
-        for store in self.workspace.stores:
-            if isinstance(store.tensors, KVCache):
-                yield Paged(store.tensors, batches[store.windowed])
-            else:
-                yield Recurrent(store.tensors, batches[0], slots)
+        workspace = self.workspace
+        for device, layers in workspace.parts:
+            inputs = self._inputs.on[device]
+            tables, slots = inputs["tables"], Slots(inputs["sources"], inputs["targets"])
+            batches = [
+                Batch(inputs[self._positions], tables[kind], inputs.get("starts")) for kind in range(len(tables))
+            ]
+            for store in workspace.stores[layers.start :][: len(workspace.model.states_of(layers))]:
+                if isinstance(store.tensors, KVCache):
+                    yield Paged(store.tensors, batches[store.windowed])
+                else:
+                    yield Recurrent(store.tensors, batches[0], slots)
 
 
 def _write_places(host: Mapping[str, Array], sequences: list[Sequence], counts: list[int]) -> None:

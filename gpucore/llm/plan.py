@@ -1,9 +1,10 @@
-"""How a model's weights, cache and scratch share a device's memory."""
+"""How a model's weights, cache and scratch share the memory of a device, or of several."""
 
 import bisect
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
@@ -12,7 +13,7 @@ from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.options import whole_number
 from gpucore.models.model import Model
-from gpucore.models.state import KVPages, RecurrentState
+from gpucore.models.state import KVPages, RecurrentState, State
 from gpucore.ops import PAGE
 
 _USUAL_CONTEXT = 8192
@@ -26,14 +27,42 @@ VERIFIED_TOKENS = 16  # the most in a pass that verifies drafts; up to here, a G
 PREFILLS_AT_ONCE = 5  # a long prompt, one of at most half its length that overtook it, and so on
 
 
-@attrs.frozen(kw_only=True)
-class MemoryPlan:
-    """The bytes that a model takes on its device, and the limits that they were planned for."""
+class Part(NamedTuple):
+    """A run of layers on one device. The first part also has the embedding, and the last the head."""
 
+    device: Device
+    layers: range
+
+
+Sizes: TypeAlias = Callable[[Part], Sequence[int]]  # gives the bytes of each buffer of a part's weights
+
+
+@attrs.frozen(kw_only=True)
+class PartPlan:
+    """The layers that lie on one device, and the bytes that they take there."""
+
+    device: str  # its id
+    layers: range
     weights: int
     cache: int  # with the recurrent state
     scratch: int  # an upper estimate; it is allocated as work needs it
-    recorded: int  # the part of the scratch that recorded passes may keep
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+    def __str__(self) -> str:
+        first, last = self.layers[0], self.layers[-1]
+        layers = f"layer {first}" if first == last else f"layers {first} to {last}"
+        return f"{format_size(self.total)} on {self.device} for {layers}"
+
+
+@attrs.frozen(kw_only=True)
+class MemoryPlan:
+    """The bytes that a model takes on its devices, and the limits that they were planned for."""
+
+    parts: tuple[PartPlan, ...]  # in the order of their layers
+    recorded: int  # how much of each part's scratch recorded passes may keep
     draft: int = 0  # all that a draft model takes
     context: int  # the most tokens in one sequence
     cache_tokens: int  # shared by all sequences
@@ -42,6 +71,18 @@ class MemoryPlan:
     state_slots: int  # of recurrent state, for sequences and snapshots; 0 if the model has none
     max_sequences: int  # that run at once
     pass_tokens: int  # of prompts that run at once
+
+    @property
+    def weights(self) -> int:
+        return sum(part.weights for part in self.parts)
+
+    @property
+    def cache(self) -> int:
+        return sum(part.cache for part in self.parts)
+
+    @property
+    def scratch(self) -> int:
+        return sum(part.scratch for part in self.parts)
 
     @property
     def logit_rows(self) -> int:
@@ -55,7 +96,8 @@ class MemoryPlan:
     def __str__(self) -> str:
         sizes = [format_size(size) for size in (self.total, self.weights, self.cache, self.scratch)]
         draft = f", with {format_size(self.draft)} for the draft model" if self.draft else ""
-        return "{}: weights {}, cache {} and scratch {}{}, for a context of {:,}".format(*sizes, draft, self.context)
+        whole = "{}: weights {}, cache {} and scratch {}{}, for a context of {:,}".format(*sizes, draft, self.context)
+        return whole if len(self.parts) == 1 else f"{whole} ({', '.join(map(str, self.parts))})"
 
 
 @attrs.frozen
@@ -76,7 +118,8 @@ class _Layout(NamedTuple):
 
     pass_tokens: int
     sequences: int
-    scratch: int
+    scratch: int  # on each device
+    logits: int  # and on the one with the head
     recorded: int
     window_pages: int
     state_slots: int
@@ -107,38 +150,103 @@ class _Room:
             self.device, self.in_budget - sum(sizes), self.on_device - sum(map(pool_of(self.device).footprint, sizes))
         )
 
-    def pages(self, states: list[KVPages], window_pages: int) -> int:
+    @property
+    def budgeted(self) -> bool:
+        return self.in_budget < self.on_device
+
+
+@attrs.frozen
+class _Share:
+    """A part, and the room that its weights leave on its device."""
+
+    part: Part
+    states: list[State | None]
+    has_head: bool
+    weights: int
+    to_load: Sequence[int]
+    offered: int  # the bytes that the device has for the part
+    room: _Room
+
+    @classmethod
+    def of(cls, model: Model, part: Part, whole: _Room, sizes: Sequence[int], loaded: bool = False) -> "_Share":
+        states, has_head = model.states_of(part.layers), part.layers.stop == len(model.layers)
+        to_load, offered = () if loaded else sizes, max(0, whole.nbytes) + loaded * sum(sizes)
+        return cls(part, states, has_head, sum(sizes), to_load, offered, whole.less(to_load))
+
+    @property
+    def margin(self) -> int:
+        """What may go once the backend has laid out the weights and loaded its kernels."""
+        return sum(self.to_load) // 64 + (0 if self.room.budgeted else self.part.device.memory().reserve // 2)
+
+    def scratch(self, layout: _Layout) -> int:
+        return layout.scratch + self.has_head * layout.logits
+
+    def pages(self, layout: _Layout, margin: int = 0) -> int:
         """How many pages of cache fit."""
+        room = self.room.less([self.scratch(layout) + margin, *_state_buffers(self.states, layout)])
+        states, info = _paged(self.states), self.part.device.info
 
         def too_many(pages: int) -> bool:
-            return self.less(_cache_buffers(states, pages, window_pages)).nbytes < 0
+            return room.less(_cache_buffers(states, pages, layout.window_pages)).nbytes < 0
 
-        page_bytes = max((state.page_bytes for state in states), default=PAGE)
-        most = (self.device.info.max_allocation or self.device.info.memory) // page_bytes
-        return bisect.bisect(range(1, most + 1), False, key=too_many)
+        page_bytes = max((state.page_bytes for state in states), default=1)
+        return bisect.bisect(range(1, (info.max_allocation or info.memory) // page_bytes + 1), False, key=too_many)
 
-
-def plan_memory(
-    model: Model, limits: Limits, device: Device, *, loaded: int = 0, to_load: Sequence[int] = ()
-) -> MemoryPlan:
-    """A plan that fits, or an error that says what would. The weights are `loaded` bytes, and buffers `to_load`."""
-    architecture, states = model.architecture, _paged(model)
-    if (limits.context or 0) > architecture.trained_context:
-        raise InvalidArgument(
-            f"a context of {limits.context:,} is more than the {architecture.trained_context:,} that the model has"
+    def plan(self, layout: _Layout, pages: int) -> PartPlan:
+        cache = _cache_buffers(_paged(self.states), pages, layout.window_pages) + _state_buffers(self.states, layout)
+        device, layers = self.part
+        return PartPlan(
+            device=device.id, layers=layers, weights=self.weights, cache=sum(cache), scratch=self.scratch(layout)
         )
-    whole = _Room.of(device)
-    room = whole.less(to_load)
-    usual = min(architecture.trained_context, limits.cache_tokens or _USUAL_CONTEXT)
-    context = limits.context or usual
+
+
+def place(model: Model, limits: Limits, devices: Sequence[Device], sizes: Sizes) -> list[Part]:
+    """Fill the devices in turn, from the last layer back, so that the fastest has the head and the slowest the table.
+
+    Each keeps room for the context, for full passes and for a small batch. If they cannot, those shrink in turn.
+    """
+    if len(devices) == 1:
+        return [Part(devices[0], range(len(model.layers)))]
+    rooms, cuts, sizes = list(map(_Room.of, devices)), model.cuts, functools.cache(sizes)
+    few = attrs.evolve(limits, max_sequences=limits.max_sequences or _SEQUENCES_A_WINDOW)
+
+    def fill(layout: _Layout, pages: int) -> list[Part]:
+        def fits(room: _Room, stop: int, start: int) -> bool:
+            part = Part(room.device, range(start, stop))
+            share = _Share.of(model, part, room, sizes(part))
+            # A weight is held twice while the backend lays it out.
+            return 2 * max(share.to_load) <= share.offered and share.pages(layout, share.margin) >= pages
+
+        parts, stop = list[Part](), len(model.layers)
+        for room in rooms:
+            starts = [cut for cut in cuts if cut < stop]
+            if (index := bisect.bisect(starts, False, key=functools.partial(fits, room, stop))) < len(starts):
+                parts.insert(0, Part(room.device, range(starts[index], stop)))
+                stop = starts[index]
+        return parts
+
+    wanted = pages_for(limits.cache_tokens or _context(model, limits))
+    for pages in (wanted >> shift for shift in range(wanted.bit_length())):
+        for layout in _layouts(model, few, rooms, pages):
+            if (parts := fill(layout, pages)) and parts[0].layers.start == 0:
+                return parts
+    # The last device gets all that is left, and `plan_memory` says what it lacks.
+    parts = [part for part in parts if part.device is not devices[-1]]
+    return [Part(devices[-1], range(parts[0].layers.start if parts else len(model.layers))), *parts]
+
+
+def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Sizes, *, loaded: bool) -> MemoryPlan:
+    """A plan that fits, or an error that says what would. `loaded` is whether the weights are there already."""
+    shares = [_Share.of(model, part, _Room.of(part.device), sizes(part), loaded) for part in parts]
+    context = _context(model, limits)
     wanted = pages_for(limits.cache_tokens or context)
 
-    def pages_beside(layout: _Layout, margin: int = 0) -> int:
-        return room.less([layout.scratch + margin, *_state_buffers(model, layout)]).pages(states, layout.window_pages)
+    def pages_beside(layout: _Layout) -> int:
+        return min(share.pages(layout) for share in shares)
 
     # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
     # so, the last few pages are not worth that speed.
-    layouts = list(_layouts(model, limits, room, wanted))
+    layouts = list(_layouts(model, limits, [share.room for share in shares], wanted))
     most = pages_beside(layouts[-1])
     enough = wanted if most >= wanted or limits.context or limits.cache_tokens else max(most - most // 4, 1)
     layout = next((each for each in layouts if pages_beside(each) >= enough), layouts[-1])
@@ -148,27 +256,23 @@ def plan_memory(
     if not limits.cache_tokens:
         pages = max(pages, min(_CONTEXTS_CACHED * pages, fitting // 4))
     plan = MemoryPlan(
-        weights=loaded + sum(to_load),
-        cache=sum(_cache_buffers(states, pages, layout.window_pages) + _state_buffers(model, layout)),
-        scratch=layout.scratch,
+        parts=tuple(share.plan(layout, pages) for share in shares),
         recorded=layout.recorded,
         context=min(context, pages * PAGE),
         cache_tokens=pages * PAGE,
-        window=_window(states) if layout.window_pages < pages else 0,
+        window=_window(model) if layout.window_pages < pages else 0,
         window_tokens=min(layout.window_pages, pages) * PAGE,
         state_slots=layout.state_slots,
         max_sequences=layout.sequences,
         pass_tokens=layout.pass_tokens,
     )
     if pages > fitting:
-        budgeted = room.in_budget < room.on_device
-        # Advice must still hold once the backend has laid out the weights and loaded its kernels.
-        margin = sum(to_load) // 64 + (0 if budgeted else device.memory().reserve // 2)
-        safe = pages_beside(layouts[-1], margin)
+        short = min(shares, key=lambda share: share.pages(layout))
+        safe = min(share.pages(layouts[-1], share.margin) for share in shares)
         advice = f"a context of {safe * PAGE:,} would fit" if safe else "no context would fit"
-        raise (BudgetExceeded if budgeted else OutOfMemory)(
-            f"the model needs {plan}; {device.id} has {format_size(max(0, whole.nbytes) + loaded)} for it"
-            f"{' within its budget' if budgeted else ''}, so {advice}"
+        raise (BudgetExceeded if short.room.budgeted else OutOfMemory)(
+            f"the model needs {plan}; {short.part.device.id} has {format_size(short.offered)} for it"
+            f"{' within its budget' if short.room.budgeted else ''}, so {advice}"
         )
     return plan
 
@@ -177,25 +281,35 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def _layouts(model: Model, limits: Limits, room: _Room, pages: int) -> Iterator[_Layout]:
+def _context(model: Model, limits: Limits) -> int:
+    """The one to aim for."""
+    trained = model.architecture.trained_context
+    if (limits.context or 0) > trained:
+        raise InvalidArgument(f"a context of {limits.context:,} is more than the {trained:,} that the model has")
+    return limits.context or min(trained, limits.cache_tokens or _USUAL_CONTEXT)
+
+
+def _layouts(model: Model, limits: Limits, rooms: Sequence[_Room], pages: int) -> Iterator[_Layout]:
     """From the fastest to the smallest."""
-    architecture, window = model.architecture, _window(_paged(model))
+    architecture, window = model.architecture, _window(model)
+    on_cpu, spare = any(room.device.info.kind == "cpu" for room in rooms), max(min(room.nbytes for room in rooms), 0)
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
     row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
-    tokens = min(256 if room.device.info.kind == "cpu" else 2048, _CONTEXTS_CACHED * pages * PAGE)
+    tokens = min(256 if on_cpu else 2048, _CONTEXTS_CACHED * pages * PAGE)
     slot_bytes = sum(sum(state.nbytes(1)) for state in model.states if isinstance(state, RecurrentState))
     sequences = limits.max_sequences or _USUAL_SEQUENCES
-    while not limits.max_sequences and sequences > 1 and slot_bytes * _slots(sequences) > max(room.nbytes, 0) / 4:
+    while not limits.max_sequences and sequences > 1 and slot_bytes * _slots(sequences) > spare / 4:
         sequences //= 2
     while True:
         recorded = (tokens // 2 + 4 * sequences) * row
         paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * model.carried_width
         logits = 8 * max(sequences, VERIFIED_TOKENS) * architecture.vocabulary  # twice over, for the sampler
-        scratch = max(tokens, sequences) * row + recorded + paused + logits
+        scratch = max(tokens, sequences) * row + recorded + paused
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
         windows = limits.max_sequences or -(-sequences // _SEQUENCES_A_WINDOW)
         window_pages = windows * (pages_for(window) + 1) + 2 * pages_for(tokens)
-        yield _Layout(tokens, sequences, scratch, recorded, window_pages, _slots(sequences) if slot_bytes else 0)
+        slots = _slots(sequences) if slot_bytes else 0
+        yield _Layout(tokens, sequences, scratch, logits, recorded, window_pages, slots)
         fewer = max(sequences // 2, min(sequences, _SEQUENCES_A_WINDOW))
         smaller = PAGE * pages_for(tokens // 2), limits.max_sequences or fewer
         if smaller == (tokens, sequences):
@@ -207,17 +321,17 @@ def _slots(sequences: int) -> int:
     return sequences + max(sequences // _SEQUENCES_A_SNAPSHOT, _FEWEST_SNAPSHOTS + DRAFT_SLOTS)
 
 
-def _state_buffers(model: Model, layout: _Layout) -> list[int]:
-    recurrent = (state for state in model.states if isinstance(state, RecurrentState))
+def _state_buffers(states: list[State | None], layout: _Layout) -> list[int]:
+    recurrent = (state for state in states if isinstance(state, RecurrentState))
     return [nbytes for state in recurrent for nbytes in state.nbytes(layout.state_slots)]
 
 
-def _paged(model: Model) -> list[KVPages]:
-    return [state for state in model.states if isinstance(state, KVPages)]
+def _paged(states: list[State | None]) -> list[KVPages]:
+    return [state for state in states if isinstance(state, KVPages)]
 
 
-def _window(states: list[KVPages]) -> int:
-    return max((state.window for state in states), default=0)
+def _window(model: Model) -> int:
+    return max((state.window for state in _paged(model.states)), default=0)
 
 
 def _cache_buffers(states: list[KVPages], pages: int, window_pages: int) -> list[int]:

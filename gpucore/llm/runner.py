@@ -1,4 +1,4 @@
-"""Queues passes on the device, in few enough shapes that recorded graphs serve nearly all of them."""
+"""Queues passes on the devices, in few enough shapes that recorded graphs serve nearly all of them."""
 
 import itertools
 import time
@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpucore.core.device import Device, pool_of
+from gpucore.core.device import pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
 from gpucore.llm.history import History, PassShape
 from gpucore.llm.options import MAX_ALTERNATIVES
 from gpucore.llm.passes import Pass, Workspace
-from gpucore.llm.plan import MemoryPlan, pages_for
+from gpucore.llm.plan import MemoryPlan, Part, pages_for
 from gpucore.llm.request import Sequence
 from gpucore.llm.sampling import feed_seen, take_scores
 from gpucore.models.model import Model
@@ -43,18 +43,20 @@ Step: TypeAlias = Callable[[], QueuedPass]  # queues what is left of it, once th
 
 
 class Runner:
-    def __init__(self, model: Model, plan: MemoryPlan, device: Device) -> None:
-        self.plan, self.device = plan, device
-        self.asynchronous = device.info.kind != "cpu"  # so padding is cheap, and a step can be queued early
+    def __init__(self, model: Model, plan: MemoryPlan, parts: list[Part]) -> None:
+        self.plan, self.devices = plan, [part.device for part in parts]
+        self.device = device = self.devices[-1]  # which has the head, and samples
+        # With no CPU among them, padding is cheap and the host is free while a step runs.
+        self.asynchronous = all(each.info.kind != "cpu" for each in self.devices)
         self.seeded_tokens = min(_SEEDED_PASS, plan.pass_tokens) if self.asynchronous else PAGE
-        self.workspace = Workspace.allocate(model, plan, device)
+        self.workspace = Workspace.allocate(model, plan, parts)
         # Results go to two places by turns, so that the host can read one while the device fills the other.
         size = 2 * plan.logit_rows * (1 + MAX_ALTERNATIVES)
         mapped = [buffer for _ in range(2) if (buffer := device.mapped(size, np.int32))]
         staged = device.empty(size, np.int32, "sampled tokens")
         self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
-        self._promise = pool_of(device).promise(plan.scratch)
+        self._promises = [pool_of(on).promise(part.scratch) for on, part in zip(self.devices, plan.parts, strict=True)]
         self._moved = False  # whether the last step read or wrote a slot other than its sequences' own
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
@@ -105,7 +107,8 @@ class Runner:
         else:
             shape = self._with_head(self._shape(sequences, counts, prompt=False), sequences)
             each, known = self._fed(shape, sequences, counts, list(sequences))
-            self._stepping = list(sequences), each
+            if len(self.devices) == 1:  # or else its tokens reach the first part through the host
+                self._stepping = list(sequences), each
         self._moved = moved
         return self._queue(each, known, sequences, counts, list(sequences))
 
@@ -122,7 +125,10 @@ class Runner:
         return self._queue(each, known, sequences, [1] * len(sequences), sampled)()
 
     def propose(self, sequences: list[Sequence], count: int, *, mtp: bool = False) -> list[list[int]]:
-        """Each one's tokens from so many steps, which leave it where it was. Bad logits end them early."""
+        """Each one's tokens from so many steps, which leave it where it was. Bad logits end them early.
+
+        These steps feed themselves, so they are those of a model on one device, or of the MTP layer.
+        """
         ones, sampled = [1] * len(sequences), list[Sequence | None](sequences)
         shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True, mtp=mtp)
         each, known = self._fed(shape, sequences, ones, sampled)
@@ -185,7 +191,7 @@ class Runner:
                 each.queue_layers(1)
                 left, queued = left - 1, queued + 1
                 if self.asynchronous:  # the device has this layer to run while the host waits for the one ahead
-                    ahead, awaited = self.device.event(), ahead
+                    ahead, awaited = each.device.event(), ahead
                     if awaited:
                         awaited.synchronize()
                 done = queued - self.asynchronous

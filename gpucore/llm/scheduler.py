@@ -2,6 +2,7 @@
 
 import time
 
+from gpucore.core.device import Device
 from gpucore.core.tensor import Tensor
 from gpucore.llm.admission import Admission
 from gpucore.llm.pages import Pages, Scripts
@@ -33,6 +34,11 @@ class Scheduler:
     @property
     def running(self) -> list[Sequence]:
         return self._admission.running
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The fastest first."""
+        return tuple(dict.fromkeys([*(self.draft.devices if self.draft else ()), *reversed(self.runner.devices)]))
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """From declared tensors to tensors on a device, with little spare memory."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
@@ -45,6 +46,22 @@ class Loader(Generic[Record]):
             elif present := [part for part in parts if part]:
                 self._uploads.append(self._upload_of(leaf, present))
 
+    def only(self, part: Any) -> "Loader[Any]":
+        """A loader for some of its record. A matrix that is tied to one elsewhere brings that along."""
+        wanted = {leaf for leaf in leaves(part) if isinstance(leaf, (Matrix, Computed))}
+        absent = wanted - {upload.matrix for upload in self._uploads}
+        wanted |= {leaf.tied_to for leaf in absent if isinstance(leaf, Matrix) and leaf.tied_to}
+        loader = copy.copy(self)
+        loader.declared = part
+        loader._uploads = [upload for upload in self._uploads if upload.matrix in wanted]
+        loader._computed = {leaf: parts for leaf, parts in self._computed.items() if leaf in wanted}
+        return loader
+
+    @property
+    def matrix_bytes(self) -> int:
+        """What `load` counts its progress in."""
+        return sum(upload.nbytes for upload in self._uploads)
+
     @property
     def sizes(self) -> list[int]:
         """The bytes of each buffer, before a backend puts matrices into its own layout."""
@@ -87,7 +104,7 @@ class Loader(Generic[Record]):
     def _matrices(self, device: Device, progress: Progress | None) -> Iterator[tuple[Matrix, Any]]:
         """A backend may copy each weight into its own layout, so only one group at a time is held twice."""
         weights = [upload for upload in self._uploads if not upload.matrix.plain]
-        done, total = 0, sum(upload.nbytes for upload in self._uploads)
+        done, total = 0, self.matrix_bytes
         for group in (*_groups(weights), *([upload] for upload in self._uploads if upload.matrix.plain)):
             yield from self._prepared(group, device)
             done += sum(upload.nbytes for upload in group)
@@ -97,7 +114,7 @@ class Loader(Generic[Record]):
     def _prepared(self, group: list[_Upload], device: Device) -> list[tuple[Matrix, Any]]:
         tensors = [device.empty(upload.shape, upload.dtype, upload.parts[0].name) for upload in group]
         pairs = list(zip(group, tensors, strict=True))
-        fill_buffers(device, [copy for upload, tensor in pairs for copy in _copies(upload, tensor)])
+        fill_buffers(device, [each for upload, tensor in pairs for each in _copies(upload, tensor)])
         return [
             (upload.matrix, tensor if upload.matrix.plain else ops.prepare(tensor, self._activations))
             for upload, tensor in pairs

@@ -1,14 +1,14 @@
 """A model, and its forward pass."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import attrs
 
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
 from gpucore.models.blocks import LayerEnd, LayerInputs, LMHead, Scope, SummedEmbedding, TokenEmbedding
-from gpucore.models.state import Context, State
+from gpucore.models.state import Context, SharedPages, State
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
@@ -31,6 +31,9 @@ class Layer(NamedTuple):
     mixer: Block  # across tokens: attention
     feed_forward: Block  # within each
     end: LayerEnd | None = None
+
+
+_BEFORE_LAYERS = "embedding", "layer_inputs"
 
 
 @attrs.frozen
@@ -69,6 +72,26 @@ class Model:
         """Two to a layer. A pass can pause between any, where it holds only `x` and `inputs`."""
         return range(2 * len(self.layers))
 
+    @property
+    def cuts(self) -> list[int]:
+        """The layers at which a device's part may start. Layers that share a cache stay together."""
+        sharing = [(state.layer, index) for index, state in enumerate(self.states) if isinstance(state, SharedPages)]
+        return [cut for cut in range(len(self.layers)) if not any(owner < cut <= reader for owner, reader in sharing)]
+
+    def states_of(self, layers: range) -> list[State | None]:
+        """Any that belong to no layer go with the last."""
+        return self.states[layers.start : layers.stop if layers.stop < len(self.layers) else None]
+
+    def part(self, layers: range) -> list[Any]:
+        """What a device holds to run these layers: they, then whatever comes before the first or after the last."""
+        return [self.layers[layers.start : layers.stop], *(getattr(self, name) for name in self._beside(layers))]
+
+    def with_part(self, layers: range, part: Sequence[Any]) -> Self:
+        """With such a part in place of its own."""
+        own, *others = part
+        changes = dict(zip(self._beside(layers), others, strict=True))
+        return attrs.evolve(self, layers=(*self.layers[: layers.start], *own, *self.layers[layers.stop :]), **changes)
+
     def forward(self, x: Tensor, contexts: Sequence[Context], blocks: range, inputs: Tensor | None = None) -> Tensor:
         """Queue some blocks over x [tokens, width], which they may overwrite. Each layer has its own context.
 
@@ -87,3 +110,8 @@ class Model:
         """[rows, vocabulary], for some rows of what a decoder's `forward` gave."""
         assert self.lm_head
         return self.lm_head(x, out)
+
+    def _beside(self, layers: range) -> list[str]:
+        names = (name for name in attrs.fields_dict(type(self)) if name not in ("architecture", "layers"))
+        first, last = layers.start == 0, layers.stop == len(self.layers)
+        return [name for name in names if (first if name in _BEFORE_LAYERS else last)]

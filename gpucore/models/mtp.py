@@ -7,7 +7,7 @@ import attrs
 
 from gpucore import ops
 from gpucore.core.tensor import Tensor
-from gpucore.models.blocks import LMHead, Scope
+from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
 from gpucore.models.checkpoint import Tensors
 from gpucore.models.model import Layer, Model
 from gpucore.models.parameters import Computed, Matrix, Stored
@@ -33,6 +33,7 @@ class ModelWithMTP(Model):
     When it drafts, its own output stands in for that hidden state.
     """
 
+    mtp_embedding: TokenEmbedding | SummedEmbedding  # the model's own, on the device that has this layer
     token_norm: Norm
     hidden_norm: Norm
     join: Projection
@@ -52,6 +53,7 @@ class ModelWithMTP(Model):
         head = attrs.evolve(model.lm_head.projection, norm=scope.norm("nextn.shared_head_norm"))
         return cls(
             **attrs.asdict(model, recurse=False),
+            mtp_embedding=model.embedding,
             token_norm=scope.norm("nextn.enorm"),
             hidden_norm=scope.norm("nextn.hnorm"),
             join=scope.projection({"nextn.eh_proj": about.width}, 2 * about.width, "none"),
@@ -80,7 +82,7 @@ class ModelWithMTP(Model):
         return self.mtp_head(x, out)
 
     def _stream(self, ids: Tensor, carried: Tensor | None, last: Recurrent) -> ResidualStream:
-        tokens = ops.norm(self.embedding(ids, last.batch.positions), self.token_norm)
+        tokens = ops.norm(self.mtp_embedding(ids, last.batch.positions), self.token_norm)
         both = with_previous(tokens, tokens if carried is None else carried, *last.state, last.batch, last.slots)
         return ResidualStream(self.join(both))
 

@@ -54,7 +54,7 @@ class CompletionService(Service[LLM, Choice]):
 
     def warm(self) -> None:
         """Run each size of batch and prompt that may have kernels of its own."""
-        llm, on_cpu = self.model, self.model.device.info.kind == "cpu"
+        llm, on_cpu = self.model, any(device.info.kind == "cpu" for device in self.devices)
         if llm.tokenizer.chat_template:
             with contextlib.suppress(InvalidArgument):  # a template may insist on other messages
                 llm.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])

@@ -10,6 +10,7 @@ import attrs
 
 from gpucore.core.device import Device
 from gpucore.core.errors import Error
+from gpucore.llm import LLM
 from gpucore.serve.service import Service
 
 _LARGEST_SHOWN = 8  # of allocations
@@ -19,7 +20,7 @@ _FRESH_SECONDS = 1.0  # a check waits for the device's work, so however often pr
 class HealthCheck:
     def __init__(self, services: Sequence[Service[Any, Any]]) -> None:
         self._services = services
-        self.devices: list[Device] = list(dict.fromkeys(service.model.device for service in services))
+        self.devices: list[Device] = list(dict.fromkeys(device for service in services for device in service.devices))
         self._latest: asyncio.Future[dict[str, Any]] | None = None
         self._expires = 0.0
 
@@ -49,9 +50,31 @@ def _device(device: Device) -> dict[str, Any]:
 
 def _model(service: Service[Any, Any]) -> dict[str, Any]:
     model = service.model
-    facts = {"id": service.name, "device": model.device.id, "queued": service.queued}
+    facts: dict[str, Any] = {"id": service.name, "device": model.device.id, "queued": service.queued}
+    if isinstance(model, LLM):
+        facts["parts"] = _parts(model)
     try:
         model.check_residency()
         return facts | {"resident": True, "bytes": model.nbytes, "error": None}
     except Error as error:
         return facts | {"resident": False, "bytes": None, "error": str(error)}
+
+
+def _parts(llm: LLM) -> list[dict[str, Any]]:
+    def resident(device: Device) -> bool:
+        try:
+            llm.check_residency(device)
+        except Error:
+            return False
+        return True
+
+    devices = {device.id: device for device in llm.devices}
+    return [
+        {
+            "device": part.device,
+            "layers": [part.layers[0], part.layers[-1]],
+            "bytes": part.weights,
+            "resident": resident(devices[part.device]),
+        }
+        for part in llm.plan.parts
+    ]

@@ -27,8 +27,9 @@ class Service(Generic[Model, Job]):
     """The event loop never waits for a device: it puts jobs in `inbox`, and `work` does them on another thread."""
 
     def __init__(self, model: Model, aliases: Sequence[str], settings: Settings, metrics: Metrics) -> None:
-        if model.device.info.mock:
-            raise MockDevice(f"{model.device.id} is simulated, so it cannot serve; load the model on a real device")
+        self.devices = model.devices if isinstance(model, LLM) else (model.device,)
+        if mocks := [device.id for device in self.devices if device.info.mock]:
+            raise MockDevice(f"{mocks[0]} is simulated, so it cannot serve; load the model on a real device")
         self.model: Model = model
         self.settings, self.metrics = settings, metrics
         own = _public_name(model.name)

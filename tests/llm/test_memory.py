@@ -126,7 +126,7 @@ resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 
 try:
     LLM.load(path, "cpu", context=1 << 20)
 except gpucore.OutOfMemory as error:
-    advised = int(str(error).split()[-3].replace(",", ""))
+    advised = int(str(error).split(" would fit")[0].split()[-1].replace(",", ""))
 llm = LLM.load(path, "cpu", context=advised)
 print(advised, llm.generate("hello", max_tokens=2, ignore_eos=True).wait().finish_reason)
 """
