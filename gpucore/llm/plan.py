@@ -162,6 +162,7 @@ class _Share:
     part: Part
     states: list[State | None]
     has_head: bool
+    heads: int  # of attention
     weights: int
     to_load: Sequence[int]
     offered: int  # the bytes that the device has for the part
@@ -171,33 +172,35 @@ class _Share:
     def of(cls, model: Model, part: Part, whole: _Room, sizes: Sequence[int], loaded: bool = False) -> "_Share":
         states, has_head = model.states_of(part.layers), part.layers.stop == len(model.layers)
         to_load, offered = () if loaded else sizes, max(0, whole.nbytes) + loaded * sum(sizes)
-        return cls(part, states, has_head, sum(sizes), to_load, offered, whole.less(to_load))
+        return cls(part, states, has_head, model.architecture.heads, sum(sizes), to_load, offered, whole.less(to_load))
 
     @property
     def margin(self) -> int:
         """What may go once the backend has laid out the weights and loaded its kernels."""
         return sum(self.to_load) // 64 + (0 if self.room.budgeted else self.part.device.memory().reserve // 2)
 
-    def scratch(self, layout: _Layout) -> int:
-        return layout.scratch + self.has_head * layout.logits
+    def scratch(self, layout: _Layout, pages: int) -> int:
+        """A GPU splits attention over the keys, and keeps the partial results of a block of rows for each unit."""
+        info, head_size = self.part.device.info, max((state.head_size for state in _paged(self.states)), default=0)
+        split_rows = 0 if info.kind == "cpu" else min(128 * info.units, PAGE * self.heads * pages // 2)
+        return layout.scratch + self.has_head * layout.logits + 4 * head_size * split_rows
 
     def pages(self, layout: _Layout, margin: int = 0) -> int:
         """How many pages of cache fit."""
-        room = self.room.less([self.scratch(layout) + margin, *_state_buffers(self.states, layout)])
+        room = self.room.less(_state_buffers(self.states, layout))
         states, info = _paged(self.states), self.part.device.info
 
         def too_many(pages: int) -> bool:
-            return room.less(_cache_buffers(states, pages, layout.window_pages)).nbytes < 0
+            cache = _cache_buffers(states, pages, layout.window_pages)
+            return room.less([self.scratch(layout, pages) + margin, *cache]).nbytes < 0
 
         page_bytes = max((state.page_bytes for state in states), default=1)
         return bisect.bisect(range(1, (info.max_allocation or info.memory) // page_bytes + 1), False, key=too_many)
 
     def plan(self, layout: _Layout, pages: int) -> PartPlan:
         cache = _cache_buffers(_paged(self.states), pages, layout.window_pages) + _state_buffers(self.states, layout)
-        device, layers = self.part
-        return PartPlan(
-            device=device.id, layers=layers, weights=self.weights, cache=sum(cache), scratch=self.scratch(layout)
-        )
+        (device, layers), scratch = self.part, self.scratch(layout, pages)
+        return PartPlan(device=device.id, layers=layers, weights=self.weights, cache=sum(cache), scratch=scratch)
 
 
 def place(model: Model, limits: Limits, devices: Sequence[Device], sizes: Sizes) -> list[Part]:
