@@ -9,14 +9,15 @@ OPENCL = $(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/e
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
 
-.PHONY: run test test-clients test-llama-cpp lint bench
+.PHONY: run test test-clients test-llama-cpp test-compile lint bench
 
 run: $(VENV)/.run
 	$(BIN)/gpucore demo
 
 # Pass pytest options in ARGS, such as ARGS=--require-gpu or ARGS="-m slow".
+# Each worker has a core, so the references keep to one thread.
 test: $(VENV)/.test
-	$(OPENCL) $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(OPENCL) OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
 # These two download a real model of 2.7 GB.
 test-clients: $(VENV)/.test
@@ -27,6 +28,15 @@ test-clients: $(VENV)/.test
 test-llama-cpp: $(VENV)/.test
 	$(INSTALL) --group peers
 	$(OPENCL) $(BIN)/pytest -m slow tests/models tests/llm/test_real_model.py $(ARGS)
+
+# Every CUDA kernel, for each of these cards. An instruction that one lacks can compile to a call into the driver,
+# which is slow and takes gigabytes.
+ARCH ?= sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120
+test-compile: $(VENV)/.test
+	rm -rf $(VENV)/kernels
+	$(BIN)/gpucore compile --arch $(ARCH) --output $(VENV)/kernels.zip
+	$(BIN)/python -m zipfile --extract $(VENV)/kernels.zip $(VENV)/kernels
+	! grep --recursive --files-with-matches __cuda_syscall $(VENV)/kernels
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ _RESTS = 16, 512  # tokens: the first and the longest that a model waits after i
 
 class _Costs(NamedTuple):
     verifying: float  # a pass that verifies, with no draft in it, in plain steps of the same batch
-    token: float  # and each drafted token in it, for each sequence
+    token: float  # each further token in a pass, in plain steps of one sequence
     # Fixed times, as the bytes that the device could read meanwhile:
     layer_bytes: float = 0  # of starting a layer's kernels
     host_bytes: float = 0  # of the host's work for each sequence, and for three more, since it cannot be done ahead
@@ -159,23 +159,23 @@ class Speculator:
         return self._best(chances, size, self._draft_cost)
 
     def _best(self, chances: list[tuple[Sequence, float]], size: int, draft_cost: float) -> _Choice:
-        if not (likely := {sequence: chance for sequence, chance in chances if chance >= _LEAST_CHANCE}):
+        """A batch takes as long as its slowest sequence, so it drafts only where all would gain."""
+        if len(chances) < size or (least := min(chance for _, chance in chances)) < _LEAST_CHANCE:
             return _NONE
-        longest = min(VERIFIED_TOKENS - size, self._most_drafted) // len(likely)
-        each_token = draft_cost + self._token_cost * len(likely) / size
-        percents = tuple([round(100 * chance) for chance in likely.values()])
+        longest = min(VERIFIED_TOKENS - size, self._most_drafted) // size
         fixed = self._verifying + self._host_cost * (size + 3)
-        gain, length = _best_length(percents, size, longest, fixed, each_token)
-        return _Choice(gain, length, list(likely)) if gain > _LEAST_GAIN else _NONE
+        each_token = draft_cost + size * self._token_cost / (1 + (size - 1) * self._token_cost)
+        gain, length = _best_length(round(least, 2), longest, fixed, each_token)
+        return _Choice(gain, length, [sequence for sequence, _ in chances]) if gain > _LEAST_GAIN else _NONE
 
 
 @functools.lru_cache(4096)  # the device waits while this runs
-def _best_length(percents: tuple[int, ...], size: int, longest: int, fixed: float, each: float) -> tuple[float, int]:
-    """The most that a batch can gain, and by which length of draft, where some have these chances for each token."""
-    best, tokens = (0.0, 0), float(size)
+def _best_length(chance: float, longest: int, fixed: float, each: float) -> tuple[float, int]:
+    """The most that a sequence can gain, and by which length of draft."""
+    best, tokens = (0.0, 0), 1.0
     for length in range(1, longest + 1):
-        tokens += sum((percent / 100) ** length for percent in percents)
-        best = max(best, (tokens / size / (fixed + length * each), length))
+        tokens += chance**length
+        best = max(best, (tokens / (fixed + length * each), length))
     return best
 
 

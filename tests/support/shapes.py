@@ -122,6 +122,8 @@ def write_shape(path, shape, types="F32", **changes):
 
 
 def _small(weights, part):
+    if part.name.endswith(".bias"):  # or their sum would soon drown the tokens
+        return np.zeros(part.shape, np.float32)
     if part.name.endswith("ssm_a"):
         return -np.exp(weights.vector(part.shape, -2))
     if part.name in ("output_norm.weight", "token_embd_norm.weight"):  # or tied embeddings would repeat the last token
