@@ -106,7 +106,7 @@ class Speculator:
         )
 
     def draft(self, batch: list[Sequence]) -> bool:
-        """Give drafts to those that would gain. False if a lone one should wait for the draft model instead.
+        """Give them drafts, if they would gain. False if a lone one should wait for the draft model instead.
 
         It drafts only where `expects` would have said so a token ago. Else the text would depend on how it is read.
         """
@@ -146,6 +146,8 @@ class Speculator:
         chances = []
         for sequence in willing:
             if not (lookup := self._lookups.get(sequence)):
+                for finished in [each for each in self._lookups if each.finish_reason]:
+                    del self._lookups[finished]  # or a reply that is kept would keep its index
                 lookup = self._lookups[sequence] = PromptLookup(sequence.ids[: sequence.prompt_tokens])
             lookup.follow(sequence.ids)
             chances.append((sequence, lookup.chance_before if before else lookup.chance))

@@ -139,6 +139,12 @@ def test_a_reply_that_repeats_itself_is_drafted_and_one_that_does_not_is_left_al
     assert not fresh.drafted_tokens
 
 
+def test_kept_replies_do_not_keep_their_indexes(models):
+    with LLM.load(models["dense"], plain_device()) as llm:
+        replies = [llm.generate(PROMPT, max_tokens=5, ignore_eos=True).wait() for _ in range(3)]
+        assert len(llm._engine.scheduler._speculator._lookups) == 1 < len(replies)
+
+
 def test_the_same_drafts_are_made_however_the_reply_is_read(models):
     options = {"max_tokens": 150, "logit_bias": {7: 30, 8: 28.5}, "temperature": 1, "seed": 2}
     with LLM.load(models["dense"], plain_device("discrete")) as llm:
