@@ -105,6 +105,7 @@ class ShardedIndex(Sealed):
 
     @property
     def next_id(self) -> int:
+        """The id that the next row will get. Ids of removed rows are never given again."""
         return self._manifest.next_id
 
     @property

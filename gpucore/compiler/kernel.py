@@ -88,6 +88,7 @@ class Kernel(Sealed):
     def from_file(
         cls, path: str | os.PathLike[str], name: str | None = None, *, include_dirs: Folders = (), **settings: Any
     ) -> Self:
+        """The kernel in a source file. Errors name that file and its lines. Other settings are as for `Kernel`."""
         return cls(Source.from_file(path, include_dirs), name, **settings)
 
     def specialize(self, **constants: Any) -> "Kernel":
@@ -107,18 +108,22 @@ class Kernel(Sealed):
 
     @cached_property
     def program(self) -> Program:
+        """The whole source with its settings, which compiles and caches the binaries."""
         return Program(self._source if isinstance(self._source, Source) else self._source(), *self._settings)
 
     @cached_property
     def name(self) -> str:
+        """The name of the function that a call launches. It may be left out where the source has only one."""
         return _only_kernel(self.program) if self._name is None else self._name
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
+        """The name and type of each parameter, against which a call's arguments are checked."""
         return self.program.parameters(self.name)
 
     @property
     def checked(self) -> bool:
+        """Whether it runs in checked mode, where an index out of bounds raises `LaunchFailed`."""
         return bool(self._asked_checked) or (self._checks_if_it_can and self._portable)
 
     @cached_property

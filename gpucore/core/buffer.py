@@ -55,6 +55,7 @@ class Buffer(_BufferFields, Fixed):
 
     @property
     def valid(self) -> bool:
+        """Whether it can still be used: it has not been freed, and its device has not been lost."""
         return self.lease is not None and not self.device.problem
 
     @property
@@ -157,6 +158,7 @@ class Buffer(_BufferFields, Fixed):
             self._queue(ON_DEVICE, nbytes, step, target, origin)
 
     def fill(self, byte: int = 0, offset: int = 0, nbytes: int | None = None) -> None:
+        """Queue setting `nbytes` bytes from `offset` to `byte`. By default it zeroes the whole buffer."""
         if whole_number(byte, "byte") not in range(256):
             raise InvalidArgument(f"a byte is 0 to 255, not {byte}")
         nbytes = max(0, self.nbytes - whole_number(offset, "offset")) if nbytes is None else nbytes

@@ -47,6 +47,7 @@ class Device(Driver):
         renew_in_children(self, _after_fork)
 
     def supports(self, feature: str) -> bool:
+        """Whether the device has a feature: a `Feature`, or a name such as "fp64" or "cuda.wgmma"."""
         return Feature(feature) in self.features
 
     # Memory.
@@ -65,10 +66,12 @@ class Device(Driver):
         return new_buffer(self, self._block_pool.lease(nbytes, name), nbytes, name)
 
     def empty(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
+        """A new tensor whose contents are undefined. `name` labels its memory in errors and in `allocations`."""
         shape, dtype = shape_of(shape), dtype_of(dtype)
         return new_tensor(self.allocate(dtype.nbytes(shape), name), shape, dtype)
 
     def zeros(self, shape: int | Sequence[int], dtype: TypeLike = float32, name: str = "tensor") -> Tensor:
+        """A new tensor of zeros. `name` labels its memory in errors and in `allocations`."""
         return self.empty(shape, dtype, name).fill_bytes(0)
 
     def asarray(self, values: Any, dtype: TypeLike | None = None, name: str = "tensor") -> Tensor:
@@ -113,9 +116,11 @@ class Device(Driver):
         return array, Tensor(Buffer(self, lease, array.nbytes, "mapped memory"), shape_of(shape), dtype_of(dtype))
 
     def memory(self) -> Memory:
+        """How much memory the device has, and how much of it is used, cached and still available."""
         return self._block_pool.stats()
 
     def allocations(self) -> list[Allocation]:
+        """The name, size and time of every live buffer, for finding out what holds the memory."""
         blocks = [lease.block for lease in self._block_pool.leases()]
         return [Allocation(block.name, block.nbytes, block.time) for block in blocks]
 
@@ -142,6 +147,7 @@ class Device(Driver):
         return Graph(self, self._block_pool)
 
     def stream(self) -> Stream:
+        """A new stream. The work queued in its `with` block may overlap the work of other streams."""
         return Stream(self)
 
     def event(self) -> Event:
@@ -153,6 +159,7 @@ class Device(Driver):
         follow(self, event)
 
     def timer(self) -> Timer:
+        """A context manager whose `seconds` is how long the device took over the work queued in its block."""
         return Timer(self)
 
     def synchronize(self) -> None:
@@ -170,6 +177,7 @@ class Device(Driver):
 
     @property
     def is_current(self) -> bool:
+        """Whether `with device:` or `set_current` has made this the current device of the calling thread."""
         return active() is self
 
     def set_current(self) -> None:

@@ -93,6 +93,7 @@ class Driver(ABC):
         return handle.ctypes.data if isinstance(handle, np.ndarray) else 0
 
     def raw_fill(self, handle: Handle, offset: int, nbytes: int, byte: int) -> None:
+        """Set a range of bytes to one value. By default this writes them from the host."""
         pattern = np.full(min(nbytes, 1 << 24), byte, np.uint8)
         for start in range(0, nbytes, pattern.size):
             self.raw_write(handle, offset + start, pattern[: nbytes - start])
@@ -112,6 +113,7 @@ class Driver(ABC):
 
     @property
     def toolchain(self) -> Toolchain:
+        """The compiler that turns kernel source into binaries for `raw_load`."""
         raise FeatureNotSupported(f"{self.id} does not compile kernels; use gpucore.pick(require={{Feature.KERNELS}})")
 
     def raw_load(self, binary: bytes, entry: Entry) -> Launcher:

@@ -25,18 +25,22 @@ class DType:
 
     @property
     def quantized(self) -> bool:
+        """Whether elements are stored in blocks that share scales, as in GGUF's "q4_k"."""
         return self.block > 1
 
     @property
     def floating(self) -> bool:
+        """Whether it is a floating-point type with arithmetic, from float16 and bfloat16 to float64."""
         return self.storage.kind == "f" or self is bfloat16
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
+        """The size of a tensor of this type and `shape`. A quantised row must be a whole number of blocks."""
         if self.block > 1 and (not shape or shape[-1] % self.block):
             raise ShapeMismatch(f"rows of {self} hold whole blocks of {self.block} elements, unlike shape {shape}")
         return math.prod(shape) // self.block * self.itemsize
 
     def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the NumPy array that stores a tensor of `shape`. A quantised row is a row of bytes."""
         return (*shape[:-1], self.nbytes(shape[-1:])) if self.quantized else shape
 
     def element_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:

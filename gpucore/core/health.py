@@ -39,6 +39,7 @@ class Health:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error, and every allocation is in the device's own memory."""
         return self.error is None and not self.not_resident
 
     def __bool__(self) -> bool:

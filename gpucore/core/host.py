@@ -39,6 +39,7 @@ class HostDevice(Device):
         target[target_offset : target_offset + nbytes] = source[source_offset : source_offset + nbytes]
 
     def raw_fill(self, handle: Array, offset: int, nbytes: int, byte: int) -> None:
+        """Set the bytes in place, with no pattern to copy."""
         handle[offset : offset + nbytes] = byte
 
     def raw_free_memory(self) -> int | None:

@@ -69,12 +69,15 @@ class Promise:
 
 @attrs.frozen
 class Allocation:
+    """One live buffer, as `Device.allocations` lists it."""
+
     name: str
     nbytes: int
     time: float  # when it was made, as `time.time()`
 
     @property
     def size(self) -> int:
+        """The same as `nbytes`."""
         return self.nbytes
 
 

@@ -22,13 +22,16 @@ class Event:
 
     @property
     def device(self) -> Driver:
+        """The device on which it was recorded."""
         return self._device
 
     @property
     def done(self) -> bool:
+        """Whether the work before it has finished. Asking does not wait."""
         return self._device.call(self._device.raw_passed, self._mark, False)
 
     def synchronize(self) -> None:
+        """Block until the work before it has finished."""
         self._device.call(self._device.raw_passed, self._mark, True)
 
 
@@ -60,6 +63,7 @@ class Stream(Sealed):
             self.wait(Event(device))
 
     def event(self) -> Event:
+        """An event that passes when the work now on this stream has finished."""
         with self:
             return Event(self.device)
 
@@ -69,6 +73,7 @@ class Stream(Sealed):
             follow(self.device, event)
 
     def synchronize(self) -> None:
+        """Block until the work now on this stream has finished."""
         with self:
             Event(self.device).synchronize()
             if self.device._after_waiting:

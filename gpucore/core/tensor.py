@@ -83,6 +83,7 @@ class Tensor(_TensorFields, Fixed):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -172,6 +173,7 @@ class Tensor(_TensorFields, Fixed):
         self.buffer.copy_from(source.buffer, self.offset, source.offset, self.nbytes)
 
     def copy(self) -> "Tensor":
+        """A copy in new memory on the same device."""
         twin = self.device.empty(self.shape, self.dtype, self.buffer.name)
         twin.copy_from(self)
         return twin
@@ -185,6 +187,7 @@ class Tensor(_TensorFields, Fixed):
         return device.asarray(self.numpy(), self.dtype, self.buffer.name)
 
     def fill_bytes(self, byte: int = 0) -> Self:
+        """Queue setting each of its bytes to `byte`, and return this tensor."""
         self.buffer.fill(byte, self.offset, self.nbytes)
         return self
 

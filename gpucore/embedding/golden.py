@@ -68,6 +68,7 @@ class Golden:
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
+        """Read a file from `write`, or from `gpucore validate --write-golden`."""
         query: str | None
         match read_json(as_path(path)):
             case {"texts": [_, *_] as texts, "vectors": list(rows)} if _are_texts(texts):
@@ -88,6 +89,7 @@ class Golden:
         return cls(tuple(texts), vectors, query)
 
     def write(self, path: PathLike) -> None:
+        """Save it as JSON. An existing file is replaced only once the new one is whole."""
         rows = self.vectors.tolist()
         results = {"vectors": rows} if self.query is None else {"query": self.query, "scores": rows}
         with replacing(path) as file:

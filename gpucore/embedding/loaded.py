@@ -120,6 +120,7 @@ class LoadedEncoder(Sealed, Generic[Cutter]):
 
     @property
     def load_seconds(self) -> float:
+        """How long the model took to load."""
         return self._load_seconds
 
     @property

@@ -28,9 +28,11 @@ class Weights(dict[str, Tensor], Sealed):
 
     @property
     def nbytes(self) -> int:
+        """The device memory that the tensors hold together."""
         return sum(tensor.nbytes for tensor in self.values())
 
     def free(self) -> None:
+        """Free every tensor now. Any later use of one raises."""
         for tensor in self.values():
             tensor.free()
 

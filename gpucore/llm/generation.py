@@ -132,6 +132,7 @@ class Generation(Sealed):
 
     @property
     def prompt_tokens(self) -> int:
+        """The length of the prompt in tokens, counting any that the prefix cache already held."""
         return self._sequence.prompt_tokens
 
     @property
@@ -141,6 +142,7 @@ class Generation(Sealed):
 
     @property
     def completion_tokens(self) -> int:
+        """How many tokens have been generated so far."""
         return len(self._sequence.tokens)
 
     @property

@@ -153,6 +153,7 @@ class LLM(Sealed):
 
     @property
     def activity(self) -> Activity:
+        """A snapshot of what the scheduler is doing, for monitoring."""
         return self._engine.activity()
 
     @property

@@ -49,6 +49,7 @@ class PartPlan:
 
     @property
     def total(self) -> int:
+        """The bytes of this part's weights, cache and scratch together."""
         return self.weights + self.cache + self.scratch
 
     def __str__(self) -> str:
@@ -74,14 +75,17 @@ class MemoryPlan:
 
     @property
     def weights(self) -> int:
+        """The bytes of the weights, on all devices together."""
         return sum(part.weights for part in self.parts)
 
     @property
     def cache(self) -> int:
+        """The bytes of the KV cache and of any recurrent state, on all devices together."""
         return sum(part.cache for part in self.parts)
 
     @property
     def scratch(self) -> int:
+        """The bytes that a forward pass needs for its activations, on all devices together."""
         return sum(part.scratch for part in self.parts)
 
     @property
@@ -91,6 +95,7 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
+        """All the bytes that the model needs, with those of its draft model."""
         return self.weights + self.cache + self.scratch + self.draft
 
     def __str__(self) -> str:

@@ -34,6 +34,7 @@ class ScoredToken:
 
     @classmethod
     def of(cls, ids: list[int], logprobs: list[float]) -> "ScoredToken":
+        """From a row of `ops.log_probabilities`: the token itself comes first, and then the alternatives."""
         return cls(ids[0], logprobs[0], tuple(zip(ids[1:], logprobs[1:], strict=True)))
 
 

@@ -25,10 +25,12 @@ class Verdict:
 
     @property
     def usable(self) -> bool:
+        """Whether `pick` could choose it. If not, `reason` says why."""
         return not self.reason
 
     @property
     def id(self) -> str:
+        """The device's id, such as "cuda:0", or the backend's name where it found no device."""
         return self.info.id if self.info else self.backend
 
     def as_dict(self) -> dict[str, Any]:

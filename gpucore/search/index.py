@@ -123,6 +123,7 @@ class Index(Provenance):
 
     @classmethod
     def load(cls, path: PathLike, device: Device | str | None = None) -> Self:
+        """Open a file from `save`, on any device. Its rows keep their ids."""
         saved = storage.load(path)
         index = cls._restored(saved.vectors, np.array(saved.ids), saved.next_id, saved.metric, device)
         index._model, index._fingerprint = saved.model, saved.fingerprint

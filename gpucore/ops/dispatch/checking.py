@@ -46,6 +46,8 @@ class Example(Sealed):
 
 @attrs.frozen
 class Outcome:
+    """How one implementation did on one example. `detail` says what was wrong, or why it did not run."""
+
     status: Literal["passed", "failed", "unsupported", "untried"]
     implementation: str
     example: str
@@ -62,6 +64,7 @@ class Report:
     unproven: tuple[str, ...] = ()  # implementations that are not built in, and never ran
 
     def having(self, status: str) -> list[Outcome]:
+        """The outcomes whose status is "passed", "failed", "unsupported" or "untried"."""
         return [outcome for outcome in self.outcomes if outcome.status == status]
 
     def __bool__(self) -> bool:

@@ -24,6 +24,8 @@ DEFINITION = "NumPy definition"  # its name among the implementations
 
 @attrs.frozen(kw_only=True, eq=False)
 class Implementation:
+    """One way to run an op, with the devices and calls that it serves. `Op.implement` makes one."""
+
     name: str
     run: Callable[..., Any]  # a Run or, if `planned`, what makes one for a Call
     planned: bool = False
@@ -47,6 +49,7 @@ class Implementation:
         return ""
 
     def unfit(self, call: Call) -> str:
+        """Why it cannot serve `call`, or "" if it can."""
         if reason := self.unfit_device(call.device):
             return reason
         if used := [name for name, uses in self.lacks.items() if uses(call)]:
@@ -71,6 +74,7 @@ class Implementation:
         return lambda *args, **kwargs: run(*args, *map(kwargs.get, names[len(args) :]))
 
     def tolerance_for(self, call: Call) -> float:
+        """The relative error that it declares for `call`."""
         return self.tolerance(call) if callable(self.tolerance) else self.tolerance
 
 

@@ -220,6 +220,7 @@ class Op(Sealed):
         return Call(**bound.arguments, out=out, device=device), defaults, result
 
     def allocate(self, device: Device, result: Spec | tuple[Spec, ...]) -> Any:
+        """New tensors for a result, named after this op."""
         if isinstance(result, tuple):
             return tuple(self.allocate(device, each) for each in result)
         return new_tensor(device.allocate(result.nbytes, self.name), result.shape, result.dtype)

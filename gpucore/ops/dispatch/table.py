@@ -18,6 +18,8 @@ on_change.append(plans.clear)
 
 
 class OpTable(Mapping[str, "Op"], Sealed):
+    """Every op by name. A plugin gets it in `gpucore_register_ops`, and adds implementations to its ops."""
+
     def __init__(self) -> None:
         self._ops: dict[str, Op] = {}
         self._modules: dict[tuple[str, str], list[str]] = {}

@@ -40,6 +40,7 @@ class Axis(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of elements in the whole tensor."""
         return self.rows * self.length
 
 

@@ -58,6 +58,7 @@ class Temperature:
     period: int  # in tokens
 
     def factors(self, positions: Array) -> Array:
+        """What the queries at these positions are multiplied by."""
         factors: Array = 1 + self.growth * np.log1p(positions.clip(0) // self.period)
         return factors.astype(np.float32)
 

@@ -112,6 +112,7 @@ class Sequences(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, slots: Slots, count: int) -> Self:
+        """From an op's arguments. `count` is the number of slots that hold state."""
         sequences, pages = batch.tables.shape
         tokens = len(batch.positions)
         return cls(batch.positions, pages, tokens, batch.starts, sequences, slots.sources, slots.targets, count)

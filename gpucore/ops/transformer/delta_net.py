@@ -56,15 +56,18 @@ class DeltaHeads(NamedTuple):
 
     @classmethod
     def of(cls, net: DeltaNet, memory: Any) -> Self:
+        """The sizes that follow from a layer's weights and the shape of its recurrent state."""
         _, heads, key_size, value_size = memory.shape
         return cls((net.taps.shape[1] - heads * value_size) // (2 * key_size), key_size, heads, value_size)
 
     @property
     def keys(self) -> int:
+        """The width of a token's keys, over all heads."""
         return self.key_heads * self.key_size
 
     @property
     def values(self) -> int:
+        """The width of a token's values, over all heads."""
         return self.heads * self.value_size
 
     @property

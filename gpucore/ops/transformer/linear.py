@@ -140,10 +140,12 @@ class Projection:
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """Its fields, as keywords for `linear`."""
         return vars(self).copy()
 
     @property
     def epilogue(self) -> Epilogue:
+        """What follows the matrix product, in the form that kernels take."""
         number = ACTIVATION_NUMBERS[self.activation]
         return Epilogue(self.bias, number, self.gated, None, self.branch_norm, self.post_norm)
 

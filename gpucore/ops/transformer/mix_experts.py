@@ -35,10 +35,12 @@ class Experts:
 
     @property
     def inner(self) -> int:
+        """The width of one expert's hidden layer."""
         return self.down.shape[1]
 
     @property
     def weights(self) -> tuple[Weight, Weight, Weight]:
+        """The gate, up and down matrices, in that order."""
         return self.gate, self.up, self.down
 
     @property

@@ -42,6 +42,7 @@ class Norm:
 
     @classmethod
     def sample(cls, rng: "np.random.Generator", width: int, centered: bool = False) -> "Norm":
+        """A norm with random weights, for an op's examples."""
         weight = rng.uniform(0.5, 1.5, width).astype(np.float32)
         return cls(weight, sample(rng, (width,)) if centered else None, centered=centered)
 

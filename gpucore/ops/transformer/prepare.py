@@ -28,6 +28,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
+        """The device memory that its parts hold."""
         return sum(part.nbytes for part in self.parts if isinstance(part, Tensor))
 
     def values(self, rows: Any = slice(None)) -> Array:
@@ -50,6 +51,7 @@ class Weight:
     def sample(
         cls, rng: "np.random.Generator", shape: tuple[int, int], dtype: DType, activations: DType = dtypes.float32
     ) -> "Weight":
+        """A random matrix, for an op's examples."""
         spread = shape[1] ** -0.5
         values = quants.random_blocks(dtype, shape, rng, spread) if dtype.quantized else rng.normal(0, spread, shape)
         return cls(PLAIN, dtype, shape, (Typed(values, dtype), activations))

@@ -33,6 +33,7 @@ class Router:
 
     @classmethod
     def sample(cls, rng: "np.random.Generator", experts: int, width: int, top_k: int, **more: Any) -> "Router":
+        """A router with random weights, for an op's examples."""
         return cls(rng.normal(0, width**-0.5, (experts, width)).astype(np.float32), top_k, **more)
 
 
