@@ -9,11 +9,16 @@ from typing import Any
 
 import click
 
+from gpucore.cli.common import example
 from gpucore.cli.generate import generation_options, input_lines, load, opening_messages, stream
 from gpucore.core.errors import InvalidArgument
 
 
-@click.command("chat")
+@click.command(
+    "chat",
+    short_help="Talk with a language model in the terminal.",
+    epilog=example('gpucore chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."'),
+)
 @click.argument("model")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @generation_options

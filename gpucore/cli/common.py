@@ -42,6 +42,11 @@ def combined(*options: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
+def example(*command_lines: str) -> str:
+    """A command's epilog. The backspace tells click not to wrap the lines, so that they can be pasted."""
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in command_lines)
+
+
 def device_ids(devices: Iterable[Device]) -> str:
     """As --device takes them."""
     return "+".join(device.id for device in devices)

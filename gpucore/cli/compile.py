@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from gpucore import registry
-from gpucore.cli.common import json_option, print_json, progress
+from gpucore.cli.common import example, json_option, print_json, progress
 from gpucore.compiler import ahead
 from gpucore.compiler.bundle import write_bundle
 from gpucore.compiler.source import PORTABLE_KERNELS
@@ -16,7 +16,11 @@ from gpucore.core.files import as_path, replacing
 from gpucore.core.units import format_size
 
 
-@click.command("compile")
+@click.command(
+    "compile",
+    short_help="Build kernels ahead of time, with no GPU.",
+    epilog=example("gpucore compile saxpy.cu --arch sm_80,sm_90 --output kernels.zip"),
+)
 @click.argument("files", nargs=-1, type=as_path)
 @click.option("--arch", required=True, metavar="TARGETS", help="Such as sm_80,sm_90.")
 @click.option(

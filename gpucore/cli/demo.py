@@ -5,7 +5,7 @@ import timeit
 import click
 import numpy as np
 
-from gpucore.cli.common import device_option, json_option, print_json
+from gpucore.cli.common import device_option, example, json_option, print_json
 from gpucore.core.device import pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import ValidationFailed
@@ -16,7 +16,11 @@ _WIDTH, _K = 384, 10
 _ROUNDING = 2e-6  # between float32 cosines that are summed in different orders
 
 
-@click.command("demo")
+@click.command(
+    "demo",
+    short_help="Check the install by running a search on the best device.",
+    epilog=example("gpucore demo", "gpucore demo --device cpu"),
+)
 @click.option("--rows", type=click.IntRange(_K), default=200_000, show_default=True, help="Random vectors to search.")
 @device_option
 @json_option

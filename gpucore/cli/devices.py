@@ -2,13 +2,17 @@
 
 import click
 
-from gpucore.cli.common import device_option, json_option, print_json, print_table
+from gpucore.cli.common import device_option, example, json_option, print_json, print_table
 from gpucore.core.info import DeviceInfo
 from gpucore.core.units import format_size
 from gpucore.registry import explain
 
 
-@click.command("devices")
+@click.command(
+    "devices",
+    short_help="List the devices, and say why any cannot be used.",
+    epilog=example("gpucore devices --require fp64 --min-memory 8GiB"),
+)
 @device_option
 @click.option("--require", multiple=True, metavar="FEATURE", help="A feature that the device must have. Repeatable.")
 @click.option("--min-memory", metavar="SIZE", help="Such as 16GiB.")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from gpucore.cli import common
-from gpucore.cli.common import print_json, progress
+from gpucore.cli.common import example, print_json, progress
 from gpucore.cli.data_files import reading_options, refuse_overwriting
 from gpucore.core.files import as_path, replacing
 from gpucore.embedding import Embedder
@@ -20,7 +20,11 @@ from gpucore.formats.texts import grouped, read_texts
 _AT_ONCE, _CHARACTERS = 32768, 1 << 26  # the most texts, and characters, that are held in memory
 
 
-@click.command("embed")
+@click.command(
+    "embed",
+    short_help="Turn the texts in a file into vectors.",
+    epilog=example("gpucore embed sentence-transformers/all-MiniLM-L6-v2 notes.txt --output notes.npy"),
+)
 @click.argument("model")
 @click.argument("file")
 @click.option(

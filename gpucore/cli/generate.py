@@ -12,6 +12,7 @@ from gpucore.cli.common import (
     device_ids,
     devices_option,
     encoding_option,
+    example,
     json_option,
     print_json,
     progress,
@@ -37,7 +38,11 @@ generation_options = combined(
 )
 
 
-@click.command("generate")
+@click.command(
+    "generate",
+    short_help="Continue a prompt with a language model.",
+    epilog=example('gpucore generate HuggingFaceTB/SmolLM2-135M-Instruct "Name a colour." --chat'),
+)
 @click.argument("model")
 @click.argument("prompt")
 @click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, in the model's chat template.")

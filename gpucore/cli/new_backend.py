@@ -7,6 +7,7 @@ from string import Template
 
 import click
 
+from gpucore.cli.common import example
 from gpucore.core.errors import InvalidArgument
 from gpucore.registry.plugins import NAME, plugins
 
@@ -18,7 +19,11 @@ _FILES = {
 }
 
 
-@click.command("new-backend")
+@click.command(
+    "new-backend",
+    short_help="Write a package with a working backend to start from.",
+    epilog=example("gpucore new-backend acme"),
+)
 @click.argument("name")
 def command(name: str) -> None:
     """Write ./NAME: an installable package with a working backend and its tests."""

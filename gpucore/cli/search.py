@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from gpucore.cli import common
-from gpucore.cli.common import print_json, print_table, printable, progress
+from gpucore.cli.common import example, print_json, print_table, printable, progress
 from gpucore.cli.data_files import lasting_name, reading_options, refuse_other_suffix, refuse_overwriting
 from gpucore.cli.search_folders import index_files, read_files
 from gpucore.cli.search_hits import find_hits, report_hits, reranked
@@ -40,7 +40,14 @@ class _Rows:
     files: list[TextFile] = attrs.Factory(list)  # whose texts they are, if FILE is a folder
 
 
-@click.command("search")
+@click.command(
+    "search",
+    short_help="Find the nearest texts or vectors in a file or a folder.",
+    epilog=example(
+        'gpucore search notes.txt --model sentence-transformers/all-MiniLM-L6-v2 --query "a refund"',
+        "gpucore search vectors.npy queries.npy -k 5",
+    ),
+)
 @click.argument("file")
 @click.argument("queries", required=False)
 @click.option(

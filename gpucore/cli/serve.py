@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import click
 
-from gpucore.cli.common import device_ids, devices_option, dtype_option
+from gpucore.cli.common import device_ids, devices_option, dtype_option, example
 from gpucore.core.locking import postponing_forks
 from gpucore.registry import pick
 
@@ -22,7 +22,11 @@ _NEEDS = {
 }
 
 
-@click.command("serve")
+@click.command(
+    "serve",
+    short_help="Serve models over HTTP, with OpenAI's API.",
+    epilog=example("gpucore serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"),
+)
 @click.argument("models", metavar="[MODEL]...", nargs=-1)
 @click.option("--llm", metavar="MODEL", help="A language model, for completions and chat, whatever its files say.")
 @click.option("--embedder", metavar="MODEL", help="The same for embeddings.")

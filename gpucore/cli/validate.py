@@ -6,14 +6,18 @@ from typing import Any
 import attrs
 import click
 
-from gpucore.cli.common import device_option, dtype_option, json_option, print_json, revision_option
+from gpucore.cli.common import device_option, dtype_option, example, json_option, print_json, revision_option
 from gpucore.cli.data_files import refuse_other_suffix
 from gpucore.core.files import as_path
 from gpucore.embedding import Golden, validate
 from gpucore.embedding.validation import MIN_COSINE
 
 
-@click.command("validate")
+@click.command(
+    "validate",
+    short_help="Check that an embedder or a reranker gives right results.",
+    epilog=example("gpucore validate sentence-transformers/all-MiniLM-L6-v2"),
+)
 @click.argument("model")
 @click.option("--golden", type=as_path, metavar="FILE", help="Texts, and the vectors or scores that they should give.")
 @click.option(
