@@ -12,12 +12,15 @@ from gpucore.core.device import Device, pool_of
 from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.options import whole_number
+from gpucore.models.blocks import MixtureOfExperts
 from gpucore.models.model import Model
 from gpucore.models.state import KVPages, RecurrentState, State
 from gpucore.ops import PAGE
 
 _USUAL_CONTEXT = 8192
 _USUAL_SEQUENCES = 64
+_CPU_PASS, _GPU_PASS = 256, 2048  # tokens of prompts
+_ROUTED_PASS = 4096  # each expert gets only a few of those; on an H100 this is a tenth faster
 _CONTEXTS_CACHED = 4  # by default, where that takes no more than a quarter of the spare memory
 _SEQUENCES_A_WINDOW = 4  # by default; few of a full batch are as long as a window
 _SEQUENCES_A_SNAPSHOT = 4  # slots of recurrent state beyond the sequences' own, of which there are at least:
@@ -303,7 +306,8 @@ def _layouts(model: Model, limits: Limits, rooms: Sequence[_Room], pages: int) -
     on_cpu, spare = any(room.device.info.kind == "cpu" for room in rooms), max(min(room.nbytes for room in rooms), 0)
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
     row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
-    tokens = min(256 if on_cpu else 2048, _CONTEXTS_CACHED * pages * PAGE)
+    routed = any(isinstance(layer.feed_forward, MixtureOfExperts) for layer in model.layers)
+    tokens = min(_CPU_PASS if on_cpu else _ROUTED_PASS if routed else _GPU_PASS, _CONTEXTS_CACHED * pages * PAGE)
     slot_bytes = sum(sum(state.nbytes(1)) for state in model.states if isinstance(state, RecurrentState))
     sequences = limits.max_sequences or _USUAL_SEQUENCES
     while not limits.max_sequences and sequences > 1 and slot_bytes * _slots(sequences) > spare / 4:
