@@ -81,7 +81,8 @@ SHAPES = {
 for name in "qwen3.5-27b", "qwen3.5-35b-a3b", "tiny-qwen3.5":
     SHAPES[f"{name}-mtp"] = SHAPES[name] | {"block_count": SHAPES[name]["block_count"] + 1, "nextn_predict_layers": 1}
 _TIED = "gemma4", "lfm2"
-_USUAL = {"gemma4": "rope_freqs", "lfm2": "^$", "gpt-oss": r"^output|\.bias"}  # the optional tensors that files have
+# The optional tensors that real files have.
+_USUAL = {"gemma4": "rope_freqs|scale", "lfm2": "^$", "gpt-oss": r"^output|\.bias"}
 
 
 def write_shape(path, shape, types="F32", **changes):

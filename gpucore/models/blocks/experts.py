@@ -74,6 +74,7 @@ class MixtureOfExperts:
     shared_inner: int = 0
     routed_norm: Norm | None = None
     branch_norm: Norm | None = None
+    scale: Any = None
 
     state = None
 
@@ -130,4 +131,4 @@ class MixtureOfExperts:
 
     def __call__(self, x: ResidualStream, context: Context) -> None:
         stream = x.tensor()
-        moe(stream, self.router, self.experts, self.shared, self.routed_norm, self.branch_norm, out=stream)
+        moe(stream, self.router, self.experts, self.shared, self.routed_norm, self.branch_norm, self.scale, out=stream)

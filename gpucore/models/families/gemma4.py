@@ -47,7 +47,10 @@ def build(config: Config) -> Model:
             shares=None if scope.index < owners else last_owner[scope.window],
         )
         dense = FeedForward.declare(scope, norm="ffn_norm", branch_norm="post_ffw_norm")
-        return Layer(attention, _mixture(scope, experts) if experts else dense, LayerEnd.declare(scope, input_size))
+        end = LayerEnd.declare(scope, input_size)
+        if experts and not input_size:  # only the scale follows the experts, whose op applies it with no more launches
+            return Layer(attention, attrs.evolve(_mixture(scope, experts), scale=end.scale))
+        return Layer(attention, _mixture(scope, experts) if experts else dense, end)
 
     inputs = LayerInputs.declare(Scope(architecture), input_size) if input_size else None
     return attrs.evolve(Model.decoder(architecture, layer), layer_inputs=inputs)

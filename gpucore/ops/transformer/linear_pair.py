@@ -74,11 +74,11 @@ def _tolerance(call: Call) -> float:
 def one_by_one(
     x: Tensor, first: Projection, residual: Tensor, second: Projection, scale: Tensor | None, out: tuple[Tensor, Tensor]
 ) -> None:
-    second(_scaled(first(x, residual, out[0]), scale), out=out[1])
+    second(scale_in_place(first(x, residual, out[0]), scale), out=out[1])
 
 
-def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
-    """In place."""
+def scale_in_place(x: Tensor, scale: Tensor | None) -> Tensor:
+    """By a float32 [1], if there is one."""
     if scale is not None:
         column = x.reshape(x.size, 1)
         multiply(column, scale, out=column)
@@ -118,12 +118,12 @@ class ResidualStream:
         if self._pending and self._scale is None:
             self._scale = factor
         else:
-            _scaled(self.tensor(), factor)
+            scale_in_place(self.tensor(), factor)
 
     def tensor(self) -> Tensor:
         """The stream with every branch added, which is all that a paused pass needs to keep."""
         if self._pending:
             y, projection = self._pending
-            _scaled(projection(y, residual=self._x, out=self._x), self._scale)
+            scale_in_place(projection(y, residual=self._x, out=self._x), self._scale)
             self._pending = self._scale = None
         return self._x

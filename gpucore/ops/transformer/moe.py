@@ -17,6 +17,7 @@ from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.everyday.elementwise import add
 from gpucore.ops.transformer.linear import Projection, linear
+from gpucore.ops.transformer.linear_pair import scale_in_place
 from gpucore.ops.transformer.mix_experts import Experts, expect_experts, mix_experts
 from gpucore.ops.transformer.norm import Norm, expect_rms_norm, norm
 from gpucore.ops.transformer.prepare import Weight
@@ -45,8 +46,12 @@ def _definition(
     shared: SharedExpert | None = None,
     routed_norm: Norm | None = None,
     branch_norm: Norm | None = None,
+    scale: Array | None = None,
 ) -> Array:
-    """`x + branch_norm(routed_norm(mix_experts(x, experts, *route(x, router))) + shared(x))`, for x [tokens, width]."""
+    """`x + branch_norm(routed_norm(mix_experts(x, experts, *route(x, router))) + shared(x))`, for x [tokens, width].
+
+    A `scale`, which is float32 [1], multiplies that sum.
+    """
     y: Array = mix_experts.definition(x, experts, *route.definition(x, router))
     if routed_norm:
         y = routed_norm.apply(y)
@@ -55,7 +60,8 @@ def _definition(
         y += mix_experts.definition(x, single, *route.definition(x, gate))
     elif shared:
         y += linear.definition(linear.definition(x, **shared.up.arguments), **shared.down.arguments)
-    return x + (branch_norm.apply(y) if branch_norm else y)
+    y = x + (branch_norm.apply(y) if branch_norm else y)
+    return y if scale is None else y * scale
 
 
 def _expect_shared(shared: SharedExpert, width: int) -> None:
@@ -81,6 +87,7 @@ def _result(
     shared: SharedExpert | None,
     routed_norm: Norm | None,
     branch_norm: Norm | None,
+    scale: Tensor | None,
 ) -> Spec:
     width = expect("x", x, (None, None), dtypes.float32).shape[1]
     expect_experts("experts", experts, width)
@@ -90,6 +97,8 @@ def _result(
         _expect_shared(shared, width)
     expect_rms_norm("routed_norm", routed_norm, width)
     expect_rms_norm("branch_norm", branch_norm, width)
+    if scale is not None:
+        expect("scale", scale, (1,), dtypes.float32)
     return Spec(x.shape, x.dtype)
 
 
@@ -112,7 +121,8 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
         router = Router.sample(rng, 8, width, 3, norm=norms[0], scales=rng.uniform(0.5, 1.5, 8).astype(np.float32))
         experts = Experts.sample(rng, 8, width, 96, dtypes.q4_k, dtypes.q8_0, activation="gelu_tanh", norm=norms[1])
         shared = SharedExpert(*dense(160, norms[2], "gelu_tanh", norms[3]))
-        yield Example(x, router, experts, shared, routed_norm=norms[4], branch_norm=norms[5])  # Gemma 4
+        ending = {"routed_norm": norms[4], "branch_norm": norms[5], "scale": np.array([0.3], np.float32)}
+        yield Example(x, router, experts, shared, **ending)  # Gemma 4
 
         experts = Experts.sample_clamped(rng, 4, 96, 160, dtypes.mxfp4)
         router = Router.sample(rng, 4, 96, 2, norm=experts.norm, bias=sample(rng, (4,)))
@@ -138,11 +148,12 @@ def one_by_one(
     shared: SharedExpert | None,
     routed_norm: Norm | None,
     branch_norm: Norm | None,
+    scale: Tensor | None,
     out: Tensor,
 ) -> None:
     ids, scores = route(x, router)
     if not (shared or routed_norm or branch_norm):
-        mix_experts(x, experts, ids, scores, x, out=out)
+        scale_in_place(mix_experts(x, experts, ids, scores, x, out=out), scale)
         return
     y = mix_experts(x, experts, ids, scores)
     if routed_norm:
@@ -154,4 +165,4 @@ def one_by_one(
         shared.down(shared.up(x), residual=y, out=y)
     if branch_norm:
         norm(y, branch_norm, out=y)
-    add(x, y, out=out)
+    scale_in_place(add(x, y, out=out), scale)

@@ -1,4 +1,4 @@
-// out = residual + branch_norm(routed_norm(routed) + shared_norm(shared)), as Gemma 4 ends a layer.
+// out = (residual + branch_norm(routed_norm(routed) + shared_norm(shared))) * scale, as Gemma 4 ends a layer.
 // A block takes a token, and each thread CHUNKS float4s of it.
 // targets: sm_75+
 // variants: CHUNKS=1
@@ -27,12 +27,13 @@ struct Part {
 KERNEL void MAX_THREADS(1024)
     experts_join(const float4* routed, OPTIONAL EARLY const float4* routed_norm, float routed_epsilon,
                  OPTIONAL const float4* shared, OPTIONAL EARLY const float4* shared_norm, float shared_epsilon,
-                 OPTIONAL EARLY const float4* branch_norm, float branch_epsilon, const float4* residual, float4* out,
-                 int width) {
+                 OPTIONAL EARLY const float4* branch_norm, float branch_epsilon, const float4* residual,
+                 OPTIONAL EARLY const float* scale, float4* out, int width) {
     SHARED float scratch[3][32];
     release_next_kernel();
     Part routed_gains(routed_norm, 0, width, 1), shared_gains(shared_norm, 0, width, 1),
         gains(branch_norm, 0, width, 1);
+    float factor = scale ? *scale : 1;
     int64_t start = (int64_t)blockIdx.x * width / 4;
     await_previous_kernel();
     Part sum(routed, start, width, 0), other(shared, start, width, 0), stream(residual, start, width, 0);
@@ -51,6 +52,7 @@ KERNEL void MAX_THREADS(1024)
     float branch_rms = rms(2, branch_norm, branch_epsilon);
     UNROLL for (int i = 0; i < CHUNKS; i++) {
         int at = i * blockDim.x + threadIdx.x;
-        if (4 * at < width) out[start + at] = sum.chunks[i] * branch_rms * gains.chunks[i] + stream.chunks[i];
+        if (4 * at < width)
+            out[start + at] = (sum.chunks[i] * branch_rms * gains.chunks[i] + stream.chunks[i]) * factor;
     }
 }

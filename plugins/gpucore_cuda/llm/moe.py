@@ -37,7 +37,7 @@ def _serves(call: ops.Call) -> bool:
         and (not shared or tiled(x, shared.up.weights + shared.down.weights))
         and all(before)
         and all(each is None or each.aligned for each in vectors)
-        and not (shared and shared.gate is not None and any(after))
+        and not (shared and shared.gate is not None and (any(after) or call.scale is not None))
     )
 
 
@@ -49,11 +49,13 @@ def fused(
     shared: SharedExpert | None,
     routed_norm: Norm | None,
     branch_norm: Norm | None,
+    scale: Tensor | None,
     out: Tensor,
 ) -> None:
     device, (tokens, width) = x.device, x.shape
     shared_norm = shared.down.branch_norm if shared else None
-    normed = bool(routed_norm or shared_norm or branch_norm)  # then the branches stay apart until `experts_join`
+    # With any of these, the branches stay apart until `experts_join`.
+    normed = any(each is not None for each in (routed_norm, shared_norm, branch_norm, scale))
     routed, residual = (device.empty(x.shape, name="routed branch"), None) if normed else (out, x)
     logits = router_logits(x, router, shared)
     if plans := _plan_slots(x, router, experts, shared):
@@ -70,7 +72,7 @@ def fused(
         threads = block_for(width // 4)
         branches = routed, *rms_arguments(routed_norm), apart, *rms_arguments(shared_norm)
         join = variant(_join, device, CHUNKS=ceil_div(width // 4, threads))
-        join(*branches, *rms_arguments(branch_norm), x, out, width, grid=tokens, block=threads)
+        join(*branches, *rms_arguments(branch_norm), x, scale, out, width, grid=tokens, block=threads)
 
 
 def _plan_slots(x: Tensor, router: Router, experts: Experts, shared: SharedExpert | None) -> tuple[Plan, Plan] | None:
