@@ -162,6 +162,10 @@ class Driver(ABC):
         """As `raw_pinned`, for the copy threads' own use: it is never mapped, and no forked process reads it."""
         return self.raw_pinned(nbytes)
 
+    def raw_pin(self, data: Array) -> Array:
+        """The same memory, page-locked if that makes copies faster, for as long as the array that this gives lives."""
+        return data
+
     def raw_map(self, pinned: Array) -> Handle | None:
         """A handle by which kernels reach memory from `raw_pinned`, or None if they cannot. It is never released."""
         return None

@@ -28,15 +28,19 @@ class Work(NamedTuple):
     name: str
     nbytes: int = 0  # that a copy moves
     scopes: tuple[Scope, ...] = ()  # outermost first
+    on_host: bool = False  # it is never captured, so it may wait, allocate and use other devices
+
+
+Scratch: TypeAlias = dict[Lease, weakref.ref[Any]]  # allocated while recording, each with its latest Buffer
 
 
 class Recording:
     """The steps recorded so far, and the memory they use."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: Scratch | None = None) -> None:
         self.work: list[Work] = []
         self.leases: set[Lease | None] = set()
-        self.scratch: dict[Lease, weakref.ref[Any]] = {}  # allocated while recording, with its latest Buffer
+        self.scratch: Scratch = {} if scratch is None else scratch
 
     def idle_scratch(self, size: int) -> Lease | None:
         """Steps run in order, so a block that an earlier one has dropped can serve a later one."""

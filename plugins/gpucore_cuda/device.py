@@ -86,6 +86,9 @@ class CudaDevice(Device):
     def raw_staging(self, nbytes: int) -> Array:
         return pinned.allocate_quickly(self, nbytes)
 
+    def raw_pin(self, data: Array) -> Array:
+        return pinned.lock(self, data)
+
     def raw_map(self, pinned: Array) -> int:
         return int(checked(cu.cuMemHostGetDevicePointer(pinned.ctypes.data, 0)))
 

@@ -35,10 +35,22 @@ def allocate_quickly(device: Device, nbytes: int) -> Array:
         memory.madvise(_WIPE_ON_FORK)  # or after a fork, our writes could move to pages that are not pinned
         pages = np.frombuffer(memory, np.uint8)
         pages[:: mmap.PAGESIZE] = 0
-        runtime.hostRegister(pages.ctypes.data, nbytes, _PORTABLE)
+        return _registered(device, pages)
     except (OSError, runtime.CUDARuntimeError):  # not every kernel or driver can
         return allocate(device, nbytes)
-    return np.asarray(_Base(device, pages.ctypes.data, nbytes, lambda _: runtime.hostUnregister(pages.ctypes.data)))
+
+
+def lock(device: Device, data: Array) -> Array:
+    """Where the system will lock no more, the driver stages copies from `data` as from any memory."""
+    try:
+        return _registered(device, data)
+    except runtime.CUDARuntimeError:
+        return data
+
+
+def _registered(device: Device, data: Array) -> Array:
+    runtime.hostRegister(data.ctypes.data, data.size, _PORTABLE)
+    return np.asarray(_Base(device, data.ctypes.data, data.size, lambda _: runtime.hostUnregister(data.ctypes.data)))
 
 
 class _Base:
