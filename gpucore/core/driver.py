@@ -123,6 +123,7 @@ class Driver(ABC):
     # Optional: Feature.STREAMS.
 
     default_queue: Queue = None
+    peer_events = False  # true if `raw_follow` also takes the marks of this backend's other devices
 
     @property
     def queue(self) -> Queue:

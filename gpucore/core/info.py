@@ -41,3 +41,8 @@ class DeviceInfo:
     def id(self) -> str:
         """The name that `pick` takes, such as "cuda:0"."""
         return f"{self.backend}:{self.index}"
+
+    @property
+    def in_host_memory(self) -> bool:
+        """Whether what it allocates comes out of the host's memory."""
+        return self.kind != "discrete" and not self.mock

@@ -317,7 +317,7 @@ class Pool:
         reported = 0 if device.problem else device.call(device.raw_free_memory)
         limits = [max(0, info.memory - self._taken), *([] if reported is None else [reported])]
         reserve = min(info.memory // 32, _FOR_OTHERS) + (_FOR_CODE if Feature.KERNELS in info.features else 0)
-        if info.kind != "discrete" and not info.mock:  # its memory is the host's
+        if info.in_host_memory:
             with postponing_forks():
                 from gpucore.core import host_memory
 

@@ -36,11 +36,11 @@ class Event:
 
 
 def follow(device: Driver, event: Event) -> None:
-    """Make later work on this thread's stream wait for `event`."""
+    """Make later work on this thread's stream wait for `event`. Where the driver cannot see it, the host waits."""
     refuse_recording(device, "wait for an event")
     if not isinstance(event, Event):
         raise InvalidArgument(f"wait takes an Event, as from stream.event(), not {type(event).__name__}")
-    if event._device is device:
+    if event._device is device or (device.peer_events and event._device.info.backend == device.info.backend):
         device.call(device.raw_follow, event._mark)
     else:
         event.synchronize()

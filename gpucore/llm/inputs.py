@@ -36,6 +36,11 @@ class Inputs:
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
+    def span(self, device: Device, first: str, last: str) -> Tensor:
+        """The bytes there of these two fields, and of any between them."""
+        start, end = self.on[device][first], self.on[device][last]
+        return Tensor(start.buffer, end.offset + end.nbytes - start.offset, np.uint8, start.offset)
+
     def blank(self) -> Mapping[str, Array]:
         """Zeros on the host, to fill in and `send`."""
         self._packed.fill(0)

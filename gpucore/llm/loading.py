@@ -11,7 +11,7 @@ from gpucore.core.device import Device
 from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory, UnsupportedModel
 from gpucore.core.info import Kind as DeviceKind
 from gpucore.core.queues import refuse_recording
-from gpucore.formats.files import PathLike
+from gpucore.formats.files import Folder, PathLike
 from gpucore.formats.sources import open_model
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
@@ -41,12 +41,16 @@ def load_model(
     progress: Progress | None,
 ) -> tuple[Scheduler, Tokenizer]:
     """After a failure nothing stays allocated."""
-    checkpoint, loader = _open(model, revision, limits, mtp=draft is None)
-    if draft is not None:
-        draft_checkpoint, draft_loader = _open(draft, None, limits, mtp=False)
-        _compare_vocabularies(checkpoint, draft_checkpoint, f"the draft model {draft} and {model}")
+    checkpoint = _checkpoint(model, revision, limits)
     with ThreadPoolExecutor(1, "gpucore-tokenizer") as thread:
         tokenizer = thread.submit(Tokenizer, checkpoint.source)  # while the driver starts and the weights go up
+        if isinstance(checkpoint.source, Folder):  # only building it shows its faults, and no weight is fetched yet
+            tokenizer.result()
+        loader = _loader(checkpoint, mtp=draft is None)
+        if draft is not None:
+            draft_checkpoint = _checkpoint(draft, None, limits)
+            _compare_vocabularies(checkpoint, draft_checkpoint, f"the draft model {draft} and {model}")
+            draft_loader = _loader(draft_checkpoint, mtp=False)
         devices = _fastest_first(device)
         with contextlib.ExitStack() as stack:
             for each in devices:
@@ -79,12 +83,15 @@ def _fastest_first(device: Devices) -> list[Device]:
     return sorted(devices, key=lambda each: get_args(DeviceKind).index(each.info.kind))
 
 
-def _open(model: PathLike, revision: str | None, limits: Limits, *, mtp: bool) -> tuple[Checkpoint, Loader[Model]]:
-    checkpoint = Checkpoint.of(open_model(model, revision), causal=True, context=limits.context)
+def _checkpoint(model: PathLike, revision: str | None, limits: Limits) -> Checkpoint:
+    return Checkpoint.of(open_model(model, revision), causal=True, context=limits.context)
+
+
+def _loader(checkpoint: Checkpoint, *, mtp: bool) -> Loader[Model]:
     tensors = checkpoint.open_tensors()
     loader = Loader((mtp and ModelWithMTP.extend(checkpoint.model, tensors)) or checkpoint.model, tensors)
     tensors.refuse_unused(checkpoint.model.architecture.name)
-    return checkpoint, loader
+    return loader
 
 
 def _compare_vocabularies(first: Checkpoint, second: Checkpoint, names: str) -> None:

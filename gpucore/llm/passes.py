@@ -1,8 +1,10 @@
 """One pass of the model over some sequences: its inputs on the devices, its work, and the graphs that repeat it."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -11,10 +13,11 @@ from gpucore import ops
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
-from gpucore.core.graph import Graph
+from gpucore.core.peer import PeerCopier
 from gpucore.core.tensor import Tensor
 from gpucore.llm.history import PassShape
 from gpucore.llm.inputs import Fields, Inputs
+from gpucore.llm.piecewise import PiecewiseGraph
 from gpucore.llm.plan import MemoryPlan, Part
 from gpucore.llm.request import Sequence
 from gpucore.llm.sampling import SteeringInputs, sampler_fields, sampling_options
@@ -35,17 +38,6 @@ class _Store:
     windowed: bool = False  # its pages are those for sliding windows
 
 
-class _Recording(NamedTuple):
-    """One part's work in a pass."""
-
-    copies: list[tuple[Tensor, Tensor]]  # from where the part before leaves its output, to where this reads it
-    graph: Graph
-
-    @property
-    def nbytes(self) -> int:
-        return self.graph.nbytes + sum(entry.nbytes for _, entry in self.copies)
-
-
 @attrs.frozen
 class Workspace:
     """What all passes share."""
@@ -55,6 +47,7 @@ class Workspace:
     stores: tuple[_Store, ...]  # one for each layer, on its device
     logits: Tensor  # [the most rows, vocabulary], on the last part's
     seen: Tensor  # the sampler's, for as many
+    copiers: Mapping[tuple[Device, Device], PeerCopier]  # from each device to each other one
 
     @classmethod
     def allocate(cls, model: Model, plan: MemoryPlan, parts: list[Part]) -> Self:
@@ -71,11 +64,16 @@ class Workspace:
         device, rows, vocabulary = parts[-1].device, plan.logit_rows, model.architecture.vocabulary
         logits = device.empty((rows, vocabulary), name="logits")
         seen = device.zeros((rows, -(-vocabulary // 32)), dtypes.uint32, "seen tokens")
-        return cls(model, tuple(parts), tuple(stores), logits, seen)
+        copiers = {pair: PeerCopier(*pair) for pair in itertools.permutations((part.device for part in parts), 2)}
+        return cls(model, tuple(parts), tuple(stores), logits, seen, copiers)
+
+    @property
+    def embedding_device(self) -> Device:
+        return self.parts[-1 if self.model.embedding_with_head else 0].device
 
 
 class Pass:
-    """On one device a step feeds itself: the sampler's tokens and positions are the next one's inputs."""
+    """A step feeds itself: the sampler's tokens and positions are the next one's inputs."""
 
     def __init__(self, workspace: Workspace, shape: PassShape) -> None:
         self.workspace, self.shape = workspace, shape
@@ -84,7 +82,8 @@ class Pass:
         self._carried: list[Tensor] = []  # after the layers queued so far: the stream, and any per-layer inputs
         self._layers_done = 0
         self._steering: SteeringInputs | None = None
-        self._graphs: dict[Tensor | None, list[_Recording]] = {}  # by where they put their results
+        self._graphs: dict[Tensor | None, PiecewiseGraph] = {}  # by where they put their results
+        self._recording: PiecewiseGraph | None = None
         count, kinds = shape.sequences, 1 + any(store.windowed for store in workspace.stores)
         fields: Fields = {
             "tables": ((kinds, count, shape.pages), dtypes.int32),
@@ -108,8 +107,8 @@ class Pass:
 
     @property
     def device(self) -> Device:
-        """Of the layer that was queued last."""
-        return self._carried[0].device if self._carried else self.workspace.parts[0].device
+        """Of the layer that was queued last, or else of the embedding."""
+        return self._carried[0].device if self._carried else self.workspace.embedding_device
 
     def feed(self, sequences: list[Sequence], counts: list[int]) -> None:
         """Queue the inputs for the next `counts` tokens of each sequence. What is left over is padding."""
@@ -133,17 +132,23 @@ class Pass:
         _write_places(self._inputs.blank(), sequences, counts)
         self._inputs.send("targets")
 
+    def feed_back(self) -> None:
+        """Queue a copy of the sampler's tokens and positions to the other parts."""
+        *others, last = (part.device for part in self.workspace.parts)
+        for device in others:
+            source, target = (self._inputs.span(each, "tokens", "positions") for each in (last, device))
+            self.workspace.copiers[last, device].copy([source], [target])
+
     def queue_layers(self, count: int) -> Tensor:
         """Queue so many more layers, or as many as there are, and give their output."""
         model, parts, first = self.workspace.model, self.workspace.parts, self._layers_done
         if not self._carried:
-            inputs = self._inputs.on[parts[0].device]
-            x = model.embedding(inputs[self._ids], inputs[self._positions])
-            self._carried = [x, model.layer_inputs(inputs[self._ids], x)] if model.layer_inputs else [x]
+            self._embed()
         self._layers_done += count
-        for device, layers in parts:
-            if blocks := model.blocks[2 * max(first, layers.start) : 2 * min(self._layers_done, layers.stop)]:
-                x, *rest = (tensor.to(device) for tensor in self._carried)
+        for part in parts:
+            if blocks := model.blocks[2 * max(first, part.layers.start) : 2 * min(self._layers_done, part.layers.stop)]:
+                self._move_to(part.device)
+                x, *rest = self._carried
                 self._carried = [model.forward(x, self._contexts, blocks, *rest), *rest]
         if first < len(model.layers) <= self._layers_done and isinstance(model, ModelWithMTP):
             model.follow(self._inputs[self._ids], self._carried[0], *self._contexts[-2:])
@@ -154,12 +159,9 @@ class Pass:
         target = None if self.shape.steered else results
         if record and target not in self._graphs:
             self._graphs[target] = self._record(target)
-            self.nbytes += max(recording.nbytes for recording in self._graphs[target])
-        if recordings := self._graphs.get(target):
-            for copies, graph in recordings:
-                for output, entry in copies:
-                    entry.write(output.numpy())
-                graph.replay()
+            self.nbytes += self._graphs[target].nbytes
+        if graph := self._graphs.get(target):
+            graph.replay()
         else:
             self._queue(target)
 
@@ -180,21 +182,35 @@ class Pass:
         chosen = x[rows] if isinstance(rows, slice) else ops.lookup(rows, Weight(PLAIN, x.dtype, x.shape, (x,)))
         return workspace.model.logits(chosen, workspace.logits[: len(chosen)])
 
-    def _record(self, results: Tensor | None) -> list[_Recording]:
-        parts, recordings = self.workspace.parts, []
+    def _embed(self) -> None:
+        model, first = self.workspace.model, self.workspace.parts[0].device
+        inputs = self._inputs.on[self.workspace.embedding_device]
+        self._carried = [model.embedding(inputs[self._ids], inputs[self._positions])]
+        self._move_to(first)
+        if model.layer_inputs:
+            self._carried.append(model.layer_inputs(self._inputs.on[first][self._ids], self._carried[0]))
+
+    def _move_to(self, device: Device) -> None:
+        """Go on there, with a copy of what is carried."""
+        if device is self.device:
+            return
+        copier, sources = self.workspace.copiers[self.device, device], self._carried
+        if self._recording:
+            self._recording.cut(device)
+        targets = tuple(device.empty(x.shape, x.dtype, "residual stream") for x in sources)
+        if self._recording:
+            self._recording.add_before(functools.partial(copier.copy, sources, targets))
+        else:
+            copier.copy(sources, targets)
+        self._carried = list(targets)
+
+    def _record(self, results: Tensor | None) -> PiecewiseGraph:
         try:
-            for device, layers in parts[-1:] if self.shape.mtp else parts:
-                copies = [(x, device.empty(x.shape, x.dtype, "residual stream")) for x in self._carried]
-                self._carried = [entry for _, entry in copies]
-                with device.record() as graph:
-                    if device is parts[-1].device:
-                        self._queue(results)
-                    else:
-                        self.queue_layers(len(layers))
-                recordings.append(_Recording(copies, graph))
+            with PiecewiseGraph(self.workspace.embedding_device) as self._recording:
+                self._queue(results)
+                return self._recording
         finally:
-            self._carried, self._layers_done = [], 0
-        return recordings
+            self._recording = None
 
     def _queue(self, results: Tensor | None) -> None:
         try:
@@ -215,8 +231,8 @@ class Pass:
     def _each_context(self) -> Iterator[Any]:
         """For each store, a `Paged` or a `Recurrent`."""
         workspace = self.workspace
-        for device, layers in workspace.parts:
-            inputs = self._inputs.on[device]
+        for part in workspace.parts:
+            inputs, layers = self._inputs.on[part.device], part.layers
             tables, slots = inputs["tables"], Slots(inputs["sources"], inputs["targets"])
             batches = [
                 Batch(inputs[self._positions], tables[kind], inputs.get("starts")) for kind in range(len(tables))

@@ -31,7 +31,7 @@ PREFILLS_AT_ONCE = 5  # a long prompt, one of at most half its length that overt
 
 
 class Part(NamedTuple):
-    """A run of layers on one device. The first part also has the embedding, and the last the head."""
+    """A run of layers on one device. The last part also has the head; for the embedding, see `Model.part`."""
 
     device: Device
     layers: range
@@ -212,7 +212,7 @@ class _Share:
 
 
 def place(model: Model, limits: Limits, devices: Sequence[Device], sizes: Sizes) -> list[Part]:
-    """Fill the devices in turn, from the last layer back, so that the fastest has the head and the slowest the table.
+    """Fill the devices in turn, from the last layer back, so that the fastest has the head.
 
     Each keeps room for the context, for full passes and for a small batch. If they cannot, those shrink in turn.
     """
@@ -251,9 +251,10 @@ def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Size
     shares = [_Share.of(model, part, _Room.of(part.device), sizes(part), loaded) for part in parts]
     context = _context(model, limits)
     wanted = pages_for(limits.cache_tokens or context)
+    limiting = shares + _joint_share(model, shares, loaded)
 
     def pages_beside(layout: _Layout) -> int:
-        return min(share.pages(layout) for share in shares)
+        return min(share.pages(layout) for share in limiting)
 
     # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
     # so, the last few pages are not worth that speed.
@@ -278,14 +279,25 @@ def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Size
         pass_tokens=layout.pass_tokens,
     )
     if pages > fitting:
-        short = min(shares, key=lambda share: share.pages(layout))
-        safe = min(share.pages(layouts[-1], share.margin) for share in shares)
+        short = min(limiting, key=lambda share: share.pages(layout))
+        safe = min(share.pages(layouts[-1], share.margin) for share in limiting)
         advice = f"a context of {safe * PAGE:,} would fit" if safe else "no context would fit"
         raise (BudgetExceeded if short.room.budgeted else OutOfMemory)(
             f"the model needs {plan}; {short.part.device.id} has {format_size(short.offered)} for it"
             f"{' within its budget' if short.room.budgeted else ''}, so {advice}"
         )
     return plan
+
+
+def _joint_share(model: Model, shares: Sequence[_Share], loaded: bool) -> list[_Share]:
+    """The parts on a CPU and on an integrated GPU must also fit together, since both have the host's memory."""
+    sharing = [share for share in shares if share.part.device.info.in_host_memory]
+    if len(sharing) < 2:
+        return []
+    room = max((_Room.of(share.part.device) for share in sharing), key=lambda room: room.on_device)
+    part = Part(room.device, range(sharing[0].part.layers.start, sharing[-1].part.layers.stop))
+    weights = [sum(share.weights for share in sharing)]
+    return [_Share.of(model, part, attrs.evolve(room, in_budget=math.inf), weights, loaded)]
 
 
 def pages_for(tokens: int) -> int:

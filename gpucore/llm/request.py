@@ -12,9 +12,8 @@ import attrs
 
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InferenceFailed
-from gpucore.formats.streaming import TextStream
 from gpucore.formats.tokenizer import Tokenizer
-from gpucore.llm.chat.parser import ReplyParser, ToolCallDelta
+from gpucore.llm.chat.parser import PlainReply, ReplyParser, ToolCallDelta
 from gpucore.llm.history import History
 from gpucore.llm.options import Options
 from gpucore.llm.steering import Constraint, Guide
@@ -98,8 +97,8 @@ class Sequence:
         self.history = History()  # of the cached positions
         self.script: History | None = None  # how its prompt was computed before, if it is to be so again
 
-        new_stream = functools.partial(tokenizer.stream, after=prompt[-1:], stop=options.stop, skip_special=True)
-        self._new_text: Callable[[], TextStream | ReplyParser] = new_parser or new_stream
+        new_plain = functools.partial(PlainReply, tokenizer, prompt[-1], options.stop)
+        self._new_text: Callable[[], PlainReply | ReplyParser] = new_parser or new_plain
         self._text = self._new_text()
         self._ends = frozenset() if options.ignore_eos else tokenizer.end_ids
 
@@ -149,8 +148,8 @@ class Sequence:
         if ended or self._text.stopped or len(self.ids) >= self.end:
             text += self._text.finish()
             reason = "stop" if ended or self._text.stopped else "length"
-        parts = self._text.take_parts() if isinstance(self._text, ReplyParser) else ("", ())
-        if ended and isinstance(self._text, ReplyParser) and self._text.calls:
+        parts = self._text.take_parts()
+        if ended and self._text.calls:
             reason = "tool_calls"
         alternatives = tuple(zip(ids[1 : 1 + count], logprobs[1 : 1 + count], strict=True)) if count else ()
         self.tokens.append(Token(token, text, len(self.tokens), logprobs[0], alternatives, reason, offset, *parts))
@@ -175,8 +174,7 @@ class Sequence:
             self._text = self._new_text()
             for token in self.tokens:
                 self._text.push(token.id)
-            if isinstance(self._text, ReplyParser):
-                self._text.take_parts()  # its tokens have those
+            self._text.take_parts()  # its tokens have those
             del self.ids[given:]
         if self.tokens and (reason := self.tokens[-1].finish_reason):
             self.finish(reason)

@@ -104,11 +104,11 @@ class Runner:
             each, known = self._stepping[1], True
             if moved or self._moved or any(sequence.cached % PAGE == 0 for sequence in sequences):
                 each.feed_places(sequences, counts)
+            each.feed_back()
         else:
             shape = self._with_head(self._shape(sequences, counts, prompt=False), sequences)
             each, known = self._fed(shape, sequences, counts, list(sequences))
-            if len(self.devices) == 1:  # or else its tokens reach the first part through the host
-                self._stepping = list(sequences), each
+            self._stepping = list(sequences), each
         self._moved = moved
         return self._queue(each, known, sequences, counts, list(sequences))
 
@@ -127,7 +127,7 @@ class Runner:
     def propose(self, sequences: list[Sequence], count: int, *, mtp: bool = False) -> list[list[int]]:
         """Each one's tokens from so many steps, which leave it where it was. Bad logits end them early.
 
-        These steps feed themselves, so they are those of a model on one device, or of the MTP layer.
+        They run on one device: they are those of a draft model, or of the MTP layer.
         """
         ones, sampled = [1] * len(sequences), list[Sequence | None](sequences)
         shape = self._shape(sequences, [count] * len(sequences), prompt=False)._replace(samples=True, mtp=mtp)

@@ -30,6 +30,13 @@ _CODES, _SCALES = "_blocks", "_scales"  # how the names of an MXFP4 tensor's two
 # In a Hugging Face folder: the towers for images and sound, and rope's table, which older versions saved.
 _TOWERS = "vision_tower|multi_modal_projector|visual|audio_tower|embed_vision|embed_audio|vision_embedder"
 _SPARE = rf"^({_TOWERS})\.|\.rotary_emb\.inv_freq$"
+_MTP_NAMES = {  # how they start in safetensors, and what they are called within a layer
+    "mtp.layers.0.": "",
+    "mtp.fc.": "nextn.eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "nextn.enorm.",
+    "mtp.pre_fc_norm_hidden.": "nextn.hnorm.",
+    "mtp.norm.": "nextn.shared_head_norm.",
+}
 
 
 class Tensors:
@@ -58,6 +65,17 @@ class Tensors:
                 view = views.transposed(view) if form.transposed else view
                 return view if form.rows is None else views.selected(view, form.rows)
         return None if stored.optional else self._whole(self._spelled(stored.name))
+
+    def name_mtp_as_layer(self, layer: int) -> None:
+        """Let the tensors for multi-token prediction be found as GGUF has them: in one more layer, with this index."""
+
+        def renamed(name: str) -> str:
+            for start, within in _MTP_NAMES.items():
+                if name.startswith(start):
+                    return f"layers.{layer}.{within}{name.removeprefix(start)}"
+            return name
+
+        self.by_name = {renamed(name): tensor for name, tensor in self.by_name.items()}
 
     def _stack(self, stored: Stored) -> View:
         count, *shape = stored.shape

@@ -36,7 +36,7 @@ class Loader(Generic[Record]):
     """Loads a record, such as a `Model`, that holds placeholders. Making one checks each against the files."""
 
     def __init__(self, declared: Record, tensors: Tensors, activations: DType = dtypes.float32) -> None:
-        self.declared, self._activations = declared, activations
+        self._activations = activations
         self._uploads: list[_Upload] = []
         self._computed: dict[Computed, list[View | None]] = {}
         for leaf in dict.fromkeys(leaf for leaf in leaves(declared) if isinstance(leaf, (Matrix, Computed))):
@@ -45,12 +45,16 @@ class Loader(Generic[Record]):
                 self._computed[leaf] = parts
             elif present := [part for part in parts if part]:
                 self._uploads.append(self._upload_of(leaf, present))
+        stored = {upload.matrix for upload in self._uploads}
+
+        def in_use(leaf: Any) -> Any:
+            return leaf.tied_to if isinstance(leaf, Matrix) and leaf.tied_to and leaf not in stored else leaf
+
+        self.declared: Record = transform(declared, in_use)
 
     def only(self, part: Any) -> "Loader[Any]":
-        """A loader for some of its record. A matrix that is tied to one elsewhere brings that along."""
+        """A loader for some of its record."""
         wanted = {leaf for leaf in leaves(part) if isinstance(leaf, (Matrix, Computed))}
-        absent = wanted - {upload.matrix for upload in self._uploads}
-        wanted |= {leaf.tied_to for leaf in absent if isinstance(leaf, Matrix) and leaf.tied_to}
         loader = copy.copy(self)
         loader.declared = part
         loader._uploads = [upload for upload in self._uploads if upload.matrix in wanted]
@@ -86,7 +90,7 @@ class Loader(Generic[Record]):
 
         def replaced(leaf: Any) -> Any:
             if isinstance(leaf, Matrix):
-                return loaded[leaf if leaf in loaded or not leaf.tied_to else leaf.tied_to]
+                return loaded[leaf]
             return loaded.get(leaf) if isinstance(leaf, Computed) else leaf
 
         record: Record = transform(self.declared, replaced)

@@ -33,9 +33,6 @@ class Layer(NamedTuple):
     end: LayerEnd | None = None
 
 
-_BEFORE_LAYERS = "embedding", "layer_inputs"
-
-
 @attrs.frozen
 class Model:
     """As a family declares it, it holds placeholders and tells its sizes. Once it is loaded it also runs."""
@@ -71,6 +68,11 @@ class Model:
     def blocks(self) -> range:
         """Two to a layer. A pass can pause between any, where it holds only `x` and `inputs`."""
         return range(2 * len(self.layers))
+
+    @property
+    def embedding_with_head(self) -> bool:
+        """Whether a split model's last part has the embedding, because it needs the table too. Else the first has."""
+        return self.lm_head is not None and self.lm_head.projection.weights[0] is self.embedding.words
 
     @property
     def cuts(self) -> list[int]:
@@ -114,4 +116,5 @@ class Model:
     def _beside(self, layers: range) -> list[str]:
         names = (name for name in attrs.fields_dict(type(self)) if name not in ("architecture", "layers"))
         first, last = layers.start == 0, layers.stop == len(self.layers)
-        return [name for name in names if (first if name in _BEFORE_LAYERS else last)]
+        with_first = ["layer_inputs"] if self.embedding_with_head else ["embedding", "layer_inputs"]
+        return [name for name in names if (first if name in with_first else last)]

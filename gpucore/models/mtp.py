@@ -7,7 +7,7 @@ import attrs
 
 from gpucore import ops
 from gpucore.core.tensor import Tensor
-from gpucore.models.blocks import LMHead, Scope, SummedEmbedding, TokenEmbedding
+from gpucore.models.blocks import LMHead, Scope
 from gpucore.models.checkpoint import Tensors
 from gpucore.models.model import Layer, Model
 from gpucore.models.parameters import Computed, Matrix, Stored
@@ -17,14 +17,6 @@ from gpucore.ops.dispatch.operands import transform
 from gpucore.ops.transformer.linear_pair import ResidualStream
 from gpucore.ops.transformer.with_previous import with_previous
 
-_IN_SAFETENSORS = {  # and what they are called within the layer after the last
-    "mtp.layers.0.": "",
-    "mtp.fc.": "nextn.eh_proj.",
-    "mtp.pre_fc_norm_embedding.": "nextn.enorm.",
-    "mtp.pre_fc_norm_hidden.": "nextn.hnorm.",
-    "mtp.norm.": "nextn.shared_head_norm.",
-}
-
 
 @attrs.frozen(kw_only=True)
 class ModelWithMTP(Model):
@@ -33,7 +25,6 @@ class ModelWithMTP(Model):
     When it drafts, its own output stands in for that hidden state.
     """
 
-    mtp_embedding: TokenEmbedding | SummedEmbedding  # the model's own, on the device that has this layer
     token_norm: Norm
     hidden_norm: Norm
     join: Projection
@@ -44,7 +35,7 @@ class ModelWithMTP(Model):
     def extend(cls, model: Model, tensors: Tensors) -> Self | None:
         """None unless the files have such a layer. It is like the model's last one with attention."""
         about = model.architecture
-        tensors.by_name = {_renamed(name, about.layers): tensor for name, tensor in tensors.by_name.items()}
+        tensors.name_mtp_as_layer(about.layers)
         scope = Scope(about, about.layers)
         attending = [index for index, state in enumerate(model.states) if isinstance(state, KVPages)]
         if not attending or not tensors.find(Stored(scope.name("nextn.enorm"), (about.width,), optional=True)):
@@ -53,7 +44,6 @@ class ModelWithMTP(Model):
         head = attrs.evolve(model.lm_head.projection, norm=scope.norm("nextn.shared_head_norm"))
         return cls(
             **attrs.asdict(model, recurse=False),
-            mtp_embedding=model.embedding,
             token_norm=scope.norm("nextn.enorm"),
             hidden_norm=scope.norm("nextn.hnorm"),
             join=scope.projection({"nextn.eh_proj": about.width}, 2 * about.width, "none"),
@@ -65,6 +55,10 @@ class ModelWithMTP(Model):
     def states(self) -> list[State | None]:
         """After the layers' own: the last hidden state, and the extra layer's pages."""
         return [*super().states, RecurrentState(((self.architecture.width,),)), self.layer.mixer.state]
+
+    @property
+    def embedding_with_head(self) -> bool:
+        return True
 
     def follow(self, ids: Tensor, x: Tensor, last: Recurrent, pages: Paged) -> None:
         """Keep the extra layer's cache up to date with a pass, whose layers gave `x`."""
@@ -82,20 +76,13 @@ class ModelWithMTP(Model):
         return self.mtp_head(x, out)
 
     def _stream(self, ids: Tensor, carried: Tensor | None, last: Recurrent) -> ResidualStream:
-        tokens = ops.norm(self.mtp_embedding(ids, last.batch.positions), self.token_norm)
+        tokens = ops.norm(self.embedding(ids, last.batch.positions), self.token_norm)
         both = with_previous(tokens, tokens if carried is None else carried, *last.state, last.batch, last.slots)
         return ResidualStream(self.join(both))
 
     def _carried(self, x: Tensor, head: LMHead) -> Tensor:
         carried: Tensor = ops.norm(ops.norm(x, head.projection.norm), self.hidden_norm)
         return carried
-
-
-def _renamed(name: str, layer: int) -> str:
-    for start, within in _IN_SAFETENSORS.items():
-        if name.startswith(start):
-            return f"layers.{layer}.{within}{name.removeprefix(start)}"
-    return name
 
 
 def _moved(declared: Layer, old: str, new: str) -> Layer:

@@ -27,6 +27,7 @@ _SPIN = 'extern "C" __global__ void spin() { for (long long start = clock64(); c
 
 class CudaDevice(Device):
     sealed = True
+    peer_events = True
     # The legacy stream is also torch's and CuPy's default, so shared memory is in order without the user's help.
     default_queue = cupy.cuda.Stream.null
 

@@ -12,9 +12,11 @@ from click.testing import CliRunner
 import gpucore
 import gpucore_mock
 from gpucore.cli import main
+from gpucore.core import host_memory
 from gpucore.core.graph import Graph
 from gpucore.llm import LLM, loading, lookup, speculation
 from gpucore.llm.plan import Part
+from gpucore.llm.runner import QueuedPass, Runner
 from support.decoders import allowed_kl, defined_logits, ids_of, log_softmax, mean_kl, plain_device, random_ids
 from support.shapes import write_shape
 
@@ -114,6 +116,35 @@ def test_each_part_of_a_step_is_one_replay(models, mocks, one_layer_each, monkey
         reply = llm.generate([5, 6], max_tokens=7, speculate=False, **SAMPLED).wait()
     assert replayed == 5 * mocks[::-1]
     assert_as_whole(models["dense"], [[5, 6]], [reply])
+
+
+def test_a_step_is_queued_before_the_host_has_read_the_last(models, mocks, one_layer_each, monkeypatch):
+    order = []
+    for owner, name in (Runner, "step"), (QueuedPass, "wait"):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, call=call: order.append(call.__name__) or call(*args))
+    with LLM.load(models["recurrent and tied"], mocks) as llm:
+        reply = llm.generate(random_ids(62), max_tokens=5, speculate=False, **SAMPLED).wait()  # into a second page
+    assert order == ["wait", "step", *3 * ["step", "wait"], "wait"]
+    assert_as_whole(models["recurrent and tied"], [random_ids(62)], [reply])
+
+
+@pytest.mark.parametrize("kind", ["recurrent and tied", "mtp"])
+def test_an_embedding_that_the_head_needs_is_held_once(models, mocks, one_layer_each, kind):
+    with LLM.load(models[kind], mocks[0]) as whole, LLM.load(models[kind], mocks[:2]) as split:
+        assert split.nbytes == pytest.approx(whole.nbytes, abs=KIB)  # each device has rope's frequencies
+
+
+def test_devices_that_share_the_hosts_memory_do_not_each_count_all_of_it(tiny, one_layer_each, monkeypatch):
+    path, devices = tiny(**DEEP), [plain_device("integrated"), plain_device("cpu")]
+    with LLM.load(path, devices, context=64, max_sequences=1) as llm:
+        larger = max(part.total for part in llm.plan.parts)
+    reserve = devices[0].memory().reserve
+    monkeypatch.setattr(host_memory, "free", lambda _: reserve + larger + 512 * KIB)
+    for device in devices:
+        device.release_cached()
+    with pytest.raises(gpucore.OutOfMemory, match="no context would fit"):
+        LLM.load(path, devices, context=64, max_sequences=1, progress=pytest.fail)
 
 
 def test_paused_and_preempted_sequences_resume(models, mocks, one_layer_each, monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from gpucore.formats.streaming import StopFilter
+from gpucore.formats.streaming import StopFilter, TextStream
 from gpucore.formats.syntax import ID, ID_LENGTH, Reasoning
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind, SpacePrefix
@@ -29,8 +29,21 @@ class ToolCallDelta:
     name: str | None = None
 
 
+class PlainReply(TextStream):
+    """What takes the place of a `ReplyParser` for a reply that is all text."""
+
+    __slots__ = ()
+    calls = 0
+
+    def __init__(self, tokenizer: Tokenizer, previous: int, stop: Iterable[str]) -> None:
+        super().__init__(tokenizer.vocabulary, previous, StopFilter(stop), skip_special=True)
+
+    def take_parts(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
+        return "", ()
+
+
 class ReplyParser:
-    """Takes the place of a `TextStream`, and gives only the answer's text. `take_parts` has the rest.
+    """Like a `TextStream`, but it gives only the answer's text. `take_parts` has the rest.
 
     Stop strings apply only to free text, so they cannot cut what a grammar has promised.
     """

@@ -18,8 +18,8 @@ Fault: TypeAlias = Callable[[], BaseException]
 class _Mark:
     """A step that only notes that its queue has reached it."""
 
-    def __init__(self, queue: "_Stream") -> None:
-        self.queue, self.passed = queue, False
+    def __init__(self, device: "SimulatedDevice") -> None:
+        self.device, self.queue, self.passed = device, device.queue, False
 
     def __call__(self) -> None:
         self.passed = True
@@ -32,6 +32,8 @@ class _Stream:
 
 class SimulatedDevice(HostDevice):
     """With Feature.STREAMS, queued work runs only when something waits for it, so a missing wait always shows."""
+
+    peer_events = True
 
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)
@@ -100,6 +102,14 @@ class SimulatedDevice(HostDevice):
         self._enter("read")
         self._now(partial(super().raw_read, handle, offset, out))
 
+    def raw_write_later(self, handle: Array, offset: int, data: Array) -> None:
+        self._enter("write")
+        self._later(partial(super().raw_write, handle, offset, data))
+
+    def raw_read_later(self, handle: Array, offset: int, out: Array) -> None:
+        self._enter("read")
+        self._later(partial(super().raw_read, handle, offset, out))
+
     def raw_copy(self, target: Array, target_offset: int, source: Array, source_offset: int, nbytes: int) -> None:
         self._enter("copy")
         self._later(partial(super().raw_copy, target, target_offset, source, source_offset, nbytes))
@@ -118,7 +128,7 @@ class SimulatedDevice(HostDevice):
     def raw_mark(self, timed: bool) -> object:
         if timed:
             return super().raw_mark(timed)
-        mark = _Mark(self.queue)
+        mark = _Mark(self)
         self._later(mark)
         return mark
 
@@ -132,7 +142,8 @@ class SimulatedDevice(HostDevice):
             return mark.passed
 
     def raw_follow(self, mark: object) -> None:
-        self._later(partial(self.raw_passed, mark, True))
+        if isinstance(mark, _Mark):
+            self._later(partial(mark.device.raw_passed, mark, True))
 
     def _later(self, step: Step) -> None:
         if Feature.STREAMS in self.features:
