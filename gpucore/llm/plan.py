@@ -175,6 +175,7 @@ class _Share:
     to_load: Sequence[int]
     offered: int  # the bytes that the device has for the part
     room: _Room
+    devices: int = 1  # that share that room, each with scratch of its own
 
     @classmethod
     def of(cls, model: Model, part: Part, whole: _Room, sizes: Sequence[int], loaded: bool = False) -> "_Share":
@@ -191,7 +192,7 @@ class _Share:
         """A GPU splits attention over the keys, and keeps the partial results of a block of rows for each unit."""
         info, head_size = self.part.device.info, max((state.head_size for state in _paged(self.states)), default=0)
         split_rows = 0 if info.kind == "cpu" else min(128 * info.units, PAGE * self.heads * pages // 2)
-        return layout.scratch + self.has_head * layout.logits + 4 * head_size * split_rows
+        return self.devices * layout.scratch + self.has_head * layout.logits + 4 * head_size * split_rows
 
     def pages(self, layout: _Layout, margin: int = 0) -> int:
         """How many pages of cache fit."""
@@ -297,7 +298,8 @@ def _joint_share(model: Model, shares: Sequence[_Share], loaded: bool) -> list[_
     room = max((_Room.of(share.part.device) for share in sharing), key=lambda room: room.on_device)
     part = Part(room.device, range(sharing[0].part.layers.start, sharing[-1].part.layers.stop))
     weights = [sum(share.weights for share in sharing)]
-    return [_Share.of(model, part, attrs.evolve(room, in_budget=math.inf), weights, loaded)]
+    joint = _Share.of(model, part, attrs.evolve(room, in_budget=math.inf), weights, loaded)
+    return [attrs.evolve(joint, devices=len(sharing))]
 
 
 def pages_for(tokens: int) -> int:

@@ -1,5 +1,6 @@
 """One model over several devices, by layers."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -13,6 +14,7 @@ import gpucore
 import gpucore_mock
 from gpucore.cli import main
 from gpucore.core import host_memory
+from gpucore.core.device import pool_of
 from gpucore.core.graph import Graph
 from gpucore.llm import LLM, loading, lookup, speculation
 from gpucore.llm.plan import Part
@@ -136,15 +138,14 @@ def test_an_embedding_that_the_head_needs_is_held_once(models, mocks, one_layer_
 
 
 def test_devices_that_share_the_hosts_memory_do_not_each_count_all_of_it(tiny, one_layer_each, monkeypatch):
-    path, devices = tiny(**DEEP), [plain_device("integrated"), plain_device("cpu")]
-    with LLM.load(path, devices, context=64, max_sequences=1) as llm:
-        larger = max(part.total for part in llm.plan.parts)
-    reserve = devices[0].memory().reserve
-    monkeypatch.setattr(host_memory, "free", lambda _: reserve + larger + 512 * KIB)
-    for device in devices:
-        device.release_cached()
-    with pytest.raises(gpucore.OutOfMemory, match="no context would fit"):
-        LLM.load(path, devices, context=64, max_sequences=1, progress=pytest.fail)
+    path, devices, loaded = tiny(**DEEP), [plain_device("integrated"), plain_device("cpu")], []
+    reserve, pools = devices[0].memory().reserve, list(map(pool_of, devices))
+    monkeypatch.setattr(host_memory, "free", lambda _: reserve + free - sum(pool.used + pool.cached for pool in pools))
+    for free in range(13 * MIB, 25 * MIB, 2 * MIB):
+        with contextlib.suppress(gpucore.OutOfMemory), LLM.load(path, devices, context=64, max_sequences=1) as llm:
+            loaded.append(free)
+            assert llm.plan.total <= free
+    assert 0 < len(loaded) < 6
 
 
 def test_paused_and_preempted_sequences_resume(models, mocks, one_layer_each, monkeypatch):
