@@ -13,6 +13,7 @@ from gpucore import ops
 from gpucore.core import dtypes
 from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
+from gpucore.core.graph import on_host
 from gpucore.core.peer import PeerCopier
 from gpucore.core.tensor import Tensor
 from gpucore.llm.history import PassShape
@@ -198,10 +199,7 @@ class Pass:
         if self._recording:
             self._recording.cut(device)
         targets = tuple(device.empty(x.shape, x.dtype, "residual stream") for x in sources)
-        if self._recording:
-            self._recording.add_before(functools.partial(copier.copy, sources, targets))
-        else:
-            copier.copy(sources, targets)
+        on_host(device, functools.partial(copier.copy, sources, targets))
         self._carried = list(targets)
 
     def _record(self, results: Tensor | None) -> PiecewiseGraph:

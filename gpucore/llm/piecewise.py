@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from gpucore.core.device import Device
 from gpucore.core.graph import Graph
-from gpucore.core.work import Step
 
 
 class PiecewiseGraph:
-    """Graphs that run in turn, and between them the steps that no graph can hold, such as a copy to another device.
+    """Graphs that run in turn, each on its own device.
 
     Within `with PiecewiseGraph(device) as graph:`, that device's work is recorded, up to the first `cut`.
     """
@@ -18,7 +17,6 @@ class PiecewiseGraph:
     def __init__(self, device: Device) -> None:
         self._first = device
         self._graphs: list[Graph] = []
-        self._steps: list[Step] = []
         self._open = contextlib.ExitStack()
 
     @property
@@ -33,15 +31,10 @@ class PiecewiseGraph:
         """End the graph that is being recorded, and start one on `device`."""
         self._open.close()
         self._graphs.append(self._open.enter_context(device.record()))
-        self._steps.append(self._graphs[-1].replay)
-
-    def add_before(self, step: Step) -> None:
-        """Have each replay call `step` before the graph that is being recorded."""
-        self._steps.insert(-1, step)
 
     def replay(self) -> None:
-        for step in self._steps:
-            step()
+        for graph in self._graphs:
+            graph.replay()
 
     def __enter__(self) -> Self:
         self.cut(self._first)
