@@ -22,7 +22,7 @@ test: $(VENV)/.test
 # These two download a real model of 2.7 GB.
 test-clients: $(VENV)/.test
 	$(INSTALL) --group clients
-	$(BIN)/pytest -m slow tests/serve/test_frameworks.py $(ARGS)
+	$(BIN)/pytest -m slow tests/serve/test_frameworks.py tests/test_examples.py $(ARGS)
 
 # It needs llama.cpp's programs on the PATH, and its source folder in LLAMA_CPP.
 test-llama-cpp: $(VENV)/.test

@@ -116,11 +116,18 @@ class Tensors:
             )
 
     def _spelled(self, name: str) -> str:
-        """A spelling for all that follows the layer's number comes before those for its parts."""
-        parts = name.split(".")
-        if (within_layer := ".".join(parts[2:])) in self._spellings:
-            parts[2:] = [within_layer]
-        return ".".join([self._spellings.get(part, part) for part in parts])
+        return spelled(name, self._spellings)
+
+
+def spelled(name: str, spellings: Mapping[str, str]) -> str:
+    """GGUF's name for a tensor, as a family spells it in safetensors.
+
+    A spelling for all that follows the layer's number comes before those for its parts.
+    """
+    parts = name.split(".")
+    if (within_layer := ".".join(parts[2:])) in spellings:
+        parts[2:] = [within_layer]
+    return ".".join([spellings.get(part, part) for part in parts])
 
 
 @attrs.frozen(eq=False)

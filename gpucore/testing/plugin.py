@@ -2,8 +2,8 @@
 
 import faulthandler
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator
 
 import pytest
 
@@ -23,6 +23,7 @@ class Suite:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.terminal = os.dup(2)  # while a test runs, descriptor 2 is captured
         self.calls: Counter[str] = Counter()
+        self.workloads: defaultdict[str, list[str]] = defaultdict(list)  # each device's lines in the summary
         choice = session.config.getoption("--backend")
         try:
             gpucore.pick(choice)
@@ -47,7 +48,16 @@ class Suite:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call":
             self.calls.update(str(status) for name, status in report.user_properties if name == "op call")
+            for name, value in report.user_properties:
+                if name == "workload":
+                    device, _, line = str(value).partition(" ")
+                    self.workloads[device].append(line)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that this comes after pytest's list of failures and skips
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
+        yield
         if self.calls:
             terminalreporter.write_line("op calls: " + ", ".join(f"{n} {status}" for status, n in self.calls.items()))
+        for device, lines in self.workloads.items():
+            terminalreporter.write_sep("=", f"workloads on {device}")
+            terminalreporter.write_line("\n".join(lines))
