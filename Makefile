@@ -9,7 +9,7 @@ OPENCL = $(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/e
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
 
-.PHONY: run test test-clients test-llama-cpp test-compile lint bench
+.PHONY: run test test-clients test-llama-cpp test-compile lint docs bench
 
 run: $(VENV)/.run
 	$(BIN)/gpucore demo
@@ -44,6 +44,12 @@ lint: $(VENV)/.test
 	git ls-files '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, from the docstrings.
+docs: $(VENV)/.test
+	$(INSTALL) --group docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs/reference docs/reference/html
+	@echo "Open docs/reference/html/index.html"
 
 bench: $(VENV)/.test
 	$(INSTALL) --group peers --group bench

@@ -1,4 +1,12 @@
-"""The names a backend author imports."""
+"""The names a backend author imports. Beside the classes and functions:
+
+- `hookimpl` marks a plugin's `gpucore_backend` and `gpucore_register_ops`.
+- `Array` is the type of a NumPy array.
+- `Step` is the type of a function with no arguments that queues work, as `Device.submit` takes.
+- `Geometry` is the type of a launch's sizes, as a `Launcher` gets them.
+- `tree` and `intrinsics` are what an `Emitter` reads, and `cache` keeps compiled code on disk.
+- `quants` describes the quantised types, and `host_memory` says how much of the host's memory the process may use.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

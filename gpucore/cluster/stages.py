@@ -47,7 +47,7 @@ def embed(
     batch_size: int = 4096,
     ray_options: Mapping[str, Any] | None = None,
 ) -> "Dataset":
-    """Adds `output`, the vector of each text in `column`, and `output`_truncated. `load` goes to `Embedder.load`."""
+    """Adds `output`, the vector of each text in `column`, and `{output}_truncated`. `load` goes to `Embedder.load`."""
     options = {"prompt": prompt, "prompt_name": prompt_name, "dimensions": dimensions}
     config = _StageConfig(_locate(model), device, _checked(Embedder, load), (column,), output, options)
     return _staged(dataset, Embed, config, workers, batch_size, ray_options)
@@ -66,7 +66,7 @@ def rerank(
     batch_size: int = 4096,
     ray_options: Mapping[str, Any] | None = None,
 ) -> "Dataset":
-    """Adds `output`, the score of each row's text for its query, and `output`_truncated.
+    """Adds `output`, the score of each row's text for its query, and `{output}_truncated`.
 
     `load` goes to `Reranker.load`.
     """
@@ -87,7 +87,7 @@ def generate(
     ray_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> "Dataset":
-    """Adds `output`, the reply to each text, list of ids or list of messages in `column`, and `output`_finish_reason.
+    """Adds `output`, the reply to each text, list of ids or list of messages in `column`, and `{output}_finish_reason`.
 
     `load` goes to `LLM.load`, and the other keywords are those of `LLM.generate`.
     """

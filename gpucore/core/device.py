@@ -34,7 +34,12 @@ _FIXED = {"info", "id", "backend", "index", "name", "level", "features", "driver
 
 
 class Device(Driver):
-    """A device from `gpucore.pick()`, safe to share between threads. Backends subclass it and fill in `Driver`."""
+    """A GPU or the CPU, as `gpucore.pick()` gives it. It makes tensors, streams and graphs, and reports on its memory.
+
+    A process has one object for each device, which threads may share. Within `with device:` it is the calling thread's
+    current device, which is what `device=None` means everywhere. A backend subclasses this and fills in the methods of
+    `Driver`.
+    """
 
     _handed_over = False  # by its backend, which may set anything until then
 

@@ -15,7 +15,10 @@ from gpucore.core.work import Recording, Scope, Scratch, Step, Work
 
 
 class Graph(Sealed):
-    """Made by `with device.record() as graph:`. Scalars are frozen; tensors are read afresh at each replay."""
+    """Work that was recorded by `with device.record() as graph:`, and that `replay` runs again with little overhead.
+
+    Numbers and shapes are frozen when it is recorded, but tensors are read afresh at each replay.
+    """
 
     def __init__(self, device: Driver, pool: Pool, scratch: Scratch | None = None) -> None:
         """Graphs that never run at once may share their `scratch`."""

@@ -22,7 +22,7 @@ from gpucore.ops import Norm
 
 @attrs.frozen(eq=False)
 class Embeddings:
-    """A row for each text, in the order given."""
+    """What `Embedder.embed` gives. Each field has a row for each text, in the order given."""
 
     vectors: Array  # float32 [texts, dimensions]
     tokens: Array  # how many the model saw, with the prompt and the special ones

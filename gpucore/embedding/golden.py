@@ -50,7 +50,10 @@ def reference(model: PathLike, texts: Sequence[str], revision: str | None = None
 
 @attrs.frozen(eq=False)
 class Golden:
-    """On disk it is JSON: {"texts": [...], "vectors": [[...], ...]}, or {"query": ..., "texts": ..., "scores": ...}."""
+    """Some texts with the vectors or scores that a model should give them, for `validate` to compare with.
+
+    On disk it is JSON: {"texts": [...], "vectors": [[...], ...]}, or {"query": ..., "texts": ..., "scores": ...}.
+    """
 
     texts: tuple[str, ...]
     vectors: Array  # or for a reranker, a row of scores for each text

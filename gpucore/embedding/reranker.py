@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 
 @attrs.frozen(eq=False)
 class Scores:
-    """An entry for each pair, in the order given."""
+    """What `Reranker.score_pairs` gives. Each field has an entry for each pair, in the order given."""
 
     scores: Array  # float32 [pairs], or [pairs, labels] if the model has several
     tokens: Array  # how many the model saw, with the special ones
@@ -33,7 +33,7 @@ class Scores:
 
 @attrs.frozen
 class Ranked:
-    """A document, with its place among those given."""
+    """A document as `Reranker.rank` gives it, with its score and its place among those that were given."""
 
     index: int
     score: float

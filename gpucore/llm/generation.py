@@ -60,7 +60,7 @@ class Generation(Sealed):
         return self.wait()
 
     def wait(self) -> Self:
-        """Run to the end."""
+        """Generate the rest of the reply, and return this generation, whose `text` is then whole."""
         self._wait_for(math.inf)
         self._raise_failure()
         return self

@@ -1,4 +1,15 @@
-"""Operations that run on any device, and what it takes to add your own."""
+"""Operations that run on any device, and what it takes to add your own.
+
+Call an op with tensors. Each also takes `out=`, a tensor to write its result to. Beside the ops and their records:
+
+- `table` holds every op by name.
+- `Call` is what a gate sees: an op's arguments as attributes, with `out` and `device`.
+- `PAGE` is the number of tokens in a page of the KV cache.
+- `PLAIN` is the layout of a `Weight` whose only part is the tensor that it was made from.
+- `ACTIVATIONS` holds the names that kernels give the activation functions, in the order of their numbers.
+- `SWIGLU_SLOPE` and `SWIGLU_LIMIT` are the constants of gpt-oss's clamped SwiGLU.
+- `Scoring` names the ways in which a `Router` turns its logits into scores.
+"""
 
 from gpucore.ops.dispatch.checking import Example, Report, Typed
 from gpucore.ops.dispatch.implementation import Call, Choice

@@ -13,7 +13,10 @@ class FallbackWarning(RuntimeWarning):
 
 @attrs.frozen
 class Verdict:
-    """On one device, or on a whole backend where that lists none."""
+    """Whether a device can be used, and if not, why not and how to fix that. `gpucore.explain` gives these.
+
+    A backend that finds no device gets one verdict for the whole backend.
+    """
 
     backend: str
     info: DeviceInfo | None = None

@@ -73,7 +73,7 @@ class Collection(Provenance):
         return iter(self.keys())
 
     def keys(self) -> list[Key]:
-        """From the least recently upserted to the most."""
+        """Every key, from the least recently upserted to the most."""
         with self._writing:
             return sorted(self._ids, key=self._ids.__getitem__)
 
@@ -127,7 +127,7 @@ class Collection(Provenance):
         return records[0] if is_lone(keys) else records
 
     def search(self, queries: Any, k: int = 10, *, where: Metadata | None = None) -> list[Any]:
-        """The k nearest rows to a vector, as a list of `Hit`s, nearest first; for [queries, width], a list of those.
+        """The k nearest rows to a vector, as a list of hits, nearest first; for [queries, width], a list of those.
 
         `where` keeps the rows whose metadata has each field with that value, or with any in a list of values:
         `{"lang": "en", "year": [2024, 2025]}`. A field that holds a list counts as having each value in it.
@@ -152,7 +152,7 @@ class Collection(Provenance):
 
     @classmethod
     def load(cls, path: PathLike, device: Device | str | None = None) -> Self:
-        """What `save` wrote."""
+        """Open a file from `save`, on any device. A damaged file raises `FileFormat`."""
         saved = storage.load_collection(path)
         count = len(saved.lines)
         try:
