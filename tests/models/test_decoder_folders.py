@@ -147,6 +147,14 @@ def test_tensors_are_refused_by_name_before_a_device_is_needed(write, tensors, e
         LLM.load(folder, "no such device")
 
 
+def test_a_tokenizer_is_refused_before_any_weights_are_needed(write):
+    folder = write("llama")
+    (folder / "model.safetensors").unlink()
+    (folder / "tokenizer.json").write_text("{")
+    with pytest.raises(FileFormat, match=r"tokenizer\.json"):
+        LLM.load(folder, plain_device())
+
+
 def test_a_bias_that_the_settings_call_for_is_not_taken_for_zero(write):
     edit_tensors(folder := write("qwen2"), {"model.layers.1.self_attn.k_proj.bias": None})
     with pytest.raises(FileFormat, match=r"k_proj\.bias is missing"):
