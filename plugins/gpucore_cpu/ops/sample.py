@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, Tile, inline, jit, simd, task
-from gpucore_cpu.ops.common import ceil_div
+from gpucore_cpu.native import Pointer, Tile, inline, jit, simd, task, thread_count
+from gpucore_cpu.ops.common import ceil_div, workspace
 
 _MOST_ALTERNATIVES = 128  # each takes a pass over the logits
 _LANES = 16
@@ -18,20 +18,23 @@ _HOPELESS = 20.0  # the noise spans less than this, so a token this far behind n
 @ops.sample.implement(backend="cpu", when=lambda call: call.alternatives <= _MOST_ALTERNATIVES)
 def by_bisection(logits: Tensor, sampler: ops.Sampler, alternatives: int, out: tuple[Tensor, Tensor]) -> None:
     sequences, vocabulary = logits.shape
-    work = logits.device.empty((sequences, 2, ceil_div(vocabulary, _LANES) * _LANES), name="sampling")
+    workers = min(sequences, thread_count())
+    work = workspace(logits.device, "sampling", workers * 2 * ceil_div(vocabulary, _LANES) * _LANES)
     tensors = logits, sampler.options, sampler.seeds, sampler.seen, sampler.positions, sampler.tokens, *out, work
-    logits.device.submit(_sample.bind(sequences, *tensors, vocabulary, 1 + alternatives))
+    logits.device.submit(_sample.bind(workers, *tensors, sequences, workers, vocabulary, 1 + alternatives))
 
 
 @task
 def _sample(
     start: int, stop: int, logits: Pointer, options: Pointer, seeds: Pointer, seen: Pointer, positions: Pointer,
-    tokens: Pointer, ids: Pointer, logprobs: Pointer, work: Pointer, count: int, columns: int,
+    tokens: Pointer, ids: Pointer, logprobs: Pointer, work: Pointer, sequences: int, workers: int, count: int,
+    columns: int,
 ) -> None:  # fmt: skip
+    """An item is a worker's share of the sequences. A run of items needs only the first one's part of `work`."""
     padded = (count + _LANES - 1) // _LANES * _LANES
-    for sequence in range(start, stop):
+    for sequence in range(start * sequences // workers, stop * sequences // workers):
         row, chosen, marks = logits + sequence * count, ids + sequence * columns, seen + sequence * ((count + 31) // 32)
-        scores, position = work + sequence * 2 * padded, positions[sequence]
+        scores, position = work + start * 2 * padded, positions[sequence]
         finite, peak = _survey(row, count, scores)
         if position < 0 or not finite or not _hold(options + sequence * 5):
             _decline(chosen, logprobs + sequence * columns, columns, position)
