@@ -25,6 +25,7 @@ from gpucore.models.mtp import ModelWithMTP
 _LEAST_CHANCE = 0.4  # of a guess that is worth a place in a pass
 _LEAST_GAIN = 1.1  # the estimates are rough, and speculation should never cost speed
 _OWN_EXPERTS = 0.4  # the share of a token's experts that no other in its pass has; 0.2 was measured with 8 of 32
+_FULL_PASSES = 1, 3, 7, 15  # lengths of draft that fill the kernels' tiles, and keep the shapes to record few
 _MODEL_PRIOR = 0.8
 _RESTS = 16, 512  # tokens: the first and the longest that a model waits after its drafts stopped paying
 
@@ -108,14 +109,19 @@ class Speculator:
     def draft(self, batch: list[Sequence]) -> bool:
         """Give them drafts, if they would gain. False if a lone one should wait for the draft model instead.
 
-        It drafts only where `expects` would have said so a token ago. Else the text would depend on how it is read.
+        Where steps are queued ahead, it drafts only if `expects` would have said so a token ago. Else the text would
+        depend on how it is read.
         """
         self._judge()
         if self._draft_model:
             self._draft_model.keep_only(batch)
         willing, size = _willing(batch), len(batch)
         by_lookup, by_model = self._choose_lookup(willing, size), self._choose_model(willing, size)
-        if by_lookup.length and not self._choose_lookup(willing, size, before=True).length:
+        if (
+            by_lookup.length
+            and self._runner.asynchronous
+            and not self._choose_lookup(willing, size, before=True).length
+        ):
             by_lookup = _NONE
         choice = by_model if by_model.gain > by_lookup.gain else by_lookup
         count = min([choice.length, *(each.end - len(each.ids) - 1 for each in choice.sequences)])
@@ -167,17 +173,18 @@ class Speculator:
         longest = min(VERIFIED_TOKENS - size, self._most_drafted) // size
         fixed = self._verifying + self._host_cost * (size + 3)
         each_token = draft_cost + size * self._token_cost / (1 + (size - 1) * self._token_cost)
-        gain, length = _best_length(round(least, 2), longest, fixed, each_token)
+        gain, length = _best_length(round(least, 2), longest, fixed, each_token, free=not draft_cost)
         return _Choice(gain, length, [sequence for sequence, _ in chances]) if gain > _LEAST_GAIN else _NONE
 
 
 @functools.lru_cache(4096)  # the device waits while this runs
-def _best_length(chance: float, longest: int, fixed: float, each: float) -> tuple[float, int]:
-    """The most that a sequence can gain, and by which length of draft."""
+def _best_length(chance: float, longest: int, fixed: float, each: float, *, free: bool) -> tuple[float, int]:
+    """The most that a sequence can gain, and by which length of draft. `free` ones cost nothing to make."""
     best, tokens = (0.0, 0), 1.0
     for length in range(1, longest + 1):
         tokens += chance**length
-        best = max(best, (tokens / (fixed + length * each), length))
+        if not free or length in _FULL_PASSES or length == longest:
+            best = max(best, (tokens / (fixed + length * each), length))
     return best
 
 

@@ -139,6 +139,23 @@ def test_a_reply_that_repeats_itself_is_drafted_and_one_that_does_not_is_left_al
     assert not fresh.drafted_tokens
 
 
+@pytest.mark.parametrize(("added", "dropped"), [(1, 1), (5, 0), (0, 5), (3, 20)])
+def test_a_copy_resumes_one_token_after_a_change(added, dropped):
+    prompt = list(range(100, 200))
+    guesser, rest = lookup.PromptLookup(prompt), prompt[30 + dropped :]
+    ids = prompt + prompt[:30] + list(range(added)) + rest[:1]
+    guesser.follow(ids)
+    assert guesser.chance > 0.5 and guesser.draft(ids, 7) == rest[1:8]
+
+
+def test_the_passes_that_verify_stay_recorded(tiny):
+    """Each would keep a sampler's scratch of its own, which for a real vocabulary is more than all its layers need."""
+    with LLM.load(tiny(**SMALL, vocab_size=32768), "cpu") as llm:
+        reply = llm.generate(PROMPT, max_tokens=99, logit_bias={7: 100}).wait()
+        kept = llm._engine.scheduler.runner._kept
+        assert reply.accepted_tokens > 80 and any(shape.tokens == 16 and kept[shape].recordings for shape in kept)
+
+
 def test_kept_replies_do_not_keep_their_indexes(models):
     with LLM.load(models["dense"], plain_device()) as llm:
         replies = [llm.generate(PROMPT, max_tokens=5, ignore_eos=True).wait() for _ in range(3)]
