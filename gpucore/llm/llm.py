@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 import numpy as np
 
 from gpucore.core.device import Device
-from gpucore.core.dtypes import Array
+from gpucore.core.dtypes import Array, TypeLike
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.locking import cached_property, postponing_forks
 from gpucore.core.sealed import Sealed
@@ -67,6 +67,7 @@ class LLM(Sealed):
         draft: PathLike | None = None,
         context: int | None = None,
         cache_tokens: int | None = None,
+        cache_dtype: TypeLike = "float16",
         max_sequences: int | None = None,
         progress: Progress | None = None,
     ) -> Self:
@@ -78,11 +79,12 @@ class LLM(Sealed):
         `draft` is a smaller model with the same vocabulary, whose guesses this one checks.
         `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.
+        `cache_dtype="int8"` about halves that cache's bytes, and a draft model's, at a small cost in accuracy.
         `progress` gets the bytes done and the bytes in all.
         """
         if not (progress is None or callable(progress)):
             raise InvalidArgument(f"progress is a function of the bytes done and the bytes in all, not {progress!r}")
-        started, limits = time.perf_counter(), Limits(context, cache_tokens, max_sequences)
+        started, limits = time.perf_counter(), Limits(context, cache_tokens, max_sequences, cache_dtype)
         scheduler, tokenizer = load_model(
             model, device, revision=revision, draft=draft, limits=limits, progress=progress
         )

@@ -89,7 +89,8 @@ def _checkpoint(model: PathLike, revision: str | None, limits: Limits) -> Checkp
 
 def _loader(checkpoint: Checkpoint, *, mtp: bool) -> Loader[Model]:
     tensors = checkpoint.open_tensors()
-    loader = Loader((mtp and ModelWithMTP.extend(checkpoint.model, tensors)) or checkpoint.model, tensors)
+    declared = checkpoint.model.with_cache(limits.cache_dtype)
+    loader = Loader((mtp and ModelWithMTP.extend(declared, tensors)) or declared, tensors)
     tensors.refuse_unused(checkpoint.model.architecture.name)
     return loader
 

@@ -1,6 +1,7 @@
 """How a model's weights, cache and scratch share the memory of a device, or of several."""
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,8 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 
+from gpucore.core import dtypes
+from gpucore.core.dtypes import DType, TypeLike
 from gpucore.core.device import Device, pool_of
-from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
+from gpucore.core.errors import BudgetExceeded, Error, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.options import whole_number
 from gpucore.models.blocks import MixtureOfExperts
@@ -108,6 +111,13 @@ class MemoryPlan:
         return whole if len(self.parts) == 1 else f"{whole} ({', '.join(map(str, self.parts))})"
 
 
+def _cache_dtype(given: TypeLike) -> DType:
+    with contextlib.suppress(Error):
+        if (dtype := dtypes.dtype_of(given)) in (dtypes.float16, dtypes.int8):
+            return dtype
+    raise InvalidArgument(f'cache_dtype is "float16" or "int8", not {given!r}')
+
+
 @attrs.frozen
 class Limits:
     """What the caller asked for. Whatever is None may shrink to fit."""
@@ -115,6 +125,7 @@ class Limits:
     context: int | None = attrs.field(validator=whole_number(1, optional=True))
     cache_tokens: int | None = attrs.field(validator=whole_number(1, optional=True))
     max_sequences: int | None = attrs.field(validator=whole_number(1, 4096, optional=True))
+    cache_dtype: DType = attrs.field(default=dtypes.float16, converter=_cache_dtype)
 
     def __attrs_post_init__(self) -> None:
         if self.cache_tokens and self.cache_tokens < (self.context or 0):
@@ -203,7 +214,7 @@ class _Share:
             cache = _cache_buffers(states, pages, layout.window_pages)
             return room.less([self.scratch(layout, pages) + margin, *cache]).nbytes < 0
 
-        page_bytes = max((state.page_bytes for state in states), default=1)
+        page_bytes = max((max(state.nbytes(1)) for state in states), default=1)
         return bisect.bisect(range(1, (info.max_allocation or info.memory) // page_bytes + 1), False, key=too_many)
 
     def plan(self, layout: _Layout, pages: int) -> PartPlan:
@@ -361,5 +372,5 @@ def _window(model: Model) -> int:
 
 
 def _cache_buffers(states: list[KVPages], pages: int, window_pages: int) -> list[int]:
-    """The bytes of each layer's keys, and of its values."""
-    return [state.page_bytes * (min(pages, window_pages) if state.window else pages) for state in states] * 2
+    """The bytes of each layer's keys, of its values, and of any scales."""
+    return [nbytes for state in states for nbytes in state.nbytes(min(pages, window_pages) if state.window else pages)]

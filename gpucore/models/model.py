@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import attrs
 
+from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
 from gpucore.models.architecture import Architecture
-from gpucore.models.blocks import LayerEnd, LayerInputs, LMHead, Scope, SummedEmbedding, TokenEmbedding
-from gpucore.models.state import Context, SharedPages, State
+from gpucore.models.blocks import Attention, LayerEnd, LayerInputs, LMHead, Scope, SummedEmbedding, TokenEmbedding
+from gpucore.models.state import Context, KVPages, SharedPages, State
 from gpucore.ops.transformer.linear_pair import ResidualStream
 
 
@@ -79,6 +80,17 @@ class Model:
         """The layers at which a device's part may start. Layers that share a cache stay together."""
         sharing = [(state.layer, index) for index, state in enumerate(self.states) if isinstance(state, SharedPages)]
         return [cut for cut in range(len(self.layers)) if not any(owner < cut <= reader for owner, reader in sharing)]
+
+    def with_cache(self, dtype: DType) -> Self:
+        """With its keys and values kept in that type."""
+
+        def changed(layer: Layer) -> Layer:
+            mixer = layer.mixer
+            if isinstance(mixer, Attention) and isinstance(mixer.state, KVPages):
+                return layer._replace(mixer=attrs.evolve(mixer, state=attrs.evolve(mixer.state, dtype=dtype)))
+            return layer
+
+        return attrs.evolve(self, layers=list(map(changed, self.layers)))
 
     def states_of(self, layers: range) -> list[State | None]:
         """Any that belong to no layer go with the last."""

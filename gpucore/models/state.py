@@ -8,27 +8,32 @@ import attrs
 
 from gpucore.core import dtypes
 from gpucore.core.device import Device
+from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
-from gpucore.ops import PAGE, Batch, KVCache
+from gpucore.ops import PAGE, Batch, KVCache, Spec
 from gpucore.ops.transformer.slots import Slots
 
 
 @attrs.frozen
 class KVPages:
-    """Keys and values, in pages of float16."""
+    """Keys and values, in pages of float16 or int8."""
 
     kv_heads: int
     head_size: int
     window: int  # only so many of the latest tokens are needed; 0 for all
+    dtype: DType = dtypes.float16
 
-    @property
-    def page_bytes(self) -> int:
-        """Of the keys alone, or the values."""
-        return dtypes.float16.nbytes((self.kv_heads, PAGE, self.head_size))
+    def nbytes(self, pages: int) -> list[int]:
+        """Of each tensor."""
+        return [spec.nbytes for spec in self._specs(pages)]
 
     def allocate(self, device: Device, pages: int) -> KVCache:
-        shape = pages, self.kv_heads, PAGE, self.head_size
-        return KVCache(device.empty(shape, dtypes.float16, "KV cache"), device.empty(shape, dtypes.float16, "KV cache"))
+        return KVCache(*(device.empty(spec.shape, spec.dtype, "KV cache") for spec in self._specs(pages)))
+
+    def _specs(self, pages: int) -> list[Spec]:
+        heads = Spec((pages, self.kv_heads, PAGE, self.head_size), self.dtype)
+        scales = Spec((pages, self.kv_heads, PAGE, 2), dtypes.float32)
+        return [heads, heads, scales] if self.dtype is dtypes.int8 else [heads, heads]
 
 
 @attrs.frozen

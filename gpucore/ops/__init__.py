@@ -37,7 +37,8 @@ from gpucore.ops.search.topk import topk
 from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import experts_portable as experts_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
-from gpucore.ops.transformer.attention import PAGE, AttentionExtras, Batch, KVCache, Temperature, attention
+from gpucore.ops.transformer.attention import AttentionExtras, Batch, Temperature, attention
+from gpucore.ops.transformer.kv_cache import PAGE, KVCache
 from gpucore.ops.transformer.convolution import Sequences
 from gpucore.ops.transformer.delta_net import DeltaHeads, DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum

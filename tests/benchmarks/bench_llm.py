@@ -46,12 +46,14 @@ class Job:
     target: float | None = None
     llama_cpp: float | None = None  # as measured on an H100
     like: "Job | None" = None  # the target is then three quarters of that job's share of its limit
+    cache_dtype: str = "float16"
 
     @property
     def name(self):
         size = f" {self.tokens}" if self.kind == "prompt" else f" at depth {self.tokens}" * bool(self.tokens)
         batch = f" x{self.sequences}" * (self.sequences > 1)
-        return f"{self.model}: {self.kind}{size}{batch}{self.sampled and ' with '}{self.sampled}"
+        cache = f", {self.cache_dtype} cache" * (self.cache_dtype != "float16")
+        return f"{self.model}: {self.kind}{size}{batch}{self.sampled and ' with '}{self.sampled}{cache}"
 
 
 DECODE = Job(MAIN, "decode", target=535, llama_cpp=266)
@@ -77,6 +79,8 @@ JOBS = [
     Job(MAIN, "decode", sequences=32, target=6500, llama_cpp=3109),
     Job(MAIN, "decode", sequences=256, target=30_000),
     Job(MAIN, "memory"),
+    Job(MAIN, "decode", 32_768, target=380, cache_dtype="int8"),
+    Job(MAIN, "prompt", 32_000, cache_dtype="int8"),
     Job(MAIN, "start", target=3),
     DECODE_SMALL,
     *(Job(SMALL, "decode", sampled=name, like=DECODE_SMALL) for name in OPTIONS),
@@ -231,6 +235,7 @@ def rows_of(path, jobs, device, measured, theirs):
     longest = max(job.tokens for job in jobs) + 2 * STEPS
     most = max(job.sequences for job in jobs)
     limits = {"max_sequences": most, "cache_tokens": 2**17} if most > 64 else {}
+    limits["cache_dtype"] = jobs[0].cache_dtype
     with LLM.load(path, device, context=longest if longest > 8192 else None, **limits) as llm:
         for job in jobs:
             if job.kind == "start":
@@ -265,4 +270,5 @@ def rows(device, peers):
             shape, types = model.split()
             path = (write_shape if shape in SHAPES else write_random)(Path(folder, "model.gguf"), shape, types)
             theirs = side_by_side(path, group) if peers and shutil.which("llama-bench") else {}
-            yield from rows_of(path, group, device, measured, theirs)
+            for dtype in dict.fromkeys(job.cache_dtype for job in group):
+                yield from rows_of(path, [job for job in group if job.cache_dtype == dtype], device, measured, theirs)

@@ -15,22 +15,13 @@ from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.launching import WILD, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
+from gpucore.ops.transformer import kv_cache
+from gpucore.ops.transformer.kv_cache import PAGE, KVCache, expect_cache
 from gpucore.ops.transformer.norm import Norm, expect_norm
 from gpucore.ops.transformer.rope import Rope, expect_rope
 
-PAGE = 64  # tokens in a page of the cache
 _QUERIES_AT_ONCE = 256  # bounds the definition's scores
-
-
-@attrs.frozen
-class KVCache:
-    """One layer's keys and values, each float16 [pages, KV heads, PAGE, head size].
-
-    Slots past the end of a sequence may hold anything, NaN included.
-    """
-
-    keys: Any
-    values: Any
+_TIE = 5e-4  # of a code's step; float32's rounding moves a key by a fifth of this
 
 
 @attrs.frozen
@@ -103,15 +94,13 @@ def _definition(
     row = qkv.reshape(len(qkv), qkv.shape[1] // size, size)
     q, kv = np.split(row, [row.shape[1] - extras.row_heads(0, kv_heads)], axis=1)
     q, gates = (q[:, ::2], q[:, 1::2]) if extras.gated else (q, None)
-    k, v = kv[:, :kv_heads], kv[:, -kv_heads:]
+    k, v = _keys_and_values(kv, kv_heads, batch.positions, rope, k_norm, extras)
 
-    q, k = (norm.apply(x) if norm else x for x, norm in [(q, q_norm), (k, k_norm)])
-    q, k = (rope.apply(x, batch.positions) if rope else x for x in (q, k))
+    q = q_norm.apply(q) if q_norm else q
+    q = rope.apply(q, batch.positions) if rope else q
     q = q * np.float32(scale)
     if extras.temperature:
         q *= extras.temperature.factors(batch.positions)[:, None, None]
-    if extras.v_norm_epsilon is not None:
-        v = Norm(np.float32(1), epsilon=extras.v_norm_epsilon).apply(v)
 
     out: Array = np.zeros_like(q)
     starts = range(len(qkv) + 1) if batch.starts is None else np.maximum.accumulate(batch.starts).clip(0, len(qkv))
@@ -119,8 +108,8 @@ def _definition(
     for table, (first, end) in zip(batch.tables.clip(0, pages - 1), itertools.pairwise(starts), strict=True):
         tokens = first + np.flatnonzero(placed[first:end])
         if extras.parts != "q":
-            slots = table[batch.positions[tokens] // PAGE], slice(None), batch.positions[tokens] % PAGE
-            cache.keys[slots], cache.values[slots] = k[tokens], v[tokens]
+            positions = batch.positions[tokens]
+            kv_cache.write(cache, table[positions // PAGE], positions, k[tokens], v[tokens])
         for start in range(0, len(tokens), _QUERIES_AT_ONCE):
             run = tokens[start : start + _QUERIES_AT_ONCE]
             out[run] = _attend(q[run], batch.positions[run], cache, table, window, extras.sinks)
@@ -129,12 +118,20 @@ def _definition(
     return np.reshape(out, (len(qkv), q.shape[1] * size))
 
 
+def _keys_and_values(
+    kv: Array, kv_heads: int, positions: Array, rope: Rope | None, k_norm: Norm | None, extras: AttentionExtras
+) -> tuple[Array, Array]:
+    """What the heads after a row's queries become."""
+    k, v = kv[:, :kv_heads], kv[:, -kv_heads:]
+    k = k_norm.apply(k) if k_norm else k
+    if extras.v_norm_epsilon is not None:
+        v = Norm(np.float32(1), epsilon=extras.v_norm_epsilon).apply(v)
+    return rope.apply(k, positions) if rope else k, v
+
+
 def _attend(q: Array, positions: Array, cache: KVCache, table: Array, window: int, sinks: Array | None) -> Array:
     seen = np.arange(max(positions.min() - window + 1, 0) if window else 0, positions.max() + 1)
-    keys, values = (
-        part[table[seen // PAGE], :, seen % PAGE].astype(np.float32).swapaxes(0, 1)[:, None]
-        for part in (cache.keys, cache.values)
-    )
+    keys, values = (part.swapaxes(0, 1)[:, None] for part in kv_cache.read(cache, table[seen // PAGE], seen))
     queries = q.swapaxes(0, 1).reshape(len(keys), -1, len(q), q.shape[2])  # [KV heads, group, tokens, size]
     age = positions[:, None] - seen
     scores = np.where((age >= 0) & (age < (window or np.inf)), queries @ keys.swapaxes(2, 3), -np.inf)
@@ -158,10 +155,7 @@ def _result(
     extras: AttentionExtras | None,
 ) -> Spec:
     tokens, width = expect("qkv", qkv, (None, None), dtypes.float32).shape
-    pages, kv_heads, _, size = expect("cache.keys", cache.keys, (None, None, PAGE, None), dtypes.float16).shape
-    expect("cache.values", cache.values, cache.keys.shape, dtypes.float16)
-    if not pages:
-        raise ShapeMismatch("the cache has no pages")
+    _, kv_heads, _, size = expect_cache(cache)
     extras = _expect_extras(AttentionExtras() if extras is None else extras)
     heads = (width // max(size, 1) - extras.row_heads(0, kv_heads)) // extras.row_heads(1, 0)
     suits = kv_heads * size and size % 2 == 0 and heads > 0 and heads % kv_heads == 0
@@ -244,6 +238,42 @@ def _example(
     return Example(qkv, KVCache(*stored), batch, turns, scale=size**-0.5, window=window, **options)
 
 
+def _in_int8(rng: "np.random.Generator", example: Example) -> Example:
+    """The same call with an int8 cache, whose heads differ in size.
+
+    A code that rounded the other way would hide real faults, so new heads that come close to a tie are drawn again.
+    """
+    qkv, cache, batch, rope = example.args
+    _, kv_heads, _, size = cache.keys.shape
+    extras = example.kwargs.get("extras") or AttentionExtras()
+    stored = np.stack([cache.keys, cache.values], axis=3).astype(np.float32)
+    scales = np.abs(stored).max(-1) / 127
+    codes = np.rint(np.nan_to_num(stored / scales[..., None], nan=-128)).astype(np.int8)
+    scales *= rng.uniform(0.5, 1, scales.shape)
+
+    rows = qkv.dtype.decode(qkv.stored).copy()
+    kv = rows.reshape(len(rows), -1, size)[:, -extras.row_heads(0, kv_heads) :]
+    tokens = np.arange(0 if extras.parts == "q" else len(rows))
+    while len(tokens):
+        heads = _keys_and_values(kv[tokens], kv_heads, batch.positions[tokens], rope, example.kwargs.get("k_norm"), extras)
+        close = (abs(kv_cache.in_steps(*heads)[0] % 1 - 0.5) < _TIE).any((2, 3))
+        index, head = np.nonzero(np.tile(close, len(extras.parts) - 1))
+        kv[tokens[index], head] = rng.standard_normal((len(index), size))
+        tokens = tokens[close.any(1)]
+    return Example(rows, KVCache(codes[:, :, :, 0], codes[:, :, :, 1], scales), batch, rope, **example.kwargs)
+
+
+def _int8_examples(rng: "np.random.Generator") -> Iterator[Example]:
+    """With the float16 cache that `_in_int8` replaces."""
+    yield _example(rng, (8, 2, 128), [700, -1, 63], interleaved=True)
+    yield _example(rng, (8, 2, 128), [0, 70], [75, 9], interleaved=True)
+    yield _example(rng, (2, 1, 256), [130], normed=True, turned=64, extras=AttentionExtras(gated=True))
+    yield _example(rng, (2, 1, 512), [60], [9], normed=True, extras=AttentionExtras(parts="qk", v_norm_epsilon=0.1))
+    yield _example(rng, (2, 2, 80), [5, 66], window=40, extras=AttentionExtras(parts="q"))
+    yield _example(rng, (2, 1, 20), [62, 0], [3, 2])
+    yield _wild_example(rng, [5, 128, -2, 127])
+
+
 def _extended_examples(rng: "np.random.Generator", cached: list[int], new: list[int] | None) -> Iterator[Example]:
     """As Qwen3.5, gpt-oss, Gemma 4's global and its last layers, and Ministral 3 have them."""
     yield _example(rng, (2, 1, 256), cached, new, normed=True, turned=64, extras=AttentionExtras(gated=True))
@@ -281,10 +311,12 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     scattered = [3, 70, -1, 9, *WILD, 126, 127, 128, 2, 65]
     for starts in [WILD[2], 4, 1, 8, WILD[1]], [2, -7, 99, 3, 5], [1, 1, 0, 3, 12]:
         yield _wild_example(rng, scattered, starts)
+    yield from (_in_int8(rng, example) for example in _int8_examples(rng))
 
 
 _EXTENSIONS = {
     "partial_rope": lambda call: call.rope is None or 2 * len(call.rope.frequencies) < call.cache.keys.shape[3],
     "extras": lambda call: call.extras not in (None, AttentionExtras()),
+    "int8_cache": lambda call: call.cache.scales is not None,
 }
 attention = Op("attention", _definition, _result, examples=_examples, extensions=_EXTENSIONS)
