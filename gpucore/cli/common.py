@@ -29,6 +29,11 @@ dtype_option = click.option(
     type=click.Choice(["float16", "float32"], case_sensitive=False),
     help="Of an embedding model's activations. Default: float16 on tensor cores, else float32.",
 )
+cache_dtype_option = click.option(
+    "--cache-dtype",
+    type=click.Choice(["float16", "int8"], case_sensitive=False),
+    help="Of a language model's KV cache; int8 about halves it. Default: float16.",
+)
 revision_option = click.option(
     "--revision", metavar="NAME", help="The branch, tag or commit of a model from the hub. Default: main."
 )

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from gpucore.cli.common import (
+    cache_dtype_option,
     combined,
     device_ids,
     devices_option,
@@ -32,6 +33,7 @@ generation_options = combined(
     click.option("--seed", type=int, help="Makes the draws repeatable."),
     click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. Repeatable."),
     click.option("--context", type=int, help="The most tokens in all. Default: the model's own, up to 8192."),
+    cache_dtype_option,
     revision_option,
     devices_option,
     encoding_option,
@@ -98,7 +100,7 @@ def input_lines(encoding: str | None) -> Iterator[str]:
 
 def load(model: str, options: dict[str, Any]) -> LLM:
     """This takes what is for loading out of `options`, which leaves those for generating."""
-    loading = {name: options.pop(name) for name in ("revision", "device", "context")}
+    loading = {name: options.pop(name) for name in ("revision", "device", "context", "cache_dtype")}
     Options(**options)  # a bad one should not wait for the load
     with progress(f"Loading {model}", 1) as advance:
         shares = [0.0]

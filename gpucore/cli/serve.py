@@ -9,13 +9,13 @@ from typing import Any
 import attrs
 import click
 
-from gpucore.cli.common import device_ids, devices_option, dtype_option, example
+from gpucore.cli.common import cache_dtype_option, device_ids, devices_option, dtype_option, example
 from gpucore.core.locking import postponing_forks
 from gpucore.registry import pick
 
 # The options that need each kind of model. Any one of a tuple's kinds will do.
 _NEEDS = {
-    ("llm",): ("draft", "context", "cache_tokens", "max_sequences"),
+    ("llm",): ("draft", "context", "cache_tokens", "cache_dtype", "max_sequences"),
     ("embedder",): ("golden", "embedder_revision", "embedder_aliases"),
     ("reranker",): ("reranker_revision", "reranker_aliases"),
     ("embedder", "reranker"): ("dtype", "truncate"),
@@ -51,6 +51,7 @@ _NEEDS = {
 @click.option("--truncate", is_flag=True, help="Cut texts that are too long to embed or rerank. Default: refuse them.")
 @click.option("--context", type=int, help="The most tokens in a sequence.")
 @click.option("--cache-tokens", type=int, help="The size of the cache that all sequences share.")
+@cache_dtype_option
 @click.option("--max-sequences", type=int, help="How many sequences run at once.")
 @devices_option
 @dtype_option

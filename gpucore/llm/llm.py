@@ -67,7 +67,7 @@ class LLM(Sealed):
         draft: PathLike | None = None,
         context: int | None = None,
         cache_tokens: int | None = None,
-        cache_dtype: TypeLike = "float16",
+        cache_dtype: TypeLike | None = None,
         max_sequences: int | None = None,
         progress: Progress | None = None,
     ) -> Self:

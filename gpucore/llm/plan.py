@@ -12,7 +12,7 @@ import attrs
 from gpucore.core import dtypes
 from gpucore.core.dtypes import DType, TypeLike
 from gpucore.core.device import Device, pool_of
-from gpucore.core.errors import BudgetExceeded, Error, InvalidArgument, OutOfMemory
+from gpucore.core.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.options import whole_number
 from gpucore.models.blocks import MixtureOfExperts
@@ -111,9 +111,9 @@ class MemoryPlan:
         return whole if len(self.parts) == 1 else f"{whole} ({', '.join(map(str, self.parts))})"
 
 
-def _cache_dtype(given: TypeLike) -> DType:
-    with contextlib.suppress(Error):
-        if (dtype := dtypes.dtype_of(given)) in (dtypes.float16, dtypes.int8):
+def _cache_dtype(given: TypeLike | None) -> DType:
+    with contextlib.suppress(DtypeMismatch):
+        if (dtype := dtypes.dtype_of("float16" if given is None else given)) in (dtypes.float16, dtypes.int8):
             return dtype
     raise InvalidArgument(f'cache_dtype is "float16" or "int8", not {given!r}')
 
@@ -125,7 +125,7 @@ class Limits:
     context: int | None = attrs.field(validator=whole_number(1, optional=True))
     cache_tokens: int | None = attrs.field(validator=whole_number(1, optional=True))
     max_sequences: int | None = attrs.field(validator=whole_number(1, 4096, optional=True))
-    cache_dtype: DType = attrs.field(default=dtypes.float16, converter=_cache_dtype)
+    cache_dtype: DType = attrs.field(default=None, converter=_cache_dtype)
 
     def __attrs_post_init__(self) -> None:
         if self.cache_tokens and self.cache_tokens < (self.context or 0):

@@ -3,11 +3,21 @@
 #include "rope.cuh"
 
 #define MAX_VECS 32
+#define SQRT_HALF 0.70710678f
+
+// Element `at` of a float32 result if there is one, or else of the cache.
+DEVICE void put(GLOBAL float* floats, GLOBAL half* cache, int64_t at, float value) {
+    if (floats)
+        floats[at] = value;
+    else
+        store(cache, at, value);
+}
 
 // Norms and turns each head, by `group` threads: queries go to `queries`, scaled, and keys and values to the cache.
+// If that is int8 they go to `fresh` instead, which is [tokens, 2 * KV heads, size], for `quantize_heads`.
 // A row of qkv has a query head every `spacing` heads, and then `kv_parts` times the KV heads. Rope turns `turned`
 // pairs.
-KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half* values, int cache_pages,
+KERNEL void place_heads(GLOBAL const float* qkv, OPTIONAL GLOBAL half* keys, OPTIONAL GLOBAL half* values, OPTIONAL GLOBAL float* fresh, int cache_pages,
                         GLOBAL const int* positions, GLOBAL const int* tables, int sequences, int pages,
                         OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size, int spacing,
                         int kv_parts, OPTIONAL GLOBAL const float* frequencies, int turned, int interleaved,
@@ -30,11 +40,13 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
         squares = group_sum(squares, group, scratch);
     }
     if (position < 0) return;
-    int64_t slot = ((int64_t)token * heads + head) * size;
-    if (!is_query) slot = slot_of(place, position, (head - heads) % kv_heads, kv_heads, size);
+    int64_t slot = is_query ? (int64_t)token * heads + head
+                   : fresh  ? (int64_t)token * 2 * kv_heads + head - heads
+                            : slot_of(place, position, (head - heads) % kv_heads, kv_heads);
+    GLOBAL float* floats = is_query ? queries : fresh;
     if (is_value) {
         float rms = v_norm ? rsqrtf(squares / size + v_epsilon) : 1;
-        for (int i = lane; i < size; i += group) store(values, slot + i, x[i] * rms);
+        for (int i = lane; i < size; i += group) put(floats, values, slot * size + i, x[i] * rms);
         return;
     }
 
@@ -44,15 +56,45 @@ KERNEL void place_heads(GLOBAL const float* qkv, GLOBAL half* keys, GLOBAL half*
     for (int pair = lane; pair < size / 2; pair += group) {
         int2 at = elements_of(rope, pair);
         float2 both = turn_pair(rope, pair, position, norm, x[at.x] * gain, x[at.y] * gain);
-        if (is_query)
-            queries[slot + at.x] = both.x, queries[slot + at.y] = both.y;
-        else
-            store(keys, slot + at.x, both.x), store(keys, slot + at.y, both.y);
+        put(floats, keys, slot * size + at.x, both.x), put(floats, keys, slot * size + at.y, both.y);
     }
 }
 
+// For an int8 cache, by `group` threads a head: applies the Hadamard transform to the queries and the fresh keys, in
+// place, and stores the keys and the values. Without `fresh` there are only queries.
+KERNEL void quantize_heads(GLOBAL float* queries, OPTIONAL GLOBAL float* fresh, GLOBAL int8_t* keys,
+                           GLOBAL int8_t* values, GLOBAL float* scales, int cache_pages, GLOBAL const int* positions,
+                           GLOBAL const int* tables, int sequences, int pages, OPTIONAL GLOBAL const int* starts,
+                           int tokens, int heads, int kv_heads, int size, int group) {
+    SHARED float scratch[256];
+    int64_t index = thread_index() / group;
+    int placed = fresh ? heads + 2 * kv_heads : heads, run = size & -size;
+    int token = index / placed, head = index % placed, lane = threadIdx.x % group;
+    Place place = place_of(min(token, tokens - 1), cache_pages, positions, tables, sequences, pages, starts);
+    int count = token < tokens && place.position >= 0 ? size : 0, is_value = head >= heads + kv_heads;
+    GLOBAL float* x = head < heads ? queries + ((int64_t)token * heads + head) * size
+                                   : fresh + ((int64_t)token * 2 * kv_heads + head - heads) * size;
+
+    for (int apart = 1; apart < run; apart *= 2) {
+        for (int pair = lane; pair < count / 2 && !is_value; pair += group) {
+            int i = 2 * pair - (pair & (apart - 1));
+            float a = x[i], b = x[i + apart];
+            x[i] = (a + b) * SQRT_HALF, x[i + apart] = (a - b) * SQRT_HALF;
+        }
+        __syncthreads();
+    }
+    float largest = 0;
+    for (int i = lane; i < count; i += group) largest = fmaxf(largest, fabsf(x[i]));
+    float scale = group_max(largest, group, scratch) / 127;
+    if (!count || head < heads) return;
+    int64_t slot = slot_of(place, place.position, (head - heads) % kv_heads, kv_heads);
+    GLOBAL int8_t* codes = (is_value ? values : keys) + slot * size;
+    for (int i = lane; i < size; i += group) codes[i] = (int)rintf(x[i] / fmaxf(scale, FLT_MIN));
+    if (lane == 0) scales[2 * slot + is_value] = scale;
+}
+
 // For a CPU: a thread takes one query through all its keys.
-KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, GLOBAL const half* values,
+KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const void* keys, GLOBAL const void* values, OPTIONAL GLOBAL const float* scales,
                          int cache_pages, GLOBAL const int* positions, GLOBAL const int* tables, int sequences,
                          int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
                          int window, OPTIONAL GLOBAL const float* sinks, int ragged, GLOBAL float* out) {
@@ -60,7 +102,7 @@ KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, G
     int token = index / heads, kv_head = index % heads / (heads / kv_heads), vecs = (size + VEC - 1) / VEC;
     if (token >= tokens) return;
     Place place = place_of(token, cache_pages, positions, tables, sequences, pages, starts);
-    int position = place.position;
+    int position = place.position, int8 = scales ? 1 : 0;
 
     Vec16 query[MAX_VECS], mixed[MAX_VECS];
     for (int r = 0; r < vecs; r++) {
@@ -69,15 +111,16 @@ KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const half* keys, G
     }
     float best = sinks ? sinks[index % heads] : -INFINITY, total = 1;
     for (int seen = first_seen(position, window); seen <= position; seen++) {
-        int64_t slot = slot_of(place, seen, kv_head, kv_heads, size);
+        int64_t slot = slot_of(place, seen, kv_head, kv_heads);
         Sum sum = zero_sum();
         for (int r = 0; r < vecs; r++)
-            sum = add_products(sum, query[r], vec_at(FLOAT16, (Bytes)(keys + slot), r * VEC, size, ragged));
-        float score = total_of(sum), lesser = expf(-fabsf(score - best));
+            sum = add_products(sum, query[r], cached_vec(int8, (Bytes)keys, slot, r, size, ragged));
+        float score = total_of(sum) * (int8 ? scales[2 * slot] : 1), lesser = expf(-fabsf(score - best));
         float kept = score > best ? lesser : 1, weight = score > best ? 1 : lesser;
         best = fmaxf(best, score), total = total * kept + weight;
+        if (int8) weight *= scales[2 * slot + 1];
         for (int r = 0; r < vecs; r++)
-            mixed[r] = blend(mixed[r], kept, vec_at(FLOAT16, (Bytes)(values + slot), r * VEC, size, ragged), weight);
+            mixed[r] = blend(mixed[r], kept, cached_vec(int8, (Bytes)values, slot, r, size, ragged), weight);
     }
     for (int r = 0; r < vecs; r++) {
         float some[VEC];

@@ -19,9 +19,25 @@ DEVICE Place place_of(int token, int cache_pages, GLOBAL const int* positions, G
     return place;
 }
 
-DEVICE int64_t slot_of(Place place, int position, int kv_head, int kv_heads, int size) {
+// The number of a head in the cache.
+DEVICE int64_t slot_of(Place place, int position, int kv_head, int kv_heads) {
     int64_t page = min(max(place.table[position / PAGE], 0), place.cache_pages - 1);
-    return ((page * kv_heads + kv_head) * PAGE + position % PAGE) * size;
+    return (page * kv_heads + kv_head) * PAGE + position % PAGE;
+}
+
+// Vector `number` of a cached key or value, as `vec_at` reads it. In an int8 cache it still lacks its scale.
+DEVICE Vec16 cached_vec(int int8, Bytes heads, int64_t slot, int number, int size, int ragged) {
+    if (!int8) return vec_at(FLOAT16, heads + slot * size * 2, number * VEC, size, ragged);
+    Bytes codes = heads + slot * size + number * VEC;
+    if (ragged) {
+        float some[VEC];
+#pragma unroll
+        for (int i = 0; i < VEC; i++) some[i] = number * VEC + i < size ? (int8_t)codes[i] : 0;
+        return vec_from(some);
+    }
+    uint4 c = *(GLOBAL const uint4*)codes;
+    uint signs = 0x80808080u;
+    return vec_of_codes(make_uint4(c.x ^ signs, c.y ^ signs, c.z ^ signs, c.w ^ signs), 8, 1, 128);
 }
 
 DEVICE int first_seen(int position, int window) { return window ? max(position - window + 1, 0) : 0; }

@@ -1,16 +1,16 @@
 // Attention on a GPU. A block takes HEADS queries of one token and KV head through tiles of keys: first a thread
 // scores a key, then it mixes one vector of some of the values. The grid is (tokens, heads / HEADS, splits). With
 // several splits they take tiles in turn, and `out` gets each one's sums, its best score and its total weight.
-// variants: SIZE=128 HEADS=1,4 RAGGED=0
-// variants: SIZE=100 HEADS=3 RAGGED=1
+// variants: SIZE=128 HEADS=1,4 RAGGED=0 INT8=0
+// variants: SIZE=100 HEADS=3 RAGGED=1 INT8=0,1
 #include "attention.cuh"
 
 #define TILE 128 // keys, and threads
 #define VECS ((SIZE + VEC - 1) / VEC)
 #define LANES (TILE / VECS)
 
-KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const half* keys,
-                                              GLOBAL const half* values, int cache_pages, GLOBAL const int* positions,
+KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const void* keys,
+                                              GLOBAL const void* values, OPTIONAL GLOBAL const float* scales, int cache_pages, GLOBAL const int* positions,
                                               GLOBAL const int* tables, int sequences, int pages,
                                               OPTIONAL GLOBAL const int* starts, int kv_heads, int window,
                                               OPTIONAL GLOBAL const float* sinks, GLOBAL float* out) {
@@ -38,13 +38,14 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
     for (int start = first_seen(position, window) + blockIdx.z * TILE; start <= position; start += splits * TILE) {
         __syncthreads();
         int count = min(TILE, position + 1 - start);
-        Bytes key = (Bytes)(keys + slot_of(place, start + min(me, count - 1), kv_head, kv_heads, SIZE));
+        int64_t mine = slot_of(place, start + min(me, count - 1), kv_head, kv_heads);
+        float key_scale = INT8 ? scales[2 * mine] : 1, value_scale = INT8 ? scales[2 * mine + 1] : 1;
         Sum scores[HEADS];
 #pragma unroll
         for (int h = 0; h < HEADS; h++) scores[h] = zero_sum();
 #pragma unroll 8
         for (int r = 0; r < VECS; r++) {
-            Vec16 some = vec_at(FLOAT16, key, r * VEC, SIZE, RAGGED);
+            Vec16 some = cached_vec(INT8, (Bytes)keys, mine, r, SIZE, RAGGED);
 #pragma unroll
             for (int h = 0; h < HEADS; h++) {
                 float asked[VEC];
@@ -55,10 +56,11 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
         }
 #pragma unroll
         for (int h = 0; h < HEADS; h++) {
-            float score = total_of(scores[h]), top = fmaxf(best[h], block_max(score, scratch)),
+            float score = total_of(scores[h]) * key_scale, top = fmaxf(best[h], block_max(score, scratch)),
                   kept = expf(best[h] - top);
-            weights[h][me] = me < count ? expf(score - top) : 0;
-            best[h] = top, total[h] = total[h] * kept + weights[h][me];
+            float weight = me < count ? expf(score - top) : 0;
+            weights[h][me] = weight * value_scale;
+            best[h] = top, total[h] = total[h] * kept + weight;
             mixed[h] = blend(mixed[h], kept, zero_vec(), 0);
         }
         __syncthreads();
@@ -66,8 +68,8 @@ KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBA
             Vec16 some[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                int64_t slot = slot_of(place, start + min(first + i * LANES, count - 1), kv_head, kv_heads, SIZE);
-                some[i] = vec_at(FLOAT16, (Bytes)(values + slot), vec * VEC, SIZE, RAGGED);
+                int64_t slot = slot_of(place, start + min(first + i * LANES, count - 1), kv_head, kv_heads);
+                some[i] = cached_vec(INT8, (Bytes)values, slot, vec, SIZE, RAGGED);
             }
 #pragma unroll
             for (int i = 0; i < 4 * HEADS; i++) {

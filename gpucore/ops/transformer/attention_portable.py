@@ -5,16 +5,17 @@ from typing import NamedTuple
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.implementation import Call
 from gpucore.ops.dispatch.launching import by_rows, is_gpu, portable_kernel, ragged
-from gpucore.ops.transformer.attention import AttentionExtras, Batch, KVCache, Temperature, attention
+from gpucore.ops.transformer.attention import AttentionExtras, Batch, Temperature, attention
+from gpucore.ops.transformer.kv_cache import KVCache
 from gpucore.ops.transformer.norm import Norm, rms_arguments
 from gpucore.ops.transformer.rope import Rope
 
 _LARGEST_HEAD = 512  # for the portable kernels
 _UNSPLIT_PAGES = 8  # a cache this short is not split between blocks, which would take a second launch to merge
 
-_place, _alone, _join, _gate = (
+_place, _quantize, _alone, _join, _gate = (
     portable_kernel("transformer/attention.cu", name)
-    for name in ("place_heads", "attend_alone", "join_splits", "apply_gates")
+    for name in ("place_heads", "quantize_heads", "attend_alone", "join_splits", "apply_gates")
 )
 _together = portable_kernel("transformer/attention_blocks.cu")
 
@@ -24,6 +25,7 @@ class _Paged(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    scales: Tensor | None
     cache_pages: int
     positions: Tensor
     tables: Tensor
@@ -41,7 +43,7 @@ def _tolerance(call: Call) -> float:
     return 4e-3 if call.extras and call.extras.v_norm_epsilon is not None else 1e-3
 
 
-@attention.portable(when=_serves, supports=["partial_rope", "extras"], tolerance=_tolerance)
+@attention.portable(when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=_tolerance)
 def place_then_attend(
     qkv: Tensor,
     cache: KVCache,
@@ -58,9 +60,8 @@ def place_then_attend(
     device, tokens, pages = qkv.device, len(qkv), batch.tables.shape[1]
     cache_pages, kv_heads, _, size = cache.keys.shape
     heads = out.shape[1] // size
-    paged = _Paged(
-        cache.keys, cache.values, cache_pages, batch.positions, batch.tables, len(batch.tables), pages, batch.starts
-    )
+    places = cache_pages, batch.positions, batch.tables, len(batch.tables), pages, batch.starts
+    paged = _Paged(cache.keys, cache.values, cache.scales, *places)
     extras = extras or AttentionExtras()
     kv_parts, temperature = len(extras.parts) - 1, extras.temperature or Temperature(0.0, 1)
     row = heads, kv_heads, size, 1 + extras.gated, kv_parts
@@ -76,7 +77,13 @@ def place_then_attend(
     )
     queries = device.empty(out.shape, name="queries")
     group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads if kv_parts else heads), size)
-    _place(qkv, *paged, tokens, *row, *rotation, *scaling, *norms, queries, group, **geometry)
+    placing = *places, tokens, *row, *rotation, *scaling, *norms, queries, group
+    if cache.scales is None:
+        _place(qkv, cache.keys, cache.values, None, *placing, **geometry)
+    else:
+        fresh = device.empty((tokens, 2 * kv_heads, size), name="keys and values") if kv_parts else None
+        _place(qkv, None, None, fresh, *placing, **geometry)
+        _quantize(queries, fresh, *paged, tokens, heads, kv_heads, size, group, **geometry)
     _attend(queries, paged, window, extras.sinks, out)
     if extras.gated:
         _gate(qkv, qkv.shape[1], out.shape[1], size, out.size, out, threads=out.size)
@@ -98,7 +105,7 @@ def _attend(queries: Tensor, paged: _Paged, window: int, sinks: Tensor | None, o
     to_fill = wanted * together // max(tokens * heads, 1)
     splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, to_fill), 1)
     parts = device.empty((tokens * heads, splits, size + 2), name="attention splits") if splits > 1 else out
-    kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven)
+    kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven, INT8=paged.scales is not None)
     kernel(queries, *paged, kv_heads, window, sinks, parts, grid=(tokens, heads // together, splits), block=128)
     if splits > 1:
         _join(parts, splits, size, out.size, out, threads=out.size, block=64)

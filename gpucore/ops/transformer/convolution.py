@@ -12,7 +12,8 @@ from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.launching import WILD, portable_kernel
 from gpucore.ops.dispatch.operands import expect
-from gpucore.ops.transformer.attention import PAGE, Batch
+from gpucore.ops.transformer.attention import Batch
+from gpucore.ops.transformer.kv_cache import PAGE
 from gpucore.ops.transformer.slots import Slots
 
 MOST_TAPS = 64  # a thread holds an input for each; models have 3 or 4

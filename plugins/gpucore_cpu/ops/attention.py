@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, Program, Step, current_form, jit, simd, task, thread_count
+from gpucore_cpu.native import Pointer, Program, Step, Tile, current_form, inline, jit, simd, task, thread_count
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 from gpucore_cpu.ops.flash import FLOOR, LARGEST_HEAD, Flash, absorb, begin, finish, new_state, score
 from gpucore_cpu.ops.paging import PAGE, Paged, position_of, sequence_of, slot_of
@@ -15,6 +15,7 @@ from gpucore_cpu.ops.placing import Rows, gate_step, place_step
 from gpucore_cpu.ops.rope import Pairs, Turns
 
 _ENDLESS = 1 << 30  # a window
+_SCALE_LINES = PAGE * 8 // 64  # of the processor's cache, for a page's scales
 
 
 def _serves(call: ops.Call) -> bool:
@@ -27,7 +28,7 @@ def _tolerance(call: ops.Call) -> float:
     return 4e-3 if call.extras and call.extras.v_norm_epsilon is not None else 5e-4
 
 
-@ops.attention.implement(backend="cpu", when=_serves, supports=["partial_rope", "extras"], tolerance=_tolerance)
+@ops.attention.implement(backend="cpu", when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=_tolerance)
 def by_pages(
     qkv: Tensor,
     cache: ops.KVCache,
@@ -41,7 +42,7 @@ def by_pages(
     extras: ops.AttentionExtras | None,
     out: Tensor,
 ) -> None:
-    extras, head = extras or ops.AttentionExtras(), _Head(cache.keys.shape[3])
+    extras, head = extras or ops.AttentionExtras(), _Head(cache.keys.shape[3], cache.scales is not None)
     paged, rows = Paged.of(cache, batch, out.shape[1] // head.size), Rows.of(qkv, scale, q_norm, k_norm, extras)
     view = _View(min(window or _ENDLESS, _ENDLESS), optional(extras.sinks))
     steps = [place_step(Pairs.of(head.size, rope), rows, paged, Turns.of(rope), out)]
@@ -66,6 +67,7 @@ class _View(NamedTuple):
 @attrs.frozen(cache_hash=True)
 class _Head:
     size: int
+    int8: bool  # whether the cache is
     lanes: int = attrs.Factory(lambda: current_form().lanes)
 
     @property
@@ -75,8 +77,8 @@ class _Head:
 
     @property
     def lines(self) -> int:
-        """Of the cache, in float16."""
-        return -(-self.size // 32)
+        """That it takes of the processor's cache."""
+        return ceil_div(self.size, 64 if self.int8 else 32)
 
     @property
     def page(self) -> int:
@@ -120,14 +122,14 @@ def _prefill(
             key = simd.maximum(earliest - window + 1, 0)
             while key < end:
                 run = simd.minimum(PAGE - key % PAGE, end - key)
-                stored = slot_of(paged, sequence, key, kv_head) * size
-                _widen(paged.keys + stored, widened, run * size)
+                slot = slot_of(paged, sequence, key, kv_head)
+                _widen(head, paged.keys + slot * size, paged.scales + 2 * slot, widened, run)
                 score(flash, state, widened, size, run)
                 if key + run - 1 > earliest or end - key > window:
                     for row in range(run):
                         age, at = simd.load(places, width) - (key + row), state.scores + row * width
                         simd.store(at, simd.where((age >= 0) & (age < window), simd.load(at, width), -math.inf))
-                _widen(paged.values + stored, widened, run * size)
+                _widen(head, paged.values + slot * size, paged.scales + 2 * slot + 1, widened, run)
                 absorb(flash, state, widened, size, run)
                 key += run
             finish(flash, state, out, offsets, count)
@@ -137,9 +139,18 @@ def _prefill(
 
 
 @jit
-def _widen(halves: Pointer, floats: Pointer, count: int) -> None:
-    for at in range(0, count, 16):
-        simd.store(floats + at, simd.from_half(simd.load(halves + at, 16)))
+def _widen(head: _Head, stored: Pointer, scales: Pointer, floats: Pointer, count: int) -> None:
+    """So many keys, or values."""
+    for row in range(count):
+        scale = scales[2 * row] if head.int8 else np.float32(1)
+        for at in range(row * head.size, (row + 1) * head.size, 16):
+            simd.store(floats + at, _unscaled(simd.load(stored + at, 16)) * scale)
+
+
+@inline
+def _unscaled(stored: Tile) -> Tile:
+    """float32, from either kind of cache."""
+    return stored.astype(np.float32) if stored.dtype == np.int8 else simd.from_half(stored)
 
 
 def _next_token_steps(head: _Head, paged: Paged, view: _View, out: Tensor) -> list[Step]:
@@ -175,37 +186,48 @@ def _next_token(
         end = simd.minimum(key + share, length)
         while key < end:
             run = simd.minimum(PAGE - key % PAGE, end - key)
-            stored = slot_of(paged, sequence, key, kv_head) * size
-            following = slot_of(paged, sequence, key + run if key + run < end else key, kv_head) * size
+            slot = slot_of(paged, sequence, key, kv_head)
+            following = slot_of(paged, sequence, key + run if key + run < end else key, kv_head)
+            stored = slot * size
+            if head.int8:
+                simd.prefetch(paged.scales + 2 * following, _SCALE_LINES, 2)
             for member in range(group):
                 query, own = queries + (job * group + member) * size, partial + member * head.partial
-                ahead = following + head.page * member // group
-                _weigh(head, query, paged.keys + stored, run, weights, own)
+                ahead = following * size + head.page * member // group
+                _weigh(head, query, paged.keys + stored, paged.scales + 2 * slot, run, weights, own)
                 mixed = simd.load(own, head.lanes, head.rows, head.lanes)
                 for row in range(run):
                     simd.prefetch(paged.keys + ahead, head.lines, 2)
                     simd.prefetch(paged.values + ahead, head.lines, 2)
                     ahead += size // group
                     value = simd.load(paged.values + stored + row * size, head.lanes, head.rows, head.lanes)
-                    mixed = simd.fma(simd.from_half(value), weights[row], mixed)
+                    mixed = simd.fma(_unscaled(value), weights[row], mixed)
                 simd.store(own, mixed, head.lanes)
             key += run
 
 
+@inline
+def _scales(head: _Head, scales: Pointer, count: int) -> tuple[Tile, Tile]:
+    """Those of a run of keys, and of their values."""
+    both = simd.load(scales, 2 * PAGE, count=2 * count) if head.int8 else simd.full(1, np.float32, 2 * PAGE)
+    return simd.deinterleave(both)
+
+
 @jit
-def _weigh(head: _Head, query: Pointer, keys: Pointer, count: int, weights: Pointer, partial: Pointer) -> None:
-    """Set the weights of a run of keys, and rescale what came before to match."""
+def _weigh(head: _Head, query: Pointer, keys: Pointer, scales: Pointer, count: int, weights: Pointer, partial: Pointer) -> None:
+    """Set the weights of a run of keys, and rescale what came before to match. They include the values' scales."""
     size, lanes = head.size, head.lanes
     for key in range(0, count, lanes):
         sums = simd.full(0, np.float32, lanes, lanes)
         for at in range(0, size, lanes):
             columns = simd.load(keys + key * size + at, lanes, lanes, size, height=count - key)
-            sums = simd.fma(simd.from_half(columns), simd.load(query + at, lanes), sums)
+            sums = simd.fma(_unscaled(columns), simd.load(query + at, lanes), sums)
         simd.store(weights + key, simd.totals(sums))
-    scores = simd.where(simd.within(PAGE, count), simd.load(weights, PAGE), -math.inf)
+    key_scales, value_scales = _scales(head, scales, count)
+    scores = simd.where(simd.within(PAGE, count), simd.load(weights, PAGE) * key_scales, -math.inf)
     peak = simd.maximum(simd.largest(scores), partial[size])
     decay, shares = simd.exp(partial[size] - peak), simd.exp(scores - peak)
-    simd.store(weights, shares)
+    simd.store(weights, shares * value_scales)
     simd.store(partial, simd.load(partial, lanes, head.rows, lanes) * decay, lanes)
     partial[size], partial[size + 1] = peak, partial[size + 1] * decay + simd.total(shares)
 

@@ -14,6 +14,7 @@ PAGE = ops.PAGE
 class Paged(NamedTuple):
     keys: Any
     values: Any
+    scales: Any  # of an int8 cache
     pages: int
     kv_heads: int
     group: int  # query heads for each KV head
@@ -27,7 +28,7 @@ class Paged(NamedTuple):
     @classmethod
     def of(cls, cache: ops.KVCache, batch: ops.Batch, heads: int) -> "Paged":
         pages, kv_heads = cache.keys.shape[:2]
-        stored = cache.keys, cache.values, pages, kv_heads, heads // kv_heads
+        stored = cache.keys, cache.values, optional(cache.scales), pages, kv_heads, heads // kv_heads
         placed = batch.positions, len(batch.positions), batch.tables, *batch.tables.shape
         return cls._make((*stored, *placed, optional(batch.starts, np.int32)))
 

@@ -1,17 +1,18 @@
 """What `attention` does with a row of qkv: before attending it places the heads, and afterwards applies the gates."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, Step, simd, task
+from gpucore_cpu.native import Pointer, Step, inline, simd, task
 from gpucore_cpu.ops.common import rows_at_once
 from gpucore_cpu.ops.norm import Scaling, moments
 from gpucore_cpu.ops.paging import Paged, sequence_of, slot_of
 from gpucore_cpu.ops.rope import Pairs, Turns, set_angles, turn_head
 
-_ONE = np.float32(1)
+_ONE, _TINY = np.float32(1), np.finfo(np.float32).tiny
 
 
 class Rows(NamedTuple):
@@ -65,15 +66,44 @@ def _place(start: int, stop: int, pairs: Pairs, rows: Rows, paged: Paged, turns:
         scale = rows.scale * (_ONE + rows.growth * simd.log(periods))
         for head in range(heads):
             turn_head(pairs, row + head * rows.spacing * size, rows.q_norm, angles, scale, queries + head * size)
+            if simd.present(paged.scales):
+                _hadamard(pairs, queries + head * size)
         for kv_head in range(paged.kv_heads if rows.kv_parts else 0):
             source = row + (heads * rows.spacing + kv_head) * size
             turn_head(pairs, source, rows.k_norm, angles, _ONE, key)
             value = source + (rows.kv_parts - 1) * paged.kv_heads * size
             rms = moments(value, size, rows.v_norm)[1] if rows.has_v_norm else _ONE
-            slot = slot_of(paged, sequence, position, kv_head) * size
-            for at in range(0, size, 16):
-                simd.store(paged.keys + slot + at, simd.to_half(simd.load(key + at, 16)))
-                simd.store(paged.values + slot + at, simd.to_half(simd.load(value + at, 16) * rms))
+            slot = slot_of(paged, sequence, position, kv_head)
+            if simd.present(paged.scales):
+                _hadamard(pairs, key)
+            _store(pairs, key, _ONE, paged.keys + slot * size, paged.scales + 2 * slot)
+            _store(pairs, value, rms, paged.values + slot * size, paged.scales + 2 * slot + 1)
+
+
+@inline
+def _hadamard(pairs: Pairs, head: Pointer) -> None:
+    """As in `KVCache`, in place: first the butterflies within each 16 elements, and then those between them."""
+    run = pairs.size & -pairs.size
+    parts = [simd.load(head + at, 16) * run**-0.5 for at in range(0, pairs.size, 16)]
+    for apart in (1, 2, 4, 8):
+        signs = simd.constant([-1 if lane & apart else 1 for lane in range(16)], np.float32)
+        parts = [simd.fma(part, signs, simd.pick(part, [lane ^ apart for lane in range(16)])) for part in parts]
+    for apart in (1 << bit for bit in range((run // 16).bit_length() - 1)):
+        parts = [parts[i ^ apart] - part if i & apart else parts[i ^ apart] + part for i, part in enumerate(parts)]
+    simd.store(head, simd.stack(parts), 16)
+
+
+@inline
+def _store(pairs: Pairs, head: Pointer, factor: Any, cached: Pointer, scale: Pointer) -> None:
+    """A key or a value, times `factor`. Only an int8 cache has a `scale` to set."""
+    count = pairs.size // 16
+    parts = simd.load(head, 16, count, 16) * factor
+    if cached.dtype == np.int8:
+        step = simd.largest(functools.reduce(simd.maximum, (simd.absolute(parts[row]) for row in range(count)))) / 127
+        simd.store(scale, step)
+        simd.store(cached, simd.nearest(parts * (1 / simd.maximum(step, _TINY))), 16)
+    else:
+        simd.store(cached, simd.to_half(parts), 16)
 
 
 @task

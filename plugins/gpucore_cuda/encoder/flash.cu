@@ -24,7 +24,8 @@ struct PackedSteps {
 
     METHOD Entries entries(int step) const { return {step}; }
     METHOD int zero(Entries entries) const { return min(entries.pages[0], some_positive) >> 31; }
-    METHOD void copy(uint8_t* to, const half* from, Entries, int step) const {
+    METHOD void copy(uint8_t* to, Part part, Entries, int step) const {
+        const half* from = part == KEY ? keys : values;
         UNROLL for (int i = 0; i < RUNS; i++) {
             int key = step * KEYS + i * RUN;
             copy_rows<RUN, THREADS, ROOM, KEYS>(to + i * RUN * 128, from + (int64_t)key * SIZE, count - key);

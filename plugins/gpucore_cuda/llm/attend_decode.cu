@@ -2,18 +2,20 @@
 // a draft is verified. The grid is [KV heads * teams * slices, splits, sequences]. A team is TEAM of the GROUP query
 // heads that share a KV head (GQA), for each of the sequence's tokens. A block mixes one SLICE of the values' elements.
 //
-// Each warp takes 16 cached tokens at a time through its own shared memory. A block merges its warps. A long sequence
+// Each warp takes a CHUNK of cached tokens at a time through its own shared memory. A block merges its warps. A long sequence
 // is split over several blocks, and the last to finish merges those.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1
+// variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1 INT8=0,1
 // clang-format on
 #include "chunks.cuh"
 #include "extras.cuh"
 
 constexpr int TEAMS = ceil_div(GROUP, TEAM), COLUMNS = TEAM * TOKENS;
 constexpr int SLICES = ROOM / SLICE;
-constexpr int KEY_BYTES = CHUNK * ROOM * 2, WARP_BYTES = KEY_BYTES + CHUNK * SLICE * 2, RECORD = record_floats(SLICE);
+constexpr int EACH = 16 / sizeof(Cached); // of a piece that is copied
+constexpr int KEY_BYTES = ceil_div(ROOM, 8 * EACH) * PANEL_BYTES;
+constexpr int WARP_BYTES = KEY_BYTES + ceil_div(SLICE, 8 * EACH) * PANEL_BYTES, RECORD = record_floats(SLICE);
 constexpr int ALONE = 2 * WARPS;                             // so many chunks take less time than merging blocks
 constexpr int KEPT = SIZE < SLICE ? SIZE : SLICE;            // of a slice's elements
 constexpr bool ONE_ROUND = COLUMNS * KEPT <= 4 * WARPS * 32; // whether each thread delivers at most once
@@ -69,16 +71,17 @@ struct Share {
 };
 
 // A short sequence takes about as long as fetching the instructions, so with DRY_RUN a dry run does that beforehand.
-// It writes the cache through `new_keys` and `new_values`, so that a layer which only reads it counts as no writer.
+// It writes the cache through the `new_` pointers, so that a layer which only reads it counts as no writer.
 KERNEL void __maxnreg__(REGISTERS)
-    attend_decode(const float* qkv, OPTIONAL half* new_keys, OPTIONAL half* new_values, int cache_pages, int kv_heads,
+    attend_decode(const float* qkv, OPTIONAL Cached* new_keys, OPTIONAL Cached* new_values, OPTIONAL float* new_scales, int cache_pages, int kv_heads,
                   EARLY const int* positions, EARLY const int* tables, int table_width,
                   OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
                   OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                  float v_epsilon, EARLY const half* keys, EARLY const half* values, OPTIONAL EARLY const int* starts,
+                  float v_epsilon, EARLY const Cached* keys, EARLY const Cached* values, OPTIONAL EARLY const float* scales, OPTIONAL EARLY const int* starts,
                   int all_tokens, int window, OPTIONAL const float* sinks, float* out, float* scratch) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED __align__(16) half fresh[TEAM + 2][TOKENS][QUERY_PITCH]; // the queries, the key and the value
+    SHARED float2 fresh_scales[TOKENS]; // if the key and the value are codes
     SHARED bool last_block;
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), split = blockIdx.y, slice = blockIdx.x % SLICES * SLICE;
@@ -95,9 +98,9 @@ KERNEL void __maxnreg__(REGISTERS)
         return chunk < end ? __ldcg(tables + (int64_t)blockIdx.z * table_width + chunk / (PAGE / CHUNK)) : 0;
     };
     auto slot_of = [&](int page, int at) {
-        return cache_offset(nearest_page(page, cache_pages), kv_head, kv_heads, at);
+        return cache_slot(nearest_page(page, cache_pages), kv_head, kv_heads, at);
     };
-    auto offset_of = [&](int page, int chunk) { return slot_of(page, chunk * CHUNK); };
+    auto offset_of = [&](int page, int chunk) { return slot_of(page, chunk * CHUNK) * SIZE; };
     const int first_page = page_of(share.first), second_page = page_of(share.first + stride);
     uint8_t *my_keys = memory + warp * WARP_BYTES, *my_values = my_keys + KEY_BYTES;
     values += slice;
@@ -111,19 +114,28 @@ KERNEL void __maxnreg__(REGISTERS)
         if (chunk < end)
             copy_rows<CHUNK, 32, SLICE>(my_values, values + offset_of(page, chunk), cached - chunk * CHUNK);
     };
+    auto fetch_scales = [&](int page, int chunk) {
+        int position = chunk * CHUNK + lane;
+        return INT8 && position < cached ? __ldcg((const float2*)scales + slot_of(page, position)) : float2{};
+    };
     // The copy lacks the new tokens, so those go in here, and into the cache.
-    auto receive = [&](uint8_t* to, half* cache, const half* heads, int width, bool keeps) {
+    float2 my_scales, next_scales;
+    auto receive = [&](uint8_t* to, Cached* cache, const Cached* heads, int width, bool keeps) {
         chunk + stride < end || to == my_keys ? await_rows<1>() : await_rows<0>();
         __syncwarp();
         uint within = tokens.where([&](int position) { return KV_WRITES && (uint)position / CHUNK == chunk; });
         UNROLL for (int token = 0; token < TOKENS && within; token++) {
             int position = tokens.position_of(token);
-            UNROLL for (int first = 0; first < width / 8; first += 32) {
+            if (INT8 && to == my_keys && within >> token & 1 && lane == position % CHUNK) {
+                my_scales = fresh_scales[token];
+                if (keeps) ((float2*)new_scales)[slot_of(page, position)] = my_scales;
+            }
+            UNROLL for (int first = 0; first < width / EACH; first += 32) {
                 int column = first + lane;
-                if (!(within >> token & 1) || column >= width / 8) break;
-                uint4 part = ((const uint4*)(heads + token * QUERY_PITCH))[column];
+                if (!(within >> token & 1) || column >= width / EACH) break;
+                uint4 part = ((const uint4*)heads)[token * (QUERY_PITCH / 8) + column];
                 *(uint4*)(to + swizzled(position % CHUNK, column, CHUNK)) = part;
-                if (keeps) ((uint4*)(cache + slot_of(page, position)))[column] = part;
+                if (keeps) ((uint4*)(cache + slot_of(page, position) * SIZE))[column] = part;
             }
         }
         __syncwarp();
@@ -176,9 +188,9 @@ KERNEL void __maxnreg__(REGISTERS)
 #pragma unroll 1
     for (bool real = !(DRY_RUN && splits == 1);; real = true) {
         chunk = share.first, page = first_page, next_page = second_page;
-        fetch_keys(page, chunk), fetch_values(page, chunk);
+        fetch_keys(page, chunk), fetch_values(page, chunk), next_scales = fetch_scales(page, chunk);
         if (chunk + stride < end) {
-            int64_t start = offset_of(next_page, chunk + stride) + lane * SIZE / 2;
+            int64_t start = offset_of(next_page, chunk + stride) + lane * (CHUNK * SIZE / 32);
             prefetch_l2(keys + start, SIZE), prefetch_l2(values - slice + start, SIZE);
         }
 
@@ -199,20 +211,32 @@ KERNEL void __maxnreg__(REGISTERS)
             if (norm_of(i)) heads[n].normalise(norms[n], i < TEAM ? q_epsilon : k_epsilon);
             if (i <= TEAM) heads[n].turn(turns, i < TEAM ? scale : 1);
             if (V_NORM && i == TEAM + 1) heads[n].normalise(v_epsilon);
+#if INT8
+            if (i >= FRESH) continue;
+            SHARED float reordering[WARPS][ROOM];
+            OrderedHead ordered(heads[n], reordering[warp]);
+            if (i <= TEAM) ordered.hadamard();
+            if (i < TEAM)
+                ordered.write<ROOM>(fresh[i][my_token]);
+            else if (float step = ordered.quantize((int8_t*)fresh[i][my_token]); !lane)
+                (i == TEAM ? fresh_scales[my_token].x : fresh_scales[my_token].y) = step;
+#else
             if (i < FRESH) heads[n].write<ROOM>(fresh[i][my_token]);
+#endif
         }
         if (splits > 1 && !threadIdx.x) arrivals.open(seen);
         __syncthreads();
 
         Columns<COLUMNS> columns;
         for (; chunk < end; chunk += stride) {
-            receive(my_keys, new_keys, fresh[TEAM][0], SIZE, real && !member && !slice);
-            columns.score(my_keys, fresh[0][0]);
-            fetch_keys(next_page, chunk + stride);
+            my_scales = next_scales;
+            receive(my_keys, new_keys, (Cached*)fresh[TEAM][0], SIZE, real && !member && !slice);
+            columns.score(my_keys, fresh[0][0], my_scales.x);
+            fetch_keys(next_page, chunk + stride), next_scales = fetch_scales(next_page, chunk + stride);
             int later_page = page_of(chunk + 2 * stride);
             columns.weigh(chunk, oldest, newest);
-            receive(my_values, new_values + slice, fresh[TEAM + 1][0] + slice, KEPT, real && !member);
-            columns.mix(my_values);
+            receive(my_values, new_values + slice, (Cached*)fresh[TEAM + 1][0] + slice, KEPT, real && !member);
+            columns.mix(my_values, my_scales.y);
             fetch_values(next_page, chunk + stride);
             page = next_page, next_page = later_page;
             if (!real) break;

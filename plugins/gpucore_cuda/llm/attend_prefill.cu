@@ -6,7 +6,7 @@
 // block takes a step depends only on its number, so a token's result does not depend on the others in its tile.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 PRODUCER=1 SPLIT=0
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 PRODUCER=1 SPLIT=0 INT8=0,1
 // clang-format on
 #include "extras.cuh"
 #include "flash.cuh"
@@ -59,7 +59,7 @@ DEVICE void leave() {
 }
 
 KERNEL void __launch_bounds__(BLOCK, 1)
-    attend_prefill(const half* queries, const half* keys, const half* values, int cache_pages,
+    attend_prefill(const half* queries, const Cached* keys, const Cached* values, OPTIONAL const float* scales, int cache_pages,
                    EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
                    EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,
                    float* out) {
@@ -85,13 +85,14 @@ KERNEL void __launch_bounds__(BLOCK, 1)
     auto steps_to_mine = [&](int from) { return SPLIT ? (blockIdx.z + splits - from % splits) % splits : 0; };
     int first = oldest_step(earliest) + steps_to_mine(oldest_step(earliest));
     const int* table = tables + (int64_t)sequence * table_width;
-    Steps steps{keys,     values, table,  cache_pages, kv_head,       kv_heads,
+    Steps steps{keys,     values, scales, table,  cache_pages, kv_head,       kv_heads,
                 earliest, latest, window, first,       latest / KEYS, splits};
     if (steps.first > steps.last) return leave();
     Entries entries = steps.entries(first);
     for (int step = first; SPLIT && step <= min(steps.last, first + (PREFETCHED - 1) * splits); step += splits) {
-        int64_t offset = steps.offset(steps.entries(step).pages[0], step);
-        for (int at = 64 * threadIdx.x; at < RUN * SIZE; at += 64 * THREADS)
+        int64_t offset = steps.slot(steps.entries(step).pages[0], step) * SIZE;
+        constexpr int LINE = 128 / sizeof(Cached);
+        for (int at = LINE * threadIdx.x; at < RUN * SIZE; at += LINE * THREADS)
             prefetch_l2(keys + offset + at, 128), prefetch_l2(values + offset + at, 128);
     }
 

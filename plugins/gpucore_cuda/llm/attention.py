@@ -20,6 +20,7 @@ class _Heads(NamedTuple):
     qkv: Tensor
     new_keys: Tensor | None  # the cache, if it is written
     new_values: Tensor | None
+    new_scales: Tensor | None
     cache_pages: int
     kv_heads: int
     positions: Tensor
@@ -37,12 +38,16 @@ class _Heads(NamedTuple):
     v_epsilon: float
 
 
+def _tensors(cache: KVCache) -> tuple[Tensor, Tensor, Tensor | None]:
+    return cache.keys, cache.values, cache.scales
+
+
 def _serves(call: ops.Call) -> bool:
-    tensors = call.cache.keys, call.cache.values, call.out, call.qkv if call.extras and call.extras.gated else None
+    tensors = *_tensors(call.cache), call.out, call.qkv if call.extras and call.extras.gated else None
     return call.cache.keys.shape[3] in _SIZES and all(tensor is None or tensor.aligned for tensor in tensors)
 
 
-@ops.attention.implement(**GATE, when=_serves, supports=["partial_rope", "extras"], tolerance=FLOAT16_ARITHMETIC)
+@ops.attention.implement(**GATE, when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=FLOAT16_ARITHMETIC)
 def on_tensor_cores(
     qkv: Tensor,
     cache: KVCache,
@@ -61,9 +66,10 @@ def on_tensor_cores(
     extras = extras or AttentionExtras()
     pages, kv_heads, _, size = cache.keys.shape
     sequences, table_width = batch.tables.shape
-    work = Work(len(out), sequences, kv_heads, out.shape[1] // (kv_heads * size), size, table_width * PAGE, window)
+    group, int8 = out.shape[1] // (kv_heads * size), cache.scales is not None
+    work = Work(len(out), sequences, kv_heads, group, size, table_width * PAGE, window, int8)
 
-    written = (None, None) if extras.parts == "q" else (cache.keys, cache.values)
+    written = (None, None, None) if extras.parts == "q" else _tensors(cache)
     paged = pages, kv_heads, batch.positions, batch.tables, table_width
     rotation = (rope.frequencies, rope.magnitude) if rope else (None, 1.0)
     temperature = extras.temperature or Temperature(0.0, 1)
@@ -83,6 +89,7 @@ def _constants(work: Work, rope: Rope | None, extras: AttentionExtras) -> dict[s
     """Those of heads.cuh and extras.cuh."""
     return {
         "SIZE": work.size,
+        "INT8": work.int8,
         "GROUP": work.group,
         "TURNED": len(rope.frequencies) if rope else 0,
         "INTERLEAVED": bool(rope and rope.interleaved),
@@ -110,7 +117,7 @@ def _decode(
     block = {"TOKENS": plan.tokens, "TEAM": plan.team, "SLICE": plan.width, "WARPS": plan.warps}
     attend = variant(_attend_decode, device, **constants, **block, ASYNC=device.supports("async_copy"), DRY_RUN=dry_run)
     attend(
-        *(*heads, cache.keys, cache.values, starts, work.tokens, work.window, sinks, out, scratch),
+        *(*heads, *_tensors(cache), starts, work.tokens, work.window, sinks, out, scratch),
         grid=(plan.teams, plan.splits, work.sequences),
         block=32 * plan.warps,
         shared=plan.shared,
@@ -138,7 +145,7 @@ def _prefill(
     method = {"ASYNC": device.supports("async_copy"), "WGMMA": device.supports("cuda.wgmma"), "SPLIT": split}
     warps, keys, stages, by_turns, producer = plan.loop
     loop = {"WARPS": warps, "KEYS": keys, "STAGES": stages, "TURNS": by_turns, "PRODUCER": producer}
-    stored = cache.keys, cache.values, heads.cache_pages
+    stored = *_tensors(cache), heads.cache_pages
     batch = heads.positions, work.tokens, heads.tables, heads.table_width, starts, work.sequences
     variant(_attend_prefill, device, **constants, **method, **loop)(
         *(queries, *stored, *batch, work.window, heads.qkv, sinks, results),

@@ -6,7 +6,8 @@ from gpucore import Device
 from gpucore.ops import PAGE
 from gpucore_cuda.llm.support import ceil_div, shared_bytes
 
-_CHUNK, _COLUMNS = 16, 8  # the keys and the queries that a decoding warp multiplies at once
+_COLUMNS = 8  # the queries that a decoding warp multiplies at once
+_PANEL = 128  # the fewest bytes that a key or a value takes in shared memory
 _NARROW, _WIDE = 64, 128  # the slices of the values that a decoding block may mix
 _WIDEST = 256  # the most elements of a head whose sums fit in a warp's registers
 _MAX_SPLITS = 64  # one block merges them all
@@ -27,6 +28,7 @@ class Work(NamedTuple):
     size: int  # of a head
     positions: int  # that the page tables have room for
     window: int
+    int8: bool = False  # whether the cache is
 
     @property
     def room(self) -> int:
@@ -79,11 +81,13 @@ def draft_plan(work: Work, device: Device) -> DecodePlan | None:
 def _decode_plan_of(work: Work, device: Device, tokens: int, team: int, width: int, warps: int) -> DecodePlan:
     """With fewer warps if shared memory is short."""
     teams = work.kv_heads * ceil_div(work.group, team) * (work.room // width)
-    warp_bytes, fresh_bytes = _CHUNK * (work.room + width) * 2, (team + 2) * tokens * (work.room + 8) * 2
-    warps = min(warps, (shared_bytes(device) - fresh_bytes) // warp_bytes) // tokens * tokens
+    chunk, itemsize = (32, 1) if work.int8 else (16, 2)  # a warp takes so many keys at once
+    warp_bytes = chunk * sum(max(elements * itemsize, _PANEL) for elements in (work.room, width))
+    fresh_bytes, reordering_bytes = (team + 2) * tokens * (work.room + 8) * 2, work.int8 * work.room * 4
+    warps = min(warps, (shared_bytes(device) - fresh_bytes) // (warp_bytes + reordering_bytes)) // tokens * tokens
     # Sequences of uneven length share the card better in smaller pieces.
     blocks = device.info.units * (1 if work.sequences == 1 else 2)
-    rounds = ceil_div(work.steps(_CHUNK), max(warps, 1))
+    rounds = ceil_div(work.steps(chunk), max(warps, 1))
     splits = 1 if rounds <= 2 else max(1, min(blocks // (teams * work.sequences), rounds, _MAX_SPLITS))
     return DecodePlan(tokens, team, width, warps, teams, splits, warps * warp_bytes)
 
@@ -126,7 +130,7 @@ def _hoppers_loop(work: Work, small: Loop, large: Loop) -> Loop:
     long = whole_tiles and work.steps(PAGE) * PAGE > (_LONG_WINDOW if work.window else _SHORT)
     if work.room == 128 and long:
         return Loop(8, 128, 3, by_turns=True, producer=True)
-    if work.room == 256 and long:
+    if work.room == 256 and long and not work.int8:
         return Loop(8, 32, 3, by_turns=True)
     return small if work.room <= 128 else large
 

@@ -1,6 +1,7 @@
 // Flash attention's loop: a block's queries go through their keys and values, a step of KEYS at a time, which is copied
 // into one of the STAGES of shared memory ahead of its use.
 #pragma once
+#include "int8_cache.cuh"
 #include "products.cuh"
 #include "softmax.cuh"
 
@@ -20,6 +21,13 @@ struct Entries {
     int pages[RUNS];
 };
 
+enum Part { KEY, VALUE };
+
+// Finishes this thread's share of a step's keys or values, once it has come.
+DEVICE void widen_step(uint8_t* rows) {
+    UNROLL for (int i = 0; i < (INT8 ? RUNS : 0); i++) WidenedRows<RUN, COPIERS, KEYS>::widen(rows + i * RUN * 128);
+}
+
 // A lane's share of two queries, eight rows apart.
 struct Queries {
     uint pairs[WIDTH / 4];
@@ -33,7 +41,8 @@ struct Queries {
 
 // The steps that a block takes through one KV head of a sequence: from `first` to `last`, `stride` apart.
 struct Steps {
-    const half *keys, *values;
+    const Cached *keys, *values;
+    const float* scales;
     const int* table;
     int cache_pages, kv_head, kv_heads;
     int earliest, latest, window; // the positions of the block's queries, and how many keys each sees
@@ -45,13 +54,21 @@ struct Steps {
             __ldcg(table + min((uint)step * KEYS / PAGE + i, (uint)latest / PAGE));
         return found;
     }
-    METHOD int64_t offset(int entry, int step) const {
-        return cache_offset(nearest_page(entry, cache_pages), kv_head, kv_heads, (uint)step * KEYS % PAGE);
+    METHOD int64_t slot(int entry, int step) const {
+        return cache_slot(nearest_page(entry, cache_pages), kv_head, kv_heads, (uint)step * KEYS % PAGE);
     }
     // It counts as RUNS copies.
-    METHOD void copy(uint8_t* to, const half* cache, Entries entries, int step) const {
-        UNROLL for (int i = 0; i < RUNS; i++) copy_rows<RUN, COPIERS, ROOM, KEYS>(
-            to + i * RUN * 128, cache + offset(entries.pages[i], step), latest + 1 - step * KEYS - i * RUN);
+    METHOD void copy(uint8_t* to, Part part, Entries entries, int step) const {
+        UNROLL for (int i = 0; i < RUNS; i++) {
+            int64_t first = slot(entries.pages[i], step);
+            const Cached* from = (part == KEY ? keys : values) + first * SIZE;
+            int filled = latest + 1 - step * KEYS - i * RUN;
+#if INT8
+            WidenedRows<RUN, COPIERS, KEYS>::copy(to + i * RUN * 128, from, scales + 2 * first + part, filled);
+#else
+            copy_rows<RUN, COPIERS, ROOM, KEYS>(to + i * RUN * 128, from, filled);
+#endif
+        }
     }
     // The compiler cannot tell that this is zero.
     METHOD int zero(Entries entries) const { return nearest_page(entries.pages[0], cache_pages) >> 31; }
@@ -89,8 +106,8 @@ DEVICE void add_other_half(float (&scores)[KEYS / 2], float4* exchange) {
 template <class Steps, class Read>
 DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
     auto fetch = [&](int step, int stage) {
-        steps.copy(memory + stage * STAGE_BYTES, steps.keys, entries, step);
-        steps.copy(memory + stage * STAGE_BYTES + KEY_BYTES, steps.values, entries, step);
+        steps.copy(memory + stage * STAGE_BYTES, KEY, entries, step);
+        steps.copy(memory + stage * STAGE_BYTES + KEY_BYTES, VALUE, entries, step);
         entries = steps.entries(step + steps.stride);
     };
     if (STAGES > 1) fetch(steps.first, 0);
@@ -98,7 +115,9 @@ DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries
     const uint8_t* my_half = memory + (HALVES > 1 ? warp_index() / (WARPS / 2) * (KEY_BYTES / 2) : 0);
     for (int step = steps.first, stage = 0; step <= steps.last; step += steps.stride, stage ^= STAGES > 1) {
         if (STAGES == 1) __syncthreads(), fetch(step, 0);
-        await_stage<0>();
+        await_rows<0>();
+        widen_step(memory + stage * STAGE_BYTES), widen_step(memory + stage * STAGE_BYTES + KEY_BYTES);
+        show_to_tensor_cores();
         __syncthreads();
         queries.keep(steps.zero(entries));
         float scores[KEYS / 2] = {};

@@ -26,7 +26,10 @@ struct StageRing {
 
     METHOD void begin_filling() const { await(when_free(), phase ^ 1); }
     METHOD void end_filling() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(when_full()) : "memory");
+        if (INT8) // the copies have come, and been widened
+            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(when_full()) : "memory");
+        else
+            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(when_full()) : "memory");
         advance();
     }
     METHOD void begin_reading() const { await(when_full(), phase), show_to_tensor_cores(); }
@@ -43,8 +46,14 @@ template <class Steps> DEVICE void copy_steps(const Steps& steps, Entries entrie
         Entries next = steps.entries(step + 1);
         uint8_t* to = memory + ring.stage * STAGE_BYTES;
         ring.begin_filling();
-        if (step <= steps.last) steps.copy(to, steps.keys, entries, step);
-        if (step > steps.first) steps.copy(to + KEY_BYTES, steps.values, before, step - 1);
+        if (step <= steps.last) steps.copy(to, KEY, entries, step);
+        if (step > steps.first) steps.copy(to + KEY_BYTES, VALUE, before, step - 1);
+        if (INT8) {
+            await_rows<0>();
+            if (step <= steps.last) widen_step(to);
+            if (step > steps.first) widen_step(to + KEY_BYTES);
+            show_to_tensor_cores();
+        }
         ring.end_filling();
         before = entries, entries = next;
     }

@@ -7,6 +7,7 @@
 #include "flash.cuh"
 
 static_assert(STAGES >= 3, "too few stages");
+static_assert(!INT8, "it widens nothing");
 
 template <class Steps> struct Feed {
     static constexpr int COPIES = 2 * RUNS; // of a stage
@@ -28,15 +29,15 @@ template <class Steps> struct Feed {
     METHOD int zero() const { return steps.zero(before); }
     METHOD void before_turn() const { await_stage<COPIES*(STAGES - 3)>(); }
     METHOD void after_turn() {
-        copy_if(fetched <= steps.last, 0, steps.keys, entries, fetched);
-        copy_if(fetched > steps.first && fetched - 1 <= steps.last, KEY_BYTES, steps.values, before, fetched - 1);
+        copy_if(fetched <= steps.last, 0, KEY, entries, fetched);
+        copy_if(fetched > steps.first && fetched - 1 <= steps.last, KEY_BYTES, VALUE, before, fetched - 1);
         before = entries, entries = steps.entries(++fetched), advance(filling);
     }
     METHOD void done() { advance(reading); }
 
     static METHOD void advance(int& stage) { stage = stage + 1 == STAGES ? 0 : stage + 1; }
-    METHOD void copy_if(bool wanted, int offset, const half* cache, Entries pages, int step) const {
-        if (wanted) return steps.copy(memory + filling * STAGE_BYTES + offset, cache, pages, step);
+    METHOD void copy_if(bool wanted, int offset, Part part, Entries pages, int step) const {
+        if (wanted) return steps.copy(memory + filling * STAGE_BYTES + offset, part, pages, step);
         UNROLL for (int i = 0; i < RUNS; i++) commit_rows();
     }
 };

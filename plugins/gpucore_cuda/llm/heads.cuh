@@ -7,6 +7,16 @@ constexpr int PAGE = 64;
 constexpr int ROOM = SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : SIZE; // a head in shared memory, with zeros past its end
 constexpr float NO_SCORE = -1e30f;                               // finite, so that the difference of two is not NaN
 
+// With INT8 the cache holds codes and scales; see int8_cache.cuh.
+#ifndef INT8
+#define INT8 0
+#endif
+#if INT8
+using Cached = int8_t;
+#else
+using Cached = half;
+#endif
+
 // A lane's pairs of one head.
 struct Head {
     static constexpr int PAIRS = ROOM / 64;
@@ -69,7 +79,7 @@ struct Head {
         }
     }
 
-    template <int WIDTH = SIZE> METHOD void write(half* to) const {
+    template <int WIDTH = SIZE, class Element> METHOD void write(Element* to) const {
         UNROLL for (int i = 0; i < PAIRS; i++) {
             int2 at = elements(i);
             if (among(i, WIDTH / 2)) store(to, at.x, pairs[i].x), store(to, at.y, pairs[i].y);
@@ -85,9 +95,22 @@ DEVICE int position_within(int position, int table_width) {
 // Apply it where an entry is used. At the load it would make the warp wait for entries that it fetches ahead.
 DEVICE int nearest_page(int entry, int cache_pages) { return min(max(entry, 0), cache_pages - 1); }
 
-// Where a position of one KV head lies in the cache, in elements.
-DEVICE int64_t cache_offset(int page, int kv_head, int kv_heads, int position) {
-    return (((int64_t)page * kv_heads + kv_head) * PAGE + position % PAGE) * SIZE;
+// Which of the cache's heads is that of a position and a KV head.
+DEVICE int64_t cache_slot(int page, int kv_head, int kv_heads, int position) {
+    return ((int64_t)page * kv_heads + kv_head) * PAGE + position % PAGE;
+}
+
+// Starts to copy a uint4 or a float into shared memory, or zeros unless it `exists`.
+template <class Piece> DEVICE void copy_piece(uint8_t* to, const Piece* from, bool exists) {
+#if ASYNC && __CUDA_ARCH__ >= 800
+    uint address = shared_address(to), bytes = exists ? sizeof(Piece) : 0;
+    if (sizeof(Piece) == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+#else
+    *(Piece*)to = exists ? *from : Piece{};
+#endif
 }
 
 // Ends one of the copies that `await_rows` counts.
@@ -99,24 +122,18 @@ DEVICE void commit_rows() {
 
 // THREADS threads copy ROWS keys or values into shared memory, as `swizzled`, with zeros after the first `filled`.
 // Of each they take the first TAKEN elements. A panel has room for PANEL rows.
-template <int ROWS, int THREADS, int TAKEN = ROOM, int PANEL = ROWS>
-DEVICE void copy_rows(uint8_t* to, const half* from, int filled) {
-    constexpr int ACROSS = TAKEN / 8 < THREADS ? TAKEN / 8 : THREADS, AT_ONCE = THREADS / ACROSS;
+template <int ROWS, int THREADS, int TAKEN = ROOM, int PANEL = ROWS, class Element>
+DEVICE void copy_rows(uint8_t* to, const Element* from, int filled) {
+    constexpr int EACH = 16 / sizeof(Element), PITCH = SIZE / EACH; // the elements of a piece, and the pieces of a row
+    constexpr int ACROSS = TAKEN / EACH < THREADS ? TAKEN / EACH : THREADS, AT_ONCE = THREADS / ACROSS;
     int first = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS;
-    if (SIZE < ROOM && column >= SIZE / 8) filled = 0;
+    if (SIZE < ROOM && column >= PITCH) filled = 0;
     UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
         int row = first + down;
         if (ROWS % AT_ONCE && row >= ROWS) break;
-        UNROLL for (int right = 0; right < TAKEN / 8; right += ACROSS) {
+        UNROLL for (int right = 0; right < TAKEN / EACH; right += ACROSS) {
             uint8_t* chunk = to + swizzled(first + down % 8, column, PANEL) + down / 8 * 1024 + right * PANEL * 16;
-            const uint4* source = (const uint4*)from + (first * (SIZE / 8) + column) + down * (SIZE / 8) + right;
-#if ASYNC && __CUDA_ARCH__ >= 800
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(chunk)), "l"(source),
-                         "r"(row < filled ? 16 : 0)
-                         : "memory");
-#else
-            *(uint4*)chunk = row < filled ? *source : uint4{};
-#endif
+            copy_piece(chunk, (const uint4*)from + (first * PITCH + column) + down * PITCH + right, row < filled);
         }
     }
     commit_rows();

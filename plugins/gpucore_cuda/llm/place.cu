@@ -1,9 +1,10 @@
 // The two small kernels around attend_prefill.cu: `place` comes before it, and `join` after one that split its keys.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 INT8=0,1
 // clang-format on
 #include "extras.cuh"
+#include "int8_cache.cuh"
 #include "partials.cuh"
 
 // A warp finds a token's sequence, which is the one before the first that starts after it. -1 if it is in none.
@@ -17,7 +18,7 @@ DEVICE int sequence_of(int token, const int* starts, int sequences) {
 // Fills the cache, rounds the queries, and zeroes the results of padding.
 // The grid is [tokens, any number that share a token's heads], and a warp takes a few heads at a time.
 KERNEL void __launch_bounds__(256, SIZE > 128 ? 2 : 6)
-    place(const float* qkv, OPTIONAL half* keys, OPTIONAL half* values, int cache_pages, int kv_heads,
+    place(const float* qkv, OPTIONAL Cached* keys, OPTIONAL Cached* values, OPTIONAL float* scales, int cache_pages, int kv_heads,
           EARLY const int* positions, EARLY const int* tables, int table_width, OPTIONAL EARLY const float* frequencies,
           float magnitude, float scale, float growth, int period, OPTIONAL const float* q_norm, float q_epsilon,
           OPTIONAL const float* k_norm, float k_epsilon, float v_epsilon, EARLY const int* starts, int sequences,
@@ -54,8 +55,20 @@ KERNEL void __launch_bounds__(256, SIZE > 128 ? 2 : 6)
                 some[i].normalise(Head::read(norm), query ? q_epsilon : k_epsilon);
             if (V_NORM && value) some[i].normalise(v_epsilon);
             if (!value) some[i].turn(turns, query ? scale : 1);
-            int64_t slot = cache_offset(page, head - heads - value * kv_heads, kv_heads, position);
-            some[i].write(query ? queries + ((int64_t)token * heads + head) * SIZE : (value ? values : keys) + slot);
+            int64_t slot = cache_slot(page, head - heads - value * kv_heads, kv_heads, position);
+            half* rounded = queries + ((int64_t)token * heads + head) * SIZE;
+            Cached* cached = (value ? values : keys) + slot * SIZE;
+#if INT8
+            SHARED float scratch[8][ROOM];
+            OrderedHead ordered(some[i], scratch[warp_index()]);
+            if (!value) ordered.hadamard();
+            if (query)
+                ordered.write(rounded);
+            else if (float step = ordered.quantize(cached); !lane_index())
+                scales[2 * slot + value] = step;
+#else
+            some[i].write(query ? rounded : cached);
+#endif
         }
     }
 }
