@@ -3,6 +3,8 @@
 #pragma once
 #include "flash.cuh"
 
+constexpr int COPIERS_REGISTERS = INT8 ? 40 : 24, OTHERS_REGISTERS = INT8 ? 232 : 240; // widening needs more
+
 // One side's place in the ring of stages. Each stage has a barrier for when it is full, and one for when it is free.
 struct StageRing {
     uint barriers;
@@ -71,12 +73,12 @@ template <class Steps> struct Feed {
         if (threadIdx.x < 2 * STAGES) ring.open(ring.barriers + 8 * threadIdx.x, threadIdx.x % 2 ? WARPS : COPIERS);
         __syncthreads();
         if (group == 2) {
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIERS_REGISTERS));
             copy_steps(steps, entries, memory, ring);
             asm volatile("exit;");
             __builtin_unreachable();
         }
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(OTHERS_REGISTERS));
         read_queries();
     }
 

@@ -3,7 +3,7 @@ import pytest
 
 from gpucore import dtypes, ops
 from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Rope, Temperature
-from gpucore.ops.transformer.attention import _example, _wild_example
+from gpucore.ops.transformer.attention import _example, _in_int8, _wild_example
 from gpucore_cuda.llm import attention_plans
 
 SHAPES = [(8, 2, 128), (3, 1, 64), (4, 1, 256), (12, 1, 128)]
@@ -91,6 +91,29 @@ def test_every_kernel_at_sizes_that_suit_a_sanitizer(card, passes, request, fami
     passes(ops.attention, card, [_example(rng, shape, *call, padding=0, **options) for call in calls])
     request.getfixturevalue("full_card")
     passes(ops.attention, card, [_example(rng, shape, [560], [33], **options)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_with_an_int8_cache(card, passes, request, family):
+    rng, (shape, options) = np.random.default_rng(12), FAMILIES[family]
+
+    def check(*calls):
+        examples = (_example(rng, shape, old, new, window=window, padding=0, **options) for old, new, window in calls)
+        passes(ops.attention, card, [_in_int8(rng, example) for example in examples])
+
+    check(([0], None, 0), ([95], None, 0), ([2500], None, 0), ([900], None, 128), ([3, 700, -1, 384], None, 0))
+    check(([1022], [4], 0), ([0, 600, 190], [3, 0, 2], 100), ([1020], [30], 300))
+    request.getfixturevalue("full_card")
+    check(([0, 633], [70, 70], 0), ([0, 633], [70, 70], 150))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4", "phi3"])
+def test_every_int8_kernel_at_sizes_that_suit_a_sanitizer(card, passes, request, family):
+    rng, (shape, options) = np.random.default_rng(13), FAMILIES[family]
+    calls = [([70], None), ([600], None), ([190], [4]), ([130], [9])]
+    passes(ops.attention, card, [_in_int8(rng, _example(rng, shape, *call, padding=0, **options)) for call in calls])
+    request.getfixturevalue("full_card")
+    passes(ops.attention, card, [_in_int8(rng, _example(rng, shape, [560], [33], **options))])
 
 
 def test_many_short_prompts(card, passes):
