@@ -84,13 +84,13 @@ def _fastest_first(device: Devices) -> list[Device]:
 
 
 def _checkpoint(model: PathLike, revision: str | None, limits: Limits) -> Checkpoint:
-    return Checkpoint.of(open_model(model, revision), causal=True, context=limits.context)
+    checkpoint = Checkpoint.of(open_model(model, revision), causal=True, context=limits.context)
+    return attrs.evolve(checkpoint, model=checkpoint.model.with_cache(limits.cache_dtype))
 
 
 def _loader(checkpoint: Checkpoint, *, mtp: bool) -> Loader[Model]:
     tensors = checkpoint.open_tensors()
-    declared = checkpoint.model.with_cache(limits.cache_dtype)
-    loader = Loader((mtp and ModelWithMTP.extend(declared, tensors)) or declared, tensors)
+    loader = Loader((mtp and ModelWithMTP.extend(checkpoint.model, tensors)) or checkpoint.model, tensors)
     tensors.refuse_unused(checkpoint.model.architecture.name)
     return loader
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import attrs
 
 from gpucore.core import dtypes
-from gpucore.core.dtypes import DType, TypeLike
 from gpucore.core.device import Device, pool_of
+from gpucore.core.dtypes import DType, TypeLike
 from gpucore.core.errors import BudgetExceeded, DtypeMismatch, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.options import whole_number

@@ -38,12 +38,12 @@ from gpucore.ops.transformer import attention_portable as attention_portable
 from gpucore.ops.transformer import experts_portable as experts_portable
 from gpucore.ops.transformer import linear_portable as linear_portable
 from gpucore.ops.transformer.attention import AttentionExtras, Batch, Temperature, attention
-from gpucore.ops.transformer.kv_cache import PAGE, KVCache
 from gpucore.ops.transformer.convolution import Sequences
 from gpucore.ops.transformer.delta_net import DeltaHeads, DeltaNet, delta_net
 from gpucore.ops.transformer.embedding_sum import embedding_sum
 from gpucore.ops.transformer.encoder_attention import encoder_attention
 from gpucore.ops.transformer.epilogue import ACTIVATIONS, SWIGLU_LIMIT, SWIGLU_SLOPE, Epilogue
+from gpucore.ops.transformer.kv_cache import PAGE, KVCache
 from gpucore.ops.transformer.linear import Projection, fusing, linear
 from gpucore.ops.transformer.linear_pair import linear_pair
 from gpucore.ops.transformer.log_probabilities import log_probabilities

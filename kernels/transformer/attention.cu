@@ -17,13 +17,14 @@ DEVICE void put(GLOBAL float* floats, GLOBAL half* cache, int64_t at, float valu
 // If that is int8 they go to `fresh` instead, which is [tokens, 2 * KV heads, size], for `quantize_heads`.
 // A row of qkv has a query head every `spacing` heads, and then `kv_parts` times the KV heads. Rope turns `turned`
 // pairs.
-KERNEL void place_heads(GLOBAL const float* qkv, OPTIONAL GLOBAL half* keys, OPTIONAL GLOBAL half* values, OPTIONAL GLOBAL float* fresh, int cache_pages,
-                        GLOBAL const int* positions, GLOBAL const int* tables, int sequences, int pages,
-                        OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size, int spacing,
-                        int kv_parts, OPTIONAL GLOBAL const float* frequencies, int turned, int interleaved,
-                        float magnitude, float scale, float growth, int period, OPTIONAL GLOBAL const float* q_norm,
-                        float q_epsilon, OPTIONAL GLOBAL const float* k_norm, float k_epsilon, int v_norm,
-                        float v_epsilon, GLOBAL float* queries, int group) {
+KERNEL void place_heads(GLOBAL const float* qkv, OPTIONAL GLOBAL half* keys, OPTIONAL GLOBAL half* values,
+                        OPTIONAL GLOBAL float* fresh, int cache_pages, GLOBAL const int* positions,
+                        GLOBAL const int* tables, int sequences, int pages, OPTIONAL GLOBAL const int* starts,
+                        int tokens, int heads, int kv_heads, int size, int spacing, int kv_parts,
+                        OPTIONAL GLOBAL const float* frequencies, int turned, int interleaved, float magnitude,
+                        float scale, float growth, int period, OPTIONAL GLOBAL const float* q_norm, float q_epsilon,
+                        OPTIONAL GLOBAL const float* k_norm, float k_epsilon, int v_norm, float v_epsilon,
+                        GLOBAL float* queries, int group) {
     SHARED float scratch[256];
     int64_t index = thread_index() / group;
     int placed = kv_parts ? heads + 2 * kv_heads : heads;
@@ -94,10 +95,11 @@ KERNEL void quantize_heads(GLOBAL float* queries, OPTIONAL GLOBAL float* fresh, 
 }
 
 // For a CPU: a thread takes one query through all its keys.
-KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const void* keys, GLOBAL const void* values, OPTIONAL GLOBAL const float* scales,
-                         int cache_pages, GLOBAL const int* positions, GLOBAL const int* tables, int sequences,
-                         int pages, OPTIONAL GLOBAL const int* starts, int tokens, int heads, int kv_heads, int size,
-                         int window, OPTIONAL GLOBAL const float* sinks, int ragged, GLOBAL float* out) {
+KERNEL void attend_alone(GLOBAL const float* queries, GLOBAL const void* keys, GLOBAL const void* values,
+                         OPTIONAL GLOBAL const float* scales, int cache_pages, GLOBAL const int* positions,
+                         GLOBAL const int* tables, int sequences, int pages, OPTIONAL GLOBAL const int* starts,
+                         int tokens, int heads, int kv_heads, int size, int window, OPTIONAL GLOBAL const float* sinks,
+                         int ragged, GLOBAL float* out) {
     int64_t index = thread_index();
     int token = index / heads, kv_head = index % heads / (heads / kv_heads), vecs = (size + VEC - 1) / VEC;
     if (token >= tokens) return;

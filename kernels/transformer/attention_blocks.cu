@@ -10,10 +10,10 @@
 #define LANES (TILE / VECS)
 
 KERNEL MAX_THREADS(TILE) void attend_together(GLOBAL const float* queries, GLOBAL const void* keys,
-                                              GLOBAL const void* values, OPTIONAL GLOBAL const float* scales, int cache_pages, GLOBAL const int* positions,
-                                              GLOBAL const int* tables, int sequences, int pages,
-                                              OPTIONAL GLOBAL const int* starts, int kv_heads, int window,
-                                              OPTIONAL GLOBAL const float* sinks, GLOBAL float* out) {
+                                              GLOBAL const void* values, OPTIONAL GLOBAL const float* scales,
+                                              int cache_pages, GLOBAL const int* positions, GLOBAL const int* tables,
+                                              int sequences, int pages, OPTIONAL GLOBAL const int* starts, int kv_heads,
+                                              int window, OPTIONAL GLOBAL const float* sinks, GLOBAL float* out) {
     SHARED float query[HEADS][VECS * VEC];
     SHARED float weights[HEADS][TILE];
     SHARED float lanes[LANES][VECS * VEC];

@@ -25,14 +25,6 @@ from support.shapes import write_shape
 KIB, MIB = 1 << 10, 1 << 20
 SMALL = {"types": "F32", "hidden_size": 64, "intermediate_size": 64, "head_dim": 64}
 DEEP = SMALL | {"intermediate_size": 2048, "num_hidden_layers": 6}  # 1.7 MiB a layer
-GEMMA4 = {
-    "vocab_size": 512, "embedding_length": 64, "feed_forward_length": 64, "block_count": 6, "context_length": 1024,
-    "attention.head_count": 2, "attention.head_count_kv": 1, "attention.shared_kv_layers": 2,
-    "attention.sliding_window": 20, "attention.sliding_window_pattern": [True, False] * 3,
-    "embedding_length_per_layer_input": 32, "attention.key_length": 64, "attention.value_length": 64,
-    "attention.key_length_swa": 64, "attention.value_length_swa": 64, "rope.dimension_count": 64,
-    "rope.dimension_count_swa": 64,
-}  # fmt: skip
 SAMPLED = {"temperature": 1.0, "top_k": 3, "ignore_eos": True}
 PROMPT = random_ids(70)
 
@@ -43,7 +35,7 @@ def models(tiny, tmp_path_factory):
     return {
         "dense": tiny(**SMALL, num_hidden_layers=3),
         "recurrent and tied": write_shape(folder / "lfm2.gguf", "tiny-lfm2"),
-        "shared cache and layer inputs": write_shape(folder / "gemma4.gguf", "gemma4-e4b", **GEMMA4),
+        "shared cache and layer inputs": write_shape(folder / "gemma4.gguf", "tiny-gemma4"),
         "mtp": write_shape(folder / "mtp.gguf", "tiny-qwen3.5-mtp"),
     }
 

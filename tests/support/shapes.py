@@ -78,6 +78,17 @@ SHAPES = {
     "gemma4-e4b": _gemma4(2560, 10240, 42, 8, 2, 2, window=512) | _PER_LAYER,
     "lfm2-1.2b": _lfm2(2048, 8192, 16, 32, 8, 65536, {2, 5, 8, 10, 12, 14}),
 }
+SHAPES["tiny-gemma4"] = SHAPES["gemma4-e4b"] | {
+    "vocab_size": 512, "embedding_length": 64, "feed_forward_length": 64, "block_count": 6, "context_length": 1024,
+    "attention.head_count": 2, "attention.head_count_kv": 1, "attention.shared_kv_layers": 2,
+    "attention.sliding_window": 20, "attention.sliding_window_pattern": [True, False] * 3,
+    "embedding_length_per_layer_input": 32, "attention.key_length": 64, "attention.value_length": 64,
+    "attention.key_length_swa": 64, "attention.value_length_swa": 64, "rope.dimension_count": 64,
+    "rope.dimension_count_swa": 64,
+}  # fmt: skip
+SHAPES["tiny-gpt-oss"] = (
+    _dense("gpt-oss", 64, 64, 2, 2, 1, 64, 512) | _experts(2, 2, 64) | {"attention.sliding_window": 20}
+)
 for name in "qwen3.5-27b", "qwen3.5-35b-a3b", "tiny-qwen3.5":
     SHAPES[f"{name}-mtp"] = SHAPES[name] | {"block_count": SHAPES[name]["block_count"] + 1, "nextn_predict_layers": 1}
 _TIED = "gemma4", "lfm2"

@@ -255,7 +255,9 @@ def _in_int8(rng: "np.random.Generator", example: Example) -> Example:
     kv = rows.reshape(len(rows), -1, size)[:, -extras.row_heads(0, kv_heads) :]
     tokens = np.arange(0 if extras.parts == "q" else len(rows))
     while len(tokens):
-        heads = _keys_and_values(kv[tokens], kv_heads, batch.positions[tokens], rope, example.kwargs.get("k_norm"), extras)
+        heads = _keys_and_values(
+            kv[tokens], kv_heads, batch.positions[tokens], rope, example.kwargs.get("k_norm"), extras
+        )
         close = (abs(kv_cache.in_steps(*heads)[0] % 1 - 0.5) < _TIE).any((2, 3))
         index, head = np.nonzero(np.tile(close, len(extras.parts) - 1))
         kv[tokens[index], head] = rng.standard_normal((len(index), size))

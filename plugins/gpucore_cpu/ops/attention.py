@@ -28,7 +28,9 @@ def _tolerance(call: ops.Call) -> float:
     return 4e-3 if call.extras and call.extras.v_norm_epsilon is not None else 5e-4
 
 
-@ops.attention.implement(backend="cpu", when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=_tolerance)
+@ops.attention.implement(
+    backend="cpu", when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=_tolerance
+)
 def by_pages(
     qkv: Tensor,
     cache: ops.KVCache,
@@ -214,7 +216,9 @@ def _scales(head: _Head, scales: Pointer, count: int) -> tuple[Tile, Tile]:
 
 
 @jit
-def _weigh(head: _Head, query: Pointer, keys: Pointer, scales: Pointer, count: int, weights: Pointer, partial: Pointer) -> None:
+def _weigh(
+    head: _Head, query: Pointer, keys: Pointer, scales: Pointer, count: int, weights: Pointer, partial: Pointer
+) -> None:
     """Set the weights of a run of keys, and rescale what came before to match. They include the values' scales."""
     size, lanes = head.size, head.lanes
     for key in range(0, count, lanes):

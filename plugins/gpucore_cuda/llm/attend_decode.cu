@@ -2,8 +2,8 @@
 // a draft is verified. The grid is [KV heads * teams * slices, splits, sequences]. A team is TEAM of the GROUP query
 // heads that share a KV head (GQA), for each of the sequence's tokens. A block mixes one SLICE of the values' elements.
 //
-// Each warp takes a CHUNK of cached tokens at a time through its own shared memory. A block merges its warps. A long sequence
-// is split over several blocks, and the last to finish merges those.
+// Each warp takes a CHUNK of cached tokens at a time through its own shared memory. A block merges its warps. A long
+// sequence is split over several blocks, and the last to finish merges those.
 // clang-format off
 // targets: sm_75+
 // variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1 INT8=0,1
@@ -73,15 +73,16 @@ struct Share {
 // A short sequence takes about as long as fetching the instructions, so with DRY_RUN a dry run does that beforehand.
 // It writes the cache through the `new_` pointers, so that a layer which only reads it counts as no writer.
 KERNEL void __maxnreg__(REGISTERS)
-    attend_decode(const float* qkv, OPTIONAL Cached* new_keys, OPTIONAL Cached* new_values, OPTIONAL float* new_scales, int cache_pages, int kv_heads,
-                  EARLY const int* positions, EARLY const int* tables, int table_width,
+    attend_decode(const float* qkv, OPTIONAL Cached* new_keys, OPTIONAL Cached* new_values, OPTIONAL float* new_scales,
+                  int cache_pages, int kv_heads, EARLY const int* positions, EARLY const int* tables, int table_width,
                   OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
                   OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                  float v_epsilon, EARLY const Cached* keys, EARLY const Cached* values, OPTIONAL EARLY const float* scales, OPTIONAL EARLY const int* starts,
-                  int all_tokens, int window, OPTIONAL const float* sinks, float* out, float* scratch) {
+                  float v_epsilon, EARLY const Cached* keys, EARLY const Cached* values,
+                  OPTIONAL EARLY const float* scales, OPTIONAL EARLY const int* starts, int all_tokens, int window,
+                  OPTIONAL const float* sinks, float* out, float* scratch) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
     SHARED __align__(16) half fresh[TEAM + 2][TOKENS][QUERY_PITCH]; // the queries, the key and the value
-    SHARED float2 fresh_scales[TOKENS]; // if the key and the value are codes
+    SHARED float2 fresh_scales[TOKENS];                             // if the key and the value are codes
     SHARED bool last_block;
     release_next_kernel();
     int lane = lane_index(), warp = warp_index(), split = blockIdx.y, slice = blockIdx.x % SLICES * SLICE;
@@ -97,9 +98,7 @@ KERNEL void __maxnreg__(REGISTERS)
     auto page_of = [&](int chunk) {
         return chunk < end ? __ldcg(tables + (int64_t)blockIdx.z * table_width + chunk / (PAGE / CHUNK)) : 0;
     };
-    auto slot_of = [&](int page, int at) {
-        return cache_slot(nearest_page(page, cache_pages), kv_head, kv_heads, at);
-    };
+    auto slot_of = [&](int page, int at) { return cache_slot(nearest_page(page, cache_pages), kv_head, kv_heads, at); };
     auto offset_of = [&](int page, int chunk) { return slot_of(page, chunk * CHUNK) * SIZE; };
     const int first_page = page_of(share.first), second_page = page_of(share.first + stride);
     uint8_t *my_keys = memory + warp * WARP_BYTES, *my_values = my_keys + KEY_BYTES;

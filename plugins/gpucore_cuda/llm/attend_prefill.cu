@@ -59,8 +59,8 @@ DEVICE void leave() {
 }
 
 KERNEL void __launch_bounds__(BLOCK, 1)
-    attend_prefill(const half* queries, const Cached* keys, const Cached* values, OPTIONAL const float* scales, int cache_pages,
-                   EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
+    attend_prefill(const half* queries, const Cached* keys, const Cached* values, OPTIONAL const float* scales,
+                   int cache_pages, EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
                    EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,
                    float* out) {
     extern __shared__ __align__(1024) uint8_t memory[];
@@ -85,8 +85,8 @@ KERNEL void __launch_bounds__(BLOCK, 1)
     auto steps_to_mine = [&](int from) { return SPLIT ? (blockIdx.z + splits - from % splits) % splits : 0; };
     int first = oldest_step(earliest) + steps_to_mine(oldest_step(earliest));
     const int* table = tables + (int64_t)sequence * table_width;
-    Steps steps{keys,     values, scales, table,  cache_pages, kv_head,       kv_heads,
-                earliest, latest, window, first,       latest / KEYS, splits};
+    Steps steps{keys,     values, scales, table, cache_pages,   kv_head, kv_heads,
+                earliest, latest, window, first, latest / KEYS, splits};
     if (steps.first > steps.last) return leave();
     Entries entries = steps.entries(first);
     for (int step = first; SPLIT && step <= min(steps.last, first + (PREFETCHED - 1) * splits); step += splits) {

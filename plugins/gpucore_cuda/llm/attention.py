@@ -47,7 +47,9 @@ def _serves(call: ops.Call) -> bool:
     return call.cache.keys.shape[3] in _SIZES and all(tensor is None or tensor.aligned for tensor in tensors)
 
 
-@ops.attention.implement(**GATE, when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=FLOAT16_ARITHMETIC)
+@ops.attention.implement(
+    **GATE, when=_serves, supports=["partial_rope", "extras", "int8_cache"], tolerance=FLOAT16_ARITHMETIC
+)
 def on_tensor_cores(
     qkv: Tensor,
     cache: KVCache,

@@ -6,7 +6,7 @@
 
 constexpr int TILES = INT8 ? 2 : 1, CHUNK = 16 * TILES; // so that as many bytes are on their way
 constexpr int PANEL_BYTES = CHUNK * 128;                // of `swizzled`
-constexpr int QUERY_PITCH = ROOM + 8;                // in shared memory, where it spares ldmatrix its bank conflicts
+constexpr int QUERY_PITCH = ROOM + 8;                   // in shared memory, where it spares ldmatrix its bank conflicts
 
 DEVICE uint transposed(uint pair) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

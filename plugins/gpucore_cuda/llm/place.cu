@@ -18,11 +18,11 @@ DEVICE int sequence_of(int token, const int* starts, int sequences) {
 // Fills the cache, rounds the queries, and zeroes the results of padding.
 // The grid is [tokens, any number that share a token's heads], and a warp takes a few heads at a time.
 KERNEL void __launch_bounds__(256, SIZE > 128 ? 2 : 6)
-    place(const float* qkv, OPTIONAL Cached* keys, OPTIONAL Cached* values, OPTIONAL float* scales, int cache_pages, int kv_heads,
-          EARLY const int* positions, EARLY const int* tables, int table_width, OPTIONAL EARLY const float* frequencies,
-          float magnitude, float scale, float growth, int period, OPTIONAL const float* q_norm, float q_epsilon,
-          OPTIONAL const float* k_norm, float k_epsilon, float v_epsilon, EARLY const int* starts, int sequences,
-          half* queries, float* out) {
+    place(const float* qkv, OPTIONAL Cached* keys, OPTIONAL Cached* values, OPTIONAL float* scales, int cache_pages,
+          int kv_heads, EARLY const int* positions, EARLY const int* tables, int table_width,
+          OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
+          OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, float v_epsilon,
+          EARLY const int* starts, int sequences, half* queries, float* out) {
     release_next_kernel();
     int token = blockIdx.x, position = position_within(__ldcg(positions + token), table_width);
     int sequence = sequence_of(token, starts, sequences), heads = kv_heads * GROUP, all = heads + KV_WRITES * kv_heads;
