@@ -1,4 +1,4 @@
-"""The saved index and collection. docs/search.md describes the formats."""
+"""The saved index and collection. docs/internals/search.md describes the formats."""
 
 import contextlib
 import json

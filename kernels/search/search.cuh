@@ -1,4 +1,4 @@
-// What the search kernels share. docs/search.md gives the bound that they compute, and its proof.
+// What the search kernels share. docs/internals/search.md gives the bound that they compute, and its proof.
 #pragma once
 
 // The values of METRIC.

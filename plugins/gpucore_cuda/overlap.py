@@ -4,7 +4,7 @@ A kernel's signature declares what it touches. It writes through its pointers th
 `await_previous_kernel()` it reads only those marked `EARLY`. A kernel may release the next before its own wait, so any
 number of earlier ones can still be running. A launch therefore overlaps only if none of them writes what it reads
 early. A kernel that releases the next only after its wait may mark an input `AWAITED`: that is complete for all later
-kernels. docs/cuda.md has the rest of the contract.
+kernels. docs/internals/cuda.md has the rest of the contract.
 """
 
 import threading

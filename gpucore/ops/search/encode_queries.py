@@ -21,7 +21,7 @@ def _definition(queries: Array, centre: Array, metric: str, ratio: int = 128) ->
     """int8 codes, padded to 16 a row, and terms [count, 4], about a sketch's centre [2, width]: a mean, its direction.
 
     No row scores above terms @ (step * (its codes @ these codes), bias, radius, 1), where step, bias and radius are the
-    row's, and step * its codes is no longer than `ratio` radii. docs/search.md has the proof.
+    row's, and step * its codes is no longer than `ratio` radii. docs/internals/search.md has the proof.
     It holds for queries that have passed `admit_rows`.
     """
 

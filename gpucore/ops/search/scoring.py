@@ -1,4 +1,4 @@
-"""What the search ops share. docs/search.md says how they fit together."""
+"""What the search ops share. docs/internals/search.md says how they fit together."""
 
 from typing import Any
 

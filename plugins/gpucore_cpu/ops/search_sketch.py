@@ -2,7 +2,7 @@
 
 Rows come in blocks of 16, one to a lane. For each 16 columns a block has four words a lane, whose bytes are the codes
 made unsigned. At six bits it has three, and the top two bits of their bytes make up the fourth. A block's terms are 16
-biases, then 16 words with a radius and a step as their high and low bfloat16. docs/search.md gives the bound.
+biases, then 16 words with a radius and a step as their high and low bfloat16. docs/internals/search.md gives the bound.
 """
 
 from typing import Any

@@ -1,1 +1,1 @@
-"""Tuned kernels for decoders, on cards with tensor cores. docs/cuda.md describes the method."""
+"""Tuned kernels for decoders, on cards with tensor cores. docs/internals/cuda.md describes the method."""
