@@ -41,7 +41,7 @@ test-compile: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	git ls-files '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+	git ls-files '*.cu' '*.cuh' 'gpucore/*.[ch]' 'docs/*.c' 'tests/capi/*.[ch]' 'tests/benchmarks/*.c' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -62,7 +62,7 @@ $(VENV)/.run: pyproject.toml
 	touch $@
 
 $(VENV)/.test: $(VENV)/.run
-	$(INSTALL) --editable ".[opencl,models,parquet,serve,ray]" --editable plugins/mock --group test --group lint $(if $(CUDA),,--group no-gpu)
+	$(INSTALL) --editable ".[opencl,models,parquet,serve,ray,c-api]" --editable plugins/mock --group test --group lint $(if $(CUDA),,--group no-gpu)
 	@# PyPI's PoCL cannot compile for the newest CPUs, and conda-forge's can.
 	$(BIN)/python -c "import gpucore; exit(not gpucore.is_available('opencl'))" \
 		|| "$$(command -v micromamba || command -v mamba || echo conda)" create --yes --quiet --prefix $(abspath $(VENV))/pocl \

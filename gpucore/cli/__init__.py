@@ -24,6 +24,7 @@ COMMANDS = [
     "generate",
     "chat",
     "serve",
+    "c-api",
     "bench",
 ]
 

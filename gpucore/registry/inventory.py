@@ -58,6 +58,11 @@ def open_device(backend: Backend, info: DeviceInfo) -> Device | None:
         return probed.opened.get(info.index)
 
 
+def opened() -> list[Device]:
+    with _lock:
+        return [device for probed in _probed.values() for device in probed.opened.values()]
+
+
 def forget(name: str) -> None:
     with _lock:
         _probed.pop(name, None)

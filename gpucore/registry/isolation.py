@@ -59,7 +59,8 @@ def call_in_child(job: Callable[[], Any] | Path, timeout: float) -> Any:
     if getattr(sys, "frozen", False):  # its executable is no interpreter
         return runpy.run_path(str(job))["report"]() if isinstance(job, Path) else job()
     request = pickle.dumps(str(job) if isinstance(job, Path) else functools.partial(_then_clean_up, job))
-    command = [sys.executable, "-P", str(Path(__file__).with_name("child.py")), request.hex(), *map(str, sys.path)]
+    flags = "-PE" if sys.flags.ignore_environment else "-P"  # a program that embeds us may have another's PYTHONHOME
+    command = [sys.executable, flags, str(Path(__file__).with_name("child.py")), request.hex(), *map(str, sys.path)]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # starting BLAS threads is much of NumPy's import
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
