@@ -15,7 +15,7 @@ static void cancel_generations(void);
 static void finish_work(void);
 
 static pthread_key_t last_error;
-static pthread_mutex_t state = PTHREAD_MUTEX_INITIALIZER;  // guards the next two, and all of signals.c
+static pthread_mutex_t state = PTHREAD_MUTEX_INITIALIZER; // guards the next two, and all of signals.c
 static _Atomic int calls_under_way;
 static bool exiting;
 static _Atomic bool started, running, forked;
@@ -35,7 +35,7 @@ const char* gpucore_last_error(void) {
 // Exit destroys the static objects of drivers and compilers, so none of their work may still be running.
 // Other threads get errors from now on. This one may go on calling, as from the host's own destructors.
 static void settle(void) {
-    if (forked || runs_exit || in_call) return;  // the last if a signal's handler exits
+    if (forked || runs_exit || in_call) return; // the last if a signal's handler exits
     runs_exit = true;
     pthread_mutex_lock(&state);
     exiting = true;
@@ -58,7 +58,7 @@ static bool count_call(int change) {
     pthread_mutex_lock(&state);
     bool allowed = change < 0 || !exiting || runs_exit;
     if (allowed) {
-        if (note_new_libraries(calls_under_way > 0)) atexit(settle);  // so that it comes before their destructors
+        if (note_new_libraries(calls_under_way > 0)) atexit(settle); // so that it comes before their destructors
         restore_handlers();
         calls_under_way += change;
     }
@@ -82,7 +82,7 @@ static int leave(int code) {
 static int enter(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (forked) return refuse("[GPU-E123] NOT_INITIALIZED: this process forked after gpucore started; fork before it");
-    in_call = true;  // before the lock is taken, in case a signal's handler exits
+    in_call = true; // before the lock is taken, in case a signal's handler exits
     if (!(in_call = count_call(1))) return refuse("[GPU-E123] NOT_INITIALIZED: this process is exiting");
     held_signals = hold_write_signals();
     pthread_once(&once, start);

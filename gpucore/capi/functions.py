@@ -260,7 +260,7 @@ def _options(struct: CData) -> dict[str, Any]:
 def _call(function: Callable[..., Any], *arguments: Any, more: dict[str, Any], **given: Any) -> Any:
     """Call with `more` keywords, of which a wrong one is the caller's mistake and no TypeError."""
     if more:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters.values()
         known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} - given.keys()
         if unknown := more.keys() - known:
             raise InvalidArgument(suggest("option", min(unknown), known))

@@ -49,4 +49,4 @@ def all_of(name: str) -> list[Any]:
 
 
 def _name(kind: CType) -> str:
-    return str(kind.item.cname)
+    return str(kind.item.cname).removeprefix("struct ")

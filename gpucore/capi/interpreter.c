@@ -4,7 +4,7 @@
 #include <semaphore.h>
 #include <unistd.h>
 
-static char start_failure[2048];  // empty unless it failed
+static char start_failure[2048]; // empty unless it failed
 static sem_t start_ended;
 
 static bool fail_to_start(const char* cause) {
@@ -27,8 +27,8 @@ static bool initialize_python(void) {
     PyStatus status = Py_PreInitialize(&encoding);
 
     PyConfig config;
-    PyConfig_InitIsolatedConfig(&config);  // which leaves alone the locale, signals, C's streams and PYTHON* variables
-    config.isolated = 0;                   // or it would overrule the next line
+    PyConfig_InitIsolatedConfig(&config); // which leaves alone the locale, signals, C's streams and PYTHON* variables
+    config.isolated = 0;                  // or it would overrule the next line
     config.user_site_directory = USER_SITE;
     if (!PyStatus_Exception(status)) status = PyConfig_SetBytesString(&config, &config.executable, PYTHON_EXECUTABLE);
     if (!PyStatus_Exception(status)) status = Py_InitializeFromConfig(&config);
@@ -49,7 +49,7 @@ static void run_python(const char* code) {
 // Python's main thread is the only one that may set or run its signal handlers, so no thread of the host's is that.
 static void* be_main_thread(void* unused) {
     if (initialize_python()) {
-        struct sigaction interrupt;  // which the first import of `signal` takes, whatever the configuration says
+        struct sigaction interrupt; // which the first import of `signal` takes, whatever the configuration says
         sigaction(SIGINT, NULL, &interrupt);
         run_python("import _signal");
         sigaction(SIGINT, &interrupt, NULL);
@@ -60,7 +60,7 @@ static void* be_main_thread(void* unused) {
         PyEval_SaveThread();
     }
     sem_post(&start_ended);
-    for (;;) pause();  // or a later thread could get its id
+    for (;;) pause(); // or a later thread could get its id
     return NULL;
 }
 
@@ -69,7 +69,7 @@ static void start_python(void) {
     sigfillset(&all);
     sem_init(&start_ended, 0, 0);
     pthread_t thread;
-    pthread_sigmask(SIG_SETMASK, &all, &before);  // for the thread to inherit
+    pthread_sigmask(SIG_SETMASK, &all, &before); // for the thread to inherit
     int error = pthread_create(&thread, NULL, be_main_thread, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error)

@@ -13,9 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from bench_capi import CProgram
 from harness import Row
 
-from gpucore import ops
+from gpucore import Kernel, ops
 from gpucore.embedding import Embedder
 from gpucore.llm import LLM
 from gpucore.search import Index
@@ -28,7 +29,14 @@ WIDTH = 300
 
 
 def rows(device, peers):
-    parts = {"ops": everyday_ops, "search": search, "embed": embed, "generate": generate, "ray": sharded}
+    parts = {
+        "ops": everyday_ops,
+        "kernel": kernel,
+        "search": search,
+        "embed": embed,
+        "generate": generate,
+        "ray": sharded,
+    }
     for part in os.environ.get("BENCH_SWEEP", ",".join(parts)).split(","):
         with tempfile.TemporaryDirectory() as folder:
             yield from parts[part](device, Path(folder))
@@ -47,6 +55,13 @@ def timed(call, within=0.3):
         result = call()
         times.append(time.perf_counter() - start)
     return 1e3 * min(times), result
+
+
+def timed_in_c(program, words, within=0.3):
+    """As `timed`, by the program's own clock. `words` gives its command."""
+    runs = []
+    timed(lambda: runs.append(program(*words())), within)
+    return 1e3 * min(seconds for seconds, _ in runs), runs[-1][1]
 
 
 def command(device, *arguments, text=None, cache=None):
@@ -95,6 +110,34 @@ def everyday_ops(device, folder):
             yield Row(f"{name}, {count:,} × 777", "ms", ours, None, "NumPy", theirs)
 
 
+def kernel(device, folder):
+    def launches(x):
+        for _ in range(100):
+            add(x, 1.0, x.size, threads=x.size)
+        device.synchronize()
+
+    def round_trip(x, values):
+        x.buffer.write(values)
+        return x.buffer.read(out=values)
+
+    source = "__global__ void add(float* x, float y, int n) { int i = blockIdx.x * blockDim.x + threadIdx.x; "
+    add = Kernel(source := source + "if (i < n) x[i] += y; }")
+    with CProgram(device) as c:
+        c("kernel", source)
+        for count in sizes(device, 3, 100_003, 3_000_017):
+            x = device.zeros(count)
+            launches(x)
+            assert x.numpy()[-1] == 100
+            library, _ = timed(partial(launches, x))
+            ours, [last] = timed_in_c(c, lambda count=count: ("launch", count))
+            assert last == 100
+            yield Row(f"100 launches on {count:,} floats, through C", "ms", ours, None, "the library", library)
+            library, _ = timed(partial(round_trip, x, np.ones(count, np.float32)))
+            ours, [last] = timed_in_c(c, lambda count=count: ("copy", count))
+            assert last == count
+            yield Row(f"Write and read {count:,} floats, through C", "ms", ours, None, "the library", library)
+
+
 def search(device, folder):
     def by_numpy(queries, among):
         return np.argpartition(-queries @ among.T, min(7, len(among) - 1))[:, :7]
@@ -130,6 +173,15 @@ def search(device, folder):
         assert len(loaded) == count
         yield Row(f"Load {label}", "ms", ours, None, "NumPy", timed(partial(np.load, folder / "vectors.npy"))[0])
 
+        with CProgram(device) as c:
+            c("index", folder / "index")
+            for queries in (vectors[:1], vectors[:23]):
+                queries.tofile(folder / "queries")
+                library, (_, ids) = timed(partial(loaded.search, queries, 7))
+                ours, found = timed_in_c(c, lambda: ("search", folder / "queries"))
+                assert found == ids[:, 0].tolist()
+                yield Row(f"Search {label} for {len(queries)}, through C", "ms", ours, None, "the library", library)
+
         ours, kept = timed(lambda index=index, row=vectors[1]: [index.remove(index.add(row)), index.search(row, 1)][1])
         assert kept[1].tolist() == [1]
         yield Row(f"Add, remove and search {label}", "ms", ours)
@@ -141,7 +193,12 @@ def search(device, folder):
 
 def embed(device, folder):
     model = write_model(folder / "model", **MINILM)
-    with Embedder.load(model, device) as embedder, Server(port=0, truncate=True).running(embedder=embedder) as server:
+    with (
+        Embedder.load(model, device) as embedder,
+        Server(port=0, truncate=True).running(embedder=embedder) as server,
+        CProgram(device) as c,
+    ):
+        c("embedder", model)
         for count in sizes(device, 1, 31, 203):
             texts = [" ".join(text.split()) for text in paragraphs()[7 : 7 + count]]
             library, vectors = timed(partial(embedder.encode, texts))
@@ -150,6 +207,9 @@ def embed(device, folder):
             assert cosines([row["embedding"] for row in reply["data"]], vectors).min() > 0.9999
             yield Row(f"Embed {count:,} texts through HTTP, as floats", "ms", ours, None, "the library", library)
             (folder / "texts.txt").write_text("\n".join(texts), "utf-8")
+            ours, last = timed_in_c(c, lambda: ("embed", folder / "texts.txt"))
+            assert cosines(last, vectors[-1]) > 0.9999
+            yield Row(f"Embed {count:,} texts through C", "ms", ours, None, "the library", library)
             for cache in [None, folder / "empty"] if count == 1 else [None]:
                 ours, _ = command(device, "embed", model, folder / "texts.txt", "-o", folder / "out.npy", cache=cache)
                 assert cosines(np.load(folder / "out.npy"), vectors).min() > 0.9999
@@ -167,7 +227,8 @@ def generate(device, folder):
 
     rng = np.random.default_rng(0)
     model = write_random(folder / "model.gguf", "smollm-135m" if device.info.kind == "cpu" else "llama-1b", "Q5_K_M")
-    with LLM.load(model, device) as llm, Server(port=0).running(llm) as server:
+    with LLM.load(model, device) as llm, Server(port=0).running(llm) as server, CProgram(device) as c:
+        c("llm", model)
         for length in sizes(device, 3, 211, 701):
             library, reply = timed(lambda length=length: llm.generate(fresh(length), max_tokens=17).wait())
             assert reply.completion_tokens == 17
@@ -176,6 +237,9 @@ def generate(device, folder):
             ours, reply = timed(partial(through_http, length))
             assert reply["usage"]["completion_tokens"] == 17
             yield Row(f"Generate {label}, through HTTP", "ms", ours, None, "the library", library)
+            ours, (_, *ids) = timed_in_c(c, lambda length=length: ("generate", 17, fresh(length)))
+            assert len(ids) == 17
+            yield Row(f"Generate {label}, through C", "ms", ours, None, "the library", library)
             for cache in [None, folder / "empty"] if length == 3 else [None]:
                 ours, reply = command(device, "generate", model, "-", "-n", 17, text=fresh(length), cache=cache)
                 assert reply["completion_tokens"] == 17

@@ -108,7 +108,7 @@ static void search(void) {
     OK(gpucore_index_add(index, *vectors, 1, NULL));
     OK(gpucore_index_add(index, vectors[1], 2, *ids));
     CHECK(ids[0][0] == 1 && ids[0][1] == 2);
-    memset(vectors, 0, sizeof vectors);  // they were copied
+    memset(vectors, 0, sizeof vectors); // they were copied
     OK(gpucore_index_remove(index, (int64_t[]){0}, 1));
     OK(gpucore_index_save(index, "nötes.index"));
     gpucore_index_free(index);
@@ -340,7 +340,7 @@ static void rounds(void) {
         CHECK(text);
         gpucore_generation_free(reply);
 
-        if (round % 10 == 0) {  // the slower ones
+        if (round % 10 == 0) { // the slower ones
             gpucore_index* index;
             int64_t id;
             OK(gpucore_embed(embedder, (const char*[]){"a text"}, 1, NULL, vector, 64));

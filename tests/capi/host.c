@@ -40,9 +40,9 @@ static void undisturbed(void) {
     gpucore_device* device = the_device();
     check_signals(before);
 
-    signal(SIGTERM, catch_signal);  // the host may change its mind
+    signal(SIGTERM, catch_signal); // the host may change its mind
     before = signals_now();
-    gpucore_kernel *kernel;
+    gpucore_kernel* kernel;
     gpucore_buffer* x;
     OK(gpucore_kernel_compile(device, SCALE, NULL, NULL, &kernel));
     check_signals(before);

@@ -26,7 +26,7 @@ def place(request):
 
 @pytest.fixture
 def scenario(run, program, place):
-    return lambda name: run(program("features"), name, DEVICE=place)
+    return lambda name, **variables: run(program("features"), name, DEVICE=place, **variables)
 
 
 def ids(generation):
@@ -75,7 +75,7 @@ def test_a_model_is_split_over_devices(run, program, tmp_path):
 
 def test_ten_thousand_rounds_leak_nothing(scenario):
     """The least leak, of a block in every tenth round, would be 1,000 blocks or 32,000 bytes."""
-    before, after = np.int64(scenario("rounds").split()).reshape(2, 2)
+    before, after = np.int64(scenario("rounds", GPUCORE_CPU_THREADS=1).split()).reshape(2, 2)
     blocks, nbytes = after - before
     assert blocks < 500 and nbytes < 16_000
 
