@@ -5,6 +5,7 @@ A C parameter beyond the Python function's own is where its result goes.
 
 import contextlib
 import inspect
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -75,11 +76,11 @@ def _converting(function: Callable[..., Any], kinds: tuple[CType, ...]) -> Calla
     readers = [_reader(kind, parameter) for kind, parameter in zip(kinds, parameters, strict=False)]
 
     def call(*arguments: Any) -> None:
-        function(*[read(argument) for read, argument in zip(readers, arguments, strict=False)])
+        function(*map(operator.call, readers, arguments))
 
     def call_for_result(*arguments: Any) -> None:
         out = values.required(arguments[-1], "the pointer for the result")
-        result = function(*[read(argument) for read, argument in zip(readers, arguments, strict=False)])
+        result = function(*map(operator.call, readers, arguments))
         if result is not None:  # C has zeroed it
             out[0] = _for_c(result, kinds[-1].item, _lender(arguments[0], function) if lends else _lasting)
 
@@ -110,12 +111,12 @@ def _fields(result: Mapping[str, Any], string: Callable[[str], CData]) -> dict[s
 
 def _lender(handle: CData, function: Callable[..., Any]) -> Callable[[str], CData]:
     """Makes strings that the handle keeps, in place of those from this thread's last such call."""
-    kept: list[CData] = []
-    handles.find(handle).lent[function, threading.get_ident()] = kept
+    lent: list[CData] = []
+    handles.find(handle).kept[function, threading.get_ident()] = lent
 
     def lend(text: str) -> CData:
-        kept.append(_new_string(text))
-        return kept[-1]
+        lent.append(_new_string(text))
+        return lent[-1]
 
     return lend
 

@@ -14,7 +14,9 @@ from gpucore.core.errors import InvalidArgument
 class Held:
     kind: CType  # such as `gpucore_llm *`
     value: Any
-    lent: dict[Hashable, list[CData]] = attrs.Factory(dict)  # strings, by the function and the thread that got them
+    kept: dict[Hashable, Any] = attrs.Factory(
+        dict
+    )  # what lasts as long as the handle, such as the strings that it lent
 
 
 _numbers = itertools.count(1 << 32, 16)  # they look like addresses, as Go's collector wants

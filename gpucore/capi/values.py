@@ -35,7 +35,7 @@ def text(pointer: CData, name: str) -> str:
 
 
 def items(pointer: CData, count: int, name: str) -> list[CData]:
-    return ffi.unpack(required(pointer, name), count) if count else []  # type: ignore[no-any-return]
+    return ffi.unpack(required(pointer, name), count) if count else []
 
 
 def array(pointer: CData, shape: tuple[int, ...], dtype: DTypeLike, name: str) -> Array:
