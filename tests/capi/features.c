@@ -173,7 +173,8 @@ static void generating(void) {
     FAILS(gpucore_llm_load(device, "./missing.gguf", &llm), FILE_FORMAT, "missing.gguf");
     FAILS(gpucore_llm_load_with(NULL, model, &(gpucore_load_options){.extra = "{\"contex\": 1}"}, &llm),
           INVALID_ARGUMENT, "'context'");
-    OK(gpucore_llm_load_with(getenv("DEVICE"), model, &(gpucore_load_options){.context = 128}, &llm));
+    gpucore_load_options load = {.context = 128, .cache_tokens = 256, .max_sequences = 2, .cache_dtype = "int8"};
+    OK(gpucore_llm_load_with(getenv("DEVICE"), model, &load, &llm));
     OK(gpucore_llm_describe(llm, &info));
     SAME(info.devices, getenv("DEVICE"));
     CHECK(info.context == 128 && info.weight_bytes + info.cache_bytes <= used(device));

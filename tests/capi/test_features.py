@@ -54,7 +54,7 @@ def test_a_model_takes_the_bytes_and_gives_the_replies_that_it_does_in_python(sc
     sampled = {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "seed": 5, "logit_bias": {300: 4}}
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.25}
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hé"}]
-    with LLM.load(models["LLM"], place, context=128) as llm:
+    with LLM.load(models["LLM"], place, context=128, cache_tokens=256, max_sequences=2, cache_dtype="int8") as llm:
         wanted = [
             f"{llm.plan.weights} {llm.plan.cache} {llm.plan.total}",
             ids(llm.generate("Once upon", **greedy)),
