@@ -136,6 +136,10 @@ class Kernel(Sealed):
         device.call((launcher := self._launcher(device)).warm)
         return launcher
 
+    def max_threads(self, device: Device | str | None = None) -> int:
+        """The most threads that a block of it can have, which may be fewer than the device allows. This compiles it."""
+        return self._launcher(resolve(device)).max_threads
+
     def _launcher(self, device: Device) -> Launcher:
         if device not in self._loaded:
             if self.checked or self.program.asserts():

@@ -21,6 +21,7 @@ class Toolchain(ABC):
     version: str  # of the compiler, with any option that changes its output
     prelude: str = ""  # it may define WARP, the threads that run in step, and HAS_PTX, where inline PTX works
     max_threads: int = 1024  # in a block, on any device of this target
+    max_shared: int = 48 << 10  # bytes of shared memory that a kernel may declare
     compatible: tuple[str, ...] = ()  # other targets whose binaries also run here, best first
     forward: str | None = None  # a target whose binaries also run on hardware newer than this
 

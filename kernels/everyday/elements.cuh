@@ -21,6 +21,11 @@ NARROW_ELEMENT(half)
 NARROW_ELEMENT(bf16)
 ELEMENT(double)
 
-// A block of 256 threads takes 1,024 of the n elements, so that each thread has four loads in flight.
+#ifndef THREADS
+#define THREADS 256
+#endif
+
+// Each of a block's THREADS takes four of the n elements, so that it has four loads in flight.
 #define FOR_FOUR(k, i, n)                                                                                              \
-    _Pragma("unroll") for (int64_t k = 0, i = (int64_t)blockIdx.x * 1024 + threadIdx.x; k < 4; k++, i += 256) if (i < n)
+    _Pragma("unroll") for (int64_t k = 0, i = (int64_t)blockIdx.x * (4 * THREADS) + threadIdx.x; k < 4;                \
+                           k++, i += THREADS) if (i < n)

@@ -1,15 +1,18 @@
-// One step of a radix sort within a block: where each element of a tile goes, in a stable order by an 8-bit digit.
+// One step of a radix sort within a block: where each element of a tile goes, in a stable order by a digit.
 // A thread has up to ITEMS elements. Each 32 threads take a stretch of the tile, 32 neighbouring elements at a time.
 #pragma once
 #include "ordering.cuh"
 
+#ifndef THREADS
 #define THREADS 256 // and digits
+#endif
+#define DIGIT_BITS (THREADS == 256 ? 8 : THREADS == 128 ? 7 : 6)
 #define WARPS (THREADS / 32)
 #define TILE (THREADS * ITEMS)
 
 #define EACH_ITEM(k, items) _Pragma("unroll") for (int k = 0; k < ITEMS; k++) if (k < items)
 
-DEVICE int digit_of(Key key, int shift) { return key >> shift & 255; }
+DEVICE int digit_of(Key key, int shift) { return key >> shift & (THREADS - 1); }
 
 // Where in the tile this thread's k-th element is, when each has `items`.
 DEVICE int slot_of(int k, int items) { return (threadIdx.x / 32 * items + k) * 32 + threadIdx.x % 32; }
@@ -21,7 +24,7 @@ DEVICE void sync_lanes() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 DEVICE uint peers_of(int digit) {
     uint peers = ~0u;
 #pragma unroll
-    for (int bit = 0; bit < 8; bit++) {
+    for (int bit = 0; bit < DIGIT_BITS; bit++) {
         uint alike;
         asm volatile("{.reg .pred set; setp.ne.u32 set, %1, 0; vote.sync.ballot.b32 %0, set, -1; @!set not.b32 %0, %0;}"
                      : "=r"(alike)

@@ -1,10 +1,10 @@
-// Running sums within a tile of 16 KiB, by a block of 256 threads. Elements of type FROM are added as WIDE.
+// Running sums within a tile, which has 64 bytes for each of a block's THREADS. Elements of type FROM are added as
+// WIDE.
 #pragma once
 #include "elements.cuh"
 
 #define BLOCKS 6 // on a multiprocessor, to hide the wait at each barrier
 
-#define THREADS 256
 #define ITEMS (int)(64 / sizeof(WIDE)) // neighbouring elements for each thread
 #define TILE (THREADS * ITEMS)
 #define SLOT(i) ((i) + (i) / (2 * ITEMS)) // the gaps keep threads from asking one bank for their k-th items

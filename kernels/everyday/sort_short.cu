@@ -6,7 +6,7 @@
 // variants: BITS=64 FRACTION=0 SIGNED=1 ITEMS=4
 #include "radix.cuh"
 
-#define PADDING 255 // the digit for places past the last element, which thus stay there
+#define PADDING (THREADS - 1) // the digit for places past the last element, which thus stay there
 
 // Gives their number. It ends with a barrier.
 DEVICE int load_keys(GLOBAL const Element* x, int64_t size, int span, LOCAL Key* keys) {
@@ -53,7 +53,7 @@ KERNEL MAX_THREADS(THREADS) void sort_by_digits(GLOBAL const void* x, OPTIONAL G
     GLOBAL const Element* elements = (GLOBAL const Element*)x + first;
     int count = load_keys(elements, size, span, keys), items = (count + THREADS - 1) / THREADS;
 
-    for (int shift = 0; shift < (count > length ? BITS + 8 : BITS); shift += 8) {
+    for (int shift = 0; shift < (count > length ? BITS + DIGIT_BITS : BITS); shift += DIGIT_BITS) {
         int held[ITEMS], places[ITEMS];
         EACH_ITEM(k, items) {
             int i = held[k] = shift ? order[slot_of(k, items)] : slot_of(k, items);

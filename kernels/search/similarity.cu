@@ -28,9 +28,15 @@ KERNEL void by_pair(GLOBAL const float* queries, GLOBAL const float* vectors, OP
 }
 #else
 
+#ifndef THREADS
+#define THREADS 256
+#endif
+#define QUERIES (THREADS / 16 * TALL) // in a tile
+#define LINES (THREADS / 4)           // of a slab, that a block fetches at once
 #define WIDE 8
 #define DEPTH 16
 #define PITCH (16 * WIDE + 4)
+#define FETCHES (16 * WIDE / LINES)
 
 // Four columns of a row, with zeros beyond the matrix.
 DEVICE float4 fetch(GLOBAL const float* matrix, int64_t rows, int width, int64_t row, int column) {
@@ -53,23 +59,23 @@ DEVICE void put_transposed(LOCAL float* slab, int row, int column, float4 v) {
 // A thread's i-th row of the tile. They come in fours, and two neighbours share them, which halves a read's turns.
 DEVICE int own_row(int i) { return i / 4 * 64 + threadIdx.x / 2 % 16 * 4 + i % 4; }
 
-// For many: 256 threads make a tile of 16 TALL queries by 16 WIDE rows, fetching one slab while they use the last.
-KERNEL void MAX_THREADS(256)
+// For many: a block makes a tile of QUERIES by 16 WIDE rows, fetching one slab while they use the last.
+KERNEL void MAX_THREADS(THREADS)
     by_tile(GLOBAL const float* RESTRICT queries, GLOBAL const float* RESTRICT vectors,
             OPTIONAL GLOBAL const uint8_t* allowed, int count, int64_t rows, int width, GLOBAL float* out) {
     SHARED float query_slab[DEPTH * PITCH];
     SHARED float row_slab[DEPTH * PITCH];
-    int tiles = (count + 16 * TALL - 1) / (16 * TALL), top = blockIdx.x % tiles * 16 * TALL;
+    int tiles = (count + QUERIES - 1) / QUERIES, top = blockIdx.x % tiles * QUERIES;
     int64_t left = (int64_t)(blockIdx.x / tiles) * 16 * WIDE;
     int down = (threadIdx.x / 32 * 2 + threadIdx.x % 2) * TALL, line = threadIdx.x / 4, column = threadIdx.x % 4 * 4;
 
     float sums[TALL][WIDE] = {{0}}, query_squares[TALL] = {0}, row_squares[WIDE] = {0};
-    float4 next_queries[2], next_rows[2];
+    float4 next_queries[FETCHES], next_rows[FETCHES];
     for (int start = -DEPTH; start < width; start += DEPTH) {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            int ahead = start + DEPTH + column, at = line + 64 * i;
-            if (at < 16 * TALL) next_queries[i] = fetch(queries, count, width, top + at, ahead);
+        for (int i = 0; i < FETCHES; i++) {
+            int ahead = start + DEPTH + column, at = line + LINES * i;
+            if (at < QUERIES) next_queries[i] = fetch(queries, count, width, top + at, ahead);
             next_rows[i] = fetch(vectors, rows, width, left + at, ahead);
         }
         if (start >= 0)
@@ -87,9 +93,9 @@ KERNEL void MAX_THREADS(256)
             }
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (line + 64 * i < 16 * TALL) put_transposed(query_slab, line + 64 * i, column, next_queries[i]);
-            put_transposed(row_slab, line + 64 * i, column, next_rows[i]);
+        for (int i = 0; i < FETCHES; i++) {
+            if (line + LINES * i < QUERIES) put_transposed(query_slab, line + LINES * i, column, next_queries[i]);
+            put_transposed(row_slab, line + LINES * i, column, next_rows[i]);
         }
         __syncthreads();
     }

@@ -54,7 +54,7 @@ KERNEL void topk(GLOBAL const T* RESTRICT x, OPTIONAL GLOBAL const int64_t* REST
                  OPTIONAL GLOBAL const int* counts, int width, int parts, int k, int slots, GLOBAL T* values,
                  GLOBAL int64_t* indices) {
     SHARED uint64_t keys[ROOM];
-    LOCAL int* found = (LOCAL int*)(keys + ROOM - 1); // borrowed, since OpenCL promises no more than 32 KiB
+    LOCAL int* found = (LOCAL int*)(keys + ROOM - 1); // borrowed, which keeps the size a power of two
     int64_t row = blockIdx.x / parts;
     x += row * width;
     if (labels) labels += row * width;

@@ -5,7 +5,9 @@
 // variants: SIZE=100 HEADS=3 RAGGED=1 INT8=0,1
 #include "attention.cuh"
 
+#ifndef TILE
 #define TILE 128 // keys, and threads
+#endif
 #define VECS ((SIZE + VEC - 1) / VEC)
 #define LANES (TILE / VECS)
 

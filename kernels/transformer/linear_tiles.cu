@@ -4,9 +4,11 @@
 // variants: T=half TOKENS=32 RAGGED=1 FORMAT0=1 FORMAT1=1 FORMAT2=1
 #include "linear.cuh"
 
-#define ROWS 64 // as in linear_portable.py
+#ifndef THREADS
+#define THREADS 128
+#endif
+#define ROWS (THREADS / 2) // since each thread fetches one vector of a row's slab
 #define HALF (ROWS / 2)
-#define THREADS (2 * ROWS) // each fetches one vector of a row's slab
 #define DEPTH (2 * VEC)
 #define EACH (TOKENS / 16)              // tokens for which a thread keeps sums
 #define FETCHED (TOKENS * 8 / THREADS)  // tokens of which it fetches four inputs
@@ -32,8 +34,8 @@ DEVICE void take_four(LOCAL const float* place, float* values) {
 }
 
 // Pairs of neighbouring threads read the same weights, and pairs of pairs the same inputs, which halves the traffic.
-DEVICE uint first_token() { return threadIdx.x / 32 * 4 + threadIdx.x / 16 % 2 * 2 + threadIdx.x % 2; }
-DEVICE uint first_row() { return threadIdx.x / 2 % 8 * 4; }
+DEVICE uint first_token() { return threadIdx.x / (ROWS / 4) * 2 + threadIdx.x % 2; }
+DEVICE uint first_row() { return threadIdx.x / 2 % (ROWS / 8) * 4; }
 
 DEVICE void add_four_deep(float* sums, LOCAL const float* inputs, LOCAL const float* weights, int four) {
     float a[EACH][4], b[8];

@@ -36,7 +36,7 @@ class OpenclCompiler(Toolchain):
         self._stack = _thread_stack() if "PoCL" in self.version and device.type & cl.device_type.CPU else None
         mending = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.version += f" {self._method} {self._stack} {hashlib.sha256(mending).hexdigest()}"
-        self.max_threads = device.max_work_group_size
+        self.max_threads, self.max_shared = device.max_work_group_size, device.local_mem_size
         if device.platform.name == "NVIDIA CUDA":
             # It has no subgroups, but takes inline PTX, which gives shuffles and dp4a.
             level = device.compute_capability_major_nv * 100 + device.compute_capability_minor_nv * 10

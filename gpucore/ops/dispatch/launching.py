@@ -1,6 +1,7 @@
 """What the portable implementations share."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from gpucore.ops.dispatch.operands import leaves
 FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)  # those that `load` and `store` take
 NUMBERS = tuple(dtype for dtype in dtypes.ALL if not dtype.quantized and dtype is not dtypes.bool_)
 WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that index nothing
+BLOCK, LEAST_BLOCK = 256, 64  # threads: as kernels are tuned, and the fewest that each can make do with
 
 
 def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
@@ -66,15 +68,52 @@ def slow_in_numpy(call: Call) -> bool:
     return call.x.dtype in (dtypes.float16, dtypes.bfloat16) and repays_compiling(call.x)
 
 
+def block_size(device: Device, *kernels: Kernel, most: int = BLOCK) -> int:
+    """For kernels that take any block: `most`, or the largest power of two that they are allowed, if that is less.
+
+    An OpenCL driver gives each kernel a limit of its own, by the registers that it uses.
+    """
+    for kernel in kernels:
+        if (limit := kernel.max_threads(device)) < most:
+            most = 1 << limit.bit_length() - 1
+    return most
+
+
+def fitted(device: Device, *kernels: Kernel, most: int = BLOCK, constant: str = "THREADS") -> tuple[list[Kernel], int]:
+    """For kernels that were compiled for `most` threads: themselves or variants for fewer, and for how many."""
+    if most <= LEAST_BLOCK or (threads := block_size(device, *kernels, most=most)) == most:
+        return [*kernels], most
+    threads = max(threads, LEAST_BLOCK)
+    variants = (kernel.specialize(**{constant: threads}) for kernel in kernels)
+    return fitted(device, *variants, most=threads, constant=constant)
+
+
+def across(kernel: Kernel, device: Device, rows: int, width: int) -> Callable[..., None]:
+    """A launch with a thread for each column of each row. The row is `blockIdx.x`."""
+    block = block_size(device, kernel)
+    return partial(kernel, grid=(rows, -(-width // block)), block=block)
+
+
 def group_size(device: Device, width: int, each: int) -> int:
     """The fewest threads, a power of two up to a block's 256, that have at most `each` elements of a row apiece."""
-    return min(256, 1 << (max(width - 1, 0) // each).bit_length()) if is_gpu(device) else 1
+    return min(BLOCK, 1 << (max(width - 1, 0) // each).bit_length()) if is_gpu(device) else 1
 
 
 def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
     """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
-    group = 1 if not is_gpu(device) else 256 if width > 1024 else 32 if width > 16 else 4
-    return group, {"threads": rows * group, "block": max(group, 64)}
+    group = 1 if not is_gpu(device) else BLOCK if width > 1024 else 32 if width > 16 else 4
+    return group, _in_groups(rows, group)
+
+
+def row_launch(kernel: Kernel, device: Device, rows: int, width: int, **constants: Any) -> Callable[..., None]:
+    """The same for rows of any width, as a launch of the kernel with its constant GROUP."""
+    group, _ = by_rows(device, rows, width)
+    (kernel,), group = fitted(device, kernel.specialize(**constants, GROUP=group), most=group, constant="GROUP")
+    return partial(kernel, **_in_groups(rows, group))
+
+
+def _in_groups(rows: int, group: int) -> dict[str, Any]:
+    return {"threads": rows * group, "block": max(group, LEAST_BLOCK)}
 
 
 def sample(rng: "np.random.Generator", shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:

@@ -10,7 +10,7 @@ from gpucore.core.errors import DtypeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example, Typed
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import NUMBERS, portable_kernel, sample, types_fit
+from gpucore.ops.dispatch.launching import NUMBERS, fitted, portable_kernel, sample, types_fit
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 
@@ -63,6 +63,6 @@ def convert(call: Call) -> Run:
     size, target = call.x.size, dtype_of(call.dtype)
     saturates = call.x.dtype.floating and _is_integer(target)
     rule = "TRUTH" if target is dtypes.bool_ else "SATURATE" if saturates else "CONVERT"
-    kernel = _kernel.specialize(FROM=call.x.dtype, TO=target, RULE=rule)
-    launch = kernel.planned(call.device, size, grid=-(-size // 1024), block=256)
+    (kernel,), block = fitted(call.device, _kernel.specialize(FROM=call.x.dtype, TO=target, RULE=rule))
+    launch = kernel.planned(call.device, size, threads=-(-size // 4), block=block)
     return lambda x, dtype, out: launch(x, out)

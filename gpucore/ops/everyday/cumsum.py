@@ -11,7 +11,15 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import arithmetic_type, is_gpu, portable_kernel, sample, types_fit
+from gpucore.ops.dispatch.launching import (
+    arithmetic_type,
+    block_size,
+    fitted,
+    is_gpu,
+    portable_kernel,
+    sample,
+    types_fit,
+)
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
 from gpucore.ops.everyday.axes import Axis, awkward, expect_axis, shape_along
@@ -20,7 +28,7 @@ from gpucore.ops.everyday.sum import sum_type
 Scan: TypeAlias = Callable[[Tensor, Tensor], None]  # from a tensor to its running sums
 
 _by_tiles, _by_threads = (portable_kernel("everyday/scan.cu", name) for name in ("scan_by_tiles", "scan_by_threads"))
-_TILE_BYTES = 16384  # as in scan.cuh
+_THREAD_BYTES = 64  # of a tile, as in scan.cuh
 _SERIAL = 128  # elements that one thread adds in a row: few enough that float32 does not drift
 
 
@@ -58,24 +66,36 @@ def plan_scan(device: Device, axis: Axis, source: DType, target: DType) -> Scan:
     if not axis.size:
         return lambda x, out: None
     wide = arithmetic_type(target)
+    by_tiles = is_gpu(device) and axis.inner == 1
+    finishing, reducing = (
+        (_by_tiles if by_tiles else _by_threads).specialize(FROM=source, TO=to, WIDE=wide, TOTALS=totals)
+        for to, totals in [(target, False), (wide, True)]
+    )
     geometry: dict[str, Any]
-    if is_gpu(device) and axis.inner == 1:
-        kernel, tile = _by_tiles, _TILE_BYTES // wide.itemsize
+    if by_tiles:
+        items = _THREAD_BYTES // wide.itemsize
+        (alone,), block = fitted(device, finishing)
+        if axis.length <= block * items:
+            finishing = alone
+        else:
+            (finishing, reducing), block = fitted(device, finishing, reducing)
+        tile = block * items
         parts = -(-axis.length // tile)
         # Short rows run on from one to the next, as many to a tile as fit whole.
         stretch, span = (axis.length, tile) if parts > 1 else (axis.size, tile - tile % axis.length)
         tiles = -(-stretch // span)
         sizes = stretch, span, tiles, min(axis.length, tile)
-        geometry = {"grid": axis.size // stretch * tiles, "block": 256}
+        geometry = {"grid": axis.size // stretch * tiles, "block": block}
     else:
-        kernel, parts = _by_threads, -(-axis.length // _SERIAL)
+        parts = -(-axis.length // _SERIAL)
         sizes = axis.rows * parts, axis.length, axis.inner, _SERIAL
-        geometry = {"threads": axis.rows * parts, "block": 128}
+        block = block_size(device, finishing, reducing if parts > 1 else finishing, most=128)
+        geometry = {"threads": axis.rows * parts, "block": block}
 
-    finish = kernel.specialize(FROM=source, TO=target, WIDE=wide, TOTALS=False).planned(device, *sizes, **geometry)
+    finish = finishing.planned(device, *sizes, **geometry)
     if parts == 1:
         return lambda x, out: finish(x, None, out)
-    reduce = kernel.specialize(FROM=source, TO=wide, WIDE=wide, TOTALS=True).planned(device, *sizes, **geometry)
+    reduce = reducing.planned(device, *sizes, **geometry)
     scan_totals, spec = plan_scan(device, axis._replace(length=parts), wide, wide), Spec(axis.rows * parts, wide)
 
     def scan(x: Tensor, out: Tensor) -> None:

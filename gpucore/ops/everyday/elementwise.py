@@ -13,11 +13,9 @@ from gpucore.core.errors import DtypeMismatch, InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import NUMBERS, arithmetic_type, portable_kernel, sample, types_fit
+from gpucore.ops.dispatch.launching import NUMBERS, arithmetic_type, fitted, portable_kernel, sample, types_fit
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
-
-_PER_BLOCK = 1024  # elements, as in the kernel
 
 
 def _add(a: Array, b: Any, out: Array | None = None) -> Any:
@@ -72,8 +70,8 @@ def _define(name: str, definition: Callable[..., Any], operator: str) -> Op:
         a, b, wide = call.a, call.b, arithmetic_type(call.a.dtype)
         name = "scalar" if not isinstance(b, Tensor) else "pairs" if b.size == a.size else "repeated"
         sizes = (a.size, b.size) if name == "repeated" else (a.size,)
-        kernel = kernels[name].specialize(T=a.dtype, WIDE=wide)
-        launch = kernel.planned(call.device, *sizes, grid=-(-a.size // _PER_BLOCK), block=256)
+        (kernel,), block = fitted(call.device, kernels[name].specialize(T=a.dtype, WIDE=wide))
+        launch = kernel.planned(call.device, *sizes, threads=-(-a.size // 4), block=block)
         if name == "scalar" and wide is dtypes.float32:  # a number beyond its range becomes infinity, as in NumPy
             return lambda a, b, out: launch(a, b if -3e38 < float(b) < 3e38 else ctypes.c_float(b).value, out)
         return launch

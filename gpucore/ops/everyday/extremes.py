@@ -12,7 +12,15 @@ from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import is_gpu, portable_kernel, repays_compiling, sample, slow_in_numpy
+from gpucore.ops.dispatch.launching import (
+    block_size,
+    fitted,
+    is_gpu,
+    portable_kernel,
+    repays_compiling,
+    sample,
+    slow_in_numpy,
+)
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
 from gpucore.ops.everyday.axes import Axis, awkward, expect_axis, ordering, shape_without
@@ -83,8 +91,9 @@ def _define(name: str, definition: Callable[..., Any], *, lowest: bool, position
             group, span = _cut(device, axis)
             parts = -(-axis.length // span)
             size, kernel = axis.rows * parts, _kernel.specialize(**ordering(dtype), GROUP=group, STRIDED=axis.inner > 1)
-            sizes = size, axis.length, parts, axis.inner, span
-            launch = kernel.planned(device, *sizes, lowest, threads=size * group, block=256 if is_gpu(device) else 16)
+            (kernel,), group = fitted(device, kernel, most=group, constant="GROUP")
+            sizes, block = (size, axis.length, parts, axis.inner, span), block_size(device, kernel)
+            launch = kernel.planned(device, *sizes, lowest, threads=size * group, block=block if is_gpu(device) else 16)
             if parts == 1:
                 break
             passes.append((launch, Spec(size, dtype), Spec(size, dtypes.int64)))

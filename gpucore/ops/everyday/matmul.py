@@ -14,9 +14,10 @@ from gpucore.ops.dispatch.launching import (
     FLOATS,
     FORMATS,
     arithmetic_type,
-    by_rows,
+    fitted,
     is_gpu,
     portable_kernel,
+    row_launch,
     sample,
     types_fit,
 )
@@ -54,8 +55,9 @@ matmul = Op("matmul", _definition, _result, examples=_examples)
 def tiled(a: Tensor, b: Tensor, out: Tensor) -> None:
     inner, columns = b.shape
     rows = columns and out.size // columns
-    tiles = -(-rows // _TILE) * -(-columns // _TILE)
-    _tiles.specialize(T=a.dtype, WIDE=arithmetic_type(a.dtype))(a, b, out, rows, inner, columns, grid=tiles, block=256)
+    (kernel,), block = fitted(a.device, _tiles.specialize(T=a.dtype, WIDE=arithmetic_type(a.dtype)))
+    tiles = -(-rows // (block // 4)) * -(-columns // _TILE)
+    kernel(a, b, out, rows, inner, columns, grid=tiles, block=block)
 
 
 @matmul.portable(when=lambda call: call.a.dtype in FLOATS and not is_gpu(call.device))
@@ -68,5 +70,4 @@ def in_strips(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 @matmul.portable(when=lambda call: call.a.dtype in FLOATS and 0 < call.b.shape[1] <= 4)
 def narrow(a: Tensor, b: Tensor, out: Tensor) -> None:
-    group, geometry = by_rows(a.device, out.size, len(b))
-    _narrow.specialize(T=a.dtype, GROUP=group)(a, b, out, out.size, *b.shape, **geometry)
+    row_launch(_narrow, a.device, out.size, len(b), T=a.dtype)(a, b, out, out.size, *b.shape)

@@ -10,7 +10,7 @@ from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import FLOATS, group_size, is_gpu, portable_kernel, sample
+from gpucore.ops.dispatch.launching import FLOATS, block_size, fitted, group_size, is_gpu, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 
@@ -48,4 +48,6 @@ def by_row(call: Call) -> Run:
     held = 8 if width <= 2048 else 16 if width <= 16384 else 4  # a long row gains more from spare registers
     group = group_size(call.device, width, held)
     kernel = _kernel.specialize(T=call.x.dtype, GROUP=group, HELD=held)
-    return kernel.planned(call.device, rows, width, threads=rows * group, block=256 if is_gpu(call.device) else 32)
+    (kernel,), group = fitted(call.device, kernel, most=group, constant="GROUP")
+    block = block_size(call.device, kernel) if is_gpu(call.device) else 32
+    return kernel.planned(call.device, rows, width, threads=rows * group, block=block)

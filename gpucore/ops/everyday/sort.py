@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import portable_kernel, sample
+from gpucore.ops.dispatch.launching import BLOCK, fitted, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
 from gpucore.ops.everyday.axes import Axis, awkward, expect_axis, ordering, shape_along
@@ -24,7 +24,6 @@ _by_counting, _by_digits = (
 )
 _count, _scatter = (portable_kernel("everyday/sort_long.cu", f"{name}_digits") for name in ("count", "scatter"))
 _swap_axes = portable_kernel("everyday/transpose.cu")
-_THREADS = _DIGITS = 256  # as in radix.cuh
 _SHORT_BYTES, _LONG_BYTES = 32, 64  # of keys for each thread, in rows that fit a tile and in longer ones
 _MOST_COUNTED = 64  # up to which comparing every pair is less work than a radix sort
 
@@ -80,7 +79,7 @@ def indices_by_radix(call: Call) -> Run:
 def _plan(device: Device, axis: Axis, dtype: DType, indexed: bool) -> Run:
     if not axis.size:
         return lambda x, axis, out: None
-    short = axis.length <= _THREADS * _items(_SHORT_BYTES, dtype)
+    short = axis.length <= BLOCK * _items(_SHORT_BYTES, dtype)
     sort_rows = (_plan_short if short else _plan_long)(device, axis, dtype, indexed)
     if axis.inner == 1:
         return lambda x, axis, out: sort_rows(x, out)
@@ -104,34 +103,35 @@ def _items(nbytes: int, dtype: DType) -> int:
 
 def _plan_swap(device: Device, spec: Spec, rows: int, columns: int) -> _Step:
     kernel, (size,) = _swap_axes.specialize(T=dtypes.dtype_of(f"uint{8 * spec.dtype.itemsize}")), spec.shape
-    return kernel.planned(device, size, rows, columns, threads=size, block=_THREADS)
+    return kernel.planned(device, size, rows, columns, threads=size)
 
 
 def _plan_short(device: Device, axis: Axis, dtype: DType, indexed: bool) -> _Step:
     items = _items(_SHORT_BYTES, dtype)
     kernel = (_by_counting if axis.length <= _MOST_COUNTED else _by_digits).specialize(**ordering(dtype), ITEMS=items)
-    share = max(axis.size // (4 * device.info.units), _THREADS, axis.length)  # a small job still fills the device
-    span = min(share, _THREADS * items) // axis.length * axis.length
-    launch = kernel.planned(device, axis.size, axis.length, span, grid=-(-axis.size // span), block=_THREADS)
+    (kernel,), block = fitted(device, kernel)
+    if axis.length > block * items:
+        return _plan_long(device, axis, dtype, indexed)
+    share = max(axis.size // (4 * device.info.units), block, axis.length)  # a small job still fills the device
+    span = min(share, block * items) // axis.length * axis.length
+    launch = kernel.planned(device, axis.size, axis.length, span, grid=-(-axis.size // span), block=block)
     return (lambda x, out: launch(x, None, out)) if indexed else (lambda x, out: launch(x, out, None))
 
 
 def _plan_long(device: Device, axis: Axis, dtype: DType, indexed: bool) -> _Step:
-    """A least-significant-digit radix sort, with a pass for each byte."""
+    """A least-significant-digit radix sort, with a pass for each digit. A block has a thread for each of its values."""
     items = _items(_LONG_BYTES, dtype)
-    tiles = -(-axis.length // (_THREADS * items))
     constants: dict[str, Any] = ordering(dtype) | {"ITEMS": items, "INDEXED": indexed}
-    count, scatter = (
-        kernel.specialize(**constants).planned(device, axis.length, tiles, grid=axis.rows * tiles, block=_THREADS)
-        for kernel in (_count, _scatter)
-    )
-    table = Axis(axis.rows * _DIGITS, tiles, 1)
+    kernels, block = fitted(device, _count.specialize(**constants), _scatter.specialize(**constants))
+    tiles, shifts = -(-axis.length // (block * items)), range(0, 8 * dtype.itemsize, block.bit_length() - 1)
+    count, scatter = (each.planned(device, axis.length, tiles, grid=axis.rows * tiles, block=block) for each in kernels)
+    table = Axis(axis.rows * block, tiles, 1)
     scan = plan_scan(device, table, dtypes.uint32, dtypes.uint32)
     specs = Spec(table.size, dtypes.uint32), Spec(axis.size, dtype), Spec(axis.size, dtypes.uint32)
 
     def run(x: Tensor, out: Tensor) -> None:
         counts, order = sort.allocate(device, specs[0]), None
-        for later in reversed(range(dtype.itemsize)):
+        for later, shift in zip(reversed(range(len(shifts))), shifts, strict=True):
             values, next_order, indices = None, None, None
             if indexed and later:
                 values, next_order = sort.allocate(device, specs[1:])
@@ -139,7 +139,6 @@ def _plan_long(device: Device, axis: Axis, dtype: DType, indexed: bool) -> _Step
                 indices = out
             else:  # to and fro, so as to end in `out`
                 values = sort.allocate(device, specs[1]) if later % 2 else out
-            shift = 8 * (dtype.itemsize - 1 - later)
             count(x, counts, shift)
             if tiles > 1:
                 scan(counts, counts)

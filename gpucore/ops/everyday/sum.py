@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call, Run
-from gpucore.ops.dispatch.launching import arithmetic_type, group_size, portable_kernel, sample, types_fit
+from gpucore.ops.dispatch.launching import arithmetic_type, block_size, group_size, portable_kernel, sample, types_fit
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
 from gpucore.ops.everyday.axes import Axis, expect_axis, shape_without
@@ -57,7 +57,9 @@ def in_passes(call: Call) -> Run:
         parts = max(1, -(-length // (group * _FAN_IN)))
         size = math.prod(result.shape) * parts
         kernel = _kernel.specialize(FROM=source, TO=result.dtype if parts == 1 else wide, WIDE=wide, GROUPS=group > 1)
-        launch = kernel.planned(device, size, length, parts, inner, group, threads=size * group, block=256)
+        block = block_size(device, kernel)
+        group = min(group, block)
+        launch = kernel.planned(device, size, length, parts, inner, group, threads=size * group, block=block)
         if parts == 1:
             break
         passes.append((launch, Spec(size, wide)))

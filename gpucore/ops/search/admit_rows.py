@@ -55,5 +55,4 @@ admit_rows = Op("admit_rows", _definition, _result, examples=_examples, in_place
 
 @admit_rows.portable()
 def by_row(x: Tensor, unit: bool, limit: float, out: tuple[Tensor, Tensor]) -> None:
-    group, geometry = by_wide_groups(x.device, *x.shape)
-    _kernel.specialize(GROUP=group)(x, *out, *x.shape, int(unit), limit, **geometry)
+    by_wide_groups(_kernel, x)(x, *out, *x.shape, int(unit), limit)

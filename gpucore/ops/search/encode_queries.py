@@ -65,5 +65,4 @@ encode_queries = Op("encode_queries", _definition, _result, examples=_examples)
 
 @encode_queries.portable()
 def by_row(queries: Tensor, centre: Tensor, metric: str, ratio: int, out: tuple[Tensor, Tensor]) -> None:
-    group, geometry = by_wide_groups(queries.device, *queries.shape)
-    _kernel.specialize(METRIC=metric.upper(), GROUP=group)(queries, centre, *queries.shape, ratio, *out, **geometry)
+    by_wide_groups(_kernel, queries, METRIC=metric.upper())(queries, centre, *queries.shape, ratio, *out)

@@ -9,13 +9,12 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import WILD, is_gpu, portable_kernel
+from gpucore.ops.dispatch.launching import BLOCK, WILD, block_size, is_gpu, portable_kernel
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.scoring import as_bits, expect_count
 
 _mark, _join = (portable_kernel("search/match_rows.cu", name) for name in ("mark_rows", "join_marks"))
-_BLOCK = 256
 _BLOCKS_A_UNIT = 4  # for each clause, so that one common term fills the device
 
 
@@ -59,7 +58,7 @@ match_rows = Op("match_rows", _definition, _result, examples=_examples)
 def by_postings(terms: Tensor, owners: Tensor, rows: int, wanted: Tensor, allowed: Tensor | None, out: Tensor) -> None:
     device, (clauses, choices), pitch = out.device, wanted.shape, -(-rows // 32)
     marks = device.zeros((clauses, pitch), dtypes.uint32, "filter marks")
-    parts = min(-(-_BLOCKS_A_UNIT * device.info.units // choices), -(-rows // _BLOCK))
-    grid, block = wanted.size * parts, _BLOCK if is_gpu(device) else 1
+    parts = min(-(-_BLOCKS_A_UNIT * device.info.units // choices), -(-rows // BLOCK))
+    grid, block = wanted.size * parts, block_size(device, _mark) if is_gpu(device) else 1
     _mark(terms, owners, len(terms), wanted, choices, parts, rows, pitch, marks, grid=grid, block=block)
     _join(marks, clauses, pitch, allowed, len(out), out, threads=len(out))

@@ -10,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import by_rows, portable_kernel
+from gpucore.ops.dispatch.launching import block_size, by_rows, fitted, portable_kernel
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.merge_topk import ranked_specs
@@ -21,7 +21,6 @@ from gpucore.ops.search.sketch_rows import Sketch
 from gpucore.ops.search.topk import select, topk
 
 _kernels = [portable_kernel("search/rescore.cu", name) for name in ("score_seeds", "list_rows", "score_listed")]
-_BLOCK = 256
 _MAX_QUERIES = 65535  # a grid's height
 
 
@@ -112,15 +111,17 @@ def by_list(
 ) -> None:
     device, (rows, width), (count, buckets) = queries.device, vectors.shape, bounds[0].shape
     group, units = by_rows(device, k, width)[0], device.info.units
-    seed, gather, score = (kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels)
+    variants = (kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels)
+    (seed, gather, score), group = fitted(device, *variants, most=group, constant="GROUP")
+    block = block_size(device, seed, gather, score)
     (tops, chosen), seeds, counts = topk(bounds[0], k), device.empty((count, k)), device.empty(count, dtypes.int32)
-    grid = -(-k * group // _BLOCK), count
+    grid = -(-k * group // block), count
     operands = queries, vectors, width, allowed
-    seed(*operands, rows, bounds[2], buckets, chosen, k, tops, seeds, counts, grid=grid, block=_BLOCK)
+    seed(*operands, rows, bounds[2], buckets, chosen, k, tops, seeds, counts, grid=grid, block=block)
 
     scores, listed = topk.allocate(device, ranked_specs((count, limit)))
     blocks = max(8 * units // max(count, 1), units // 8, 1)  # for each query
-    grid = min(blocks, -(-buckets // _BLOCK)), count
-    gather(*bounds, buckets, rows, seeds, k, limit, listed, counts, grid=grid, block=_BLOCK)
-    score(*operands, listed, counts, limit, scores, out[2], grid=(blocks, count), block=_BLOCK)
+    grid = min(blocks, -(-buckets // block)), count
+    gather(*bounds, buckets, rows, seeds, k, limit, listed, counts, grid=grid, block=block)
+    score(*operands, listed, counts, limit, scores, out[2], grid=(blocks, count), block=block)
     select(scores, listed, counts, out[:2])

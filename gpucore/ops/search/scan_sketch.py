@@ -10,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import portable_kernel
+from gpucore.ops.dispatch.launching import block_size, is_gpu, portable_kernel
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec
 from gpucore.ops.search.encode_queries import encode_queries
@@ -87,11 +87,13 @@ def by_lanes(queries: Tensor, sketch: Sketch, buckets: int, allowed: Tensor | No
     centre, codes, terms = sketch.parts
     query_codes, query_terms = encode_queries(queries, centre, sketch.metric)
     count, (rows, stride) = len(queries), codes.shape
-    lanes, block = (1, BUCKET_STEP) if queries.device.info.kind == "cpu" else (8, 8 * BUCKET_STEP)
+    lanes = 8 if is_gpu(queries.device) else 1
     at_once = 1 if count == 1 else 4 if count <= 4 else 8
-    _kernel.specialize(QUERIES=at_once, LANES=lanes)(
+    kernel = _kernel.specialize(QUERIES=at_once, LANES=lanes)
+    block = block_size(queries.device, kernel, most=lanes * BUCKET_STEP)
+    kernel(
         *(codes.reinterpret(dtypes.int32), terms, allowed, rows, stride // 16),
         *(query_codes.reinterpret(dtypes.int32), query_terms, count, buckets, *out),
-        grid=buckets // BUCKET_STEP * -(-count // at_once),
+        grid=buckets * lanes // block * -(-count // at_once),
         block=block,
     )

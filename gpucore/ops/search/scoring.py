@@ -1,15 +1,16 @@
 """What the search ops share. docs/internals/search.md says how they fit together."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from gpucore.compiler.kernel import Kernel
 from gpucore.core import dtypes
-from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import by_rows
+from gpucore.ops.dispatch.launching import row_launch
 from gpucore.ops.dispatch.operands import expect
 
 LINEAR_METRICS = ("dot", "l2")  # cosine is dot, once rows have unit length
@@ -43,6 +44,6 @@ def from_bits(allowed: Array | None, rows: int) -> Array:
     return np.ones(rows, bool) if allowed is None else np.unpackbits(allowed, count=rows, bitorder="little").view(bool)
 
 
-def by_wide_groups(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
-    """`by_rows` with more threads to a row, for kernels that a lone query waits on."""
-    return by_rows(device, rows, 4 * width)
+def by_wide_groups(kernel: Kernel, x: Tensor, **constants: Any) -> Callable[..., None]:
+    """`row_launch` with more threads to a row, for kernels that a lone query waits on."""
+    return row_launch(kernel, x.device, len(x), 4 * x.shape[1], **constants)

@@ -10,14 +10,14 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, portable_kernel, sample, slow_in_numpy
+from gpucore.ops.dispatch.launching import FLOATS, block_size, portable_kernel, sample, slow_in_numpy
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.merge_topk import Ranked, merge_kernel, ranked_specs
 from gpucore.ops.search.scoring import expect_count
 
 _kernel = portable_kernel("search/topk.cu")
-_SMALL_ROOM, _ROOM = 1024, 4096  # keys that a block can sort
+_SMALL_ROOM, _ROOM = 1024, 4096  # keys of 8 bytes that a block can sort
 _PER_THREAD = 32  # elements; with fewer, a second launch costs more than sharing a row saves
 
 
@@ -64,20 +64,22 @@ def select(x: Tensor, labels: Tensor | None, counts: Tensor | None, out: Ranked)
     if not out[0].size:
         return
     device, width, k, rows = x.device, x.shape[-1], out[0].shape[-1], math.prod(x.shape[:-1])
-    kernel = _kernel.specialize(T=x.dtype, ROOM=_SMALL_ROOM if 4 * k <= _SMALL_ROOM else _ROOM)
+    # A driver takes some shared memory for itself, so the keys cannot have all of 32 KB.
+    room = _ROOM if device.toolchain.max_shared >= 48 << 10 else _ROOM // 2
+    kernel = _kernel.specialize(T=x.dtype, ROOM=_SMALL_ROOM if 4 * k <= _SMALL_ROOM else room)
     most = 64 if device.info.kind == "cpu" else 1024 if rows < device.info.units or k > 256 else 256
-    block = min(most, 1 << kernel.load(device).max_threads.bit_length() - 1)
-    if 2 * k > _ROOM:  # sort every part, and merge them
-        parts, length = _power_of_two(-(-width // (_ROOM - 1))), min(k, _ROOM)
+    block = block_size(device, kernel, most=most)
+    if 2 * k > room:  # sort every part, and merge them
+        parts, length = _power_of_two(-(-width // (room - 1))), min(k, room)
     elif counts is None:
         parts, length = max(1, min(-(-4 * device.info.units // rows), width // max(_PER_THREAD * block, 64 * k))), k
     else:  # counts are seldom near the width
         parts, length = 1, k
 
     found = out if parts == 1 else topk.allocate(device, ranked_specs((rows, parts * length), x.dtype))
-    slots = min(_ROOM, max(64, _power_of_two(4 * k)))
+    slots = min(room, max(64, _power_of_two(4 * k)))
     kernel(x, labels, counts, width, parts, length, slots, *found, grid=rows * parts, block=block)
-    if 2 * k > _ROOM:
+    if 2 * k > room:
         _merge_runs(found, parts, out)
     elif parts > 1:
         select(found[0], found[1], None, out)

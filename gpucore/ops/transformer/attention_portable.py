@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.implementation import Call
-from gpucore.ops.dispatch.launching import by_rows, is_gpu, portable_kernel, ragged
+from gpucore.ops.dispatch.launching import by_rows, fitted, is_gpu, portable_kernel, ragged
 from gpucore.ops.transformer.attention import AttentionExtras, Batch, Temperature, attention
 from gpucore.ops.transformer.kv_cache import KVCache
 from gpucore.ops.transformer.norm import Norm, rms_arguments
@@ -106,6 +106,7 @@ def _attend(queries: Tensor, paged: _Paged, window: int, sinks: Tensor | None, o
     splits = 1 if pages <= _UNSPLIT_PAGES else max(min(pages // 2, to_fill), 1)
     parts = device.empty((tokens * heads, splits, size + 2), name="attention splits") if splits > 1 else out
     kernel = _together.specialize(SIZE=size, HEADS=together, RAGGED=uneven, INT8=paged.scales is not None)
-    kernel(queries, *paged, kv_heads, window, sinks, parts, grid=(tokens, heads // together, splits), block=128)
+    (kernel,), block = fitted(device, kernel, most=128, constant="TILE")
+    kernel(queries, *paged, kv_heads, window, sinks, parts, grid=(tokens, heads // together, splits), block=block)
     if splits > 1:
         _join(parts, splits, size, out.size, out, threads=out.size, block=64)

@@ -10,7 +10,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import WILD, portable_kernel
+from gpucore.ops.dispatch.launching import WILD, across, portable_kernel
 from gpucore.ops.dispatch.operands import expect
 from gpucore.ops.transformer.attention import Batch
 from gpucore.ops.transformer.kv_cache import PAGE
@@ -129,11 +129,7 @@ def convolve(
     if sequences.starts is not None:  # a later token may overwrite the slot that the first ones read
         before = x.device.empty((sequences.sequences, length - 1, channels), name="history")
         size = (length - 1) * channels
-        fetch = _fetch.specialize(**constants)
-        fetch(history, sequences.sources, sequences.slots, size, before, **_across(len(before), size))
-    kernel = _convolve.specialize(**constants)
-    kernel(x, x.shape[1], taps, bias, channels, history, before, *sequences, out, **_across(len(x), channels))
-
-
-def _across(rows: int, width: int) -> dict[str, Any]:
-    return {"grid": (rows, -(-width // 256)), "block": 256}
+        fetch = across(_fetch.specialize(**constants), x.device, len(before), size)
+        fetch(history, sequences.sources, sequences.slots, size, before)
+    launch = across(_convolve.specialize(**constants), x.device, len(x), channels)
+    launch(x, x.shape[1], taps, bias, channels, history, before, *sequences, out)

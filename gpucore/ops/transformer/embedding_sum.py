@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, WILD, by_rows, portable_kernel, sample
+from gpucore.ops.dispatch.launching import FLOATS, WILD, portable_kernel, row_launch, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.norm import Norm, expect_norm
@@ -57,7 +57,6 @@ def by_token(
     ids: Tensor, positions: Tensor, words: Tensor, places: Tensor, norm: Norm, dtype: DType, out: Tensor
 ) -> None:
     tokens, width = out.shape
-    group, geometry = by_rows(out.device, tokens, width)
-    kernel = _kernel.specialize(STORED=words.dtype, T=out.dtype, WIDTH=width, GROUP=group)
+    launch = row_launch(_kernel, out.device, tokens, width, STORED=words.dtype, T=out.dtype, WIDTH=width)
     tables = words, len(words), places, len(places)
-    kernel(ids, positions, *tables, norm.weight, norm.bias, norm.epsilon, norm.centered, out, tokens, **geometry)
+    launch(ids, positions, *tables, norm.weight, norm.bias, norm.epsilon, norm.centered, out, tokens)

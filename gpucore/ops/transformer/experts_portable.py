@@ -2,7 +2,7 @@
 
 from gpucore.core import dtypes
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import portable_kernel
+from gpucore.ops.dispatch.launching import BLOCK, across, block_size, portable_kernel
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import Projection
 from gpucore.ops.transformer.linear_portable import Groups, Matrices, as_stored, is_tile, multiply, tokens_at_once
@@ -13,7 +13,6 @@ from gpucore.ops.transformer.prepare import PLAIN, Weight
 from gpucore.ops.transformer.route import Router, route
 
 _MAX_EXPERTS = 4096  # as in mix_experts.cu
-_BLOCK = 256
 _choose = portable_kernel("transformer/route.cu")
 _group, _spread, _combine = (
     portable_kernel("transformer/mix_experts.cu", name) for name in ("group_pairs", "spread_tokens", "combine_experts")
@@ -30,7 +29,8 @@ def by_rank(x: Tensor, router: Router, out: tuple[Tensor, Tensor]) -> None:
     weight = Weight(PLAIN, dtypes.float32, router.weight.shape, (router.weight,))
     as_stored(x, **Projection((weight,), router.norm, router.bias).arguments, residual=None, out=logits)
     scoring = kind == "softmax_of_all", kind == "sigmoid", router.scales
-    _choose(logits, experts, router.top_k, *scoring, *out, grid=len(x), block=min(32 * -(-experts // 32), _BLOCK))
+    block = block_size(x.device, _choose, most=min(32 * -(-experts // 32), BLOCK))
+    _choose(logits, experts, router.top_k, *scoring, *out, grid=len(x), block=block)
 
 
 @mix_experts.portable(
@@ -46,8 +46,8 @@ def by_groups(x: Tensor, experts: Experts, ids: Tensor, scores: Tensor, residual
     elif pairs:  # few pairs share an expert, so sorting them would only add launches
         each_alone = Groups(1, ids, experts=experts.count, top_k=ids.shape[1])
         _multiply(x, experts, experts.norm, each_alone, results)
-    grid = tokens, -(-width // _BLOCK)
-    _combine(results, ids, experts.count, slots, scores, ids.shape[1], width, residual, out, grid=grid, block=_BLOCK)
+    combine = across(_combine, x.device, tokens, width)
+    combine(results, ids, experts.count, slots, scores, ids.shape[1], width, residual, out)
 
 
 def _multiply_sorted(x: Tensor, experts: Experts, ids: Tensor, size: int, results: Tensor) -> Tensor:
@@ -55,10 +55,10 @@ def _multiply_sorted(x: Tensor, experts: Experts, ids: Tensor, size: int, result
     device, pairs, norm = x.device, ids.size, experts.norm
     slots = device.empty(pairs, dtypes.int32)
     table = device.empty((min(experts.count + pairs // size, pairs), 3), dtypes.int32)
-    _group(ids, pairs, experts.count, size, slots, table, len(table), grid=1, block=_BLOCK)
+    _group(ids, pairs, experts.count, size, slots, table, len(table), grid=1)
     if norm and is_tile(size):
         x, norm = normalize(x, norm), None
-    _spread(x, slots, ids.shape[1], x.shape[1], results, grid=pairs, block=_BLOCK)
+    _spread(x, slots, ids.shape[1], x.shape[1], results, grid=pairs)
     _multiply(results, experts, norm, Groups(size, table), results)
     return slots
 

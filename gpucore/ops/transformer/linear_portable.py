@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from gpucore.core.device import Device
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import FORMATS, is_gpu, portable_kernel, ragged
+from gpucore.ops.dispatch.launching import FORMATS, LEAST_BLOCK, fitted, is_gpu, portable_kernel, ragged
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import fusing, linear
 from gpucore.ops.transformer.norm import Norm, rms_arguments
@@ -13,7 +13,7 @@ from gpucore.ops.transformer.prepare import PLAIN, Weight
 _FEW_TOKENS = 24  # up to which a GPU goes by teams, since tiles would be mostly padding, and too few
 _AT_ONCE = 3  # weights in a launch: enough for Q, K and V
 _TEAM_TOKENS, _TEAM_ROWS, _MAX_LANES = (1, 2, 4), 4, 16  # as in linear_teams.cu
-_TILE_TOKENS, _TILE_ROWS = (32, 128), 64  # as in linear_tiles.cu
+_TILE_TOKENS, _TILE_THREADS = (32, 128), 128  # as in linear_tiles.cu
 _by_rows, _by_teams, _by_tiles = (
     portable_kernel(f"transformer/linear_{name}.cu") for name in ("rows", "teams", "tiles")
 )
@@ -107,20 +107,26 @@ def multiply(
         return
     constants |= {f"FORMAT{index}": number for index, number in enumerate(matrices.formats)}
     if is_tile(tokens_each):
-        _by_tiles.specialize(**constants)(*arguments, grid=jobs(_TILE_ROWS), block=2 * _TILE_ROWS)
+        (kernel,), threads = fitted(x.device, _by_tiles.specialize(**constants), most=_TILE_THREADS)
+        kernel(*arguments, grid=jobs(threads // 2), block=threads)
         return
     # The fastest for Llama 8B's matrices on an H100: blocks are large only where there are too few to fill it.
     lanes = 2 if tokens_each == 1 else 4
     too_few = tokens_each > 1 and jobs(lanes * _TEAM_ROWS) < 2 * x.device.info.units
-    lanes, threads = _fit_team(lanes, 256 if too_few else 128, tokens_each, width)
-    kernel = _by_teams.specialize(**constants, LANES=lanes, NORM=norm is not None)
-    kernel(*arguments, norm_weight, epsilon, grid=jobs(lanes * _TEAM_ROWS), block=threads)
+    most = 256 if too_few else 128
+    while True:
+        team_lanes, threads = _fit_team(lanes, most, tokens_each, width)
+        kernel = _by_teams.specialize(**constants, LANES=team_lanes, NORM=norm is not None)
+        if most == LEAST_BLOCK or threads <= kernel.max_threads(x.device):
+            break
+        most //= 2
+    kernel(*arguments, norm_weight, epsilon, grid=jobs(team_lanes * _TEAM_ROWS), block=threads)
 
 
 def _fit_team(lanes: int, threads: int, tokens: int, width: int) -> tuple[int, int]:
     """Lanes and threads of which few idle: narrow rows get more lanes, and wide ones rounds of equal length."""
     slices = max(-(-width // (32 if tokens == 1 else 16)), 1)
-    while lanes < _MAX_LANES and 2 * lanes * slices <= threads:
+    while lanes < _MAX_LANES and 2 * lanes * max(slices, _TEAM_ROWS * tokens // 2) <= threads:
         lanes *= 2
     rounds = -(-lanes * slices // threads)
     multiplying, storing = -(-lanes * slices // rounds), lanes * _TEAM_ROWS * tokens // 2

@@ -67,7 +67,7 @@ def by_rows_of(logits: Tensor, kernel: Kernel, *arguments: Any) -> None:
     """Launch a kernel over logits.cuh, with a block for each row."""
     (rows, vocabulary), device = logits.shape, logits.device
     kernel = kernel.specialize(ALONE=not is_gpu(device))
-    block = min(kernel.load(device).max_threads, 1024, 32 * -(-vocabulary // 256)) if is_gpu(device) else 1
+    block = min(kernel.max_threads(device), 1024, 32 * -(-vocabulary // 256)) if is_gpu(device) else 1
     kernel(logits, vocabulary, *arguments, grid=rows, block=block)
 
 

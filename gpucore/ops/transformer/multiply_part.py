@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import portable_kernel, sample
+from gpucore.ops.dispatch.launching import across, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 
@@ -41,4 +41,4 @@ multiply_part = Op("multiply_part", _definition, _result, examples=_examples, in
 @multiply_part.portable()
 def by_element(x: Tensor, parts: Tensor, index: int, out: Tensor) -> None:
     tokens, count, width = parts.shape
-    _kernel(x, parts, count, width, index, out, grid=(tokens, -(-width // 256)), block=256)
+    across(_kernel, x.device, tokens, width)(x, parts, count, width, index, out)

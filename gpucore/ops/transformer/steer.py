@@ -75,4 +75,4 @@ steer = Op("steer", _definition, _result, examples=_examples)
 
 @steer.portable()
 def by_tokens(logits: Tensor, steering: Steering, out: Tensor) -> None:
-    _kernel(logits, *logits.shape, *steering.arguments, out, threads=logits.size, block=256)
+    _kernel(logits, *logits.shape, *steering.arguments, out, threads=logits.size)

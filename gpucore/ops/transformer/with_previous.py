@@ -8,7 +8,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import portable_kernel, sample
+from gpucore.ops.dispatch.launching import across, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.attention import Batch
@@ -52,4 +52,4 @@ with_previous = Op("with_previous", _definition, _result, examples=_examples)
 def by_columns(x: Tensor, carried: Tensor, state: Tensor, batch: Batch, slots: Slots, out: Tensor) -> None:
     tokens, width = x.shape
     sequences = Sequences.of(batch, slots, len(state))
-    _kernel(x, carried, width, state, *sequences, out, grid=(tokens, -(-width // 256)), block=256)
+    across(_kernel, x.device, tokens, width)(x, carried, width, state, *sequences, out)
