@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,12 +12,13 @@ from gpucore import ops
 from gpucore.core import dtypes
 from gpucore.core.buffer import fill_buffers
 from gpucore.core.device import Device
-from gpucore.core.dtypes import DType
+from gpucore.core.dtypes import Array, DType
 from gpucore.core.tensor import Tensor
 from gpucore.models.checkpoint import Tensors
 from gpucore.models.parameters import Computed, Matrix
 from gpucore.models.views import View, converted
 from gpucore.ops.dispatch.operands import leaves, transform
+from gpucore.ops.transformer.prepare import PIECES
 
 Progress: TypeAlias = Callable[[int, int], object]  # gets the bytes done, and the bytes in all
 Record = TypeVar("Record")
@@ -116,13 +118,14 @@ class Loader(Generic[Record]):
                 progress(done, total)
 
     def _prepared(self, group: list[_Upload], device: Device) -> list[tuple[Matrix, Any]]:
-        tensors = [device.empty(upload.shape, upload.dtype, upload.parts[0].name) for upload in group]
-        pairs = list(zip(group, tensors, strict=True))
-        fill_buffers(device, [each for upload, tensor in pairs for each in _copies(upload, tensor)])
-        return [
-            (upload.matrix, tensor if upload.matrix.plain else ops.prepare(tensor, self._activations))
-            for upload, tensor in pairs
-        ]
+        pairs = [(upload, _allocate(upload, device)) for upload in group]
+        fill_buffers(device, [each for upload, tensors in pairs for each in _copies(upload, tensors)])
+        return [(upload.matrix, self._finished(upload, tensors)) for upload, tensors in pairs]
+
+    def _finished(self, upload: _Upload, tensors: list[Tensor]) -> Any:
+        if len(tensors) > 1:
+            return ops.Weight(PIECES, upload.dtype, upload.shape, tuple(tensors))
+        return tensors[0] if upload.matrix.plain else ops.prepare(tensors[0], self._activations)
 
 
 def tensors_in(record: object) -> list[Tensor]:
@@ -146,10 +149,31 @@ def _groups(uploads: Sequence[_Upload]) -> Iterator[list[_Upload]]:
         yield group
 
 
-def _copies(upload: _Upload, tensor: Tensor) -> Iterator[Any]:
-    """For `fill_buffers`: each part's place in the tensor, and what reads it."""
-    offset = 0
+def _allocate(upload: _Upload, device: Device) -> list[Tensor]:
+    """One tensor or, above the device's largest allocation, several of whole rows or of a stack's whole matrices."""
+    (rows, width), first = upload.shape, upload.parts[0]
+    largest = device.info.max_allocation
+    if largest is None or upload.nbytes <= largest:
+        return [device.empty(upload.shape, upload.dtype, first.name)]
+    unit = first.shape[-2] if len(first.shape) > 2 else 1
+    step = max(largest // upload.dtype.nbytes((unit, width)), 1) * unit
+    return [device.empty((min(step, rows - top), width), upload.dtype, first.name) for top in range(0, rows, step)]
+
+
+def _copies(upload: _Upload, tensors: list[Tensor]) -> Iterator[Any]:
+    """For `fill_buffers`: each part's places in the tensors, and what reads them."""
+    step, top = len(tensors[0]), 0
     for part in upload.parts:
-        nbytes = tensor.dtype.nbytes(part.shape)
-        yield tensor.buffer, offset, nbytes, converted(part, tensor.dtype, upload.matrix.scale).read
-        offset += nbytes
+        view = converted(part, upload.dtype, upload.matrix.scale)
+        done = 0
+        while done < part.rows:
+            piece, row = divmod(top + done, step)
+            count = min(part.rows - done, step - row)
+            read = partial(_read_after, view, done * view.row_bytes)
+            yield tensors[piece].buffer, row * view.row_bytes, count * view.row_bytes, read
+            done += count
+        top += part.rows
+
+
+def _read_after(view: View, skipped: int, out: Array, position: int) -> None:
+    view.read(out, skipped + position)

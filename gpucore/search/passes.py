@@ -49,7 +49,7 @@ class Plan:
     def of(cls, segments: Sequence[Segment], metric: str, queries: int, k: int, screened: bool = True) -> Self:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
-        room = min(_SCRATCH, pool_of(device).headroom // 2)
+        room = min(_SCRATCH, pool_of(device).headroom // 2, device.info.max_allocation or _SCRATCH)
         on_cpu = device.info.kind == "cpu"
         small = _SMALL * device.info.units * (8 if on_cpu else 1)
         large = sum(sizes) * width * max(1, queries // 8) > small

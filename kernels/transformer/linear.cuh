@@ -12,7 +12,8 @@
     GLOBAL const T *x, int tokens, int width, GLOBAL const void *w0, OPTIONAL GLOBAL const void *w1,                   \
         OPTIONAL GLOBAL const void *w2, int rows0, int rows1, int rows2, OPTIONAL GLOBAL const float *bias,            \
         int activation, int gated, OPTIONAL GLOBAL const T *residual, GLOBAL T *out, int columns,                      \
-        OPTIONAL GLOBAL const int *table, OPTIONAL GLOBAL const float *up_bias, int experts, int top_k
+        OPTIONAL GLOBAL const int *table, OPTIONAL GLOBAL const float *up_bias, int first_expert, int experts,         \
+        int top_k
 
 typedef struct {
     int which;         // weight, of the first half
@@ -71,14 +72,13 @@ DEVICE float gating(float gate, float up, int activation) {
 }
 
 // The products of row `i` of each half, after their bias and activation. Gating leaves only the first.
-// In a stack, the up projection has a bias of its own. Otherwise that follows the gate's.
-DEVICE float2 finished(float a, float b, Share share, int i, int stacked, int expert, GLOBAL const float* bias,
+DEVICE float2 finished(float a, float b, Share share, int i, int expert, GLOBAL const float* bias,
                        GLOBAL const float* up_bias, int activation, int gated) {
     int start = expert * share.rows + share.column;
     int first = start + min(share.first + i, share.rows - 1), second = start + min(share.second + i, share.rows - 1);
     if (bias) a += bias[first];
     if (!gated) return make_float2(activated(a, activation), activated(bias ? b + bias[second] : b, activation));
-    b += up_bias ? up_bias[first] : bias && !stacked ? bias[share.rows + first] : 0;
+    if (up_bias) b += up_bias[first];
     return make_float2(gating(a, b, activation), 0);
 }
 

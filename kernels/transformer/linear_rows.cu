@@ -6,7 +6,7 @@
 KERNEL void linear_rows(LINEAR_PARAMETERS, OPTIONAL GLOBAL const float* norm, float epsilon, int formats) {
     // Neighbours take the same rows, which then come from the cache.
     uint job = thread_index(), groups = (tokens + TOKENS - 1) / TOKENS;
-    Group group = group_at(table, experts, top_k, job % groups, TOKENS, tokens);
+    Group group = group_at(table, first_expert, experts, top_k, job % groups, TOKENS, tokens);
     Share share = share_of(job / groups, 1, gated, rows0, rows1, rows2);
     if (group.top >= group.end || share.first >= share.rows) return;
 
@@ -34,8 +34,8 @@ KERNEL void linear_rows(LINEAR_PARAMETERS, OPTIONAL GLOBAL const float* norm, fl
 
     for (int t = 0; t < min(TOKENS, group.end - group.top); t++) {
         float scale = norm ? rsqrtf(total_of(squares[t]) / width + epsilon) : 1;
-        float2 results = finished(scale * total_of(firsts[t]), scale * total_of(seconds[t]), share, 0, table != 0,
-                                  group.expert, bias, up_bias, activation, gated);
+        float2 results = finished(scale * total_of(firsts[t]), scale * total_of(seconds[t]), share, 0, group.expert,
+                                  bias, up_bias, activation, gated);
         int64_t line = (int64_t)(group.top + t) * columns;
         store_sums(results, residuals_of(share, 0, gated, residual, line), share, 0, gated, out, line);
     }

@@ -102,7 +102,7 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_teams(LINEAR_PARAMETERS, OPTIONAL GLOBA
     SHARED float parts[SUMS][PARTS];
     // Neighbours take the same rows, which then come from the cache.
     uint groups = (tokens + TOKENS - 1) / TOKENS;
-    Group group = group_at(table, experts, top_k, blockIdx.x % groups, TOKENS, tokens);
+    Group group = group_at(table, first_expert, experts, top_k, blockIdx.x % groups, TOKENS, tokens);
     if (group.top >= group.end) return;
     Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
 
@@ -133,7 +133,7 @@ KERNEL MAX_THREADS(MAX_TEAM) void linear_teams(LINEAR_PARAMETERS, OPTIONAL GLOBA
     if (!stores) return;
     float scale = NORM ? rsqrtf(total(parts[NORM * SQUARES + t], TOKENS == 1 ? LANES : 1) / width + epsilon) : 1;
     LOCAL const float* mine = parts[t * ROWS + i / LANES * 2] + i % LANES;
-    float2 results = finished(scale * total(mine, LANES), scale * total(mine + PARTS, LANES), share, i, table != 0,
-                              group.expert, bias, up_bias, activation, gated);
+    float2 results = finished(scale * total(mine, LANES), scale * total(mine + PARTS, LANES), share, i, group.expert,
+                              bias, up_bias, activation, gated);
     store_sums(results, residuals, share, i, gated, out, line);
 }

@@ -100,7 +100,7 @@ KERNEL MAX_THREADS(THREADS) void linear_tiles(LINEAR_PARAMETERS) {
     SHARED float inputs[TOKENS * DEPTH];
     SHARED float weights[DEPTH * ROWS];
     uint groups = (tokens + TOKENS - 1) / TOKENS;
-    Group group = group_at(table, experts, top_k, blockIdx.x % groups, TOKENS, tokens);
+    Group group = group_at(table, first_expert, experts, top_k, blockIdx.x % groups, TOKENS, tokens);
     if (group.top >= group.end) return;
     Share share = share_of(blockIdx.x / groups, HALF, gated, rows0, rows1, rows2);
 
@@ -123,8 +123,8 @@ KERNEL MAX_THREADS(THREADS) void linear_tiles(LINEAR_PARAMETERS) {
         LOCAL float* mine = weights + t * ROWS + i;
 #pragma unroll 1
         for (int at = 0; at < DEPTH * ROWS; at += 4 * ROWS) {
-            float2 results = finished(mine[at], mine[at + HALF], share, i, table != 0, group.expert, bias, up_bias,
-                                      activation, gated);
+            float2 results =
+                finished(mine[at], mine[at + HALF], share, i, group.expert, bias, up_bias, activation, gated);
             mine[at] = results.x, mine[at + HALF] = results.y;
         }
         // All residuals are read first, since each might otherwise wait for the store before it.

@@ -1,7 +1,10 @@
 """`route` and `mix_experts` on the portable kernels. Their products are those of `linear`."""
 
+from collections.abc import Iterator
+
 from gpucore.core import dtypes
 from gpucore.core.tensor import Tensor
+from gpucore.ops.dispatch.implementation import Call
 from gpucore.ops.dispatch.launching import BLOCK, across, block_size, portable_kernel
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import Projection
@@ -9,6 +12,7 @@ from gpucore.ops.transformer.linear_portable import Groups, Matrices, as_stored,
 from gpucore.ops.transformer.mix_experts import Experts, mix_experts
 from gpucore.ops.transformer.norm import Norm
 from gpucore.ops.transformer.norm import norm as normalize
+from gpucore.ops.transformer.pieces import are_stored, pieces_of
 from gpucore.ops.transformer.prepare import PLAIN, Weight
 from gpucore.ops.transformer.route import Router, route
 
@@ -33,9 +37,15 @@ def by_rank(x: Tensor, router: Router, out: tuple[Tensor, Tensor]) -> None:
     _choose(logits, experts, router.top_k, *scoring, *out, grid=len(x), block=block)
 
 
-@mix_experts.portable(
-    when=lambda call: call.experts.count <= _MAX_EXPERTS and all(w.layout == PLAIN for w in call.experts.weights)
-)
+def _serves(call: Call) -> bool:
+    """Each piece of a stack must have whole experts."""
+    count, weights = call.experts.count, call.experts.weights
+    if count > _MAX_EXPERTS or not are_stored(*weights):
+        return False
+    return not any(first and first % (each.shape[0] // count) for each in weights for first, _ in pieces_of(each))
+
+
+@mix_experts.portable(when=_serves)
 def by_groups(x: Tensor, experts: Experts, ids: Tensor, scores: Tensor, residual: Tensor | None, out: Tensor) -> None:
     if not out.size:
         return
@@ -44,7 +54,7 @@ def by_groups(x: Tensor, experts: Experts, ids: Tensor, scores: Tensor, residual
     if pairs and (size := tokens_at_once(x.device, pairs // min(experts.count, pairs))) > 1:
         slots = _multiply_sorted(x, experts, ids, size, results)
     elif pairs:  # few pairs share an expert, so sorting them would only add launches
-        each_alone = Groups(1, ids, experts=experts.count, top_k=ids.shape[1])
+        each_alone = Groups(1, ids, top_k=ids.shape[1])
         _multiply(x, experts, experts.norm, each_alone, results)
     combine = across(_combine, x.device, tokens, width)
     combine(results, ids, experts.count, slots, scores, ids.shape[1], width, residual, out)
@@ -65,8 +75,22 @@ def _multiply_sorted(x: Tensor, experts: Experts, ids: Tensor, size: int, result
 
 def _multiply(x: Tensor, experts: Experts, norm: Norm | None, groups: Groups, results: Tensor) -> None:
     inner = x.device.empty((len(results), experts.inner), name="experts' inner values")
-    gating = Epilogue(experts.gate_bias, experts.activation_number, gated=True)
-    gate_up, down = Matrices.of(experts.weights[:2], experts.count), Matrices.of((experts.down,), experts.count)
-    multiply(x, gate_up, norm, gating, inner, experts.inner, groups._replace(up_bias=experts.up_bias))
+    for piece, matrices in _stacks(experts.weights[:2], experts.count, groups):
+        gating = Epilogue(_biases(experts.gate_bias, piece), experts.activation_number, gated=True)
+        piece = piece._replace(up_bias=_biases(experts.up_bias, piece))
+        multiply(x, matrices, norm, gating, inner, experts.inner, piece)
     own_rows = groups._replace(top_k=min(groups.top_k, 1))
-    multiply(inner, down, None, Epilogue(experts.down_bias), results, results.shape[1], own_rows)
+    for piece, matrices in _stacks((experts.down,), experts.count, own_rows):
+        multiply(inner, matrices, None, Epilogue(_biases(experts.down_bias, piece)), results, results.shape[1], piece)
+
+
+def _stacks(weights: tuple[Weight, ...], count: int, groups: Groups) -> Iterator[tuple[Groups, Matrices]]:
+    """A launch for each piece of these stacks, which skips the groups of the experts in other pieces."""
+    rows = weights[0].shape[0] // count or 1
+    for first, some in pieces_of(*weights):
+        experts = some[0].shape[0] // rows or count
+        yield groups._replace(first_expert=first // rows, experts=experts), Matrices.of(some, experts)
+
+
+def _biases(bias: Tensor | None, piece: Groups) -> Tensor | None:
+    return None if bias is None else bias[piece.first_expert :]

@@ -1,5 +1,6 @@
 """`linear` over weights as they are stored, on the portable kernels."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpucore.core.device import Device
@@ -8,7 +9,8 @@ from gpucore.ops.dispatch.launching import FORMATS, LEAST_BLOCK, fitted, is_gpu,
 from gpucore.ops.transformer.epilogue import Epilogue
 from gpucore.ops.transformer.linear import fusing, linear
 from gpucore.ops.transformer.norm import Norm, rms_arguments
-from gpucore.ops.transformer.prepare import PLAIN, Weight
+from gpucore.ops.transformer.pieces import are_stored, pieces_of
+from gpucore.ops.transformer.prepare import Weight
 
 _FEW_TOKENS = 24  # up to which a GPU goes by teams, since tiles would be mostly padding, and too few
 _AT_ONCE = 3  # weights in a launch: enough for Q, K and V
@@ -40,8 +42,9 @@ class Groups(NamedTuple):
 
     size: int
     table: Tensor | None = None  # for a stack of experts: int32 [groups, 3], as in token_groups.cuh
-    up_bias: Tensor | None = None  # a stack has it apart from the gate's
-    experts: int = 0
+    up_bias: Tensor | None = None  # with gating; the epilogue has the gate's
+    first_expert: int = 0  # of this piece of the stack
+    experts: int = 1
     top_k: int = 0  # if not 0, `table` is the ids of `experts`, and so many groups of one token share a row of x
 
 
@@ -58,19 +61,25 @@ def is_tile(size: int) -> bool:
     return size in _TILE_TOKENS
 
 
-@linear.portable(when=lambda call: all(weight.layout == PLAIN for weight in call.weights))
+@linear.portable(when=lambda call: are_stored(*call.weights))
 @fusing(norm=lambda x, norm: norm.is_rms and not is_tile(tokens_at_once(x.device, len(x))))
 def as_stored(x: Tensor, weights: tuple[Weight, ...], norm: Norm | None, epilogue: Epilogue, out: Tensor) -> None:
-    multiply(x, Matrices.of(weights[:_AT_ONCE]), norm, epilogue, out, out.shape[1])
-    for first in range(_AT_ONCE, len(weights), _AT_ONCE):
-        column = sum(weight.shape[0] for weight in weights[:first])
-        bias, residual = (None if part is None else _from(column, part) for part in (epilogue.bias, epilogue.residual))
-        rest = epilogue._replace(bias=bias, residual=residual)
-        multiply(x, Matrices.of(weights[first : first + _AT_ONCE]), norm, rest, _from(column, out), out.shape[1])
+    size = tokens_at_once(x.device, len(x))
+    for column, some in pieces_of(*weights) if epilogue.gated else _side_by_side(weights):
+        rest = epilogue._replace(bias=_from(column, epilogue.bias), residual=_from(column, epilogue.residual))
+        up_bias = _from(out.shape[1] + column, epilogue.bias) if epilogue.gated else None
+        multiply(x, Matrices.of(some), norm, rest, _from(column, out), out.shape[1], Groups(size, up_bias=up_bias))
 
 
-def _from(element: int, tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1)[element:]
+def _side_by_side(weights: tuple[Weight, ...]) -> Iterator[tuple[int, tuple[Weight, ...]]]:
+    """The plain weights of each launch, after the column at which their products start."""
+    plain = tuple(piece for weight in weights for _, (piece,) in pieces_of(weight))
+    for first in range(0, len(plain), _AT_ONCE):
+        yield sum(weight.shape[0] for weight in plain[:first]), plain[first : first + _AT_ONCE]
+
+
+def _from(element: int, tensor: Any) -> Any:
+    return tensor.reshape(-1)[element:] if element and tensor is not None else tensor
 
 
 def multiply(
@@ -80,10 +89,9 @@ def multiply(
     epilogue: Epilogue,
     out: Tensor,
     columns: int,
-    groups: Groups | None = None,
+    groups: Groups,
 ) -> None:
     (tokens, width), gated, on_gpu = x.shape, epilogue.gated, is_gpu(x.device)
-    groups = groups or Groups(tokens_at_once(x.device, tokens))
     tokens_each = groups.size
     if groups.table is not None:  # the kernels count groups by this
         tokens = groups.table.size if groups.top_k else len(groups.table) * tokens_each

@@ -12,7 +12,8 @@ from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.launching import FLOATS, FORMATS, WILD, portable_kernel, ragged
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
-from gpucore.ops.transformer.prepare import PLAIN, Weight
+from gpucore.ops.transformer.pieces import are_stored, pieces_of
+from gpucore.ops.transformer.prepare import Weight
 
 _kernel = portable_kernel("transformer/lookup.cu")
 
@@ -46,9 +47,11 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
 lookup = Op("lookup", _definition, _result, examples=_examples)
 
 
-@lookup.portable(when=lambda call: call.weight.layout == PLAIN)
+@lookup.portable(when=lambda call: are_stored(call.weight))
 def by_runs(ids: Tensor, weight: Weight, scale: float, out: Tensor) -> None:
-    (tokens, width), table = out.shape, weight.parts[0]
+    tokens, width = out.shape
     threads = tokens * -(-width // 16)
-    stored = table, len(table), FORMATS[weight.dtype], ragged(width, table)
-    _kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)
+    for first, (piece,) in pieces_of(weight):
+        (table,) = piece.parts
+        stored = table, first, len(table), FORMATS[weight.dtype], ragged(width, table)
+        _kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpucore.core import dtypes, quants
 from gpucore.core.dtypes import Array, DType
-from gpucore.core.errors import DtypeMismatch, FeatureNotSupported
+from gpucore.core.errors import DtypeMismatch, FeatureNotSupported, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Typed
 from gpucore.ops.dispatch.launching import FLOATS
@@ -15,6 +15,7 @@ from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import expect
 
 PLAIN = "plain"  # the layout whose one part is the tensor as it was given
+PIECES = "pieces"  # and one whose parts are runs of its rows, for a matrix above the device's largest allocation
 
 
 @attrs.frozen
@@ -33,19 +34,25 @@ class Weight:
 
     def values(self, rows: Any = slice(None)) -> Array:
         """For definitions, which get a Weight of arrays: some of its rows as float32."""
-        if self.layout != PLAIN:
+        if self.layout not in (PLAIN, PIECES):
             raise FeatureNotSupported(f"NumPy definitions cannot read a weight in the layout {self.layout!r}")
-        stored = self.parts[0][rows]
+        stored = (self.parts[0] if self.layout == PLAIN else np.concatenate(self.parts))[rows]
         return quants.dequantize(self.dtype, stored) if self.dtype.quantized else np.asarray(stored, np.float32)
 
     def expect(self, name: str) -> None:
         """Anyone may make a plain one, and kernels read as much as its shape and type say."""
         if self.layout == PLAIN:
             expect(f"{name}'s tensor", self.parts[0], self.shape, self.dtype)
+        elif self.layout == PIECES:
+            rows = sum(
+                len(expect(f"a piece of {name}", part, (None, self.shape[1]), self.dtype)) for part in self.parts
+            )
+            if rows != self.shape[0]:
+                raise ShapeMismatch(f"{name} has {self.shape[0]} rows, but its pieces have {rows}")
 
     def placed(self) -> Any:
         """In an example, what this becomes once its values are on a device."""
-        return prepare(*self.parts)
+        return self if self.layout == PIECES else prepare(*self.parts)
 
     @classmethod
     def sample(
