@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from importlib import import_module
 
 import pytest
 from hypothesis import settings
@@ -22,6 +23,7 @@ PLACES = {"cpu": ("cpu", False), "opencl": ("opencl", False), "cuda": ("cuda", T
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, tests that lack a GPU")
     parser.addoption("--require-opencl", action="store_true", help="the same for OpenCL on the CPU")
+    parser.addoption("--small-gpu", action="store_true", help="OpenCL on the CPU acts as a GPU with blocks of 64")
 
 
 def _missing(config, reason, gpu):
@@ -45,6 +47,8 @@ def _fixture(*places):
         if not found:
             _missing(request.config, f"needs {backend} on a {'GPU' if gpu else 'CPU'}", gpu)
         device = gpucore.pick(found[0].id)
+        if request.param == "opencl" and request.config.getoption("--small-gpu"):
+            device = import_module("support.small_gpu").small_gpu(device.id)
         yield device
         device.set_budget(None)
 
@@ -55,6 +59,7 @@ device = _fixture(*PLACES)
 kernel_device = _fixture(*PLACES)
 driver_device = _fixture("opencl", "cuda", "opencl_gpu")  # whose memory the host cannot see
 cuda = _fixture("cuda")
+opencl = _fixture("opencl", "opencl_gpu")
 
 
 @pytest.fixture

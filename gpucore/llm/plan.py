@@ -294,9 +294,11 @@ def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Size
         short = min(limiting, key=lambda share: share.pages(layout))
         safe = min(share.pages(layouts[-1], share.margin) for share in limiting)
         advice = f"a context of {safe * PAGE:,} would fit" if safe else "no context would fit"
+        largest = short.part.device.info.max_allocation
+        in_buffers = f", in buffers of up to {format_size(largest)}" if largest else ""
         raise (BudgetExceeded if short.room.budgeted else OutOfMemory)(
             f"the model needs {plan}; {short.part.device.id} has {format_size(short.offered)} for it"
-            f"{' within its budget' if short.room.budgeted else ''}, so {advice}"
+            f"{' within its budget' if short.room.budgeted else ''}{in_buffers}, so {advice}"
         )
     return plan
 
@@ -337,6 +339,7 @@ def _layouts(model: Model, limits: Limits, rooms: Sequence[_Room], pages: int) -
     sequences = limits.max_sequences or _USUAL_SEQUENCES
     while not limits.max_sequences and sequences > 1 and slot_bytes * _slots(sequences) > spare / 4:
         sequences //= 2
+    largest = min(room.device.info.max_allocation or math.inf for room in rooms)
     while True:
         recorded = (tokens // 2 + 4 * sequences) * row
         paused = (PREFILLS_AT_ONCE - 1) * tokens * 4 * model.carried_width
@@ -346,11 +349,15 @@ def _layouts(model: Model, limits: Limits, rooms: Sequence[_Room], pages: int) -
         windows = limits.max_sequences or -(-sequences // _SEQUENCES_A_WINDOW)
         window_pages = windows * (pages_for(window) + 1) + 2 * pages_for(tokens)
         slots = _slots(sequences) if slot_bytes else 0
-        yield _Layout(tokens, sequences, scratch, logits, recorded, window_pages, slots)
+        layout = _Layout(tokens, sequences, scratch, logits, recorded, window_pages, slots)
         fewer = max(sequences // 2, min(sequences, _SEQUENCES_A_WINDOW))
         smaller = PAGE * pages_for(tokens // 2), limits.max_sequences or fewer
         if smaller == (tokens, sequences):
+            yield layout
             return
+        activations = 4 * max(tokens, sequences) * max(inner, model.carried_width)
+        if max(activations, logits // 2, *_state_buffers(model.states, layout)) <= largest:
+            yield layout
         tokens, sequences = smaller
 
 

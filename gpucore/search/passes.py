@@ -49,7 +49,7 @@ class Plan:
     def of(cls, segments: Sequence[Segment], metric: str, queries: int, k: int, screened: bool = True) -> Self:
         device, width = segments[0].vectors.device, segments[0].vectors.shape[1]
         sizes = [len(segment.ids) for segment in segments]
-        room = min(_SCRATCH, pool_of(device).headroom // 2, device.info.max_allocation or _SCRATCH)
+        room = min(_most_scratch(device), pool_of(device).headroom // 2)
         on_cpu = device.info.kind == "cpu"
         small = _SMALL * device.info.units * (8 if on_cpu else 1)
         large = sum(sizes) * width * max(1, queries // 8) > small
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def short_of_memory(self) -> bool:
-        return self.room < _SCRATCH
+        return self.room < _most_scratch(self.device)
 
 
 class Pass:
@@ -148,6 +148,10 @@ class Pass:
     def _ranking(self, k: int) -> Ranked:
         device, shape = self.plan.device, (self.plan.count, k)
         return device.empty(shape, np.float32), device.empty(shape, np.int64)
+
+
+def _most_scratch(device: Device) -> int:
+    return min(_SCRATCH, device.info.max_allocation or _SCRATCH)
 
 
 def _candidates(width: int, k: int) -> int:

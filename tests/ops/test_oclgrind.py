@@ -1,42 +1,16 @@
 """The portable kernels, under a simulator that finds races, overruns and divergent barriers."""
 
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from support.oclgrind import complaints
 from support.wild import WITH_EXAMPLES
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
 
 # Their other examples take the same paths, and minutes here.
 LAST = {"attention": -8, "linear": -4, "sample": -1, "mix_experts": -2, "moe": -1, "route": -2}
-
-# As a GPU by default, so that ops take the geometry they would on one.
-PRELUDE = """
-import gpucore, pyopencl
-from gpucore_opencl.device import OpenclDevice
-native = pyopencl.get_platforms()[0].get_devices()[0]
-assert "Oclgrind" in native.name
-info = gpucore.DeviceInfo(
-    backend="opencl", name=native.name, kind="KIND", memory=1 << 30, features=["kernels", "fp64"], units=2
-)
-device = OpenclDevice(info, native)
-"""
-
-
-def complaints(code, tmp_path, kind="integrated", races=True):
-    """Oclgrind exits with 0 whatever it finds, so its log is the verdict."""
-    log, code = tmp_path / "log", PRELUDE.replace("KIND", kind) + code
-    checks = ["--data-races", "--uniform-writes"] if races else []
-    command = ["oclgrind", *checks, "--log", log, sys.executable, "-P", "-Wignore::RuntimeWarning", "-c", code]
-    settings = {"PYOPENCL_NO_CACHE": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
-    assert done.returncode == 0, done.stderr
-    return log.read_text() + done.stderr
 
 
 def test_it_sees_a_race_and_an_overrun(tmp_path):

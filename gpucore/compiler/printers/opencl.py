@@ -15,6 +15,7 @@ _SPACES = {"global": " __global", "shared": " __local", "constant": " __constant
 _POSITIONS = {"thread": "local_id", "block": "group_id", "block_size": "local_size", "grid_size": "num_groups"}
 _ATOMICS = {"exchange": "xchg", "cas": "cmpxchg"}
 _EXTENSIONS = ("cl_khr_fp64", "cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
+_NO_DOUBLES = '#error "the kernel has a double, but this device lacks the feature fp64; use float"'
 _HALVES = """\
 static inline float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
 static inline uint to_half(float value) { ushort bits; vstore_half_rte(value, 0, (half*)&bits); return bits; }"""
@@ -49,8 +50,9 @@ class OpenclPrinter(Printer):
         text = super().module(module)
         lines = [f"#ifdef {name}\n#pragma OPENCL EXTENSION {name} : enable\n#endif" for name in _EXTENSIONS]
         lines.append('#pragma clang diagnostic ignored "-Weverything"')  # such as of brackets that are not needed
-        if not self._stores_doubles:  # OpenCL reads `x * 0.5` as floats on a device with no doubles
-            lines.append("#ifndef cl_khr_fp64\n#define double float\n#endif")
+        # OpenCL reads `x * 0.5` as floats on a device with no doubles.
+        without = _NO_DOUBLES if self._stores_doubles else "#define double float"
+        lines.append(f"#ifndef cl_khr_fp64\n{without}\n#endif")
         return "\n".join([*lines, text])
 
     def header(self, module: tree.Module) -> list[str]:

@@ -44,10 +44,9 @@ class Weight:
         if self.layout == PLAIN:
             expect(f"{name}'s tensor", self.parts[0], self.shape, self.dtype)
         elif self.layout == PIECES:
-            rows = sum(
-                len(expect(f"a piece of {name}", part, (None, self.shape[1]), self.dtype)) for part in self.parts
-            )
-            if rows != self.shape[0]:
+            for part in self.parts:
+                expect(f"a piece of {name}", part, (None, self.shape[1]), self.dtype)
+            if (rows := sum(map(len, self.parts))) != self.shape[0]:
                 raise ShapeMismatch(f"{name} has {self.shape[0]} rows, but its pieces have {rows}")
 
     def placed(self) -> Any:
