@@ -20,7 +20,7 @@ from support.shapes import write_shape
 from support.small_gpu import SHARED
 
 needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
-LIMITS = ["--max-wgsize", "64", "--local-mem-size", str(SHARED), "--build-options", "-cl-ext=-cl_khr_fp64"]
+LIMITS = ["--max-wgsize", "64", "--local-mem-size", str(SHARED)]
 
 # A call for each kernel that is written for a size of block, and for each way to choose one.
 CALLS = """
@@ -54,12 +54,15 @@ for op in ops.attention, ops.short_conv:
 
 GREEDY = """
 import pytest
+from support.small_gpu import SmallGpu
+
+device = SmallGpu(info, native)
 x, kernel = device.zeros(8), lambda body: gpucore.Kernel("KERNEL void k(float* x) {" + body + "}")
 with pytest.raises(gpucore.InvalidArgument, match="block=256 is impossible: this kernel takes 1 to 64 threads"):
     kernel("*x = 1;")(x, grid=1, block=256)
 with pytest.raises(gpucore.CompileFailed, match="declares 32768 bytes of shared memory, and opencl:0 has 28672"):
     kernel("__shared__ float s[8192]; s[threadIdx.x] = 1; __syncthreads(); *x = s[1];")(x, threads=2)
-with pytest.raises(gpucore.CompileFailed, match="double.*fp64"):
+with pytest.raises(gpucore.CompileFailed, match="has a double, but this device lacks the feature fp64"):
     kernel("double sum = *x; *x = sum;")(x, threads=1)
 """
 
@@ -74,13 +77,14 @@ def test_a_kernel_that_asks_for_too_much_is_told_the_limit(tmp_path):
     complaints(GREEDY, tmp_path, races=False, options=LIMITS)
 
 
-def in_pieces(example, rows_of):
-    """With each weight cut after every `rows_of(weight)` rows."""
+def in_pieces(example, experts=0):
+    """With each stack cut after every two of its experts, or each matrix at places that differ by type."""
 
     def cut(record):
         if not isinstance(record, ops.Weight):
             return record
-        stored, step = record.parts[0].stored, rows_of(record)
+        stored = record.parts[0].stored
+        step = 2 * len(stored) // experts if experts else 7 if record.dtype is dtypes.q4_k else 11
         stored = stored if record.dtype.quantized else record.dtype.decode(stored)
         parts = (ops.Typed(stored[top : top + step], record.dtype) for top in range(0, len(stored), step))
         return attrs.evolve(record, layout=PIECES, parts=tuple(parts))
@@ -91,15 +95,13 @@ def in_pieces(example, rows_of):
 
 def test_ops_take_weights_in_pieces(opencl):
     rng = np.random.default_rng(0)
-    uneven = lambda weight: 7 if weight.dtype is dtypes.q4_k else 11  # noqa: E731
     for op, chosen in [(ops.linear, slice(-4, None)), (ops.lookup, slice(-5, -1))]:
-        report = op.check(opencl, [in_pieces(each, uneven) for each in list(op.examples(rng))[chosen]])
+        report = op.check(opencl, [in_pieces(each) for each in list(op.examples(rng))[chosen]])
         assert report and not report.having("unsupported"), report
-    for example in ops.mix_experts.examples(rng):
-        count = example.args[1].count
-        assert (report := ops.mix_experts.check(opencl, [in_pieces(example, lambda w: 2 * w.shape[0] // count)])), (
-            report
-        )  # noqa: B023
+    report = ops.mix_experts.check(
+        opencl, [in_pieces(each, each.args[1].count) for each in ops.mix_experts.examples(rng)]
+    )
+    assert report and not report.having("unsupported"), report
 
 
 def test_pieces_must_add_up(opencl):
