@@ -50,6 +50,7 @@ from gpucore.ops.transformer.log_probabilities import log_probabilities
 from gpucore.ops.transformer.lookup import lookup
 from gpucore.ops.transformer.mix_experts import Experts, mix_experts
 from gpucore.ops.transformer.moe import SharedExpert, moe
+from gpucore.ops.transformer.move_bits import BitMap, move_bits, unpacking
 from gpucore.ops.transformer.multiply_part import multiply_part
 from gpucore.ops.transformer.norm import Norm, norm
 from gpucore.ops.transformer.pool import pool
@@ -72,6 +73,7 @@ __all__ = [
     "AttentionExtras",
     "Axis",
     "Batch",
+    "BitMap",
     "Call",
     "Choice",
     "DeltaHeads",
@@ -124,6 +126,7 @@ __all__ = [
     "min",
     "mix_experts",
     "moe",
+    "move_bits",
     "multiply",
     "multiply_part",
     "norm",
@@ -143,5 +146,6 @@ __all__ = [
     "sum",
     "table",
     "topk",
+    "unpacking",
     "with_previous",
 ]
