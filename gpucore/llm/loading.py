@@ -1,9 +1,10 @@
 """From a model's name to a scheduler that is ready to run it."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, get_args
+from typing import Any, TypeAlias, get_args
 
 import attrs
 
@@ -16,13 +17,14 @@ from gpucore.formats.sources import open_model
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from gpucore.formats.weights import leaving_nothing
-from gpucore.llm.plan import Limits, Part, place, plan_memory
+from gpucore.llm.plan import Limits, Part, Weights, place, plan_memory
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.checkpoint import Checkpoint
 from gpucore.models.loading import Loader, Progress, tensors_in
 from gpucore.models.model import Model
 from gpucore.models.mtp import ModelWithMTP
+from gpucore.models.offload import bulk_of, offload
 from gpucore.registry import resolve
 
 _DRAFTED_AT_ONCE = 4  # sequences
@@ -108,34 +110,49 @@ def _compare_vocabularies(first: Checkpoint, second: Checkpoint, names: str) -> 
 
 def _start(loader: Loader[Model], devices: list[Device], limits: Limits, progress: Progress | None) -> Runner:
     """The plan is made twice: a backend's layouts decide the weights' exact size."""
-    declared = loader.declared
-
-    def to_load(part: Part) -> list[int]:
-        return loader.only(declared.part(part.layers)).sizes
-
-    def loaded(part: Part) -> list[int]:
-        return [tensor.nbytes for tensor in tensors_in(model.part(part.layers))]
-
+    declared, to_load = loader.declared, functools.partial(_to_load, loader)
     parts = place(declared, limits, devices, to_load)
     plan_memory(declared, limits, parts, to_load, loaded=False)
     model = _load(loader, parts, progress)
-    return Runner(model, plan_memory(model, limits, parts, loaded, loaded=True), parts)
+
+    def loaded(part: Part) -> Weights:
+        tensors = tensors_in(model.part(part.layers))
+        return Weights(*([each.nbytes for each in tensors if each.device is on] for on in (part.device, part.host)))
+
+    return Runner(model, plan_memory(declared, limits, parts, loaded, loaded=True), parts)
+
+
+def _loaders(loader: Loader[Model], part: Part) -> tuple[Loader[Any], Loader[Any]]:
+    """For what lies on its device, and for what that offloads."""
+    bulks = [bulk_of(loader.declared.layers[index].feed_forward) for index in part.offloaded]
+    return loader.only(loader.declared.part(part.layers)).without(bulks), loader.only(bulks)
+
+
+def _to_load(loader: Loader[Model], part: Part) -> Weights:
+    return Weights(*(each.sizes for each in _loaders(loader, part)))
 
 
 def _load(loader: Loader[Model], parts: list[Part], progress: Progress | None) -> Model:
-    """Each part goes from the files straight to its device."""
-    model = loader.declared
-    loaders = [loader.only(model.part(part.layers)) for part in parts]
-    before, total = 0, sum(each.matrix_bytes for each in loaders)
+    """Each weight goes from the files straight to its device."""
+    model, before = loader.declared, 0
+    loaders = [_loaders(loader, part) for part in parts]
+    total = sum(each.matrix_bytes for pair in loaders for each in pair)
 
     def report(done: int, _: int) -> None:
         if progress:
             progress(before + done, total)
 
-    for (device, layers), each in zip(parts, loaders, strict=True):
-        model = model.with_part(layers, each.load(device, report))
+    def load(each: Loader[Any], device: Device) -> Any:
+        nonlocal before
+        record = each.load(device, report)
         before += each.matrix_bytes
         device.release_cached()
+        return record
+
+    for part, (own, offloaded) in zip(parts, loaders, strict=True):
+        model = model.with_part(part.layers, load(own, part.device))
+        if part.host:
+            model = offload(model, part.offloaded, load(offloaded, part.host), part.device, part.host)
     return model
 
 
@@ -145,8 +162,9 @@ def _start_both(
     """The draft model goes first, whole on the fastest device with a cache of one context. The other has the rest."""
     model = loader.declared
 
-    def both(part: Part) -> list[int]:
-        return loader.only(model.part(part.layers)).sizes + (draft_loader.sizes if part.device is devices[0] else [])
+    def both(part: Part) -> Weights:
+        own, offloaded = _to_load(loader, part)
+        return Weights([*own, *(draft_loader.sizes if part.device is devices[0] else [])], offloaded)
 
     context = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False).context
     context = min(context, draft_loader.declared.architecture.trained_context)

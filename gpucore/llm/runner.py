@@ -44,10 +44,12 @@ Step: TypeAlias = Callable[[], QueuedPass]  # queues what is left of it, once th
 
 class Runner:
     def __init__(self, model: Model, plan: MemoryPlan, parts: list[Part]) -> None:
-        self.plan, self.devices = plan, [part.device for part in parts]
+        hosts = [part.host for part in parts if part.host]
+        self.plan, self.devices = plan, list(dict.fromkeys([*hosts, *(part.device for part in parts)]))  # slowest first
         self.device = device = self.devices[-1]  # which has the head, and samples
-        # With no CPU among them, padding is cheap and the host is free while a step runs.
-        self.asynchronous = all(each.info.kind != "cpu" for each in self.devices)
+        # With no layers on a CPU, the host can queue a step before the one ahead has ended.
+        self.asynchronous = all(part.device.info.kind != "cpu" for part in parts)
+        self._padded = self.asynchronous and not hosts  # a CPU pays for each token
         self.seeded_tokens = min(_SEEDED_PASS, plan.pass_tokens) if self.asynchronous else PAGE
         self.workspace = Workspace.allocate(model, plan, parts)
         # Results go to two places by turns, so that the host can read one while the device fills the other.
@@ -56,7 +58,9 @@ class Runner:
         staged = device.empty(size, np.int32, "sampled tokens")
         self._result_buffers = mapped or [(device.pinned(size, np.int32), staged) for _ in range(2)]
         self._copied, self._turn = not mapped, 0
-        self._promises = [pool_of(on).promise(part.scratch) for on, part in zip(self.devices, plan.parts, strict=True)]
+        self._promises = [
+            pool_of(on).promise(part.scratch) for on in self.devices for part in plan.parts if part.device == on.id
+        ]
         self._moved = False  # whether the last step read or wrote a slot other than its sequences' own
         self._kept: dict[PassShape, Pass] = {}  # least recently used first
         self._stepping: tuple[list[Sequence], Pass] | None = None  # what the device is ready to go on with
@@ -116,7 +120,7 @@ class Runner:
         """Queue one token of each sequence and then its draft, and sample after each. The drafts are not cached yet."""
         counts = [1 + len(sequence.draft) for sequence in sequences]
         shape = self._shape(sequences, counts, prompt=True)
-        tokens = _round_up(sum(counts), 8) if self.asynchronous else sum(counts)
+        tokens = _round_up(sum(counts), 8) if self._padded else sum(counts)
         shape = self._with_head(shape._replace(tokens=tokens, verifies=True), sequences)
         sampled: list[Sequence | None] = [s for s, count in zip(sequences, counts, strict=True) for _ in range(count)]
         each, known = self._fed(shape, sequences, counts, sampled)
@@ -232,7 +236,7 @@ class Runner:
     def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
         rows = len(sequences)
         tokens = sum(counts) if prompt else rows
-        if self.asynchronous:
+        if self._padded:
             rows = min(_round_up(rows, 8), self.plan.max_sequences)
             tokens = _round_up(tokens, PAGE) if prompt else rows
         longest = pages_for(max(sequence.cached + count for sequence, count in zip(sequences, counts, strict=True)))

@@ -21,11 +21,14 @@ from gpucore.models.blocks import MixtureOfExperts
 from gpucore.models.loading import tensors_in
 from gpucore.models.model import Layer
 from gpucore.models.mtp import ModelWithMTP
+from gpucore.models.offload import Offloaded
 
 _LEAST_CHANCE = 0.4  # of a guess that is worth a place in a pass
 _LEAST_GAIN = 1.1  # the estimates are rough, and speculation should never cost speed
 _OWN_EXPERTS = 0.4  # the share of a token's experts that no other in its pass has; 0.2 was measured with 8 of 32
 _FULL_PASSES = 1, 3, 7, 15  # lengths of draft that fill the kernels' tiles, and keep the shapes to record few
+_OWN_ON_HOST = 0.7  # the same for offloaded experts, which are of larger models, with many more of them
+_HOST_SLOWER = 10  # than a GPU, at reading weights: from 6 on a desktop to 24 beside an H100
 _MODEL_PRIOR = 0.8
 _RESTS = 16, 512  # tokens: the first and the longest that a model waits after its drafts stopped paying
 
@@ -86,7 +89,9 @@ class Speculator:
         model = runner.workspace.model
         on_gpu = _TENSOR_CORES if runner.device.supports(Feature.TENSOR_CORES) else _OTHER_GPU
         costs = on_gpu if runner.asynchronous else _CPU
-        step = _step_bytes(model.layers, model.lm_head, costs)
+        on_host = _HOST_SLOWER * sum(map(_offloaded_bytes, model.layers))
+        step = _step_bytes(model.layers, model.lm_head, costs) + on_host
+        costs = _beside_host(costs, on_host / step, model.layers)
         routed = sum(_routed_bytes(layer)[0] for layer in model.layers)
         self._verifying, self._token_cost = costs.verifying, costs.token + _OWN_EXPERTS * routed / step
         self._host_cost = costs.host_bytes / step
@@ -196,11 +201,28 @@ def _willing(batch: list[Sequence], ahead: int = 0) -> list[Sequence]:
 
 
 def _routed_bytes(layer: Layer) -> tuple[float, float]:
-    """Of its experts: those that a token reads, and all."""
-    if not isinstance(block := layer.feed_forward, MixtureOfExperts):
+    """Of its experts or offloaded weights: those that the device reads for a token, and all."""
+    if isinstance(block := layer.feed_forward, Offloaded):
+        return 0, _nbytes(block.bulk)
+    if not isinstance(block, MixtureOfExperts):
         return 0, 0
     stored = _nbytes(block.experts)
     return stored * block.sizes.top_k / block.sizes.count, stored
+
+
+def _offloaded_bytes(layer: Layer) -> float:
+    """That the host reads for a token."""
+    block = layer.feed_forward
+    return _nbytes(block.bulk) * block.share_read if isinstance(block, Offloaded) else 0
+
+
+def _beside_host(costs: _Costs, share: float, layers: Iterable[Layer]) -> _Costs:
+    """Those of a model that spends this share of a step on the host."""
+    routed = any(isinstance(block := layer.feed_forward, Offloaded) and block.share_read < 1 for layer in layers)
+    return costs._replace(
+        verifying=(1 - share) * costs.verifying + share,
+        token=(1 - share) * costs.token + share * (_OWN_ON_HOST if routed else _CPU.token),
+    )
 
 
 def _step_bytes(layers: Iterable[Layer], head: object, costs: _Costs) -> float:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -63,6 +63,12 @@ class Loader(Generic[Record]):
         loader._computed = {leaf: parts for leaf, parts in self._computed.items() if leaf in wanted}
         return loader
 
+    def without(self, part: Any) -> Self:
+        """A loader that leaves the matrices of `part` as placeholders."""
+        loader, left = copy.copy(self), {leaf for leaf in leaves(part) if isinstance(leaf, Matrix)}
+        loader._uploads = [upload for upload in self._uploads if upload.matrix not in left]
+        return loader
+
     @property
     def matrix_bytes(self) -> int:
         """What `load` counts its progress in."""
@@ -92,7 +98,7 @@ class Loader(Generic[Record]):
 
         def replaced(leaf: Any) -> Any:
             if isinstance(leaf, Matrix):
-                return loaded[leaf]
+                return loaded.get(leaf, leaf)
             return loaded.get(leaf) if isinstance(leaf, Computed) else leaf
 
         record: Record = transform(self.declared, replaced)

@@ -73,6 +73,7 @@ def _parts(llm: LLM) -> list[dict[str, Any]]:
         {
             "device": part.device,
             "layers": [part.layers[0], part.layers[-1]],
+            "holds": part.holds,
             "bytes": part.weights,
             "resident": resident(devices[part.device]),
         }

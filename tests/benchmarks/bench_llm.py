@@ -5,6 +5,7 @@ Files go in /dev/shm if it has room, and each is deleted after its rows. With a 
 it runs on the same files; otherwise its figures are those recorded on an H100.
 """
 
+import contextlib
 import os
 import re
 import shutil
@@ -121,6 +122,15 @@ LIMITS = {DECODE: 641, DEEP: 520, PROMPT: 50_000, DECODE_SMALL: 3788, HYBRID: 58
 rng = np.random.default_rng(0)
 
 
+@contextlib.contextmanager
+def random_model(name):
+    """Gives the path of a file for a name such as "llama-8b Q4_K_M"."""
+    in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 70e9
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
+        shape, types = name.split()
+        yield (write_shape if shape in SHAPES else write_random)(Path(folder, "model.gguf"), shape, types)
+
+
 def fresh_prompt(llm, tokens):
     return rng.integers(5, llm.architecture.vocabulary, tokens).tolist()
 
@@ -134,7 +144,7 @@ def check(llm, prompt, tokens):
     else:
         wanted = next(llm.generate(ids, max_tokens=1, logit_bias={last.id: 100})).logprob
     # Random routers are full of near ties, and in a deep model one flip leads to more. Any other token is 4 lower.
-    routed = isinstance(llm._engine.scheduler.runner.workspace.model.layers[0].feed_forward, MixtureOfExperts)
+    routed = isinstance(llm._engine.scheduler.runner.workspace.model.layers[-1].feed_forward, MixtureOfExperts)
     assert abs(wanted - last.logprob) < (2 if routed else 0.25), (wanted, last)
     assert len(tokens) < 8 or len({token.id for token in tokens}) > 2
 
@@ -263,12 +273,9 @@ def rows(device, peers):
         return
     jobs = OPENCL_JOBS if device.backend == "opencl" else JOBS
     chosen, measured = [job for job in jobs if re.search(os.environ.get("BENCH_LLM", ""), job.name)], {}
-    in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 70e9
     for model in dict.fromkeys(job.model for job in chosen):
         group = [job for job in chosen if job.model == model]
-        with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as folder:
-            shape, types = model.split()
-            path = (write_shape if shape in SHAPES else write_random)(Path(folder, "model.gguf"), shape, types)
+        with random_model(model) as path:
             theirs = side_by_side(path, group) if peers and shutil.which("llama-bench") else {}
             for dtype in dict.fromkeys(job.cache_dtype for job in group):
                 yield from rows_of(path, [job for job in group if job.cache_dtype == dtype], device, measured, theirs)

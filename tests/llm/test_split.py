@@ -171,10 +171,10 @@ def test_the_fastest_fills_first_and_each_stays_within_its_budget(tiny, mocks):
     path, counts = tiny(**DEEP), []
     for budget in 1, 9, 13, 60:
         mocks[0].set_budget(budget * MIB)
-        with LLM.load(path, ["cpu", mocks[0]], context=256) as llm:
-            assert llm.context == 256 and [layer for _, layers in where(llm) for layer in layers] == [*range(6)]
+        with LLM.load(path, mocks[:2], context=64) as llm:
+            assert llm.context == 64 and [layer for _, layers in where(llm) for layer in layers] == [*range(6)]
             counts.append(len(dict(where(llm)).get("mock:0", ())))
-            assert where(llm)[-1][0] == llm.device.id == ("mock:0" if counts[-1] else "cpu:0")
+            assert where(llm)[-1][0] == llm.device.id == ("mock:0" if counts[-1] else "mock:1")
             for seed in range(2):
                 llm.generate(random_ids(40, seed), max_tokens=3, ignore_eos=True).wait()
             assert mocks[0].memory().used <= sum(part.total for part in llm.plan.parts if part.device == "mock:0")

@@ -1,6 +1,7 @@
 """References for the decoder, and the real model that it is checked on."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import gpucore
 from gpucore.core.host import HostDevice
 from gpucore.formats.files import Folder
 from gpucore.llm import LLM
+from gpucore.llm.plan import Part
 from gpucore.models.checkpoint import Checkpoint
 from support.gguf_models import ROPE_SCALINGS, TINY, read_vocabulary, write_transformers
 
@@ -27,6 +29,17 @@ def plain_device(kind="cpu"):
     """A device with only a host view, so the NumPy definitions run. As a "discrete" one it is scheduled like a GPU."""
     info = gpucore.DeviceInfo(backend="plain", name="NumPy", kind=kind, memory="4GiB", features=["host_view"])
     return HostDevice(info)
+
+
+def load_offloaded(path, device, **limits):
+    """However much room the device has, all its feed-forward weights go to the host."""
+
+    def place(model, limits, devices, sizes):
+        layers = range(len(model.layers))
+        return [Part(device, layers, layers, devices[1]) if devices[1:] else Part(device, layers)]  # a draft stays
+
+    with mock.patch("gpucore.llm.loading.place", place):
+        return LLM.load(path, [device, "cpu"], **limits)
 
 
 def defined_logits(path, ids):

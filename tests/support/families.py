@@ -7,7 +7,7 @@ import pytest
 
 from gpucore.llm import LLM
 from support.checkpoints import reference_of, write_checkpoint, write_twin
-from support.decoders import allowed_kl, ids_of, log_softmax, plain_device, random_ids
+from support.decoders import allowed_kl, ids_of, load_offloaded, log_softmax, plain_device, random_ids
 from support.llama_cpp import convert, ids_and_logits, llama_cpp
 
 IDS = random_ids(140)  # past two pages, and as many chunks of a recurrence
@@ -89,6 +89,14 @@ def checks_of(cases):
                 assert_steps_match(files, longer, list(resumed), limit)
                 assert resumed.cached_tokens > 0
                 assert_matches(files.reference, llm.logits(IDS), limit)
+
+        @pytest.mark.parametrize("card", ["plain", "cuda"])
+        def test_it_matches_with_its_feed_forward_weights_on_the_host(self, files, card, request):
+            """They are streamed for the prompt, and the CPU multiplies the steps."""
+            device = plain_device("discrete") if card == "plain" else request.getfixturevalue(card)
+            with load_offloaded(files.folder, device, **files.case.load) as llm:
+                tokens = list(llm.generate(IDS[:_PROMPT], max_tokens=4, temperature=0, ignore_eos=True))
+                assert_steps_match(files, IDS[:_PROMPT], tokens, allowed_kl(device, "F32"))
 
         @pytest.mark.slow
         def test_the_converters_file_matches_transformers(self, files):

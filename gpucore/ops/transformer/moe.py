@@ -38,6 +38,14 @@ class SharedExpert:
         router = Router(self.gate, 1, self.up.norm, scoring="sigmoid")
         return router, Experts(gate, up, down, 1, str(self.up.activation), self.up.norm)
 
+    def __call__(self, x: Tensor, total: Tensor | None = None) -> Tensor:
+        """What it gives for `x`, or `total` with that added in place."""
+        if self.gate is None:
+            return self.down(self.up(x), residual=total, out=total)
+        router, single = self.as_routed()
+        y: Tensor = mix_experts(x, single, *route(x, router), total, out=total)
+        return y
+
 
 def _definition(
     x: Array,
@@ -158,11 +166,8 @@ def one_by_one(
     y = mix_experts(x, experts, ids, scores)
     if routed_norm:
         norm(y, routed_norm, out=y)
-    if shared and shared.gate is not None:
-        gate, single = shared.as_routed()
-        mix_experts(x, single, *route(x, gate), y, out=y)
-    elif shared:
-        shared.down(shared.up(x), residual=y, out=y)
+    if shared:
+        shared(x, y)
     if branch_norm:
         norm(y, branch_norm, out=y)
     scale_in_place(add(x, y, out=out), scale)

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from gpucore.core import dtypes
+from gpucore.core.device import Device
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
@@ -45,6 +46,11 @@ class BitMap:
         terms = np.zeros((rank.max() + 1, len(constants), 2), np.int32)
         terms[rank, target] = np.stack([source, rotation << 8 | masks], axis=1)
         return cls(np.stack([np.arange(len(constants)), constants], axis=1).astype(np.int32), terms, 1, 0, 0)
+
+    def on(self, device: Device) -> Self:
+        """With its arrays as tensors there."""
+        targets, terms = (device.asarray(table, name="bit map") for table in (self.targets, self.terms))
+        return attrs.evolve(self, targets=targets, terms=terms)
 
 
 def _definition(x: Array, bits: BitMap) -> Array:

@@ -5,8 +5,12 @@ import numpy as np
 from gpucore import DType, Tensor, ops
 from gpucore_cpu.ops.common import ceil_div, in_threads
 from gpucore_cpu.ops.layouts import PANELS, layout_for
+from gpucore_cpu.ops.packing import packing
 
 _SLAB = 1 << 19  # weights packed at a time, so that the temporaries stay in cache
+_LARGE = (
+    32 << 20
+)  # bytes that repay compiling a kernel, for the types whose many small arrays keep NumPy to a few cores
 
 
 @ops.prepare.implement(backend="cpu")
@@ -26,6 +30,9 @@ def into_panels(weight: Tensor, activations: DType) -> ops.Weight:
     def pack_all() -> None:
         in_threads(pack, range(0, len(target), count))
 
-    if weight.size:
+    if weight.nbytes >= _LARGE and weight.dtype.block > layout.step and not outputs % layout.width:
+        rows = weight.reinterpret(np.uint8).reshape(len(panels), -1)
+        ops.move_bits(rows, packing(layout, depth).on(weight.device), out=panels)
+    elif weight.size:
         weight.device.submit(pack_all)
     return ops.Weight(PANELS, weight.dtype, weight.shape, (panels, layout.width))
