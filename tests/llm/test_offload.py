@@ -113,7 +113,7 @@ def test_passes_that_pause_for_each_other_get_their_own_weights(models, mocks, m
 
 def test_drafts_and_schemas_work(models, mocks, monkeypatch):
     pytest.importorskip("llguidance")
-    monkeypatch.setattr(speculation, "_best_length", lambda *_: (2, 3))  # so that drafts seem to pay
+    monkeypatch.setattr(speculation, "_best_length", lambda *_, **__: (2, 3))  # so that drafts seem to pay
     with load_offloaded(models["experts"], mocks[0], draft=models["experts"]) as llm:
         reply = llm.generate(PROMPT[:9], max_tokens=12, seed=1, **SAMPLED).wait()
         assert reply.accepted_tokens

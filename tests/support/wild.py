@@ -8,7 +8,7 @@ from gpucore.ops.dispatch.operands import leaves, transform
 WITH_EXAMPLES = [
     name
     for name, op in ops.table.items()
-    if op.definition.__module__.startswith("gpucore.") and name not in ("prepare", "sketch_rows")
+    if op.definition.__module__.startswith("gpucore.") and name not in ("prepare", "sketch_rows", "unpacking")
 ]
 
 

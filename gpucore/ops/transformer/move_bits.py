@@ -54,14 +54,14 @@ class BitMap:
 
 
 def _definition(x: Array, bits: BitMap) -> Array:
-    """For each row of x, uint8 [rows, bytes], the row that the map makes of it."""
+    """For each row of x, uint8 [rows, bytes], the row that the map makes of it. Stray places give any bytes."""
     steps, (places, constants) = np.arange(bits.steps)[:, None], bits.targets.T
     values = np.tile(constants, (len(x), bits.steps, 1))
     for sources, fields in bits.terms.swapaxes(1, 2):
-        doubled = x[:, sources + steps * bits.source_step] * np.int32(257)
-        values ^= doubled >> (fields >> 8) & fields & 255
+        doubled = x.take(sources + steps * bits.source_step, axis=1, mode="clip") * np.int32(257)
+        values ^= doubled >> (fields >> 8 & 7) & fields & 255
     out = np.empty((len(x), bits.steps * len(places)), np.uint8)
-    out[:, places + steps * bits.target_step] = values
+    out[:, np.clip(places + steps * bits.target_step, 0, out.shape[1] - 1)] = values
     return out
 
 

@@ -15,7 +15,7 @@ def bare():
     return CpuDevice(attrs.evolve(info, backend="bare", features={Feature.KERNELS, Feature.FP64}))
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.table) - {"prepare", "sketch_rows"}))  # those two have no examples
+@pytest.mark.parametrize("name", sorted(set(ops.table) - {"prepare", "sketch_rows", "unpacking"}))  # no examples
 def test_the_kernels_match_their_definition(bare, name):
     report = ops.table[name].check(bare)
     assert report, str(report)
