@@ -5,7 +5,10 @@
 #define VEC 16
 
 // Python reads these numbers too, by the names of its element types.
-enum { FLOAT32, FLOAT16, BFLOAT16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+// clang-format off
+enum { FLOAT32, FLOAT16, BFLOAT16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
+       IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S };
+// clang-format on
 
 typedef GLOBAL const uint8_t* Bytes;
 
@@ -190,6 +193,22 @@ DEVICE int block_bytes(int format) {
         return 210;
     case IQ4_XS:
         return 136;
+#ifdef CODEBOOKS
+    case IQ1_S:
+        return 50;
+    case IQ1_M:
+        return 56;
+    case IQ2_XXS:
+        return 66;
+    case IQ2_XS:
+        return 74;
+    case IQ2_S:
+        return 82;
+    case IQ3_XXS:
+        return 98;
+    case IQ3_S:
+        return 110;
+#endif
     default:
         return 2;
     }
@@ -271,11 +290,39 @@ DEVICE Coded coded_q4_k(Bytes block, uint at, int bits) {
     return coded(codes, bits, scale, half_to_float(head.x >> 16) * (offsets >> shift & 63));
 }
 
+// Only a kernel that meets IQ1, IQ2 or IQ3 gets their codebooks, and takes the time to compile this.
+#ifdef CODEBOOKS
+#include "codebooks.cuh"
+
+CONSTANT uint ENTRIES[] = {CODEBOOKS};
+
+// The levels, plus 64, of weights 4 * quad to 4 * quad + 3.
+DEVICE uint looked_up(int book, Indexed some, int quad) {
+    int entry = book >= BOOK_IQ3_XXS ? quad : quad / 2;
+    uint levels = ENTRIES[first_entry(book) + (some.low >> 8 * entry & 255) + 256 * high_part(some, entry)];
+    uint ones = 0x01010101u, places = levels >> quad % 2 * 4 & 3 * ones, signs = bit_a_byte(some.signs >> 4 * quad);
+    if (book <= BOOK_IQ1_M) return 8 * places + 57 * ones - 2 * signs;
+    if (book <= BOOK_IQ2_S) levels = 17 * places + (places >> 1 & ones) + 8 * ones;
+    return levels + 64 * ones - 2 * (levels & signs * 255);
+}
+
+DEVICE Coded coded_by_book(int book, GLOBAL const ushort* block, uint group) {
+    Indexed some = indexed_at(book, block, group);
+    uint4 levels = make_uint4(looked_up(book, some, 0), looked_up(book, some, 1), looked_up(book, some, 2),
+                              looked_up(book, some, 3));
+    float scale = block_scale(book, block) * (2 * some.factor + 1);
+    return coded(levels, 7, scale, 64 * scale);
+}
+#endif
+
 // Elements `column` to `column + 15` of a quantised row, where `column` is a multiple of 16.
 // Addresses come from `column` itself, so that the compiler sees which of them two twins share.
 DEVICE Coded coded_at(int format, Bytes row, uint column) {
     Bytes block = row + bytes_of(format, column);
     uint at = column & 255, second = column >> 4 & 1, group = at >> 4;
+#ifdef CODEBOOKS
+    if (format >= IQ1_S) return coded_by_book(format - IQ1_S, (GLOBAL const ushort*)block, group);
+#endif
     switch (format) {
     case Q4_K:
         return coded_q4_k(block, at, 4);

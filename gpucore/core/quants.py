@@ -2,6 +2,7 @@
 
 They are all one formula, `weight = scale * levels[code] - offset`, with a scale and an offset for each group of
 16 or 32 weights. `unpack` gives those parts with no loss, so a backend can repack every type for one kernel.
+The types of `codebooks` are smaller than their codes, so a backend should keep their indices instead.
 """
 
 import math
@@ -12,6 +13,9 @@ import attrs
 import numpy as np
 
 from gpucore.core import dtypes
+from gpucore.core.codebooks import CODEBOOKS as CODEBOOKS
+from gpucore.core.codebooks import Codebook as Codebook
+from gpucore.core.codebooks import codebook_constants as codebook_constants
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 
@@ -29,7 +33,7 @@ class Scheme:
     group: int  # weights that share a scale and an offset
     zero: int  # `levels[code]` is `code - zero`, unless there is a table
     has_offset: bool
-    table: tuple[int, ...] | None = None  # the levels of the IQ4 types and MXFP4, which are not evenly spaced
+    table: tuple[int, ...] | None = None  # the levels of the IQ types and MXFP4, which are not evenly spaced
 
     @property
     def levels(self) -> Array:
@@ -47,7 +51,7 @@ class Unpacked:
 
     scheme: Scheme
     codes: Array  # uint8 [..., n], below 2**bits
-    block_scale: Array  # float16 [..., n / block]; in MXFP4 a power of two, as float32
+    block_scale: Array  # float16 [..., n / block]; float32 in MXFP4, and with a codebook
     group_scale: Array  # int8 [..., n / group]; ones where a block is one group
     block_offset: Array  # as the two above; zeros in a scheme with no offset
     group_offset: Array
@@ -72,24 +76,33 @@ class Unpacked:
 
 def scheme_of(dtype: DType) -> Scheme:
     """How `dtype` codes its weights."""
-    return _format_of(dtype).scheme
+    _expect_quantized(dtype)
+    if book := CODEBOOKS.get(dtype):
+        return Scheme(4, book.group, 0, False, book.table)
+    return _FORMATS[dtype].scheme
 
 
 def unpack(dtype: DType, blocks: Array) -> Unpacked:
     """The parts of `blocks`, uint8 [..., bytes of a row]."""
-    form, records = _format_of(dtype), _records(dtype, blocks)
+    scheme, flat = scheme_of(dtype), _flat(dtype, blocks)
     rows, per_row = blocks.shape[:-1], blocks.shape[-1] // dtype.itemsize
-    groups = dtype.block // form.scheme.group
+    groups = dtype.block // scheme.group
 
     def part(array: Array | int, per_block: int, kind: type) -> Array:
-        whole = np.broadcast_to(array, (len(records), per_block))
+        whole = np.broadcast_to(array, (len(flat), per_block))
         return whole.astype(kind, order="C").reshape(*rows, per_row * per_block)
 
-    codes, group_scale, group_offset = form.integers(records)
-    block_offset = form.offset_sign * records["offset"] if form.scheme.has_offset else 0
-    scale = _HALF_E8M0[records["exponent"]] if dtype is dtypes.mxfp4 else records["scale"]
+    if book := CODEBOOKS.get(dtype):
+        indexed = book.split(flat)
+        codes, scale, group_scale = book.codes(indexed), indexed.scale * np.float32(book.unit), 2 * indexed.factors + 1
+        block_offset, group_offset = 0, 0
+    else:
+        form, records = _FORMATS[dtype], _records(dtype, flat)
+        codes, group_scale, group_offset = form.integers(records)
+        block_offset = form.offset_sign * records["offset"] if scheme.has_offset else 0
+        scale = _HALF_E8M0[records["exponent"]] if dtype is dtypes.mxfp4 else records["scale"]
     return Unpacked(
-        form.scheme,
+        scheme,
         part(codes, dtype.block, np.uint8),
         part(scale, 1, scale.dtype.type),
         part(group_scale, groups, np.int8),
@@ -100,7 +113,7 @@ def unpack(dtype: DType, blocks: Array) -> Unpacked:
 
 def dequantize(dtype: DType, blocks: Array) -> Array:
     """The float32 weights [..., n] in `blocks`, uint8 [..., bytes of a row]."""
-    flat = _records(dtype, blocks).view(np.uint8).reshape(-1, dtype.itemsize)
+    flat = _flat(dtype, blocks)
     weights = np.empty((len(flat), dtype.block), np.float32)
     step = _SLAB // dtype.block
     for start in range(0, len(flat), step):
@@ -115,10 +128,14 @@ def dequantize(dtype: DType, blocks: Array) -> Array:
 def random_blocks(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator, std: float = 0.02) -> Array:
     """Blocks for weights of `shape`, with every code and scale random, a mean near 0 and a deviation near `std`."""
     blocks = rng.integers(0, 256, dtype.storage_shape(shape), np.uint8)
-    form, records = _format_of(dtype), _records(dtype, blocks)
-    if not len(records):
+    if not len(flat := _flat(dtype, blocks)):
         return blocks
-    size = rng.uniform(0.5, 1.5, (len(records), 1))
+    size = rng.uniform(0.5, 1.5, (len(flat), 1))
+    if book := CODEBOOKS.get(dtype):
+        book.set_scale(flat, np.ones_like(size))
+        book.set_scale(flat, size * rng.choice([-1, 1], size.shape) * std / _root_mean_square(dtype, flat))
+        return blocks
+    form, records = _FORMATS[dtype], _records(dtype, flat)
     if dtype is dtypes.mxfp4:
         records["exponent"] = 128 + np.round(np.log2(size * std / form.scheme.levels.std()))
         return blocks
@@ -129,11 +146,15 @@ def random_blocks(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator
     else:
         size *= rng.choice([-1, 1], size.shape)
     records["scale"] = 1
-    sample = dequantize(dtype, blocks.reshape(-1, dtype.itemsize)[:256])
-    records["scale"] = size * std / math.sqrt(np.square(sample).mean())
+    records["scale"] = size * std / _root_mean_square(dtype, flat)
     if form.scheme.has_offset:
         records["offset"] = records["scale"] * centre
     return blocks
+
+
+def _root_mean_square(dtype: DType, flat: Array) -> float:
+    """Of the weights in the first few blocks."""
+    return math.sqrt(np.square(dequantize(dtype, flat[:256])).mean())
 
 
 def _spread(per_block: Array, per_group: Array) -> Array:
@@ -141,12 +162,17 @@ def _spread(per_block: Array, per_group: Array) -> Array:
     return np.asarray(np.repeat(per_block.astype(np.float32), groups, axis=-1) * per_group)
 
 
-def _records(dtype: DType, blocks: Array) -> Array:
-    """`blocks` as a flat array with named fields; a view, if they are contiguous."""
-    record = _format_of(dtype).record
+def _flat(dtype: DType, blocks: Array) -> Array:
+    """`blocks` with a row for each; a view, if they are contiguous."""
+    _expect_quantized(dtype)
     if not blocks.ndim or blocks.shape[-1] % dtype.itemsize:
         raise ShapeMismatch(f"rows of {dtype} hold whole blocks of {dtype.itemsize} bytes, unlike shape {blocks.shape}")
-    return dtype.encode(blocks).reshape(-1).view(record)
+    return dtype.encode(blocks).reshape(-1, dtype.itemsize)
+
+
+def _records(dtype: DType, flat: Array) -> Array:
+    """A view of those rows with named fields."""
+    return flat.reshape(-1).view(_FORMATS[dtype].record)
 
 
 def _bits(packed: Array, width: int, run: int) -> Array:
@@ -249,10 +275,9 @@ _FORMATS = dict(
         _format(dtypes.mxfp4, _four_bit, 4, 32, {"exponent": 1, "low": 16}, _DOUBLED_E2M1),
     ]
 )
-QUANTIZED = tuple(_FORMATS)
+QUANTIZED = (*_FORMATS, *CODEBOOKS)
 
 
-def _format_of(dtype: DType) -> _Format:
-    if dtype not in _FORMATS:
+def _expect_quantized(dtype: DType) -> None:
+    if dtype not in QUANTIZED:
         raise DtypeMismatch(f"{dtype} is not a quantised type; those are {', '.join(map(str, QUANTIZED))}")
-    return _FORMATS[dtype]

@@ -33,7 +33,8 @@ _DTYPES = {
     24: dtypes.int8, 25: dtypes.int16, 26: dtypes.int32, 27: dtypes.int64,
     2: dtypes.q4_0, 3: dtypes.q4_1, 6: dtypes.q5_0, 7: dtypes.q5_1, 8: dtypes.q8_0,
     10: dtypes.q2_k, 11: dtypes.q3_k, 12: dtypes.q4_k, 13: dtypes.q5_k, 14: dtypes.q6_k,
-    20: dtypes.iq4_nl, 23: dtypes.iq4_xs, 39: dtypes.mxfp4,
+    19: dtypes.iq1_s, 29: dtypes.iq1_m, 16: dtypes.iq2_xxs, 17: dtypes.iq2_xs, 22: dtypes.iq2_s,
+    18: dtypes.iq3_xxs, 21: dtypes.iq3_s, 20: dtypes.iq4_nl, 23: dtypes.iq4_xs, 39: dtypes.mxfp4,
 }
 # fmt: on
 
@@ -47,7 +48,7 @@ class GGUFTensor:
     shape: tuple[int, ...]  # in NumPy's order, so a matrix is [outputs, inputs]
     offset: int  # from the start of the file
     nbytes: int  # in the file
-    rare_type: str | None  # a type that gpucore has no kernels for, such as "IQ2_XS"; `data()` expands it
+    rare_type: str | None  # a type that gpucore has no kernels for, such as "TQ2_0"; `data()` expands it
     _mapped: MappedFile = attrs.field(repr=False)
 
     @property

@@ -88,7 +88,7 @@ JOBS = [
     Job("smollm-135m Q8_0", "decode", target=2000, llama_cpp=973),
     Job("llama-8b Q8_0", "decode", target=335, llama_cpp=227),
     Job("llama-1b F16", "decode", target=1050, llama_cpp=723),
-    *(Job(f"llama-8b {types}", "decode", like=DECODE) for types in ("Q5_K_M", "Q6_K", "IQ4_XS")),
+    *(Job(f"llama-8b {types}", "decode", like=DECODE) for types in ("Q5_K_M", "Q6_K", "IQ4_XS", "IQ3_M", "IQ2_XXS")),
     Job("qwen2.5-7b Q4_K_M", "decode", like=DECODE),
     Job("qwen3-4b Q4_K_M", "decode", like=DECODE),
     Job("gemma3-1b Q4_K_M", "decode", like=DECODE_SMALL),

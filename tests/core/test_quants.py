@@ -28,7 +28,7 @@ def test_the_common_form_loses_nothing(dtype, rng):
     scale, offset = (np.repeat(part, scheme.group, axis=1) for part in (parts.scale, parts.offset))
     np.testing.assert_array_equal(scale * parts.values - offset, dequantize(dtype, blocks), strict=True)
     np.testing.assert_array_equal(scheme.levels[parts.codes], parts.values, strict=True)
-    assert set(parts.codes.flat) == set(range(2**scheme.bits))
+    assert set(parts.values.flat) == set(scheme.levels)
     assert parts.offset.any() == scheme.has_offset
     assert parts.block_scale.shape == parts.block_offset.shape == (5, 768 // dtype.block)
 

@@ -45,7 +45,7 @@ def test_metadata_is_typed(small):
         file.get("flag", int)
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *QUANTIZED, "IQ2_XS", "IQ3_S", "TQ2_0"], ids=str)
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *QUANTIZED, "TQ1_0", "TQ2_0"], ids=str)
 def test_tensors_equal_the_gguf_packages(tmp_path, kind):
     path = write_random(tmp_path / "m.gguf", "qwen2", kind, num_hidden_layers=1, vocab_size=270)
     tensors, theirs = GGUF.open(path).tensors, gguf.GGUFReader(path).tensors

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 import gpucore
-from gpucore.core.quants import QUANTIZED
+from gpucore.core.quants import CODEBOOKS, QUANTIZED
 from gpucore.formats.gguf import GGUF
 from gpucore.llm import LLM
 from support.decoders import VARIANTS, allowed_kl, defined_logits, ids_of, log_softmax, mean_kl, random_ids
 from support.gguf_models import reference_logits, write_random
 
 IDS = random_ids(75)
-TYPES = [*(dtype.name for dtype in QUANTIZED), "F32", "F16", "BF16", "Q4_K_M", "IQ2_XS"]
+TYPES = [pytest.param(dtype.name, marks=[pytest.mark.slow] * (dtype in CODEBOOKS)) for dtype in QUANTIZED]
+TYPES += ["F32", "F16", "BF16", "Q4_K_M", "IQ2_XS", "TQ2_0"]
 
 
 def assert_matches_definitions(path, device, types):

@@ -60,7 +60,7 @@ def test_the_default_context_shrinks_to_fit(tiny, device, used):
 
 def test_a_rare_type_is_expanded_and_counted(tiny, monkeypatch):
     use_pieces_of(5000, monkeypatch, plain_device())  # so that pieces end within rows
-    path = tiny(types="IQ2_XS")
+    path = tiny(types="TQ1_0")
     with LLM.load(path, plain_device()) as llm:
         assert llm.plan.weights > 5 * path.stat().st_size
         table = llm._engine.scheduler.runner.workspace.model.embedding.words.parts[0]

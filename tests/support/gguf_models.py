@@ -92,8 +92,8 @@ def write_random(path, model, types="F32", *, seed=0, rope=None, metadata=None, 
     """Write a model with random weights and a generated vocabulary, and return its path.
 
     `model` is a key of TINY or FULL_SIZE, and `changes` edit its configuration (`num_hidden_layers=2`). `types` is
-    one type for every matrix ("F16", "q6_k", "IQ2_XS" or a DType), a llama-quantize recipe ("Q4_K_M", "Q5_K_M",
-    "IQ4_XS"), or a function from a tensor's name to a type. As in llama-quantize, rows that are not whole blocks of
+    one type for every matrix ("F16", "q6_k", "iq2_xs" or a DType), a llama-quantize recipe ("Q4_K_M", "Q5_K_M",
+    "IQ4_XS", "IQ2_M"), or a function from a tensor's name to a type. As there, rows that are not whole blocks of
     256 get a type with blocks of 32. `rope` is a key of ROPE_SCALINGS. `metadata` adds or replaces keys, and None
     as a value removes one. `split` is the most tensors a file; the first part's path is returned.
 
@@ -363,10 +363,24 @@ _ALIASES = {"FLOAT32": "F32", "FLOAT16": "F16", "BFLOAT16": "BF16"}
 _NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
+# The types of most matrices, of the embedding, the output, attention's output, and the first down projections.
+_SMALL_RECIPES = {
+    "IQ1_S": ("IQ1_S", "Q2_K", "Q5_K", "IQ2_XXS", "Q2_K"),
+    "IQ1_M": ("IQ1_M", "Q2_K", "Q5_K", "IQ2_XXS", "Q2_K"),
+    "IQ2_XXS": ("IQ2_XXS", "Q2_K", "Q5_K", "IQ2_XXS", "Q2_K"),
+    "IQ2_XS": ("IQ2_XS", "Q2_K", "Q5_K", "IQ2_XS", "Q2_K"),
+    "IQ2_M": ("IQ2_S", "IQ3_S", "Q5_K", "IQ3_S", "IQ3_S"),
+    "IQ3_XXS": ("IQ3_XXS", "IQ3_S", "Q5_K", "IQ3_S", "IQ3_XXS"),
+    "IQ3_M": ("IQ3_S", "IQ3_S", "Q6_K", "Q4_K", "Q4_K"),
+}
+
+
 def type_of(name, shape, config, types):
     kind = str(types(name) if callable(types) else types).upper()
     if types in ("Q4_K_M", "Q5_K_M", "IQ4_XS"):
         kind = _recipe(name, config, kind)
+    elif types in _SMALL_RECIPES:
+        kind = _small_recipe(name, config, *_SMALL_RECIPES[types])
     kind = _ALIASES.get(kind, kind)
     block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     return _NARROW.get(kind, "IQ4_NL") if shape[-1] % block else kind
@@ -385,6 +399,18 @@ def _recipe(name, config, recipe):
         return "Q5_K" if (grouped if "attn_v" in name else layer < layers // 8) else base
     in_the_middle = layers // 8 <= layer < 7 * layers // 8
     return base if in_the_middle and (layer - layers // 8) % 3 != 2 else "Q6_K"
+
+
+def _small_recipe(name, config, base, embedding, output, attention_output, first_down):
+    """As llama-quantize mixes the smallest types in a model with grouped queries."""
+    if name == ("token_embd.weight" if config["tie_word_embeddings"] else "output.weight"):
+        return output
+    if "ffn_down" in name and int(name.split(".")[1]) < config["num_hidden_layers"] // 8:
+        return first_down
+    others = {"token_embd": embedding, "attn_v": "Q4_K", "attn_qkv": "Q4_K", "attn_output": attention_output}
+    if base == "IQ3_XXS":
+        others |= {"attn_q.": "IQ2_S", "attn_k.": "IQ2_S"}
+    return next((kind for part, kind in others.items() if part in name), base)
 
 
 class _Repeating:
@@ -428,7 +454,7 @@ class RandomWeights:
         block, size = gguf.GGML_QUANT_SIZES[ggml_type]
         if block == 1:
             return gguf.quants.quantize(std * self.rng.standard_normal(count, np.float32), ggml_type).reshape(count, -1)
-        if kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS") or kind.endswith("_K"):
+        if kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0") or kind.startswith("IQ") or kind.endswith("_K"):
             return random_blocks(dtype_of(kind), (count, block), self.rng, std)
         # A rare type: of random blocks, keep those whose weights happen to have about the right size.
         candidates = self.rng.integers(0, 256, (8192, size), np.uint8)

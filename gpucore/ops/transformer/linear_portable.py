@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpucore.core.codebooks import codebook_constants
 from gpucore.core.device import Device
+from gpucore.core.dtypes import DType
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.launching import FORMATS, LEAST_BLOCK, fitted, is_gpu, portable_kernel, ragged
 from gpucore.ops.transformer.epilogue import Epilogue
@@ -26,15 +28,14 @@ class Matrices(NamedTuple):
 
     tensors: list[Tensor | None]
     rows: list[int]  # of each expert, in a stack
-    formats: list[int]
+    types: list[DType]
 
     @classmethod
     def of(cls, weights: tuple[Weight, ...], experts: int = 1) -> "Matrices":
         spare = _AT_ONCE - len(weights)
         tensors = [weight.parts[0] for weight in weights] + [None] * spare
         rows = [weight.shape[0] // experts for weight in weights] + [0] * spare
-        formats = [FORMATS[weight.dtype] for weight in weights + weights[:1] * spare]
-        return cls(tensors, rows, formats)
+        return cls(tensors, rows, [weight.dtype for weight in weights + weights[:1] * spare])
 
 
 class Groups(NamedTuple):
@@ -100,7 +101,9 @@ def multiply(
         "T": x.dtype,
         "TOKENS": tokens_each,
         "RAGGED": ragged(width, x, norm_weight, *matrices.tensors),
+        **codebook_constants(*matrices.types),
     }
+    formats = [FORMATS[dtype] for dtype in matrices.types]
     arguments = x, tokens, width, *matrices.tensors, *matrices.rows, *epilogue.elementwise, out, columns, *groups[1:]
 
     def jobs(rows_each: int) -> int:
@@ -109,11 +112,11 @@ def multiply(
         return -(-tokens // tokens_each) * row_jobs
 
     if not on_gpu:
-        formats = int.from_bytes(matrices.formats, "little")  # a byte for each
+        packed = int.from_bytes(formats, "little")  # a byte for each
         kernel = _by_rows.specialize(**constants)
-        kernel(*arguments, norm_weight, epsilon, formats, threads=jobs(2), block=32)
+        kernel(*arguments, norm_weight, epsilon, packed, threads=jobs(2), block=32)
         return
-    constants |= {f"FORMAT{index}": number for index, number in enumerate(matrices.formats)}
+    constants |= {f"FORMAT{index}": number for index, number in enumerate(formats)}
     if is_tile(tokens_each):
         (kernel,), threads = fitted(x.device, _by_tiles.specialize(**constants), most=_TILE_THREADS)
         kernel(*arguments, grid=jobs(threads // 2), block=threads)

@@ -51,7 +51,8 @@ lookup = Op("lookup", _definition, _result, examples=_examples)
 def by_runs(ids: Tensor, weight: Weight, scale: float, out: Tensor) -> None:
     tokens, width = out.shape
     threads = tokens * -(-width // 16)
+    kernel = _kernel.specialize(**quants.codebook_constants(weight.dtype))
     for first, (piece,) in pieces_of(weight):
         (table,) = piece.parts
         stored = table, first, len(table), FORMATS[weight.dtype], ragged(width, table)
-        _kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)
+        kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)

@@ -6,6 +6,7 @@ inline function computed from those. Strides count elements. No access needs ali
 
 import functools
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from gpucore_cpu.native.tiles import Operand, Pointer, Tile, broadcast, builder,
 
 _I32 = ir.IntType(32)
 Index = Tile | int
+_MOST_PERMUTED = 1024  # entries of a table. Past this a load for each lane is faster, on Zen 5.
 
 
 def _suffix(tile: Tile) -> str:
@@ -390,6 +392,44 @@ def lookup(table: tuple[int, ...], codes: Tile) -> Tile:
     for bit in (1, 2, 4, 8):
         choices = [where(codes & bit != 0, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
     return choices[0]
+
+
+def take(table: np.ndarray[Any, Any], indices: Tile) -> Tile:
+    """`table[index]`, for a row of whole registers. Both are uint16, and the table has 64, 128, 256, ... entries."""
+    if lanes() != 16 or len(table) > _MOST_PERMUTED:
+        return _gather(table, indices)
+
+    def select(entries: np.ndarray[Any, Any], at: Tile) -> Tile:
+        low, high = np.split(entries, 2)
+        if len(entries) > 64:
+            return where(at & len(low) != 0, select(high, at), select(low, at))
+        return _x86(
+            "vpermi2var.hi", np.uint16, constant(low.tolist(), np.uint16), at, constant(high.tolist(), np.uint16)
+        )
+
+    return join([select(table, part) for part in _registers(indices)])
+
+
+def _gather(table: np.ndarray[Any, Any], indices: Tile) -> Tile:
+    """A load for each lane, which is faster than the instructions that gather."""
+    module, name = builder().module, f"table_{zlib.crc32(table.tobytes()):x}"
+    if name not in module.globals:
+        values = ir.ArrayType(llvm_type(table.dtype), len(table))(table.tolist())
+        variable = ir.GlobalVariable(module, values.type, name)
+        variable.initializer, variable.global_constant, variable.linkage = values, True, "private"
+    start = Pointer(table.dtype, builder().bitcast(module.globals[name], llvm_type(table.dtype).as_pointer()))
+    room = scratch(indices.dtype, indices.lanes)
+    store(room, indices)
+    # Loading an index is faster than extracting it from a register, so LLVM must forget what it stored.
+    builder().asm(ir.FunctionType(ir.VoidType(), [room.value.type]), "", "r,~{memory}", [room.value], side_effect=True)
+
+    def eight(first: int) -> Tile:
+        row = full(0, table.dtype, 8).value
+        for place in range(8):
+            row = builder().insert_element(row, start[room[first + place]].value, _I32(place))
+        return Tile(table.dtype, (row,))
+
+    return join([eight(first) for first in range(0, indices.lanes, 8)])
 
 
 def dots(sums: Tile, pairs: Sequence[tuple[Tile, Tile]], bits: int = 8) -> Tile:

@@ -15,6 +15,7 @@ import numpy as np
 from gpucore import DType, ops
 from gpucore.plugin import Array, quants
 from gpucore_cpu.native import Pointer, Tile, current_form, simd
+from gpucore_cpu.ops.common import ceil_div
 
 
 @attrs.frozen(cache_hash=True)
@@ -35,6 +36,8 @@ FLOAT_RECORD = Record(16, 16)
 QUANTIZED_RECORD = Record(32, 16)
 SCALES, SUMS, SCALED_SUMS, SCALED_TOTAL = 8, 10, 12, 14
 _RECORDS_AHEAD = 1024  # words
+# Eight signs in a word: the first four at the bottom of each byte, and the rest four bits up.
+_SIGN_PLACES = np.array([sum((n >> i & 1) << i % 4 * 8 + i // 4 * 4 for i in range(8)) for n in range(256)], np.uint32)
 
 
 @attrs.frozen(cache_hash=True)
@@ -159,20 +162,20 @@ class Quantized:
         return np.concatenate([*(_lanes(by(spans, head)) for head in heads), body], axis=2).reshape(len(panels), -1)
 
     def accumulate(self, sums: Tile, panel: Pointer, block: Tile, records: Pointer) -> Tile:
-        scheme, height, stride = self.scheme, len(sums.rows), self.record.words
+        height, stride = len(sums.rows), self.record.words
         records += block * (height * stride)
         words = simd.cast(records, np.int32)
         vectors, groups = self._read(panel, block)
         # Without VNNI, whole bytes are faster with a sign. Otherwise the sum of the tokens corrects for the zero.
-        signed = not current_form().vnni and (scheme.bits == 8 or bool(scheme.table))
+        signed = not current_form().vnni and self._level_bits == 8
         zero = 0 if signed else self._zero
         if signed:
             vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
         pairs = [(codes, simd.load(words + index, 1, height, stride)) for index, codes in enumerate(vectors)]
-        bits, halves = 8 if scheme.table else scheme.bits, []
+        halves = []
         for half in range(2):
             start = (simd.load(words + SUMS + half, 1, height, stride).expand(self.width, height)) * zero
-            products = simd.dots(start, pairs[4 * half : 4 * half + 4], bits).astype(np.float32)
+            products = simd.dots(start, pairs[4 * half : 4 * half + 4], self._level_bits).astype(np.float32)
             halves.append((products, simd.load(records + SCALES + half, 1, height, stride)))
         if len(groups) == 1:
             terms = [(simd.fma(halves[0][0], halves[0][1], halves[1][0] * halves[1][1]), SCALED_TOTAL)]
@@ -197,16 +200,25 @@ class Quantized:
     def _zero(self) -> int:
         return 128 if self.scheme.table else self.scheme.zero
 
+    @property
+    def _level_bits(self) -> int:
+        """Of a level plus `_zero`."""
+        return self._zero.bit_length() if self.scheme.table else self.scheme.bits
+
+    def _locate(self, panel: Pointer, block: Tile) -> tuple[Pointer, Pointer]:
+        """Where a block's span starts, and where the block does."""
+        per_span, number = self.dtype.block // self.step, block.astype(np.uint64)
+        span = panel + number // per_span * self.panel_bytes(self.dtype.block)
+        return span, span + self.width * self._head_bytes + number % per_span * (self.width * self._row_bytes)
+
     def _read(self, panel: Pointer, block: Tile) -> tuple[list[Tile], list[tuple[Tile, Tile | None]]]:
         """A block's eight vectors of levels plus `_zero` as uint8, and the scale and offset of each of its groups."""
-        width, per_span, count = self.width, self.dtype.block // self.step, self.step // self.scheme.group
-        number = block.astype(np.uint64)
-        span = panel + number // per_span * self.panel_bytes(self.dtype.block)
+        width, count = self.width, self.step // self.scheme.group
+        span, at = self._locate(panel, block)
         if self.dtype == "mxfp4":  # its levels are doubled
             halves = (simd.load(span, width).astype(np.uint32) << 23).view(np.float32) * 0.5
         else:
             halves = simd.from_half(simd.load(simd.cast(span, np.uint16), width, self._halves, width))
-        at = span + width * self._head_bytes + number % per_span * (width * self._row_bytes)
         groups = []
         for group in range(count):
             both = halves
@@ -220,14 +232,126 @@ class Quantized:
         packed = simd.load(simd.cast(at + count * width * self._factors, np.uint32), width, self.scheme.bits, width)
 
         def field(vector: int, size: int, below: int) -> Tile:
-            plane, shift = packed[below + vector % size], vector // size * size - below
-            return (plane >> shift if shift >= 0 else plane << -shift) & _bytes((1 << size) - 1 << below)
+            return _shifted(packed[below + vector % size], below - vector // size * size) & _bytes(
+                (1 << size) - 1 << below
+            )
 
         vectors = [functools.reduce(operator.or_, (field(j, *plane) for plane in self._planes)) for j in range(8)]
         vectors = [codes.view(np.uint8) for codes in vectors]
         if table := self.scheme.table:
             vectors = [simd.lookup(tuple(level + self._zero for level in table), codes) for codes in vectors]
         return vectors, groups
+
+
+@attrs.frozen(cache_hash=True)
+class Indexed(Quantized):
+    """The types with a codebook, whose indices stay as they are and are looked up for each pass.
+
+    A span of 256 columns starts with its float16 scales. Each of its blocks has, for each row, words with the low bytes
+    of its indices, a word of signs unless it is IQ1, and bytes of extras: its factors, the high bits of its indices,
+    and the signs of IQ1. Where the last sign of every eight is their parity, the first four extras take those places.
+    """
+
+    @property
+    def book(self) -> quants.Codebook:
+        return quants.CODEBOOKS[self.dtype]
+
+    @property
+    def _head_bytes(self) -> int:
+        return 2
+
+    @property
+    def _zero(self) -> int:
+        return 1 << max(self.book.table).bit_length()
+
+    @property
+    def _words(self) -> int:
+        return 8 // self.book.width + self._has_sign_word
+
+    @property
+    def _has_sign_word(self) -> bool:
+        return self.book.sign_bits >= 28
+
+    @property
+    def _spare_bits(self) -> int:
+        return 32 - self.book.sign_bits if self._has_sign_word else 0
+
+    @property
+    def _extras(self) -> list[tuple[int, int]]:
+        """For the factors, the high bits and the signs: how many fields a block has, and the bits of each."""
+        book, signs = self.book, 0 if self._has_sign_word else self.book.sign_bits
+        return [(self.step // book.group, book.factor_bits), (self.step // book.width, book.index_bits - 8), (signs, 1)]
+
+    @property
+    def _row_bytes(self) -> int:
+        return 4 * self._words + ceil_div(sum(count * bits for count, bits in self._extras) - self._spare_bits, 8)
+
+    def pack(self, panels: Array) -> Array:
+        parts = self.book.split(panels.reshape(-1, self.dtype.itemsize))
+        factors, indices, signs = (part.reshape(8 * len(part), -1) for part in parts[1:])
+        extras, at = np.zeros(len(signs), np.uint32), 0
+        for fields, (count, bits) in zip((factors, indices >> 8, signs & 1), self._extras, strict=True):
+            for index in range(count):
+                extras |= fields[:, index].astype(np.uint32) << at
+                at += bits
+        planes = [*indices.astype(np.uint8).view(np.uint32).T]
+        if self._has_sign_word:
+            word = functools.reduce(operator.or_, (_SIGN_PLACES.take(signs[:, i]) << i for i in range(4)))
+            planes.append(word & 0x0FFFFFFF | extras << 28 if self._spare_bits else word)
+        extras >>= self._spare_bits
+        planes += [(extras >> 8 * i).astype(np.uint8) for i in range(self._row_bytes - 4 * self._words)]
+
+        def across(plane: Array) -> Array:
+            """With a number for each row and block, or span, to bytes [panels, blocks or spans, n]."""
+            return _lanes(plane.reshape(len(panels), self.width, -1)).reshape(
+                len(panels), -1, self.width * plane.itemsize
+            )
+
+        heads, body = across(parts.scale), np.concatenate([across(plane) for plane in planes], axis=2)
+        return np.concatenate([heads, body.reshape(*heads.shape[:2], -1)], axis=2).reshape(len(panels), -1)
+
+    def _read(self, panel: Pointer, block: Tile) -> tuple[list[Tile], list[tuple[Tile, Tile | None]]]:
+        book, width = self.book, self.width
+        span, at = self._locate(panel, block)
+        words = simd.load(simd.cast(at, np.uint32), width, self._words, width)
+        signs = words[self._words - 1]
+        extras = signs >> 28 if self._spare_bits else simd.full(0, np.uint32, width)
+        for index in range(4 * self._words, self._row_bytes):
+            byte = simd.load(at + index * width, width).astype(np.uint32)
+            extras |= byte << self._spare_bits + 8 * (index - 4 * self._words)
+        factor_bits, high_bits, _ = (count * bits for count, bits in self._extras)
+        if not self._has_sign_word:
+            signs = (extras >> factor_bits + high_bits) * (0xFFFFFFFF // ((1 << book.sign_bits) - 1))
+        elif self._spare_bits:
+            parity = functools.reduce(lambda bits, shift: bits ^ bits << shift, (16, 8, 4), signs << 4)
+            signs = signs & 0x0FFFFFFF | parity & 0xF0000000
+
+        table, vectors = tuple(level + self._zero for level in book.table), []
+        for quad, places in enumerate(self._look_up(words, extras >> factor_bits)):
+            sign = _shifted(signs, 3 - quad // 2 - quad % 2 * 4) & _bytes(8)
+            vectors.append(simd.lookup(table, (places | sign).view(np.uint8)))
+        scale = simd.from_half(simd.load(simd.cast(span, np.uint16), width)) * book.unit
+        factors = [extras >> first & (1 << book.factor_bits) - 1 for first in range(0, factor_bits, book.factor_bits)]
+        return vectors, [(scale * (2 * factor + 1).view(np.int32).astype(np.float32), None) for factor in factors]
+
+    def _look_up(self, words: Tile, high: Tile) -> list[Tile]:
+        """For each four columns of a block, the places of their weights among the levels, a byte each."""
+        book, bits = self.book, self.book.index_bits - 8
+        # An entry is 16 bits, with a nibble for each of four columns, or for a column of each half of eight.
+        columns = book.entries[:, :4] | book.entries[:, 4:] << 2 if book.width == 8 else book.entries
+        table = (columns @ (1 << np.array([0, 8, 4, 12]))).astype(np.uint16)
+        high |= high << 16 - 2 * bits
+        entries = {}
+        for first in (0, 1, 4, 5)[: 16 // book.width]:  # two at once, in the halves of a lane
+            low = words[first // 4] >> first % 4 * 8 & 0x00FF00FF
+            indices = low | high << 8 - first * bits & ((1 << bits) - 1) * 0x01000100
+            both = simd.take(table, indices.view(np.uint16)).view(np.uint32)
+            swapped = (both ^ both >> 12) & 0xF0F0
+            both = both ^ swapped ^ swapped << 12  # one entry in the low nibbles, and one in the high
+            entries[first], entries[first + 2] = both, both >> 4
+        if book.width == 4:
+            return [entries[quad] & _bytes(7) for quad in range(8)]
+        return [entries[quad // 2] >> quad % 2 * 2 & _bytes(3) for quad in range(8)]
 
 
 Layout: TypeAlias = Floats | Quantized
@@ -245,7 +369,7 @@ def layout_of(weight: ops.Weight) -> Layout:
 
 @functools.cache
 def _layout(dtype: DType, width: int) -> Layout:
-    return (Quantized if dtype.quantized else Floats)(dtype, width)
+    return (Indexed if dtype in quants.CODEBOOKS else Quantized if dtype.quantized else Floats)(dtype, width)
 
 
 def widen(stored: Tile, dtype: DType) -> Tile:
@@ -256,6 +380,10 @@ def widen(stored: Tile, dtype: DType) -> Tile:
 def _lanes(array: Array) -> Array:
     """[..., width, n] to the bytes of [..., n, width]."""
     return np.ascontiguousarray(array.swapaxes(-1, -2)).reshape(*array.shape[:-2], -1).view(np.uint8)
+
+
+def _shifted(tile: Tile, left: int) -> Tile:
+    return tile << left if left >= 0 else tile >> -left
 
 
 def _bytes(mask: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpucore import Device
 from gpucore.ops import Weight
-from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
+from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling, codebook_bytes
 from gpucore_cuda.llm.plans import STAGED_BYTES, WORKERS, footprints
 from gpucore_cuda.llm.support import ceil_div, copy_method, shared_bytes
 
@@ -132,7 +132,8 @@ def _plan_up(device: Device, tokens: int, top_k: int, routed: Expert, shared: Ex
     in_flight = _SHORT_RINGS if short else _RINGS
     tile_bytes = max(each.up.tiling.nbytes for each in (routed, shared or routed))
     ahead = int(min(_MOST_AHEAD, _PART_AHEAD * routed.down.nbytes / slot_blocks))
-    for warps, least, most in footprints(device, normed=True):
+    codebooks = codebook_bytes(routed.up.tiling, (shared or routed).up.tiling)
+    for warps, least, most in footprints(device, True, codebooks):
         for workers in range(WORKERS, 0, -2):
             fixed = (routed.up.slabs + 1) * STAGED_BYTES + (2 * max(strips, shared_strips) + workers) * _PARTIAL_BYTES
             depth = max(1 if short else 2, min(in_flight, most - fixed) // (workers * tile_bytes))
@@ -156,7 +157,8 @@ def _plan_down(
         return _copies(device) * min(depth, ceil_div(strips * matrix.across, team)) * matrix.tiling.nbytes
 
     teams, depths = range((WORKERS - (shared is not None)) // top_k, 0, -1), range(_MAX_DEPTH, 1, -1)
-    for (warps, least, most), team, depth in itertools.product(footprints(device, normed=False), teams, depths):
+    codebooks = codebook_bytes(routed.down.tiling, (shared or routed).down.tiling)
+    for (warps, least, most), team, depth in itertools.product(footprints(device, False, codebooks), teams, depths):
         shared_team = min(WORKERS - top_k * team, ceil_div(team * shared_slabs, routed.down.slabs))
         rings = ring_bytes(routed.down, team, depth), ring_bytes(shared.down, shared_team, depth) if shared else 0
         team_bytes = min(team * rings[0], strips * routed.down.strip_bytes)  # its last warp may have fewer tiles
@@ -184,7 +186,8 @@ def plan_grouped(device: Device, matrix: Matrix, matrices: int, tile: int, group
     # Small groups are bound by memory, which stays busy if blocks start and end beside others.
     # Large ones are bound by the tensor cores, and the more warps share a slab, the less the L2 cache has to send.
     together, most_warps = (4, 8) if tile <= 16 else (1, WORKERS)
-    budget = max(shared_bytes(device, together), min(shared_bytes(device), 2 * (slab + most_warps * size)))
+    part, whole = (shared_bytes(device, blocks) - codebook_bytes(matrix.tiling) for blocks in (together, 1))
+    budget = max(part, min(whole, 2 * (slab + most_warps * size)))
     fitting = [warps for warps in range(8, most_warps + 1, 4) if 2 * (slab + warps * size) <= budget] or [4]
 
     def blocks(warps: int, rounds: int) -> int:

@@ -32,6 +32,8 @@ KERNEL void __maxnreg__(56)
         expert = choice.top(top_k);
         if (lane < MAX_SLOTS) experts[lane] = expert;
     }
+    load_codebook<FORMAT0>();
+    if (!SAME<FORMAT1, FORMAT0>) load_codebook<FORMAT1>();
 
     Hidden layout{top_k, inner, shared_inner};
     int first_row = blockIdx.x * strips * STRIP;

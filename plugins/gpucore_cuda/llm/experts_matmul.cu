@@ -75,6 +75,7 @@ KERNEL void __maxnreg__(TOKENS <= 16 ? 64 : 128)
     if (warp < warps) weights.open(), weights.fill();
     if (!warp) x.open();
     readers.init(warps);
+    load_codebook<F>();
     __syncthreads();
     await_previous_kernel();
     release_next_kernel();

@@ -40,6 +40,7 @@ KERNEL void __maxnreg__(56)
     ring.source = (side ? up : gate).tile(first_row / STRIP, stretches.first(member));
     if (threadIdx.x * 32 < width) prefetch_l2(norm + threadIdx.x * 8, 128);
     uint began = clock();
+    WITH_FORMAT(gate.which, load_codebook);
     if (shared)
         ring.fill([&](int item) {
             while ((uint)clock() - began < paced(ring, item, workers, pace)) __nanosleep(20);

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpucore import DType, Tensor, dtypes, ops
+from gpucore.plugin import quants
 from gpucore_cuda.llm.support import GATE, ceil_div, kernel, variant
 
 LAYOUT = "cuda.tiles"
@@ -27,8 +28,19 @@ class Tiling(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """As in the file, but that the factors of IQ4_XS are rounded up to a word a lane."""
-        return self.dtype.nbytes((STRIP, self.slabs * SLAB)) + 32 * (self.dtype is dtypes.iq4_xs)
+        """As in the file, but that the factors of two types are rounded up to whole words a lane."""
+        return self.dtype.nbytes((STRIP, self.slabs * SLAB)) + 32 * (self.dtype in (dtypes.iq1_m, dtypes.iq4_xs))
+
+
+def format_constants(**types: DType) -> dict[str, str]:
+    """The constants that tell a kernel the types of its tiles."""
+    return {name: Tiling(dtype).format for name, dtype in types.items()} | quants.codebook_constants(*types.values())
+
+
+def codebook_bytes(*tilings: Tiling) -> int:
+    """The shared memory that a kernel for these types sets aside, beside what its launch asks for."""
+    books = {quants.CODEBOOKS.get(tiling.dtype) for tiling in tilings}
+    return sum(4 << book.index_bits for book in books if book)
 
 
 @ops.prepare.implement(**GATE, when=lambda call: call.activations == dtypes.float32 and call.weight.size)
@@ -48,5 +60,5 @@ def into_tiles(weight: Tensor, activations: DType) -> ops.Weight:
 @ops.lookup.implement(**GATE, when=lambda call: call.weight.layout == LAYOUT)
 def from_tiles(ids: Tensor, weight: ops.Weight, scale: float, out: Tensor) -> None:
     rows, inputs = weight.shape
-    lookup = variant(_lookup, out.device, FORMAT=Tiling(weight.dtype).format)
+    lookup = variant(_lookup, out.device, **format_constants(FORMAT=weight.dtype))
     lookup(ids, weight.parts[0], rows, inputs, scale, out, grid=(len(ids), ceil_div(inputs, 1024)), block=32)

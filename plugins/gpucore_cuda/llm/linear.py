@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpucore import Device, DType, Tensor, dtypes, ops
 from gpucore.ops import Epilogue, Norm, Weight
-from gpucore_cuda.llm.layout import LAYOUT, SLAB, Tiling
+from gpucore_cuda.llm.layout import LAYOUT, SLAB, format_constants
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
 from gpucore_cuda.llm.support import (
     FLOAT16_ARITHMETIC,
@@ -81,7 +81,7 @@ def _matrices(weights: Sequence[Weight]) -> tuple[dict[str, str], list[Any]]:
 
 @lru_cache(1024)
 def _constants(device: Device, *types: DType) -> dict[str, str]:
-    formats = {f"FORMAT{index}": Tiling(dtype).format for index, dtype in enumerate(types)}
+    formats = format_constants(**{f"FORMAT{index}": dtype for index, dtype in enumerate(types)})
     return formats | {"COPY": copy_method(device)}
 
 

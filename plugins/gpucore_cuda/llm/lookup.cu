@@ -9,6 +9,8 @@ KERNEL void lookup(const int* ids, const uint8_t* tiles, int rows, int inputs, f
     SHARED float values[32][33];
     int first = blockIdx.y * 1024, slab = first / SLAB + threadIdx.x / 4, across = ceil_div(inputs, SLAB * F::SLABS);
     release_next_kernel();
+    load_codebook<F>();
+    __syncwarp();
     await_previous_kernel();
     int id = ids[blockIdx.x], row = min(max(id, 0), rows - 1);
     if (row != id) scale = NAN;

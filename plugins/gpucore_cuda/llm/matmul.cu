@@ -72,6 +72,7 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     weights.open(), weights.fill();
     if (!warp) x.open();
     readers.init(warps);
+    WITH_FORMAT(share.matrix.which, load_codebook);
     const float* row_scales = matrix.row_scales() + strip * STRIP + lane / 4;
     float row_scale[2] = {row_scales[0], row_scales[8]};
     __syncthreads();

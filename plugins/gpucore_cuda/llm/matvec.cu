@@ -127,6 +127,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
                     memory + warp * ring_bytes,
                     min(quotient(ring_bytes, bytes), MAX_DEPTH),
                     uniform(shared_address(barriers[warp]))};
+    WITH_FORMAT(matrix.which, load_codebook);
     if (ring.count > 0) {
         ring.open();
         ring.fill([&](int item) {

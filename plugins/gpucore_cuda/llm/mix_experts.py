@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpucore import Tensor, dtypes, ops
 from gpucore.ops import Experts, Weight
 from gpucore_cuda.llm.expert_plans import Matrix, group_size, plan_grouped, uses_wgmma
-from gpucore_cuda.llm.layout import SLAB
+from gpucore_cuda.llm.layout import SLAB, format_constants
 from gpucore_cuda.llm.linear import in_vectors, tiled
 from gpucore_cuda.llm.support import (
     FLOAT16_ARITHMETIC,
@@ -60,7 +60,7 @@ class _Groups:
             matmul = variant(
                 _matmul,
                 self.device,
-                FORMAT=matrix.tiling.format,
+                **format_constants(FORMAT=matrix.tiling.dtype),
                 COPY=copy_method(self.device),
                 TOKENS=self.size,
                 WGMMA=uses_wgmma(self.device, self.size),

@@ -5,7 +5,7 @@ import attrs
 from gpucore import Tensor, dtypes, ops
 from gpucore.ops import ACTIVATIONS, Experts, Norm, Router, SharedExpert
 from gpucore_cuda.llm.expert_plans import Expert, Matrix, Plan, plan_slots
-from gpucore_cuda.llm.layout import SLAB, STRIP
+from gpucore_cuda.llm.layout import SLAB, STRIP, format_constants
 from gpucore_cuda.llm.linear import tiled
 from gpucore_cuda.llm.mix_experts import TOLERANCE, in_groups, mixes
 from gpucore_cuda.llm.route import choose, per_lane, router_logits, routes, scoring_arguments
@@ -90,7 +90,7 @@ def _plan_slots(x: Tensor, router: Router, experts: Experts, shared: SharedExper
 
 def _constants(router: Router, routed: ops.Weight, shared: ops.Weight | None) -> dict[str, object]:
     """Those of slots.cuh."""
-    formats = {"FORMAT0": Matrix.of(routed).tiling.format, "FORMAT1": Matrix.of(shared or routed).tiling.format}
+    formats = format_constants(FORMAT0=routed.dtype, FORMAT1=(shared or routed).dtype)
     return formats | {"COPY": copy_method(router.weight.device), "PER_LANE": per_lane(router)}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpucore import Device
 from gpucore.ops import Weight
-from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling
+from gpucore_cuda.llm.layout import SLAB, STRIP, Tiling, codebook_bytes
 from gpucore_cuda.llm.support import MOST_WARPS, ceil_div, copy_method, shared_bytes
 
 AT_ONCE = 3  # weights in a launch: enough for Q, K and V
@@ -98,7 +98,7 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
         fewest = _LONG_SHARE_WORKERS if tiles * job.tile_bytes > _LONG_SHARE else fewest
     if not device.supports("cuda.dependent_launch"):
         paces = 0, 0
-    for warps, least, most in footprints(device, normed):
+    for warps, least, most in footprints(device, normed, codebook_bytes(*job.tilings)):
         for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), fewest - 1, -2):
             partial_sums = ((strips << job.gated) + workers) * STRIP * partial
             squares = (warps if tokens == 1 else MOST_WARPS) * 32 * 4 if normed else 0
@@ -112,8 +112,8 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
     return None
 
 
-def footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
-    """A block's warps, and the least and most shared memory that it may take; best first.
+def footprints(device: Device, normed: bool, codebooks: int) -> Iterator[tuple[int, int, int]]:
+    """A block's warps, and the least and most shared memory that it may take beside its `codebooks`; best first.
 
     A kernel should share each multiprocessor with the next, which fills its rings meanwhile, but never with another
     of its own blocks, which would double its time. So products with a norm take over half of the registers, with spare
@@ -122,9 +122,9 @@ def footprints(device: Device, normed: bool) -> Iterator[tuple[int, int, int]]:
     """
     if device.supports("cuda.dependent_launch"):
         # The margins keep two normless blocks from fitting together, and let one of each kind fit.
-        half = shared_bytes(device, 2)
+        half = shared_bytes(device, 2) - codebooks
         yield (WORKERS + 4, 0, half - 2048) if normed else (WORKERS, half + 1280, half + 3072)
-    yield WORKERS, 0, shared_bytes(device)
+    yield WORKERS, 0, shared_bytes(device) - codebooks
 
 
 class MatrixSchedule(NamedTuple):
@@ -159,7 +159,7 @@ def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool
 
     The counts of cycles only rank these ways, and predict no time.
     """
-    budget, staged = shared_bytes(device), tile * SLAB * 2
+    budget, staged = shared_bytes(device) - codebook_bytes(*job.tilings), tile * SLAB * 2
     resident = tile <= 16 or not copies  # as RESIDENT in matmul.cu
     # A multiprocessor's cycles for a warp's slab, whether tensor cores, decoding or memory bound it; and its latency.
     product = tile if wgmma else 2 * tile

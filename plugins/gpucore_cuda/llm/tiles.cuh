@@ -11,24 +11,34 @@
 //   scales   a float16 pair for the two rows; then one of addends, if the type has them. MXFP4's are powers of two,
 //            and take a byte each: a float's exponent.
 //
+// codebook.cuh says what the codes and factors are in IQ1, IQ2 and IQ3.
+//
 // A code in a pair is a subnormal float16, code * 2^-24, so one multiply-add makes two weights. For that, each row's
 // scales are moved by a power of two to the top of float16's range, which the row's float undoes.
 #pragma once
-#include "warp.cuh"
+#include "codebook.cuh"
 
 constexpr int STRIP = 16, SLAB = 128;
 
-enum Table { NO_TABLE, IQ4_TABLE, E2M1_TABLE }; // for levels that are not evenly spaced
+enum Table { NO_TABLE, IQ4_TABLE, E2M1_TABLE, CODEBOOK }; // for levels that are not evenly spaced
 
-template <int BITS_, int GROUP = 32, bool HAS_ADDEND_ = false, int FACTOR_BITS_ = 0, Table TABLE_ = NO_TABLE>
+template <int BITS_, int GROUP = 32, bool HAS_ADDEND_ = false, int FACTOR_BITS_ = 0, Table TABLE_ = NO_TABLE,
+          class Book_ = NoCodebook>
 struct Format {
+    using Book = Book_;
     static constexpr int BITS = BITS_, FACTOR_BITS = FACTOR_BITS_;
     static constexpr Table TABLE = TABLE_;
     static constexpr bool HAS_ADDEND = HAS_ADDEND_, QUANTIZED = BITS <= 8, EXPONENTS = TABLE == E2M1_TABLE;
     static constexpr int SLABS = FACTOR_BITS ? 2 : 1, GROUPS = 32 / GROUP, TERMS = 1 + HAS_ADDEND;
-    static constexpr int ZERO = HAS_ADDEND || !QUANTIZED ? 0 : EXPONENTS ? 12 : TABLE ? 128 : 1 << (BITS - 1) % 8;
-    static constexpr int FACTOR_ZERO = HAS_ADDEND ? 0 : (1 << FACTOR_BITS) / 2;
-    static constexpr int FACTOR_BYTES = ceil_div(SLABS * GROUPS * TERMS * FACTOR_BITS, 8); // of a lane's row
+    static constexpr bool INDEXED = TABLE == CODEBOOK;
+    static constexpr int ZERO = INDEXED                    ? Book::ZERO
+                                : HAS_ADDEND || !QUANTIZED ? 0
+                                : EXPONENTS                ? 12
+                                : TABLE                    ? 128
+                                                           : 1 << (BITS - 1) % 8;
+    static constexpr int FACTOR_ZERO = HAS_ADDEND || INDEXED ? 0 : (1 << FACTOR_BITS) / 2;
+    static constexpr int RUN_FACTOR_BITS = INDEXED ? Book::EXTRA_BITS - Book::SPARE_BITS : GROUPS * TERMS * FACTOR_BITS;
+    static constexpr int FACTOR_BYTES = ceil_div(SLABS * RUN_FACTOR_BITS, 8); // of a lane's row
     static constexpr int SLAB_BYTES = STRIP * SLAB * BITS / 8, FACTORS_AT = SLABS * SLAB_BYTES;
     static constexpr int SCALES_AT = FACTORS_AT + 64 * FACTOR_BYTES, SCALE_PAIRS = FACTOR_BITS ? 8 : 32;
     static constexpr int PAIR_BYTES = EXPONENTS ? 2 : 4;
@@ -41,10 +51,12 @@ struct Format {
     static METHOD int scale_at(int lane, int term) {
         return SCALES_AT + (lane * SCALE_PAIRS / 32 * TERMS + term) * PAIR_BYTES;
     }
-    static METHOD constexpr int factor_index(int slab, int group, int term) {
-        return (slab * GROUPS + group) * TERMS + term;
+    static METHOD constexpr int factor_at(int slab, int group, int term) {
+        return ((slab * GROUPS + group) * TERMS + term) * FACTOR_BITS;
     }
 };
+
+template <class Book> using WithBook = Format<Book::WORDS, Book::GROUP, false, Book::FACTOR_BITS, CODEBOOK, Book>;
 
 using Q4_0 = Format<4>;
 using Q4_1 = Format<4, 32, true>;
@@ -56,6 +68,13 @@ using Q3_K = Format<3, 16, false, 6>;
 using Q4_K = Format<4, 32, true, 6>;
 using Q5_K = Format<5, 32, true, 6>;
 using Q6_K = Format<6, 16, false, 8>;
+using IQ1_S = WithBook<Codebook<BOOK_IQ1_S, 11, 1, 32, 3, 16>>;
+using IQ1_M = WithBook<Codebook<BOOK_IQ1_M, 11, 4, 16, 3, 16>>;
+using IQ2_XXS = WithBook<Codebook<BOOK_IQ2_XXS, 8, 28, 32, 4, 64>>;
+using IQ2_XS = WithBook<Codebook<BOOK_IQ2_XS, 9, 28, 16, 4, 64>>;
+using IQ2_S = WithBook<Codebook<BOOK_IQ2_S, 10, 32, 16, 4, 64>>;
+using IQ3_XXS = WithBook<Codebook<BOOK_IQ3_XXS, 8, 28, 32, 4, 64>>;
+using IQ3_S = WithBook<Codebook<BOOK_IQ3_S, 9, 32, 32, 4, 16>>;
 using IQ4_NL = Format<4, 32, false, 0, IQ4_TABLE>; // each half of a word has four codes, in that order
 using IQ4_XS = Format<4, 32, false, 6, IQ4_TABLE>;
 using MXFP4 = Format<4, 32, false, 0, E2M1_TABLE>; // its levels are doubled, to be whole
@@ -65,13 +84,17 @@ using FLOAT32 = Format<32>; // a word an input
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
-// Words as streams of bits side by side, each TRACK wide: field `index` of every stream, at the bottom of its track.
-template <int WIDTH, int TRACK> DEVICE uint fields(const uint* words, int index) {
-    constexpr uint MASK = (1 << WIDTH) - 1, ONES = ~0u / ((1 << TRACK) - 1);
-    int word = index * WIDTH / TRACK, at = index * WIDTH % TRACK;
-    if (at + WIDTH <= TRACK) return words[word] >> at & MASK * ONES;
+// Any types with codebooks need them in shared memory. The whole block calls this, and then synchronises.
+template <class F> DEVICE void load_codebook() { F::Book::load(); }
+
+// Words as streams of bits side by side, each TRACK wide: a field of every stream, at the bottom of its track.
+template <int TRACK> DEVICE uint fields(const uint* words, int first_bit, int width) {
+    constexpr uint ONES = ~0u / ((1 << TRACK) - 1);
+    uint mask = (1 << width) - 1;
+    int word = first_bit / TRACK, at = first_bit % TRACK;
+    if (at + width <= TRACK) return words[word] >> at & mask * ONES;
     uint low = (1 << (TRACK - at)) - 1;
-    return (words[word] >> at & low * ONES) | (words[word + 1] << (TRACK - at) & (MASK ^ low) * ONES);
+    return (words[word] >> at & low * ONES) | (words[word + 1] << (TRACK - at) & (mask ^ low) * ONES);
 }
 
 // The levels, plus ZERO, for the four codes in half `which` of `word`. Each half of a table has eight bytes below 128,
@@ -79,9 +102,7 @@ template <int WIDTH, int TRACK> DEVICE uint fields(const uint* words, int index)
 template <Table TABLE> DEVICE uint levels(uint word, int which) {
     auto look_up = [](uint64_t bytes, uint codes) {
         // threadIdx.y is zero. Without it, the compiler would move the constant into a register anew for every use.
-        uint low = (uint)bytes + threadIdx.y, four;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(four) : "r"(low), "r"((uint)(bytes >> 32)), "r"(codes));
-        return four;
+        return permute((uint)bytes + threadIdx.y, bytes >> 32, codes);
     };
     uint codes = word >> 16 * which, flipped = codes ^ 0x8888;
     if (TABLE == E2M1_TABLE) return look_up(0x181412100f0e0d0c, codes) + look_up(0x00040608090a0b0c, flipped);
@@ -94,7 +115,7 @@ DEVICE int byte_of(int input) { return input % 2 * 2 + input / 2 % 2; }
 
 // One lane's part of a slab.
 template <class F> struct Fragment {
-    uint words[2][F::BITS], factors[2], terms[2];
+    uint words[2][F::BITS], factors[3], terms[2];
     int slab;
 
     METHOD Fragment(const uint8_t* tile, int slab, int lane) : slab(slab) {
@@ -109,9 +130,8 @@ template <class F> struct Fragment {
             }
         }
         const uint8_t* first = tile + F::FACTORS_AT;
-        if (F::FACTOR_BYTES >= 2) factors[0] = ((const uint*)first)[lane];
+        UNROLL for (int i = 0; i < F::FACTOR_BYTES / 2; i++) factors[i] = ((const uint*)first)[32 * i + lane];
         if (F::FACTOR_BYTES == 3) factors[1] = __byte_perm(((const ushort*)(first + 128))[lane], 0, 0x4140);
-        if (F::FACTOR_BYTES == 4) factors[1] = ((const uint*)(first + 128))[lane];
         if (F::HAS_ADDEND)
             *(uint2*)terms = *(const uint2*)(tile + F::scale_at(lane, 0));
         else if (F::EXPONENTS)
@@ -122,13 +142,26 @@ template <class F> struct Fragment {
 
     // The codes of inputs 4 * quad + {0, 2, 1, 3}, a byte each.
     METHOD uint codes(int row, int quad) const {
-        return F::TABLE ? levels<F::TABLE>(words[row][quad / 2], quad % 2)
-                        : fields<F::QUANTIZED ? F::BITS : 8, 8>(words[row], quad);
+        if constexpr (F::INDEXED)
+            return F::Book::levels(words[row], quad,
+                                   [&](int at, int width) { return (ushort)(extras(at, width) >> 16 * row); });
+        else if constexpr (F::TABLE != NO_TABLE)
+            return levels<F::TABLE>(words[row][quad / 2], quad % 2);
+        else
+            return fields<8>(words[row], quad * F::BITS, F::BITS);
+    }
+
+    // With a codebook: some of those bits, of both rows.
+    METHOD uint extras(int at, int width) const {
+        constexpr int SPARE = F::Book::SPARE_BITS, SIGNS = F::BITS - 1;
+        if (at < SPARE) return __byte_perm(words[0][SIGNS], words[1][SIGNS], 0x7632) >> 12 & twice(15);
+        return fields<16>(factors, slab * F::RUN_FACTOR_BITS + at - SPARE, width);
     }
 
     // Of both rows.
     METHOD uint factor(int group, int term) const {
-        return F::FACTOR_BITS ? fields<F::FACTOR_BITS, 16>(factors, F::factor_index(slab, group, term)) : twice(1);
+        if (F::INDEXED) return 2 * extras(group * F::FACTOR_BITS, F::FACTOR_BITS) + twice(1);
+        return F::FACTOR_BITS ? fields<16>(factors, F::factor_at(slab, group, term), F::FACTOR_BITS) : twice(1);
     }
 
     // Inputs 2 * pair and the next as float16: their codes times 2^-24, or for a float type the weights themselves.

@@ -15,6 +15,13 @@ DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE uint shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
+// Unlike __byte_perm, it heeds the top bit of a nibble, which asks for that byte's sign in all its bits.
+DEVICE uint permute(uint low, uint high, uint nibbles) {
+    uint four;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(four) : "r"(low), "r"(high), "r"(nibbles));
+    return four;
+}
+
 DEVICE void prefetch_l2(const void* start, int bytes) {
     for (int at = 0; at < bytes; at += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)start + at));
 }

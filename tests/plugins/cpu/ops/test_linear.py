@@ -50,6 +50,12 @@ def test_every_instruction_set_agrees(cpu, form, dtype):
     check_product(cpu, dtype, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [dtypes.iq1_m, dtypes.iq2_xs, dtypes.iq3_s], ids=str)
+def test_every_instruction_set_reads_codebooks(cpu, form, dtype):
+    check_product(cpu, dtype, 3)
+
+
 @pytest.mark.parametrize("tokens", [2, 8, 13, 35, 700])
 def test_any_number_of_tokens(cpu, tokens):
     check_product(cpu, dtypes.q8_0, tokens, (70, 1056))

@@ -24,6 +24,16 @@ def qwen3_5(rng):
     return Router.sample(rng, 70, width, 8, norm=norm), Experts.sample(rng, 70, width, 256, q4, q6, norm=norm), shared
 
 
+def with_codebooks(rng):
+    width, norm = 512, Norm.sample(rng, 512)
+    experts = Experts.sample(rng, 16, width, 256, dtypes.iq2_xs, dtypes.iq3_s, norm=norm)
+    return (
+        Router.sample(rng, 16, width, 4, norm=norm),
+        experts,
+        shared_expert(rng, width, 256, dtypes.iq1_s, dtypes.iq2_s),
+    )
+
+
 def gpt_oss(rng):
     experts = Experts.sample_clamped(rng, 8, 2880, 352, dtypes.mxfp4)
     return Router.sample(rng, 8, 2880, 2, norm=experts.norm, bias=normal(rng, 8)), experts
@@ -36,7 +46,7 @@ def gemma4(rng):
     return router, experts, shared_expert(rng, width, 2112, q4, dtypes.q5_0, "gelu_tanh", norms[2]), *norms[3:]
 
 
-@pytest.mark.parametrize("family", [qwen3_5, gpt_oss, gemma4], ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", [qwen3_5, with_codebooks, gpt_oss, gemma4], ids=lambda family: family.__name__)
 def test_a_layer_for_a_token_a_few_a_batch_and_a_prompt(card, passes, family):
     rng = np.random.default_rng(1)
     router, *rest = family(rng)

@@ -28,7 +28,10 @@ def test_tiles_lose_nothing_and_are_no_larger_than_the_file(cuda, dtype):
     weight = ops.prepare(tensor)
     wanted = quants.dequantize(dtype, stored.stored) if dtype.quantized else tensor.numpy()
     np.testing.assert_array_equal(ops.lookup(cuda.asarray(np.arange(48, dtype=np.int32)), weight).numpy(), wanted)
-    assert weight.nbytes <= 1.02 * tensor.nbytes
+    assert (
+        weight.nbytes
+        <= tensor.nbytes * (58 / 56 if dtype is dtypes.iq1_m else 138 / 136 if dtype is dtypes.iq4_xs else 1) + 48 * 4
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 13, 32, 64, 300])
@@ -52,6 +55,14 @@ def test_fusions(card, passes, tokens):
         Example(wide, down, residual=residual, branch_norm=Norm.sample(rng, 200, centered=True)),
     ]
     passes(ops.linear, card, examples)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 13, 150])
+def test_types_with_codebooks_mix_in_one_launch(card, passes, tokens):
+    rng = np.random.default_rng(tokens)
+    kinds = (300, dtypes.iq1_m), (40, dtypes.iq3_xxs), (40, dtypes.q4_k)
+    weights = tuple(Weight.sample(rng, (rows, 768), dtype) for rows, dtype in kinds)
+    passes(ops.linear, card, [Example(normal(rng, tokens, 768), weights, norm=Norm.sample(rng, 768))])
 
 
 @pytest.mark.parametrize("width", [36, 1152, 4096])

@@ -8,7 +8,7 @@ from gpucore.core import quants
 pytest.importorskip("cupy")
 
 from gpucore_cuda.llm.expert_plans import Expert, Matrix, group_size, plan_grouped, plan_slots
-from gpucore_cuda.llm.layout import Tiling
+from gpucore_cuda.llm.layout import Tiling, codebook_bytes
 from gpucore_cuda.llm.plans import Job, plan_matrix, plan_vector
 
 
@@ -34,12 +34,13 @@ SHAPES = [((8192, 1024, 1024), 8192, False), ((28672, 28672), 8192, True), ((819
 @pytest.mark.parametrize("dtype", [*quants.QUANTIZED, dtypes.float16, dtypes.float32], ids=str)
 def test_a_large_models_products_fit(name, dtype):
     card = CARDS[name]
+    room = card.max_shared - codebook_bytes(Tiling(dtype))
     for rows, inputs, gated in SHAPES:
         job = Job((Tiling(dtype),) * len(rows), rows, inputs, gated)
         for tokens in (1, 16, 32, 4096):
-            assert plan_matrix(card, job, tokens).shared <= card.max_shared
+            assert plan_matrix(card, job, tokens).shared <= room
         plan = plan_vector(card, job, normed=True)
-        assert plan.shared <= card.max_shared if plan else inputs > 8192 or dtype is dtypes.float32
+        assert plan.shared <= room if plan else inputs > 8192 or dtype is dtypes.float32
 
 
 # The count of experts, top-k, the model's width, an expert's, and the shared expert's.
