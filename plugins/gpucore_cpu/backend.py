@@ -9,7 +9,6 @@ import numpy as np
 from gpucore import plugin
 from gpucore.plugin import Backend, Device, DeviceInfo, Feature
 
-# NumPy's names for what the processor and the operating system both support.
 _LEVELS = {
     2: ("SSE42", "SSSE3", "POPCNT"),
     3: ("AVX2", "FMA3", "F16C"),
@@ -30,8 +29,7 @@ class CpuBackend(Backend):
     name, priority, api_version = "cpu", 60, 1
 
     def probe(self) -> list[DeviceInfo]:
-        flags = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-        present = {flag for flag, supported in flags.items() if supported}
+        present = processor_flags()
         level = max((level for level, needs in _LEVELS.items() if present.issuperset(needs)), default=1)
         vectors = [feature for feature, needs in _FEATURES.items() if present.issuperset(needs)]
         info = DeviceInfo(
@@ -55,6 +53,12 @@ class CpuBackend(Backend):
 
     def diagnose(self) -> dict[str, str]:
         return {"NumPy": np.__version__, "Numba": importlib.import_module("numba").__version__}
+
+
+def processor_flags() -> set[str]:
+    """What the processor and the operating system both support, under NumPy's names."""
+    flags = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return {flag for flag, supported in flags.items() if supported}
 
 
 def _model() -> str:

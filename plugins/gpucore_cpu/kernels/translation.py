@@ -296,7 +296,10 @@ class Translation:
         if place.space == "private":
             return [self.private.load(pointer, kind) for pointer, kind in parts]
         self._watch(place, Event.READ, [(pointer, constant(kind, 0)) for pointer, kind in parts])
-        return [self.memory.load(pointer, kind, place.space) for pointer, kind in parts]
+        values = [self.memory.load(pointer, kind, place.space) for pointer, kind in parts]
+        if place.volatile and place.space == "global":
+            self.code.do("fence acquire")  # or Arm may read data before the flag that a thread waits for; free on x86
+        return values
 
     def _write(self, place: _Place, type: tree.Type, values: list[Value]) -> None:
         layout = layout_of(type)

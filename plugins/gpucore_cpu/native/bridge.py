@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, entrypoints, types
+from numba.core.codegen import JITCPUCodegen
+from numba.core.compiler import Compiler
 from numba.core.datamodel import default_manager, models
 from numba.core.imputils import lower_constant
 from numba.core.registry import CPUDispatcher, cpu_target
@@ -147,11 +149,35 @@ def intrinsic_of(function: Callable[..., Any]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
+class _Optimiser(JITCPUCodegen):  # type: ignore[misc]
+    """Numba's back end, less the machine code, which would never run."""
+
+    def _add_module(self, module: Any) -> None:
+        pass
+
+    def set_env(self, name: str, environment: Any) -> None:
+        pass
+
+
+@functools.cache
+def _optimiser() -> Any:
+    return _Optimiser("gpucore")
+
+
+class _ArmPipeline(Compiler):  # type: ignore[misc]
+    """Numba does not find the dot products among an Arm core's features, and LLVM would abort the process at one."""
+
+    def __init__(self, typing_context: Any, target_context: Any, library: Any, *others: Any) -> None:
+        super().__init__(typing_context, target_context, _optimiser().create_library("task"), *others)
+
+
 def dispatcher_of(function: Callable[..., Any], *, inlined: bool = True) -> Any:
     """A function for Numba to compile. It has no runtime, so its machine code stands alone."""
     options = {"nopython": True, "error_model": "numpy", "boundscheck": False, "debug": False, "forceinline": inlined}
     options |= {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return CPUDispatcher(function, targetoptions=options)
+    return CPUDispatcher(
+        function, targetoptions=options, pipeline_class=_ArmPipeline if current_form().arm else Compiler
+    )
 
 
 @functools.cache

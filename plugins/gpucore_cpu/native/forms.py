@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import attrs
 import llvmlite.binding as llvm
 
+from gpucore_cpu.backend import processor_flags
 from gpucore_cpu.native.guard import undisturbed
 
 _AVX2 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "popcnt"})
@@ -26,12 +27,21 @@ class Form:
 
     @property
     def x86(self) -> bool:
-        return bool(self.features)
+        return "avx2" in self.features
+
+    @property
+    def arm(self) -> bool:
+        return "neon" in self.features
+
+    @property
+    def registers(self) -> int:
+        """Vector registers."""
+        return 32 if self.arm or "avx512f" in self.features else 16
 
     @property
     def halves(self) -> bool:
         """Whether instructions convert float16. Elsewhere LLVM would call a library that may be missing."""
-        return self.x86 or llvm.get_process_triple().startswith(("aarch64", "arm64"))
+        return self.x86 or self.arm
 
     @property
     def fuses(self) -> bool:
@@ -44,11 +54,13 @@ class Form:
         return bool(self.features & {"avx512vnni", "avxvnni"})
 
 
-_FORMS = (
+FORMS = (
     Form("avx512-vnni", 16, _AVX512 | {"avx512vnni"}),
     Form("avx512", 16, _AVX512),
     Form("avx2-vnni", 8, _AVX2 | {"avxvnni"}),
     Form("avx2", 8, _AVX2),
+    Form("neon-dotprod", 4, frozenset({"neon", "dotprod"})),
+    Form("neon", 4, frozenset({"neon"})),
     Form("generic", 4, frozenset()),
 )
 _forced: list[Form] = []
@@ -57,11 +69,20 @@ _forced: list[Form] = []
 @functools.cache
 def usable_forms() -> tuple[Form, ...]:
     """The forms that this CPU runs, best first."""
-    present: set[str] = set()
+    present = _arm_features() if llvm.get_process_triple().startswith(("aarch64", "arm64")) else _x86_features()
+    return tuple(form for form in FORMS if form.features <= present)
+
+
+def _arm_features() -> set[str]:
+    """LLVM does not report the dot products. Code for them also counts on the float16 arithmetic of Armv8.2."""
+    return {"neon", "dotprod"} if {"ASIMDDP", "ASIMDHP"} <= processor_flags() else {"neon"}
+
+
+def _x86_features() -> set[str]:
     if not any(name in os.environ for name in _NUMBA_TARGET_SETTINGS):
         with undisturbed(), contextlib.suppress(RuntimeError):  # LLVM cannot list the features of every CPU
-            present = {name for name, has in llvm.get_host_cpu_features().items() if has}
-    return tuple(form for form in _FORMS if form.features <= present)
+            return {name for name, has in llvm.get_host_cpu_features().items() if has}
+    return set()
 
 
 def current_form() -> Form:

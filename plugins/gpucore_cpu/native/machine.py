@@ -20,10 +20,17 @@ def target_machine(form: Form) -> Any:
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     x86 = target.name.startswith("x86")
-    # On x86 the form alone says which instructions there are, so that forcing one gives what a lesser CPU runs.
-    cpu = "x86-64" if x86 else "generic" if sys.platform != "darwin" else llvm.get_host_cpu_name()
+    # The form alone says which instructions there are, so that forcing one gives what a lesser CPU runs.
+    cpu = "x86-64" if x86 else _arm_core(form) if form.arm else "generic"
     features = ",".join(f"+{name}" for name in sorted(form.features))
     return target.create_target_machine(cpu, features, opt=3, reloc="static" if x86 else "default", jit=True)
+
+
+def _arm_core(form: Form) -> str:
+    """An early core with the form's instructions. LLVM's generic one runs in order, and its schedules spill."""
+    if "dotprod" not in form.features:
+        return "cortex-a72"
+    return "apple-m1" if sys.platform == "darwin" else "neoverse-n1"
 
 
 def cached(build: Callable[[], bytes], form: Form, *inputs: str) -> bytes:

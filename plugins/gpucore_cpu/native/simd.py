@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from gpucore_cpu.native import unmasked
 from gpucore_cpu.native.compiler import inline
 from gpucore_cpu.native.forms import current_form
 from gpucore_cpu.native.tiles import Operand, Pointer, Tile, broadcast, builder, call, llvm_type, shuffle, tile_of
@@ -129,13 +130,23 @@ def load(
     blank = full(0, source.dtype, lanes)
     kind, loaded = blank.value.type, []
     for row in range(rows):
-        at = (source + (row if height is None else minimum(row, height - 1)) * stride).to(kind)
+        start = source + (row if height is None else minimum(row, height - 1)) * stride
+        at = start.to(kind)
         if count is None:
             loaded.append(builder().load(at, align=1))
+        elif not current_form().x86:
+            loaded.append(unmasked.load(start, lanes, tile_of(count, np.int64)))
         else:
             mask = within(lanes, count).value
             loaded.append(call(f"llvm.masked.load.{_suffix(blank)}.p0", kind, at, _I32(1), mask, blank.value))
     return Tile(source.dtype, tuple(loaded))
+
+
+def columns(source: Pointer, count: int, rows: int, stride: Index) -> list[Tile]:
+    """So many neighbouring columns from memory, for broadcasting. NEON multiplies by a lane, so it loads rows."""
+    if not current_form().arm:
+        return [load(source + index, 1, rows, stride) for index in range(count)]
+    return split(load(source, count, rows, stride), 1)
 
 
 @inline
@@ -149,6 +160,8 @@ def store(
         at = (target + row * stride).to(tile.rows[row].type)
         if count is None:
             builder().store(tile.rows[row], at, align=1)
+        elif not current_form().x86:
+            unmasked.store(target + row * stride, tile[row], tile_of(count, np.int64))
         else:
             mask = within(tile.lanes, count).value
             call(f"llvm.masked.store.{_suffix(tile)}.p0", ir.VoidType(), tile.rows[row], at, _I32(1), mask)
@@ -378,6 +391,11 @@ def _x86(name: str, dtype: DTypeLike, first: Tile, *others: Tile) -> Tile:
     return first.map(lambda *rows: call(name, result, *rows), *others, dtype=dtype)
 
 
+def _neon(name: str, dtype: DTypeLike, first: Tile, *others: Tile) -> Tile:
+    result = llvm_type(dtype, 16 // np.dtype(dtype).itemsize)
+    return first.map(lambda *rows: call(f"llvm.aarch64.neon.{name}", result, *rows), *others, dtype=dtype)
+
+
 def _registers(tile: Tile) -> list[Tile]:
     return split(tile, 4 * current_form().lanes // tile.dtype.itemsize)
 
@@ -385,9 +403,11 @@ def _registers(tile: Tile) -> list[Tile]:
 @inline
 def lookup(table: tuple[int, ...], codes: Tile) -> Tile:
     """`table[code]` as uint8, for 16 entries and whole registers of uint8 codes."""
+    entries = constant(table * (current_form().lanes // 4), np.uint8).expand(lanes(4), len(codes.rows))
     if current_form().x86:
-        entries = constant(table * (current_form().lanes // 4), np.uint8).expand(lanes(4), len(codes.rows))
         return join([_x86("pshuf.b", np.uint8, entries, part) for part in _registers(codes)])
+    if current_form().arm:
+        return join([_neon("tbl1.v16i8", np.uint8, entries, part) for part in _registers(codes)])
     choices = [tile_of(entry, np.uint8) for entry in table]
     for bit in (1, 2, 4, 8):
         choices = [where(codes & bit != 0, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
@@ -447,7 +467,7 @@ def dots(sums: Tile, pairs: Sequence[tuple[Tile, Tile]], bits: int = 8) -> Tile:
     lefts = zip(*(quads(a) for a, _ in pairs), strict=True)
     rights = zip(*(quads(b) for _, b in pairs), strict=True)
     form = current_form()
-    add = _dots_vnni if form.vnni else _dots_int16 if form.x86 else _dots_generic
+    add = _dots_vnni if form.vnni else _dots_int16 if form.x86 else _dots_neon if form.arm else _dots_generic
     return join(
         [
             add(part, [(a.view(kind), b.view(np.int8)) for a, b in zip(left, right, strict=True)], bits)
@@ -484,6 +504,24 @@ def _dots_int16(sums: Tile, pairs: list[tuple[Tile, Tile]], bits: int) -> Tile:
 
 def _with_sign(values: Tile, signs: Tile) -> Tile:
     return where(signs < 0, -values, values) if lanes() == 16 else _x86("psign.b", np.int8, values, signs)
+
+
+def _dots_neon(sums: Tile, pairs: list[tuple[Tile, Tile]], bits: int) -> Tile:
+    # Both bytes have a sign, so a whole unsigned one is taken as (a - 128) + 128.
+    if pairs[0][0].dtype == np.uint8 and bits == 8:
+        bias = full(-128, np.int8, lanes(4), len(sums.rows))
+        sums -= _dots_neon(sums * 0, [(bias, b) for _, b in pairs], bits)
+        pairs = [(a.view(np.int8) ^ bias, b) for a, b in pairs]
+    if "dotprod" in current_form().features:
+        for a, b in pairs:
+            sums = _neon("sdot.v4i32.v16i8", np.int32, sums, a, b)
+        return sums
+    products = [a.view(np.int8).astype(np.int16) * b.astype(np.int16) for a, b in pairs]
+    run = 1 if pairs[0][0].dtype == np.int8 else 1 << 7 - bits  # of those that add up in int16
+    for start in range(0, len(products), run):
+        short = functools.reduce(Tile.__add__, products[start : start + run])
+        sums += _neon("saddlp.v4i32.v8i16", np.int32, _neon("addp.v8i16", np.int16, *_registers(short)))
+    return sums
 
 
 def _dots_generic(sums: Tile, pairs: list[tuple[Tile, Tile]], bits: int) -> Tile:

@@ -185,3 +185,5 @@ def _call(address: Any, arguments: tuple[Any, ...]) -> None:
 def _pause() -> None:
     if current_form().x86:
         call("llvm.x86.sse2.pause", ir.VoidType())
+    elif current_form().arm:  # `yield` takes no time on most cores
+        call("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))

@@ -27,7 +27,7 @@ class Flash:
     @property
     def width(self) -> int:
         """Queries at a time."""
-        return self.lanes if self.narrow else 2 * self.lanes
+        return self.lanes if self.narrow else self.lanes * (4 if current_form().arm else 2)
 
     @property
     def height(self) -> int:

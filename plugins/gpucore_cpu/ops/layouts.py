@@ -171,8 +171,8 @@ class Quantized:
         zero = 0 if signed else self._zero
         if signed:
             vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
-        pairs = [(codes, simd.load(words + index, 1, height, stride)) for index, codes in enumerate(vectors)]
         halves = []
+        pairs = list(zip(vectors, simd.columns(words, len(vectors), height, stride), strict=True))
         for half in range(2):
             start = (simd.load(words + SUMS + half, 1, height, stride).expand(self.width, height)) * zero
             products = simd.dots(start, pairs[4 * half : 4 * half + 4], self._level_bits).astype(np.float32)
@@ -360,7 +360,10 @@ PANELS = "cpu panels"  # a Weight whose parts are uint8 [panels, bytes] and the 
 
 def layout_for(dtype: DType) -> Layout:
     """The one that suits this CPU."""
-    return _layout(dtype, 32 if current_form().lanes == 16 and not dtype.quantized else 16)
+    form = current_form()
+    if dtype.quantized:  # a tile needs registers for its sums and, twice over, for a block's products
+        return _layout(dtype, 8 if form.arm else 16)
+    return _layout(dtype, 32 if form.lanes == 16 else 16)
 
 
 def layout_of(weight: ops.Weight) -> Layout:

@@ -33,6 +33,11 @@ class _Coding:
         return 1 << 2 * self.planes - 1
 
     @property
+    def signed(self) -> bool:
+        """Whether the scan takes the zero off each code, as NEON wants for whole bytes, and not off their sum."""
+        return self.planes == 4 and current_form().arm
+
+    @property
     def run(self) -> int:
         """Columns at a time. One query reads memory best in long runs; many need their rows to stay in the cache."""
         return _RUN if self.queries == 1 else 1
@@ -133,7 +138,7 @@ def by_blocks(
     def arrange() -> None:
         tiled_codes[:] = query_codes.view(np.int32)[order].transpose(0, 2, 1)
         tiled_terms[:, :4] = query_terms[order].transpose(0, 2, 1)
-        tiled_terms[:, 4].view(np.int32)[:] = -coding.zero * query_codes.sum(1)[order]
+        tiled_terms[:, 4].view(np.int32)[:] = 0 if coding.signed else -coding.zero * query_codes.sum(1)[order]
 
     device.submit(arrange)
     arrays = codes.view(), terms.view(), optional(allowed, np.uint8), *tiled, *out
@@ -208,7 +213,8 @@ def _add_dots(dots: Tile, words: Pointer, query_codes: Pointer, coding: _Coding)
     if coding.planes == 3:
         last = quads[0] >> 6 & 0x03030303 | quads[1] >> 4 & 0x0C0C0C0C | quads[2] >> 2 & 0x30303030
         quads = [*(quad & 0x3F3F3F3F for quad in quads), last]
-    pairs = [(quad.view(np.uint8), _column(query_codes, i, tall)) for i, quad in enumerate(quads)]
+    codes = [(quad ^ 0x80808080).view(np.int8) if coding.signed else quad.view(np.uint8) for quad in quads]
+    pairs = [(each, _column(query_codes, i, tall)) for i, each in enumerate(codes)]
     if tall == 1:  # it would wait on its one chain of sums
         return dots + simd.dots(dots * 0, pairs, 2 * coding.planes)
     return simd.dots(dots, pairs, 2 * coding.planes)
