@@ -34,11 +34,6 @@ class Form:
         return "neon" in self.features
 
     @property
-    def registers(self) -> int:
-        """Vector registers."""
-        return 32 if self.arm or "avx512f" in self.features else 16
-
-    @property
     def halves(self) -> bool:
         """Whether instructions convert float16. Elsewhere LLVM would call a library that may be missing."""
         return self.x86 or self.arm

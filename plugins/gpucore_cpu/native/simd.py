@@ -358,8 +358,9 @@ def total(tile: Tile) -> Any:
 
 
 @inline
-def totals(square: Tile) -> Tile:
-    """The sum of each row, as one row. It takes a third of the instructions of `total`."""
+def totals(tile: Tile) -> Tile:
+    """The sum of each row, as one row, for at least as many lanes as rows. It takes a third of `total`'s work."""
+    square = functools.reduce(Tile.__add__, split(tile, len(tile.rows)))
     rows = [square[i] for i in range(square.lanes)]
     while len(rows) > 1:
         halves = [deinterleave(join(rows[i : i + 2])) for i in range(0, len(rows), 2)]

@@ -78,9 +78,23 @@ class _Head:
         return self.size // self.lanes
 
     @property
-    def lines(self) -> int:
-        """That it takes of the processor's cache."""
-        return ceil_div(self.size, 64 if self.int8 else 32)
+    def chunk(self) -> int:
+        """Columns read at a time. On NEON a whole register of float16, which widens to two."""
+        return 8 if current_form().arm else self.lanes
+
+    @property
+    def strip(self) -> int:
+        """Columns of the values that are mixed at a time. A whole head would overflow NEON's narrow registers."""
+        return max(size for size in range(16, 81, 16) if self.size % size == 0) if current_form().arm else self.size
+
+    @property
+    def strip_rows(self) -> int:
+        return self.strip // self.chunk
+
+    @property
+    def strip_lines(self) -> int:
+        """That a strip takes of the processor's cache."""
+        return ceil_div(self.strip, 64 if self.int8 else 32)
 
     @property
     def page(self) -> int:
@@ -171,7 +185,7 @@ def _next_token_steps(head: _Head, paged: Paged, view: _View, out: Tensor) -> li
 def _next_token(
     start: int, stop: int, head: _Head, queries: Pointer, paged: Paged, view: _View, parts: int, partials: Pointer
 ) -> None:
-    size, group, weights = head.size, paged.group, simd.scratch(np.float32, PAGE)
+    size, chunk, group, weights = head.size, head.chunk, paged.group, simd.scratch(np.float32, PAGE)
     for item in range(start, stop):
         job, partial = item // parts, partials + item * group * head.partial
         sequence, kv_head = job // paged.kv_heads, job % paged.kv_heads
@@ -195,16 +209,17 @@ def _next_token(
                 simd.prefetch(paged.scales + 2 * following, _SCALE_LINES, 2)
             for member in range(group):
                 query, own = queries + (job * group + member) * size, partial + member * head.partial
-                ahead = following * size + head.page * member // group
                 _weigh(head, query, paged.keys + stored, paged.scales + 2 * slot, run, weights, own)
-                mixed = simd.load(own, head.lanes, head.rows, head.lanes)
-                for row in range(run):
-                    simd.prefetch(paged.keys + ahead, head.lines, 2)
-                    simd.prefetch(paged.values + ahead, head.lines, 2)
-                    ahead += size // group
-                    value = simd.load(paged.values + stored + row * size, head.lanes, head.rows, head.lanes)
-                    mixed = simd.fma(_unscaled(value), weights[row], mixed)
-                simd.store(own, mixed, head.lanes)
+                for at in range(0, size, head.strip):
+                    ahead = following * size + head.page * member // group + at
+                    mixed = simd.load(own + at, chunk, head.strip_rows, chunk)
+                    for row in range(run):
+                        simd.prefetch(paged.keys + ahead, head.strip_lines, 2)
+                        simd.prefetch(paged.values + ahead, head.strip_lines, 2)
+                        ahead += size // group
+                        value = simd.load(paged.values + stored + row * size + at, chunk, head.strip_rows, chunk)
+                        mixed = simd.fma(_unscaled(value), weights[row], mixed)
+                    simd.store(own + at, mixed, chunk)
             key += run
 
 
@@ -222,10 +237,10 @@ def _weigh(
     """Set the weights of a run of keys, and rescale what came before to match. They include the values' scales."""
     size, lanes = head.size, head.lanes
     for key in range(0, count, lanes):
-        sums = simd.full(0, np.float32, lanes, lanes)
-        for at in range(0, size, lanes):
-            columns = simd.load(keys + key * size + at, lanes, lanes, size, height=count - key)
-            sums = simd.fma(_unscaled(columns), simd.load(query + at, lanes), sums)
+        sums = simd.full(0, np.float32, head.chunk, lanes)
+        for at in range(0, size, head.chunk):
+            columns = simd.load(keys + key * size + at, head.chunk, lanes, size, height=count - key)
+            sums = simd.fma(_unscaled(columns), simd.load(query + at, head.chunk), sums)
         simd.store(weights + key, simd.totals(sums))
     key_scales, value_scales = _scales(head, scales, count)
     scores = simd.where(simd.within(PAGE, count), simd.load(weights, PAGE) * key_scales, -math.inf)

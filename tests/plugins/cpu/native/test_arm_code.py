@@ -73,6 +73,12 @@ def test_prefill_attention(cpu):
     assert_tight(attention(cpu, 8, cpu.zeros(2, "int32")), fmla=16, most=30)
 
 
+def test_decode_attention(cpu):
+    listing = attention(cpu, 1, None)
+    assert_tight(listing, fmla=128, most=400, spills=64)  # four keys' scores; a head's query waits on the stack
+    assert_tight(listing, fmla=16, most=52)  # half of a value
+
+
 @pytest.mark.parametrize(("planes", "queries", "most"), [(3, 1, 95), (4, 4, 140)])
 def test_the_scan_of_a_search(cpu, planes, queries, most):
     parts = cpu.zeros((2, 16)), cpu.zeros((256, 1, planes, 16), "uint32"), cpu.zeros((256, 2, 16), "uint32")
