@@ -8,14 +8,13 @@
 #include "codebooks.cuh"
 #include "warp.cuh"
 
-#ifdef CODEBOOKS
-__device__ const uint ALL_ENTRIES[] = {CODEBOOKS};
-#else
-extern __device__ const uint ALL_ENTRIES[]; // never read
+#ifndef CODEBOOKS
+#define CODEBOOKS 0 // for kernels of the other types
 #endif
+__device__ const uint ALL_ENTRIES[] = {CODEBOOKS};
 
-// One instruction for any function of three words, given as its value for these. Written with operators, these
-// masks get moved across shifts, and take twice as many.
+// Any bitwise function of three words in one instruction. FUNCTION is its formula over these constants. Given plain
+// operators, the compiler moves masks across shifts, and the loop over tiles grows by a quarter.
 constexpr int FIRST = 0xf0, SECOND = 0xcc, THIRD = 0xaa;
 template <int FUNCTION> DEVICE uint logic(uint a, uint b, uint c) {
     asm("lop3.b32 %0, %0, %1, %2, %3;" : "+r"(a) : "r"(b), "r"(c), "n"(FUNCTION));
@@ -44,6 +43,7 @@ template <int BOOK_, int INDEX_BITS, int SIGN_BITS_, int GROUP_, int FACTOR_BITS
 
     // The whole block calls this, and then synchronises.
     static METHOD void load() {
+        static_assert(sizeof(ALL_ENTRIES) >= 4 * ENTRIES, "this type needs CODEBOOKS");
         for (int i = threadIdx.x; i < ENTRIES; i += blockDim.x) {
             uint entry = ALL_ENTRIES[first_entry(BOOK) + i], swapped = (entry ^ entry >> 12) & 0xf0f0;
             entry = INDICES == 8 ? __byte_perm(entry, 0, 0x3120) + ZERO * 0x01010101 : entry ^ swapped * 0x1001;

@@ -6,6 +6,8 @@ import pytest
 
 import gpucore
 import gpucore_cuda
+from gpucore import dtypes
+from gpucore_cuda.llm.layout import format_constants
 from gpucore_cuda.toolchain import Nvrtc
 
 FOLDER = Path(gpucore_cuda.__file__).parent
@@ -36,6 +38,14 @@ def test_the_ring_makes_no_system_call(target, streamed):
 
 def test_nor_does_ptx_that_a_driver_may_finish_for_such_a_card():
     assert b"cp.async.bulk.shared::cta" in build("compute_90", True)
+
+
+def test_types_with_codebooks_compile_for_the_oldest_card():
+    """No `variants` line can name them, since their entries come from Python."""
+    formats = format_constants(FORMAT0=dtypes.iq1_m, FORMAT1=dtypes.iq2_xs, FORMAT2=dtypes.iq3_s)
+    constants = formats | {"COPY": "TMA", "TOKENS": 1, "CLUSTER": 1, "NORM_ADD": 0}
+    built = gpucore.Kernel.from_file(FOLDER / "llm/matvec.cu", constants=constants).program.build(Nvrtc("sm_75"))
+    assert b"ALL_ENTRIES" in built
 
 
 def test_any_other_bulk_copy_to_a_cluster_is_for_hopper_alone():
