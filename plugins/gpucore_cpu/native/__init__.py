@@ -11,7 +11,7 @@
 
 - `task` marks an entry point, and `jit` a function that tasks call. Numba compiles both: loops and branches go here.
 - `inline` marks plain Python that runs while compiling and leaves straight vector code behind. Its loops unroll and
-  its branches on constants vanish. All of `simd` is of this kind.
+  its branches on constants vanish. All of `simd` and `bytewise` is of this kind.
 - A `Tile` is a few rows of lanes held in registers. It has NumPy's operators and broadcasting.
 
 Use `simd.minimum`, `simd.maximum` and the like for scalars too: Python's own are slow to compile, and fail for
@@ -20,7 +20,7 @@ people who set NUMBA_DISABLE_JIT. Give `range` a constant step, since any other 
 Machine code is cached on disk, and a process that finds all it needs there never imports Numba.
 """
 
-from gpucore_cpu.native import simd
+from gpucore_cpu.native import bytewise, simd
 from gpucore_cpu.native.compiler import inline, jit
 from gpucore_cpu.native.forms import Form, current_form, usable_forms, use_form
 from gpucore_cpu.native.tasks import Program, Step, in_turn, side_by_side, task
@@ -33,6 +33,7 @@ __all__ = [
     "Program",
     "Step",
     "Tile",
+    "bytewise",
     "current_form",
     "in_turn",
     "inline",

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpucore import DType, ops
 from gpucore.plugin import Array, quants
-from gpucore_cpu.native import Pointer, Tile, current_form, simd
+from gpucore_cpu.native import Pointer, Tile, bytewise, current_form, simd
 from gpucore_cpu.ops.common import ceil_div
 
 
@@ -171,11 +171,11 @@ class Quantized:
         zero = 0 if signed else self._zero
         if signed:
             vectors = [(codes ^ 0x80).view(np.int8) for codes in vectors]
-        halves = []
         pairs = list(zip(vectors, simd.columns(words, len(vectors), height, stride), strict=True))
+        halves = []
         for half in range(2):
             start = (simd.load(words + SUMS + half, 1, height, stride).expand(self.width, height)) * zero
-            products = simd.dots(start, pairs[4 * half : 4 * half + 4], self._level_bits).astype(np.float32)
+            products = bytewise.dots(start, pairs[4 * half : 4 * half + 4], self._level_bits).astype(np.float32)
             halves.append((products, simd.load(records + SCALES + half, 1, height, stride)))
         if len(groups) == 1:
             terms = [(simd.fma(halves[0][0], halves[0][1], halves[1][0] * halves[1][1]), SCALED_TOTAL)]
@@ -239,7 +239,7 @@ class Quantized:
         vectors = [functools.reduce(operator.or_, (field(j, *plane) for plane in self._planes)) for j in range(8)]
         vectors = [codes.view(np.uint8) for codes in vectors]
         if table := self.scheme.table:
-            vectors = [simd.lookup(tuple(level + self._zero for level in table), codes) for codes in vectors]
+            vectors = [bytewise.lookup(tuple(level + self._zero for level in table), codes) for codes in vectors]
         return vectors, groups
 
 
@@ -329,7 +329,7 @@ class Indexed(Quantized):
         table, vectors = tuple(level + self._zero for level in book.table), []
         for quad, places in enumerate(self._look_up(words, extras >> factor_bits)):
             sign = _shifted(signs, 3 - quad // 2 - quad % 2 * 4) & _bytes(8)
-            vectors.append(simd.lookup(table, (places | sign).view(np.uint8)))
+            vectors.append(bytewise.lookup(table, (places | sign).view(np.uint8)))
         scale = simd.from_half(simd.load(simd.cast(span, np.uint16), width)) * book.unit
         factors = [extras >> first & (1 << book.factor_bits) - 1 for first in range(0, factor_bits, book.factor_bits)]
         return vectors, [(scale * (2 * factor + 1).view(np.int32).astype(np.float32), None) for factor in factors]
@@ -345,7 +345,7 @@ class Indexed(Quantized):
         for first in (0, 1, 4, 5)[: 16 // book.width]:  # two at once, in the halves of a lane
             low = words[first // 4] >> first % 4 * 8 & 0x00FF00FF
             indices = low | high << 8 - first * bits & ((1 << bits) - 1) * 0x01000100
-            both = simd.take(table, indices.view(np.uint16)).view(np.uint32)
+            both = bytewise.take(table, indices.view(np.uint16)).view(np.uint32)
             swapped = (both ^ both >> 12) & 0xF0F0
             both = both ^ swapped ^ swapped << 12  # one entry in the low nibbles, and one in the high
             entries[first], entries[first + 2] = both, both >> 4

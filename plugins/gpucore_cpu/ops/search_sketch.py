@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, Tile, current_form, inline, simd, task
+from gpucore_cpu.native import Pointer, Tile, bytewise, current_form, inline, simd, task
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 
 _LAYOUT = "blocks"
@@ -216,8 +216,8 @@ def _add_dots(dots: Tile, words: Pointer, query_codes: Pointer, coding: _Coding)
     codes = [(quad ^ 0x80808080).view(np.int8) if coding.signed else quad.view(np.uint8) for quad in quads]
     pairs = [(each, _column(query_codes, i, tall)) for i, each in enumerate(codes)]
     if tall == 1:  # it would wait on its one chain of sums
-        return dots + simd.dots(dots * 0, pairs, 2 * coding.planes)
-    return simd.dots(dots, pairs, 2 * coding.planes)
+        return dots + bytewise.dots(dots * 0, pairs, 2 * coding.planes)
+    return bytewise.dots(dots, pairs, 2 * coding.planes)
 
 
 @inline

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gpucore_cpu.native import inline, simd, task
+from gpucore_cpu.native import bytewise, inline, simd, task
 
 TABLE = tuple(range(3, 250, 16))
 
@@ -11,17 +11,17 @@ def _dots(out, unsigned, signed, x):
     left = simd.load(unsigned, 128)
     four = simd.load(simd.cast(x, np.int32), 1)
     results = [
-        simd.dots(zero, [(left, right)]),
-        simd.dots(zero, [(simd.load(signed, 128), right)]),
-        simd.dots(zero, [(left & 31, right)] * 9, bits=5),
-        simd.dots(zero, [(left, four)]),
-        simd.lookup(TABLE, left & 15).view(np.int32),
+        bytewise.dots(zero, [(left, right)]),
+        bytewise.dots(zero, [(simd.load(signed, 128), right)]),
+        bytewise.dots(zero, [(left & 31, right)] * 9, bits=5),
+        bytewise.dots(zero, [(left, four)]),
+        bytewise.lookup(TABLE, left & 15).view(np.int32),
     ]
     simd.store(out, simd.stack(results), 32)
 
 
 @task
-def bytewise(start, stop, out, unsigned, signed, x):
+def products(start, stop, out, unsigned, signed, x):
     for i in range(start, stop):
         _dots(out + 160 * i, unsigned + 128 * i, signed + 128 * i, x + 128 * i)
 
@@ -31,7 +31,7 @@ def test_byte_products_are_exact_at_the_extremes(form):
     unsigned, x = rng.integers(0, 256, (9, 128), np.uint8), rng.integers(-127, 128, (9, 128), np.int8)
     unsigned[:4], x[:4] = [[255], [255], [128], [128]], [[127], [-127], [127], [-127]]
     out = np.empty((9, 5, 32), np.int32)
-    bytewise(9, out, unsigned, unsigned.view(np.int8), x)
+    products(9, out, unsigned, unsigned.view(np.int8), x)
 
     def sums(a, b):
         return (a.astype(int) * b).reshape(9, 32, 4).sum(-1)
