@@ -55,6 +55,14 @@ def test_it_matches_transformers_and_answers(smollm, device, types):
     assert "Paris" in reply.text and reply.finish_reason == "stop"
 
 
+def test_an_int8_cache_keeps_it_close_to_float16(smollm, device):
+    def logits(cache_dtype):
+        with LLM.load(smollm("F16"), device, context=256, cache_dtype=cache_dtype) as llm:
+            return llm.logits(llm.tokenizer.encode(TEXT[:2000])[:80])
+
+    assert 0 < mean_kl(logits("float16"), logits("int8")) < 5e-3
+
+
 @functools.cache
 def original_logits(ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
