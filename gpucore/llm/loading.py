@@ -17,14 +17,16 @@ from gpucore.formats.sources import open_model
 from gpucore.formats.tokenizer import Tokenizer
 from gpucore.formats.vocabulary import Kind
 from gpucore.formats.weights import leaving_nothing
-from gpucore.llm.plan import Limits, Part, Weights, place, plan_memory
+from gpucore.llm.fitting import plan_memory
+from gpucore.llm.placement import place
+from gpucore.llm.plan import Limits, Part, Weights
 from gpucore.llm.runner import Runner
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.checkpoint import Checkpoint
 from gpucore.models.loading import Loader, Progress, tensors_in
 from gpucore.models.model import Model
 from gpucore.models.mtp import ModelWithMTP
-from gpucore.models.offload import bulk_of, offload
+from gpucore.models.offload import Bulks, offload
 from gpucore.registry import resolve
 
 _DRAFTED_AT_ONCE = 4  # sequences
@@ -117,19 +119,21 @@ def _start(loader: Loader[Model], devices: list[Device], limits: Limits, progres
 
     def loaded(part: Part) -> Weights:
         tensors = tensors_in(model.part(part.layers))
-        return Weights(*([each.nbytes for each in tensors if each.device is on] for on in (part.device, part.host)))
+        own, offloaded = ([each.nbytes for each in tensors if each.device is on] for on in (part.device, part.host))
+        return to_load(part)._replace(own=own, offloaded=offloaded)
 
     return Runner(model, plan_memory(declared, limits, parts, loaded, loaded=True), parts)
 
 
 def _loaders(loader: Loader[Model], part: Part) -> tuple[Loader[Any], Loader[Any]]:
     """For what lies on its device, and for what that offloads."""
-    bulks = [bulk_of(loader.declared.layers[index].feed_forward) for index in part.offloaded]
+    bulks = Bulks.of(loader.declared, part.layers, part.offloaded)
     return loader.only(loader.declared.part(part.layers)).without(bulks), loader.only(bulks)
 
 
 def _to_load(loader: Loader[Model], part: Part) -> Weights:
-    return Weights(*(each.sizes for each in _loaders(loader, part)))
+    own, offloaded = _loaders(loader, part)
+    return Weights(own.sizes, offloaded.sizes, max(loader.only(offloaded.declared.blocks).sizes, default=0))
 
 
 def _load(loader: Loader[Model], parts: list[Part], progress: Progress | None) -> Model:
@@ -163,8 +167,8 @@ def _start_both(
     model = loader.declared
 
     def both(part: Part) -> Weights:
-        own, offloaded = _to_load(loader, part)
-        return Weights([*own, *(draft_loader.sizes if part.device is devices[0] else [])], offloaded)
+        weights = _to_load(loader, part)
+        return weights._replace(own=[*weights.own, *(draft_loader.sizes if part.device is devices[0] else [])])
 
     context = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False).context
     context = min(context, draft_loader.declared.architecture.trained_context)

@@ -71,9 +71,14 @@ class Model:
         return range(2 * len(self.layers))
 
     @property
+    def tied(self) -> bool:
+        """Whether the head multiplies by the embedding's table."""
+        return self.lm_head is not None and self.lm_head.projection.weights[0] is self.embedding.words
+
+    @property
     def embedding_with_head(self) -> bool:
         """Whether a split model's last part has the embedding, because it needs the table too. Else the first has."""
-        return self.lm_head is not None and self.lm_head.projection.weights[0] is self.embedding.words
+        return self.tied
 
     @property
     def cuts(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import attrs
 
@@ -11,7 +11,7 @@ from gpucore.core.buffer import Buffer
 from gpucore.core.device import Device
 from gpucore.core.graph import on_host
 from gpucore.core.tensor import Tensor
-from gpucore.models.blocks import FeedForward, MixtureOfExperts
+from gpucore.models.blocks import FeedForward, MixtureOfExperts, TokenEmbedding
 from gpucore.models.model import Block, Model
 from gpucore.models.offload.handover import Handover
 from gpucore.models.offload.streaming import Streamer
@@ -27,7 +27,21 @@ _TOKENS_A_MATRIX = 16
 Bulk: TypeAlias = Experts | tuple[Projection, Projection]
 
 
-def bulk_of(block: Block) -> Bulk:
+class Bulks(NamedTuple):
+    """All that the host holds for one device."""
+
+    blocks: Sequence[Bulk]
+    embedding: TokenEmbedding | None  # a token reads only one row of it, so it is the first to go
+
+    @classmethod
+    def of(cls, model: Model, layers: range, offloaded: range) -> Self:
+        """For a device that runs `layers`."""
+        blocks, embedding = [_bulk_of(model.layers[index].feed_forward) for index in offloaded], model.embedding
+        assert isinstance(embedding, TokenEmbedding)
+        return cls(blocks, embedding if offloaded and not model.tied and embedding in model.part(layers) else None)
+
+
+def _bulk_of(block: Block) -> Bulk:
     """What the host holds of a feed-forward block: the large matrices, and their biases."""
     if isinstance(block, MixtureOfExperts):
         return attrs.evolve(block.experts, norm=None)
@@ -101,17 +115,29 @@ class Offloaded:
         self.handover.sent()
 
 
-def offload(model: Model, layers: range, bulks: Sequence[Bulk], device: Device, host: Device) -> Model:
+@attrs.frozen
+class _OffloadedEmbedding(TokenEmbedding):
+    def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
+        x = ids.device.empty((len(ids), self.words.shape[1]), name="embeddings") if out is None else out
+        on_host(ids.device, partial(self._look_up, ids, _alias(x)))
+        return x
+
+    def _look_up(self, ids: Tensor, x: Tensor) -> None:
+        x.write(ops.lookup(ids.to(self.words.parts[0].device), self.words, self.scale).view())
+
+
+def offload(model: Model, layers: range, bulks: Bulks, device: Device, host: Device) -> Model:
     """Join the feed-forward blocks of some layers, which are on `device`, to their bulks on `host`."""
     blocks: list[Any] = [model.layers[index].feed_forward for index in layers]
     top_k = max(block.sizes.top_k if isinstance(block, MixtureOfExperts) else 1 for block in blocks)
     handover = Handover(device, host, max(map(tokens_on_host, blocks)), model.architecture.width, top_k)
-    streamer = Streamer(device, [weight for bulk in bulks for weight in _weights(bulk)])
+    streamer = Streamer(device, [weight for bulk in bulks.blocks for weight in _weights(bulk)])
     joined, first = list(model.layers), 0
-    for index, block, bulk in zip(layers, blocks, bulks, strict=True):
+    for index, block, bulk in zip(layers, blocks, bulks.blocks, strict=True):
         joined[index] = joined[index]._replace(feed_forward=Offloaded(block, bulk, handover, streamer, first))
         first += len(_weights(bulk))
-    return attrs.evolve(model, layers=tuple(joined))
+    embedding = bulks.embedding and _OffloadedEmbedding(bulks.embedding.words, bulks.embedding.scale)
+    return attrs.evolve(model, layers=tuple(joined), embedding=embedding or model.embedding)
 
 
 def _weights(bulk: Bulk) -> tuple[Weight, ...]:

@@ -16,7 +16,7 @@ from gpucore.core.errors import Error
 from gpucore.core.queues import on_queue, wait_for_stream
 from gpucore.core.streams import Event
 from gpucore.core.tensor import Tensor
-from gpucore.ops import BitMap, Weight
+from gpucore.ops import PLAIN, BitMap, Weight
 
 _AHEAD = 2  # matrices on their way; with one, the bus would rest while the device unpacks it
 MATRICES_HELD = _AHEAD + 4  # on the device at once: those, a block's three, and one more while it is prepared
@@ -53,9 +53,9 @@ class Streamer:
             self._copy_from(number)
         weight, copy = self._weights[number], self._coming.popleft()
         self._device.wait(copy.done)
-        stored = ops.move_bits(copy.target, self._map(weight)).reinterpret(weight.dtype, weight.shape)
+        stored = copy.target.copy() if weight.layout == PLAIN else ops.move_bits(copy.target, self._map(weight))
         self._copy_from(number + 1)
-        prepared: Weight = ops.prepare(stored)
+        prepared: Weight = ops.prepare(stored.reinterpret(weight.dtype, weight.shape))
         return prepared
 
     def _copy_from(self, first: int) -> None:
