@@ -1,11 +1,11 @@
 """Each page's Python blocks run in order, as one program. `<!-- not run -->` before a block leaves it out."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from support.documented import python
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,8 +23,7 @@ def program(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=name_of)
 def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(program(page), "utf-8")
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    python("example.py", cwd=tmp_path)
 
 
 def prose(page):

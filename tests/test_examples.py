@@ -2,8 +2,7 @@
 
 import re
 import runpy
-import subprocess
-import sys
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -11,18 +10,13 @@ import pytest
 
 from gpucore.llm import LLM
 from support.chat_templates import SMALL
-from support.decoders import SMOLLM
+from support.decoders import smollm_folder
+from support.documented import output_of, python
 from support.machines import Machine, write
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, transformers=None, sentence_transformers=None)\n"
 QUESTION = "How many bolts are in stock?"
-
-
-def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, "-Xutf8", *arguments], cwd=cwd, capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_the_library_passes_its_own_tests():
@@ -38,7 +32,7 @@ def test_the_assistant_finds_the_answer_without_torch(tmp_path):
 
 def test_the_agent_calls_its_tool_even_with_a_model_that_was_not_trained_to(capsys):
     agent = runpy.run_path(EXAMPLES / "agent.py")
-    with LLM.load(SMOLLM, context=2048, max_sequences=1) as llm:
+    with LLM.load(smollm_folder(), context=2048, max_sequences=1) as llm:
         llm.tokenizer.chat_template = SMALL["hermes"]
         assert agent["answer"](llm, QUESTION)
     item, count = re.match(
@@ -72,11 +66,12 @@ def test_the_torch_backend_passes_the_conformance_suite(with_torch_backend):
 
 
 def test_the_torch_backend_gives_a_real_models_vectors(with_torch_backend):
-    with_torch_backend.python("""
+    program = textwrap.dedent("""
         import numpy as np
         from gpucore.embedding import Embedder
 
         model, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sat on the mat.", "Stocks fell."]
         got, wanted = (Embedder.load(model, device).encode(texts) for device in ("torch", "cpu"))
-        np.testing.assert_allclose(got, wanted, atol=1e-4)
+        print(np.abs(got - wanted).max())
     """)
+    assert float(output_of(with_torch_backend.run("-c", program))) < 1e-4
