@@ -25,8 +25,8 @@ from gpucore.models.offload import Offloaded
 
 _LEAST_CHANCE = 0.4  # of a guess that is worth a place in a pass
 _LEAST_GAIN = 1.1  # the estimates are rough, and speculation should never cost speed
-_OWN_EXPERTS = 0.4  # the share of a token's experts that no other in its pass has; 0.2 was measured with 8 of 32
 _FULL_PASSES = 1, 3, 7, 15  # lengths of draft that fill the kernels' tiles, and keep the shapes to record few
+_OWN_EXPERTS = 0.4  # the share of a token's experts that no other in its pass has; 0.2 was measured with 8 of 32
 _OWN_ON_HOST = 0.7  # the same for offloaded experts, which are of larger models, with many more of them
 _HOST_SLOWER = 10  # than a GPU, at reading weights: from 6 on a desktop to 24 beside an H100
 _MODEL_PRIOR = 0.8
