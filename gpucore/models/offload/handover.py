@@ -22,6 +22,7 @@ class Mailbox:
     def __init__(self, device: Device, host: Device, shape: tuple[int, int], dtype: DType = dtypes.float32) -> None:
         self._device, self._dtype = device, dtype
         self._array: Array
+        self._mapped: Tensor | None
         self._array, self._mapped = device.mapped(shape, dtype) or (device.pinned(shape, dtype), None)
         self.on_host = host.from_dlpack(self._array)
 
