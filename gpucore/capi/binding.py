@@ -101,12 +101,17 @@ def _for_c(result: Any, kind: CType, string: Callable[[str], CData]) -> Any:
     if kind is STRING:
         return string(result)
     if kind.kind == "struct":
-        return _fields(result, string)
+        return _fields(result, kind, string)
     return handles.hold(kind, result) if kind in _handle_kinds else result
 
 
-def _fields(result: Mapping[str, Any], string: Callable[[str], CData]) -> dict[str, Any]:
-    return {name: string(each) if isinstance(each, str) else each for name, each in result.items() if each is not None}
+def _fields(result: Mapping[str, Any], kind: CType, string: Callable[[str], CData]) -> dict[str, Any]:
+    """Only those that the struct has, since an earlier release may have built the library."""
+    return {
+        name: string(value) if field.type is STRING else value
+        for name, field in kind.fields
+        if (value := result.get(name)) is not None
+    }
 
 
 def _lender(handle: CData, function: Callable[..., Any]) -> Callable[[str], CData]:

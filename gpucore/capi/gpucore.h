@@ -3,7 +3,7 @@
  * Errors.  A function that returns int gives 0, or a gpucore_code. gpucore_last_error() then says what happened.
  *          A parameter named `out` gets the result, and is zeroed by a failure.
  * Handles. Each is yours until you give it to its own _free function, in any order. One that is NULL, freed or of
- *          another kind gives GPUCORE_INVALID_ARGUMENT. Freeing such a one does nothing.
+ *          another kind gives GPUCORE_INVALID_ARGUMENT. Freeing such a one frees nothing.
  * Threads. Any thread may call any function, and threads may share handles. The first call starts the library.
  * Strings. All are UTF-8. Yours are copied, as are your arrays, before the call returns. Never free or change the
  *          library's. Each of those is said to last for the process, or to be lent by a handle: it then lasts until

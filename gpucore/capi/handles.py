@@ -40,10 +40,9 @@ def find(handle: CData) -> Held:
 
 def release(handle: CData) -> None:
     """Close the object, if it is of a kind that closes. Any other ends with the last call that is using it."""
-    if handle:
-        value = find(handle).value
-        if _held.pop(handle, None) and hasattr(value, "close"):
-            value.close()
+    value = find(handle).value
+    if _held.pop(handle, None) and hasattr(value, "close"):
+        value.close()
 
 
 def all_of(name: str) -> list[Any]:

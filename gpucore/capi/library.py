@@ -24,15 +24,20 @@ _NOT_FOR_CFFI = re.compile(
     r"/\*.*?\*/|^#ifdef __cplusplus.*?^#endif|^#[^\n]*|^const char\* gpucore_[^\n]*", re.M | re.S
 )
 
-_WRAPPER = """
+_WRAPPERS = {
+    "int": """
 static int python_{name}({parameters});
-{result} gpucore_{name}({parameters}) {{
-    {clear}
+int gpucore_{name}({parameters}) {{
+    {zero_result}
     int code = enter();
-    if (!code) code = leave(python_{name}({arguments}));
-    {finish}
-}}
-"""
+    return code ? code : leave(python_{name}({arguments}));
+}}""",
+    "void": """
+static int python_{name}({parameters});
+void gpucore_{name}({parameters}) {{
+    if ({arguments} && !enter()) leave(python_{name}({arguments}));
+}}""",
+}
 _STARTUP = """
 import os, sys, threading
 sys.stdin, sys.stderr = open(os.devnull), open(os.devnull, "w", errors="replace")
@@ -115,13 +120,10 @@ def _source(python: Path) -> str:
 
 def _wrapper(function: re.Match[str]) -> str:
     names = re.findall(r"(\w+)\s*(?:,|$)", function["parameters"])
-    result = names[-1]
-    return _WRAPPER.format(
-        **function.groupdict(),
-        arguments=", ".join(names),
-        clear=f"if ({result}) memset({result}, 0, sizeof *{result});" if result in ("out", "text") else "",
-        finish="return code;" if function["result"] == "int" else "",
-    )
+    last = names[-1]
+    zero_result = f"if ({last}) memset({last}, 0, sizeof *{last});" if last in ("out", "text") else ""
+    template = _WRAPPERS[function["result"]]
+    return template.format(**function.groupdict(), arguments=", ".join(names), zero_result=zero_result)
 
 
 def _c_string(text: str | Path) -> str:

@@ -73,9 +73,10 @@ def test_a_model_is_split_over_devices(run, program, tmp_path):
     assert [line.strip() for line in found.splitlines()] == ["mock:0+cpu:0", wanted]
 
 
-def test_ten_thousand_rounds_leak_nothing(scenario):
+def test_ten_thousand_rounds_leak_nothing(scenario, tmp_path):
     """The least leak, of a block in every tenth round, would be 1,000 blocks or 32,000 bytes."""
-    before, after = np.int64(scenario("rounds", GPUCORE_CPU_THREADS=1).split()).reshape(2, 2)
+    model = write_random(tmp_path / "shallow.gguf", "llama", "Q8_0", num_hidden_layers=1)
+    before, after = np.int64(scenario("rounds", LLM=model, GPUCORE_CPU_THREADS=1).split()).reshape(2, 2)
     blocks, nbytes = after - before
     assert blocks < 500 and nbytes < 16_000
 
