@@ -59,7 +59,7 @@ def timed(call, within=0.3):
 
 def timed_in_c(program, words, within=0.3):
     """As `timed`, by the program's own clock. `words` gives its command."""
-    runs = []
+    runs = [program(*words())]  # a new process loads its kernels in this one
     timed(lambda: runs.append(program(*words())), within)
     return 1e3 * min(seconds for seconds, _ in runs), runs[-1][1]
 
