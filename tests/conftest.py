@@ -23,7 +23,7 @@ PLACES = {"cpu": ("cpu", False), "opencl": ("opencl", False), "cuda": ("cuda", T
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, tests that lack a GPU")
     parser.addoption("--require-opencl", action="store_true", help="the same for OpenCL on the CPU")
-    parser.addoption("--small-gpu", action="store_true", help="OpenCL on the CPU acts as a GPU with blocks of 64")
+    parser.addoption("--small-gpu", action="store_true", help="OpenCL on the CPU acts as a GPU with blocks of 32")
 
 
 def _missing(config, reason, gpu):

@@ -25,7 +25,8 @@ __global__ void exchange(int* out, Pair pair) {
     extern __shared__ int staged[];
     staged[threadIdx.x] = __shfl_xor_sync(0xffffffff, (int)threadIdx.x, 1) + pair.tag;
     __syncthreads();
-    out[threadIdx.x] = staged[63 - threadIdx.x] + __popc(__ballot_sync(0xffffffff, threadIdx.x < pair.values.y));
+    int votes = __popc(__ballot_sync(0xffffffff, threadIdx.x < pair.values.y));
+    out[threadIdx.x] = staged[blockDim.x - 1 - threadIdx.x] + votes;
 }"""
 NUMBER = """
 KERNEL void number(GLOBAL int* out, int8_t a, int64_t b, float c) {
@@ -58,11 +59,13 @@ def test_a_launch_has_its_geometry_scalars_and_offset(device: Device) -> None:
 
 def test_warps_structs_and_extern_shared_memory(device: Device) -> None:
     need(device, Feature.KERNELS)
-    kernel, out, i = Kernel(WARPS), device.zeros(64, np.int32), np.arange(64)
+    kernel = Kernel(WARPS)
+    block = 64 if kernel.max_threads(device) >= 64 else 32
+    out, i = device.zeros(block, np.int32), np.arange(block)
     if kernel.load(device).max_shared < 256:
         pytest.skip(f"unsupported: {device.id} has no extern shared memory")
-    kernel(out, (100, (0, 40, 0, 0)), grid=1, block=64, shared=256)
-    assert out.numpy().tolist() == (((63 - i) ^ 1) + 100 + np.where(i < 32, 32, 8)).tolist()
+    kernel(out, (100, (0, 40, 0, 0)), grid=1, block=block, shared=256)
+    assert out.numpy().tolist() == (((block - 1 - i) ^ 1) + 100 + np.where(i < 32, 32, 8)).tolist()
 
 
 def test_checked_mode_stops_a_bad_index(device: Device) -> None:

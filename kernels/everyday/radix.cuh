@@ -6,7 +6,7 @@
 #ifndef THREADS
 #define THREADS 256 // and digits
 #endif
-#define DIGIT_BITS (THREADS == 256 ? 8 : THREADS == 128 ? 7 : 6)
+#define DIGIT_BITS (THREADS == 256 ? 8 : THREADS == 128 ? 7 : THREADS == 64 ? 6 : 5)
 #define WARPS (THREADS / 32)
 #define TILE (THREADS * ITEMS)
 

@@ -12,7 +12,7 @@ SHARED = 28 << 10  # of 32 KB, if the driver keeps some
 
 
 class SmallGpu(OpenclDevice):
-    """Ops launch as on a GPU. It claims blocks of 256, but no kernel gets more than 64 threads, or a double."""
+    """Ops launch as on a GPU. It claims blocks of 256, but no kernel gets more than 32 threads, or a double."""
 
     def __init__(self, info, native):
         super().__init__(attrs.evolve(info, kind="integrated", features=info.features - {"fp64"}), native)

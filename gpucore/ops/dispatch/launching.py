@@ -21,7 +21,7 @@ from gpucore.ops.dispatch.operands import leaves
 FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)  # those that `load` and `store` take
 NUMBERS = tuple(dtype for dtype in dtypes.ALL if not dtype.quantized and dtype is not dtypes.bool_)
 WILD = (10**9, 2**31 - 1, -(2**31), -(10**9))  # for examples: int32 values that index nothing
-BLOCK, LEAST_BLOCK = 256, 64  # threads: as kernels are tuned, and the fewest that each can make do with
+BLOCK, LEAST_BLOCK = 256, 32  # threads: as kernels are tuned, and the fewest that each can make do with
 
 
 def portable_kernel(file: str, name: str | None = None, **settings: Any) -> Kernel:
@@ -99,21 +99,21 @@ def group_size(device: Device, width: int, each: int) -> int:
     return min(BLOCK, 1 << (max(width - 1, 0) // each).bit_length()) if is_gpu(device) else 1
 
 
-def by_rows(device: Device, rows: int, width: int) -> tuple[int, dict[str, Any]]:
-    """For a kernel in which a group of threads reduces each row: the group's size, and the launch's geometry."""
-    group = 1 if not is_gpu(device) else BLOCK if width > 1024 else 32 if width > 16 else 4
-    return group, _in_groups(rows, group)
+def row_group(device: Device, width: int) -> int:
+    """How many threads should reduce a row together."""
+    return 1 if not is_gpu(device) else BLOCK if width > 1024 else 32 if width > 16 else 4
 
 
-def row_launch(kernel: Kernel, device: Device, rows: int, width: int, **constants: Any) -> Callable[..., None]:
-    """The same for rows of any width, as a launch of the kernel with its constant GROUP."""
-    group, _ = by_rows(device, rows, width)
+def in_groups(kernel: Kernel, device: Device, count: int, group: int = 1) -> Callable[..., None]:
+    """A launch of `count` groups of threads, in small blocks, which spread a small job over the device."""
+    return partial(kernel, threads=count * group, block=max(group, block_size(device, kernel, most=64)))
+
+
+def by_rows(kernel: Kernel, device: Device, rows: int, width: int, **constants: Any) -> Callable[..., None]:
+    """A launch of a kernel in which GROUP threads reduce each row."""
+    group = row_group(device, width)
     (kernel,), group = fitted(device, kernel.specialize(**constants, GROUP=group), most=group, constant="GROUP")
-    return partial(kernel, **_in_groups(rows, group))
-
-
-def _in_groups(rows: int, group: int) -> dict[str, Any]:
-    return {"threads": rows * group, "block": max(group, LEAST_BLOCK)}
+    return in_groups(kernel, device, rows, group)
 
 
 def sample(rng: "np.random.Generator", shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Typed:

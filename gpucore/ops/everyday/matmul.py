@@ -14,10 +14,10 @@ from gpucore.ops.dispatch.launching import (
     FLOATS,
     FORMATS,
     arithmetic_type,
+    by_rows,
     fitted,
     is_gpu,
     portable_kernel,
-    row_launch,
     sample,
     types_fit,
 )
@@ -70,4 +70,4 @@ def in_strips(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 @matmul.portable(when=lambda call: call.a.dtype in FLOATS and 0 < call.b.shape[1] <= 4)
 def narrow(a: Tensor, b: Tensor, out: Tensor) -> None:
-    row_launch(_narrow, a.device, out.size, len(b), T=a.dtype)(a, b, out, out.size, *b.shape)
+    by_rows(_narrow, a.device, out.size, len(b), T=a.dtype)(a, b, out, out.size, *b.shape)

@@ -10,7 +10,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import block_size, by_rows, fitted, portable_kernel
+from gpucore.ops.dispatch.launching import block_size, fitted, portable_kernel, row_group
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.merge_topk import ranked_specs
@@ -110,7 +110,7 @@ def by_list(
     out: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     device, (rows, width), (count, buckets) = queries.device, vectors.shape, bounds[0].shape
-    group, units = by_rows(device, k, width)[0], device.info.units
+    group, units = row_group(device, width), device.info.units
     variants = (kernel.specialize(METRIC=metric.upper(), GROUP=group) for kernel in _kernels)
     (seed, gather, score), group = fitted(device, *variants, most=group, constant="GROUP")
     block = block_size(device, seed, gather, score)

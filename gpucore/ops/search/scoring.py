@@ -10,7 +10,7 @@ from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, suggest
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import row_launch
+from gpucore.ops.dispatch.launching import by_rows
 from gpucore.ops.dispatch.operands import expect
 
 LINEAR_METRICS = ("dot", "l2")  # cosine is dot, once rows have unit length
@@ -45,5 +45,5 @@ def from_bits(allowed: Array | None, rows: int) -> Array:
 
 
 def by_wide_groups(kernel: Kernel, x: Tensor, **constants: Any) -> Callable[..., None]:
-    """`row_launch` with more threads to a row, for kernels that a lone query waits on."""
-    return row_launch(kernel, x.device, len(x), 4 * x.shape[1], **constants)
+    """`by_rows` with more threads to a row, for kernels that a lone query waits on."""
+    return by_rows(kernel, x.device, len(x), 4 * x.shape[1], **constants)

@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import fitted, portable_kernel, row_launch, sample
+from gpucore.ops.dispatch.launching import by_rows, fitted, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.search.scoring import METRICS, as_bits, expect_metric, expect_operands, from_bits
@@ -65,7 +65,7 @@ def by_kernel(queries: Tensor, vectors: Tensor, metric: str, allowed: Tensor | N
     (count, rows), width = out.shape, vectors.shape[1]
     arguments = queries, vectors, allowed, count, rows, width, out
     if count <= _FEW_QUERIES:
-        row_launch(_by_pair, out.device, count * rows, width, METRIC=metric.upper())(*arguments)
+        by_rows(_by_pair, out.device, count * rows, width, METRIC=metric.upper())(*arguments)
     else:
         tall = min(8, 1 << ((count - 1) // 16).bit_length())
         (kernel,), block = fitted(out.device, _by_tile.specialize(METRIC=metric.upper(), TALL=tall))

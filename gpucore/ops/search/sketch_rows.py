@@ -8,7 +8,7 @@ import numpy as np
 from gpucore.core import dtypes
 from gpucore.core.dtypes import Array
 from gpucore.core.tensor import Tensor
-from gpucore.ops.dispatch.launching import by_rows, portable_kernel, row_launch
+from gpucore.ops.dispatch.launching import by_rows, portable_kernel, row_group
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import expect
 from gpucore.ops.search.admit_rows import admit_rows
@@ -65,8 +65,8 @@ def as_int8(vectors: Tensor, metric: str) -> Sketch:
     centre = device.empty((2, width), name="index centre")
     codes = device.empty((rows, -(-width // 16) * 16), np.int8, "index codes")
     terms = device.empty((rows, 2), np.uint32, "index terms")
-    mean = _mean.specialize(METRIC=metric.upper(), GROUP=by_rows(device, rows, width)[0])  # one program for both
+    mean = _mean.specialize(METRIC=metric.upper(), GROUP=row_group(device, width))  # one program for both
     mean(vectors, rows, width, min(rows, Sketch.SAMPLES), centre, threads=width, block=32)
     admit_rows(centre[:1], True, out=(centre[1:], device.empty(1, np.uint8)))
-    row_launch(_kernel, device, rows, width, METRIC=metric.upper())(vectors, centre, rows, width, codes, terms)
+    by_rows(_kernel, device, rows, width, METRIC=metric.upper())(vectors, centre, rows, width, codes, terms)
     return Sketch(vectors, metric, "int8", (centre, codes, terms))

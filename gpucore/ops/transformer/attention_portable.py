@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.implementation import Call
-from gpucore.ops.dispatch.launching import by_rows, fitted, is_gpu, portable_kernel, ragged
+from gpucore.ops.dispatch.launching import fitted, in_groups, is_gpu, portable_kernel, ragged, row_group
 from gpucore.ops.transformer.attention import AttentionExtras, Batch, Temperature, attention
 from gpucore.ops.transformer.kv_cache import KVCache
 from gpucore.ops.transformer.norm import Norm, rms_arguments
@@ -76,14 +76,15 @@ def place_then_attend(
         extras.v_norm_epsilon or 0,
     )
     queries = device.empty(out.shape, name="queries")
-    group, geometry = by_rows(device, tokens * (heads + 2 * kv_heads if kv_parts else heads), size)
+    group, placed = row_group(device, size), tokens * (heads + 2 * kv_heads if kv_parts else heads)
+    place = in_groups(_place, device, placed, group)
     placing = *places, tokens, *row, *rotation, *scaling, *norms, queries, group
     if cache.scales is None:
-        _place(qkv, cache.keys, cache.values, None, *placing, **geometry)
+        place(qkv, cache.keys, cache.values, None, *placing)
     else:
         fresh = device.empty((tokens, 2 * kv_heads, size), name="keys and values") if kv_parts else None
-        _place(qkv, None, None, fresh, *placing, **geometry)
-        _quantize(queries, fresh, *paged, tokens, heads, kv_heads, size, group, **geometry)
+        place(qkv, None, None, fresh, *placing)
+        in_groups(_quantize, device, placed, group)(queries, fresh, *paged, tokens, heads, kv_heads, size, group)
     _attend(queries, paged, window, extras.sinks, out)
     if extras.gated:
         _gate(qkv, qkv.shape[1], out.shape[1], size, out.size, out, threads=out.size)
@@ -109,4 +110,4 @@ def _attend(queries: Tensor, paged: _Paged, window: int, sinks: Tensor | None, o
     (kernel,), block = fitted(device, kernel, most=128, constant="TILE")
     kernel(queries, *paged, kv_heads, window, sinks, parts, grid=(tokens, heads // together, splits), block=block)
     if splits > 1:
-        _join(parts, splits, size, out.size, out, threads=out.size, block=64)
+        in_groups(_join, device, out.size)(parts, splits, size, out.size, out)

@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import by_rows, is_gpu, portable_kernel, sample
+from gpucore.ops.dispatch.launching import in_groups, is_gpu, portable_kernel, row_group, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.attention import Batch
@@ -176,8 +176,12 @@ def by_column(
     convolve(x, net.taps, None, history, sequences, mixed, gated=False)
 
     factors = device.empty((tokens, sizes.heads, 4), name="delta net factors")
-    group, geometry = by_rows(device, tokens * sizes.heads, sizes.key_size)
-    _weigh.specialize(**constants)(x, mixed, net.rate, net.alpha_bias, tokens, factors, group, **geometry)
+    group = row_group(device, sizes.key_size)
+    weigh, norm_and_gate = (
+        in_groups(kernel.specialize(**constants), device, tokens * sizes.heads, group)
+        for kernel in (_weigh, _norm_and_gate)
+    )
+    weigh(x, mixed, net.rate, net.alpha_bias, tokens, factors, group)
     columns = sequences.sequences, sizes.heads, -(-sizes.value_size // 32)
     _recur.specialize(**constants)(mixed, factors, memory, *sequences, out, grid=columns, block=32)
-    _norm_and_gate.specialize(**constants)(x, *rms_arguments(net.norm), *sequences, out, group, **geometry)
+    norm_and_gate(x, *rms_arguments(net.norm), *sequences, out, group)

@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array, DType
 from gpucore.core.errors import DtypeMismatch, ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, WILD, portable_kernel, row_launch, sample
+from gpucore.ops.dispatch.launching import FLOATS, WILD, by_rows, portable_kernel, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.norm import Norm, expect_norm
@@ -68,7 +68,7 @@ def by_token(
     ids: Tensor, positions: Tensor, words: Tensor | Weight, places: Tensor, norm: Norm, dtype: DType, out: Tensor
 ) -> None:
     tokens, width = out.shape
-    launch = row_launch(_kernel, out.device, tokens, width, STORED=words.dtype, T=out.dtype, WIDTH=width)
+    launch = by_rows(_kernel, out.device, tokens, width, STORED=words.dtype, T=out.dtype, WIDTH=width)
     first = 0
     for piece in words.parts if isinstance(words, Weight) else [words]:
         tables = piece, first, len(piece), words.shape[0], places, len(places)

@@ -13,7 +13,7 @@ from gpucore.core.errors import ShapeMismatch
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
 from gpucore.ops.dispatch.implementation import Call
-from gpucore.ops.dispatch.launching import WILD, by_rows, portable_kernel, sample
+from gpucore.ops.dispatch.launching import WILD, block_size, in_groups, portable_kernel, row_group, sample
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.attention import expect_heads
@@ -185,9 +185,9 @@ def by_query(
             (rope.frequencies, len(rope.frequencies), rope.interleaved, rope.magnitude) if rope else (None, 0, 0, 1)
         )
         norms = rms_arguments(q_norm) + rms_arguments(k_norm)
-        group, geometry = by_rows(qkv.device, tokens * (heads + kv_heads), size)
-        turn = _turn.specialize(T=qkv.dtype)
-        turn(qkv, spans, tokens, heads, kv_heads, size, *rotation, *norms, turned, group, **geometry)
+        group = row_group(qkv.device, size)
+        turn = in_groups(_turn.specialize(T=qkv.dtype), qkv.device, tokens * (heads + kv_heads), group)
+        turn(qkv, spans, tokens, heads, kv_heads, size, *rotation, *norms, turned, group)
     before = min(window or tokens, tokens)
     mask, reach = (before, 1 if causal else before), 0 if bias is None else bias.shape[1] // 2
     scoring = size**-0.5 if scale is None else scale, bias, reach
@@ -203,5 +203,5 @@ def by_query(
         out,
         tokens,
         threads=(tokens, heads),
-        block=(64, 1),
+        block=(block_size(qkv.device, attend, most=64), 1),
     )

@@ -9,7 +9,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, FORMATS, WILD, portable_kernel, ragged
+from gpucore.ops.dispatch.launching import FLOATS, FORMATS, WILD, in_groups, portable_kernel, ragged
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.pieces import are_stored, pieces_of
@@ -50,9 +50,9 @@ lookup = Op("lookup", _definition, _result, examples=_examples)
 @lookup.portable(when=lambda call: are_stored(call.weight))
 def by_runs(ids: Tensor, weight: Weight, scale: float, out: Tensor) -> None:
     tokens, width = out.shape
-    threads = tokens * -(-width // 16)
     kernel = _kernel.specialize(**quants.codebook_constants(weight.dtype))
+    launch = in_groups(kernel, out.device, tokens * -(-width // 16))
     for first, (piece,) in pieces_of(weight):
         (table,) = piece.parts
         stored = table, first, len(table), FORMATS[weight.dtype], ragged(width, table)
-        kernel(ids, *stored, tokens, width, scale, out, threads=threads, block=64)
+        launch(ids, *stored, tokens, width, scale, out)

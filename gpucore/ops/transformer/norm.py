@@ -11,7 +11,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import FLOATS, portable_kernel, row_launch, sample, slow_in_numpy
+from gpucore.ops.dispatch.launching import FLOATS, by_rows, portable_kernel, sample, slow_in_numpy
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 
@@ -89,5 +89,5 @@ norm = Op("norm", _definition, _result, examples=_examples, in_place=["x"])
 
 @norm.portable(beats_numpy=slow_in_numpy)
 def by_row(x: Tensor, norm: Norm, out: Tensor) -> None:
-    launch = row_launch(_kernel, x.device, *x.shape, T=x.dtype)
+    launch = by_rows(_kernel, x.device, *x.shape, T=x.dtype)
     launch(x, norm.weight, norm.bias, out, *x.shape, norm.epsilon, norm.centered)

@@ -20,7 +20,7 @@ from support.shapes import write_shape
 from support.small_gpu import SHARED
 
 needs_oclgrind = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
-LIMITS = ["--max-wgsize", "64", "--local-mem-size", str(SHARED)]
+LIMITS = ["--max-wgsize", "32", "--local-mem-size", str(SHARED)]
 
 # A call for each kernel that is written for a size of block, and for each way to choose one.
 CALLS = """
@@ -37,9 +37,9 @@ for op, *arguments in [
     (ops.sum, x(2100)),
     (ops.argmax, x(2100)),
     (ops.softmax, x(1, 600)),
-    (ops.cumsum, x(1100)),
+    (ops.cumsum, x(600)),
     (ops.argsort, x(2, 70)),
-    (ops.sort, x(520).astype(np.float16)),
+    (ops.sort, x(270).astype(np.float16)),
     (ops.matmul, x(17, 3), x(3, 5)),
     (ops.topk, x(1, 260), 257),
     (ops.similarity, x(5, 4), x(70, 4), "dot"),
@@ -58,7 +58,7 @@ from support.small_gpu import SmallGpu
 
 device = SmallGpu(info, native)
 x, kernel = device.zeros(8), lambda body: gpucore.Kernel("KERNEL void k(float* x) {" + body + "}")
-with pytest.raises(gpucore.InvalidArgument, match="block=256 is impossible: this kernel takes 1 to 64 threads"):
+with pytest.raises(gpucore.InvalidArgument, match="block=256 is impossible: this kernel takes 1 to 32 threads"):
     kernel("*x = 1;")(x, grid=1, block=256)
 with pytest.raises(gpucore.CompileFailed, match="declares 32768 bytes of shared memory, and opencl:0 has 28672"):
     kernel("__shared__ float s[8192]; s[threadIdx.x] = 1; __syncthreads(); *x = s[1];")(x, threads=2)
