@@ -9,7 +9,7 @@ OPENCL = $(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/e
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
 
-.PHONY: run test test-clients test-llama-cpp test-compile lint docs bench
+.PHONY: run test test-clients test-llama-cpp test-opencl test-compile lint docs bench
 
 run: $(VENV)/.run
 	$(BIN)/gpucore demo
@@ -28,6 +28,16 @@ test-clients: $(VENV)/.test
 test-llama-cpp: $(VENV)/.test
 	$(INSTALL) --group peers
 	$(OPENCL) $(BIN)/pytest -m slow tests/models tests/llm/test_real_model.py $(ARGS)
+
+# Intel's OpenCL for processors (900 MB): as it is, and then within the limits of the smallest GPUs.
+INTEL := OCL_ICD_VENDORS=$(abspath $(VENV))/intel/lib/libintelocl.so
+ON_OPENCL := --require-opencl -k "opencl and not opencl_gpu" tests/ops/test_definitions.py tests/ops/test_along_axes.py \
+	tests/search/test_exactness.py tests/embedding/test_embedder.py tests/llm/test_accuracy.py tests/plugins/opencl/test_small_gpus.py
+test-opencl: $(VENV)/.test
+	test -e $(VENV)/intel || $(INSTALL) --ignore-installed --prefix $(VENV)/intel intel-opencl-rt intel-cmplr-lib-rt
+	$(INTEL) $(BIN)/pytest --pyargs gpucore.testing --backend opencl
+	$(INTEL) $(BIN)/pytest $(ON_OPENCL) tests/compiler/test_language.py tests/compiler/test_warps.py $(ARGS)
+	$(INTEL) CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE=28KB $(BIN)/pytest --small-gpu $(ON_OPENCL) $(ARGS)
 
 # Every CUDA kernel, for each of these cards. An instruction that one lacks can compile to a call into the driver,
 # which is slow and takes gigabytes.
