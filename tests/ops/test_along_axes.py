@@ -45,6 +45,8 @@ def test_any_axis(device, name):
 def test_any_type(device, name, dtype):
     if device.info.kind == "cpu" and (name, dtype.name) not in ON_PROCESSORS:
         pytest.skip("compiling every type for a processor takes a minute")
+    if (name, dtype) == ("cumsum", dtypes.float64) and gpucore.Feature.FP64 not in device.features:
+        pytest.skip("needs doubles")
     rng = np.random.default_rng(0)
     check(name, device, [ops.Example(values(name, rng, shape, dtype), axis=1) for shape in [(220, 300), (2, 33_000)]])
 

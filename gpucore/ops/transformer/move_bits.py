@@ -12,7 +12,7 @@ from gpucore.core.dtypes import Array
 from gpucore.core.errors import InvalidArgument
 from gpucore.core.tensor import Tensor
 from gpucore.ops.dispatch.checking import Example
-from gpucore.ops.dispatch.launching import portable_kernel
+from gpucore.ops.dispatch.launching import block_size, portable_kernel
 from gpucore.ops.dispatch.op import Op
 from gpucore.ops.dispatch.operands import Spec, expect
 from gpucore.ops.transformer.prepare import Weight
@@ -86,8 +86,9 @@ move_bits = Op("move_bits", _definition, _result, examples=_examples)
 @move_bits.portable(beats_numpy=lambda call: True)
 def by_byte(x: Tensor, bits: BitMap, out: Tensor) -> None:
     (rows, nbytes), tables = out.shape, (bits.targets, len(bits.targets), bits.terms, len(bits.terms))
-    grid = -(-nbytes // 256), -(-rows // _ROWS)
-    _kernel(x, *x.shape, *tables, bits.source_step, bits.target_step, out, nbytes, grid=grid, block=256)
+    block = block_size(x.device, _kernel)
+    grid = -(-nbytes // block), -(-rows // _ROWS)
+    _kernel(x, *x.shape, *tables, bits.source_step, bits.target_step, out, nbytes, grid=grid, block=block)
 
 
 def _unpacking(weight: Weight) -> Any:
