@@ -21,6 +21,7 @@ _DRAFT_NAME = re.compile(r"\.gpucore-(?:(?P<host>[0-9a-f]{8})-)?[0-9a-f]+\.part"
 _HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
 _FOREIGN_IDLE = 3600  # seconds; some network file systems do not show one machine's locks to another
 _WINDOWS_IDLE = 10  # seconds; there a draft must be closed before it is renamed
+_WINDOWS_PATIENCE = 2  # seconds
 
 
 def as_path(name: str | os.PathLike[str]) -> Path:
@@ -46,11 +47,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
             if sys.platform == "win32":
                 file.close()
-            draft.replace(target)
+                _replace_when_closed(draft, target)
+            else:
+                draft.replace(target)
     except Error:
         raise
     except OSError as error:
         raise FileFormat(f"{path} cannot be written: {error.strerror or error}") from error
+
+
+def _replace_when_closed(draft: Path, target: Path) -> None:
+    """Windows replaces no file that is open, as one may be for a moment in a reader or a virus scanner."""
+    deadline = time.monotonic() + _WINDOWS_PATIENCE
+    while True:
+        try:
+            draft.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() > deadline:
+                raise OSError("it is read-only, or this or another program has it open") from error
+            time.sleep(0.02)
 
 
 def clear_drafts(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from gpucore.core.dtypes import Array
 _HUGE_PAGE = 2 << 20
 ALIGNMENT = 64  # a cache line, and the widest vector
 _MAPPED = 64 << 10  # from this size; in malloc's heap, one cached block keeps all the freed ones below it resident
+# A forked child must have its own. Windows has no fork, and would count copy-on-write pages twice against its limit.
+_PRIVATE = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE
 
 
 class HostDevice(Device):
@@ -55,7 +58,7 @@ class HostDevice(Device):
 def _pages(nbytes: int) -> Array:
     """Memory straight from the system, which gets it back when it is dropped. `malloc` may keep what is freed."""
     try:
-        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)  # private, so a forked child has its own
+        pages = mmap.mmap(-1, nbytes, access=_PRIVATE)
     except OSError as error:
         raise MemoryError(error.strerror) from error
     if nbytes >= 2 * _HUGE_PAGE:  # not at its start: a cache that is barely used would have one to clear in each layer

@@ -20,6 +20,7 @@ from gpucore.formats.hub import Snapshot
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_READ = 1 << 30  # bytes; macOS refuses a read of 2 GiB
 
 
 @attrs.frozen
@@ -109,7 +110,9 @@ class MappedFile(mmap.mmap):
             return np.copyto(out, np.frombuffer(self, np.uint8, out.size, start))
         done = 0
         try:
-            while done < out.size and (count := os.preadv(self.descriptor, [out.data[done:]], start + done)):
+            while done < out.size and (
+                count := os.preadv(self.descriptor, [out.data[done:][:_MAX_READ]], start + done)
+            ):
                 done += count
         except OSError as error:
             raise FileFormat(f"{self.path} cannot be read: {error.strerror}") from error

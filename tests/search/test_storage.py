@@ -1,5 +1,6 @@
 import errno
 import os
+import threading
 import zlib
 
 import numpy as np
@@ -102,3 +103,11 @@ def test_version_1_as_documented_stays_readable(tmp_path):
     index = Index.load(tmp_path / "first.index", "cpu")
     assert [part.tolist() for part in index.search([1, 1])] == [[3, 2], [4, 1]]
     assert index.next_id == 6
+
+
+def test_a_loaded_index_saves_over_its_file_while_another_program_reads_that(saved):
+    index, reader = Index.load(saved, device="cpu"), saved.open("rb")
+    index.add(np.ones((1, 3)))
+    threading.Timer(0.2, reader.close).start()  # on Windows, the save must wait for this
+    index.save(saved)
+    assert len(Index.load(saved, device="cpu")) == len(index)

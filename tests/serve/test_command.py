@@ -18,6 +18,7 @@ from gpucore.serve import Server
 from support.serving import ask, connect, events, metric, send, serve_command, stream, until
 
 LONG = {"prompt": "a", "ignore_eos": True, "stream": True}
+signals = pytest.mark.skipif(sys.platform == "win32", reason="there SIGTERM ends a process at once")
 
 
 def refuses(port):
@@ -28,6 +29,7 @@ def refuses(port):
     return False
 
 
+@signals
 def test_sigterm_lets_requests_finish(gguf_path):
     arguments = "--llm", gguf_path, "--device", "cpu", "--drain-seconds", 300
     with serve_command(*arguments, GPUCORE_API_KEY="k") as (process, port):
@@ -42,6 +44,7 @@ def test_sigterm_lets_requests_finish(gguf_path):
         assert (process.wait(60), process.stderr.read()) == (0, "")
 
 
+@signals
 @pytest.mark.parametrize("drain", [0, 300], ids=["the drain limit", "Ctrl-C while draining"])
 def test_a_reply_that_is_cut_off_ends_in_an_error(gguf_path, drain):
     with serve_command("--llm", gguf_path, "--device", "cpu", "--drain-seconds", drain) as (process, port):

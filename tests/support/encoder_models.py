@@ -46,9 +46,10 @@ def edit_json(path, **changes):
 
 def edit_tensors(folder, changes):
     """Replace tensors, or with None remove them."""
-    file = safetensors.Safetensors.open(folder / "model.safetensors")
-    tensors = {name: file.array(name) for name in file.entries} | changes
-    safetensors.write(file.path, {name: array for name, array in tensors.items() if array is not None})
+    file = safetensors.Safetensors.open(path := folder / "model.safetensors")
+    tensors = {name: file.array(name).copy() for name in file.entries} | changes
+    del file  # Windows replaces no file that is mapped
+    safetensors.write(path, {name: array for name, array in tensors.items() if array is not None})
 
 
 def write_model(
