@@ -9,7 +9,7 @@ OPENCL = $(if $(wildcard $(VENV)/pocl),OCL_ICD_VENDORS=$(abspath $(VENV))/pocl/e
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda12" : "cuda13" }')
 
-.PHONY: run test test-clients test-llama-cpp test-opencl test-compile lint docs bench
+.PHONY: run test test-clients test-llama-cpp test-opencl test-compile test-arm test-windows lint docs bench
 
 run: $(VENV)/.run
 	$(BIN)/gpucore demo
@@ -47,6 +47,10 @@ test-compile: $(VENV)/.test
 	$(BIN)/gpucore compile --arch $(ARCH) --output $(VENV)/kernels.zip
 	$(BIN)/python -m zipfile --extract $(VENV)/kernels.zip $(VENV)/kernels
 	! grep --recursive --files-with-matches __cuda_syscall $(VENV)/kernels
+
+# The CPU backend under QEMU and Wine, on Debian. ARGS, if any, are run in place of the usual tests.
+test-arm test-windows:
+	.ci/emulated $(@:test-%=%) $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

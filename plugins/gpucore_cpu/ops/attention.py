@@ -94,7 +94,7 @@ class _Head:
     @property
     def strip_lines(self) -> int:
         """That a strip takes of the processor's cache."""
-        return ceil_div(self.strip, 64 if self.int8 else 32)
+        return int(ceil_div(self.strip, 64 if self.int8 else 32))
 
     @property
     def page(self) -> int:

@@ -1,13 +1,10 @@
 """What running threads in the lanes of vectors could get wrong."""
 
-import ctypes
-import mmap
-import sys
-
 import numpy as np
 import pytest
 
 import gpucore
+from support.guard_pages import guarded_page
 
 N = 300
 THREAD = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
@@ -179,7 +176,6 @@ def test_shifts_and_casts_out_of_range_give_what_cuda_gives(run, form):
     assert out[3].view(np.uint32).tolist() == [0, 2**32 - 1, 0, 3_000_000_000, 0, 0, 2, 2**32 - 1]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="protects pages")
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_no_lane_touches_memory_beyond_its_own_elements(form, dtype):
     source = f"""__global__ void edges(T* x, int n, OPTIONAL const T* absent, int pattern) {{
@@ -189,13 +185,11 @@ def test_no_lane_touches_memory_beyond_its_own_elements(form, dtype):
         if (pattern == 2 && i < 64) x[n - 1 - 3 * 63 + 3 * i] += 1;
         if (i > 1 << 20) x[0] = absent[0] + absent[i] + absent[i * i];
     }}"""
-    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), dtype).reshape(3, -1)
-    for fence in pages[0], pages[2]:
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), mmap.PAGESIZE, 0)
-    x, kernel = gpucore.pick("cpu").from_dlpack(pages[1]), gpucore.Kernel(source, constants={"T": dtype})
+    page = guarded_page(dtype)
+    x, kernel = gpucore.pick("cpu").from_dlpack(page), gpucore.Kernel(source, constants={"T": dtype})
     for pattern in range(3):
         kernel(x, x.size, None, pattern, threads=x.size + 64)
-    assert pages[1].sum() == 2 * x.size + 64
+    assert page.sum() == 2 * x.size + 64
 
 
 def test_strided_and_clamped_accesses(run, form):

@@ -1,6 +1,7 @@
 import numpy as np
 
 from gpucore_cpu.native import bytewise, inline, simd, task
+from support.guard_pages import guarded_page
 
 TABLE = tuple(range(3, 250, 16))
 
@@ -79,3 +80,15 @@ def test_tiles_broadcast_and_stay_inside_their_edges(form):
     assert (out[:3, :11] == -(x + 2 * x[:, :1])).all()
     assert (out[3] == 7).all() and (out[:, 11:] == 7).all()
     assert summary.tolist() == [x[1].sum() + 16 * 22, 32 + 44, 0b11 << 9]
+
+
+@task
+def increment(start, stop, x, count):
+    simd.store(x, simd.load(x, 16, count=count) + 1, count=count)
+
+
+def test_a_short_row_touches_nothing_beyond_its_end(form):
+    page = guarded_page(np.float32)
+    for count in range(-1, 18):
+        increment(1, page[-max(count, 1) :], count)
+    assert page[-18:].tolist() == [0, *range(1, 17), 16]

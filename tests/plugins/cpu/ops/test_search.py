@@ -4,8 +4,10 @@ from gpucore.search import Index, passes
 from gpucore_cpu.native import usable_forms, use_form
 from support.neighbours import assert_exact, make
 
+LESSER = [form for form in usable_forms() if form.name in ("avx2", "neon", "generic")]
 
-@pytest.mark.parametrize("form", [form for form in usable_forms()[1:] if form.name in ("avx2", "generic")], ids=repr)
+
+@pytest.mark.parametrize("form", LESSER, ids=repr)
 def test_search_is_exact_on_lesser_instruction_sets(form, monkeypatch):
     monkeypatch.setattr(passes, "_SMALL", 0)
     monkeypatch.setattr(passes, "_SHARED_READS", 1)
