@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from click.testing import CliRunner
@@ -22,11 +23,16 @@ def run(*args, **settings):
     return CliRunner().invoke(main, [*args, "--device", "cpu"], **settings)
 
 
+def printed(result):
+    """Unlike `result.stdout`, with any carriage return that the model wrote."""
+    return result.stdout_bytes.decode().replace(os.linesep, "\n")
+
+
 def test_generate_prints_the_text_alone_on_standard_output(model):
     wanted = LLM.load(model, "cpu").generate("hello", max_tokens=9, temperature=0.8, seed=2).wait().text
     options = "-n", "9", "-t", "0.8", "--seed", "2"
     result = run("generate", model, "hello", *options)
-    assert result.stdout_bytes.decode() == wanted + "\n"
+    assert printed(result) == wanted + "\n"
     assert "weights" in result.stderr and "tokens/s" in result.stderr
     report = json.loads(run("generate", model, "-", *options, "--json", input="hello").stdout)
     assert (report["text"], report["completion_tokens"], report["finish_reason"]) == (wanted, 9, "length")
@@ -69,8 +75,8 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(model):
     reply = llm.chat(first, max_tokens=5).wait().text
     second = [*first, {"role": "assistant", "content": reply}, {"role": "user", "content": "more"}]
     wanted = [reply, llm.chat(second, max_tokens=5).wait().text, reply, ""]
-    assert run("chat", model, "-n", "5", input="hi\n\nmore\n/clear\nhi\n").stdout_bytes.decode() == "\n".join(wanted)
-    assert run("generate", model, "hi", "--chat", "-n", "5").stdout_bytes.decode() == reply + "\n"
+    assert printed(run("chat", model, "-n", "5", input="hi\n\nmore\n/clear\nhi\n")) == "\n".join(wanted)
+    assert printed(run("generate", model, "hi", "--chat", "-n", "5")) == reply + "\n"
 
 
 def test_a_system_message_implies_chat(model):

@@ -168,7 +168,7 @@ def test_a_saved_index_is_searched_with_the_model_that_made_it(files, monkeypatc
     ],
 )
 def test_bad_input_is_named(files, monkeypatch, line, code, text):
-    monkeypatch.setenv("HOME", str(files))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(files))
     (files / "cut.npy").write_bytes((files / "vectors.npy").read_bytes()[:1000])
     (files / "notes.txt").write_text("some words")
     (files / "twice.npy").write_bytes((files / "vectors.npy").read_bytes() * 2)

@@ -83,6 +83,7 @@ def test_the_cap_drops_the_least_recently_used_and_only_our_own(folder, monkeypa
     assert stranger.exists() and not abandoned.exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX owners")
 def test_another_users_cache_is_neither_run_nor_written(folder, monkeypatch):
     first, second = map(cache.fingerprint, "ab")
     cache.store(first, b"code")
@@ -166,6 +167,7 @@ def test_bad_requests_to_compile_say_why_and_lose_nothing(folder):
         gpucore.load_bundle(source)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
 def test_a_bundle_follows_a_link_and_takes_the_place_of_no_pipe(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     (folder / "link").symlink_to("k.zip")

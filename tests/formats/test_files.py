@@ -44,6 +44,7 @@ def hub(tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_SYMLINKS": str(int(sys.platform == "win32")),  # most users there may make none
             "NO_PROXY": "127.0.0.1",
         }
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | settings

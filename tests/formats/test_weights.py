@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import sys
 import tracemalloc
 
 import numpy as np
@@ -110,7 +111,10 @@ def test_the_budget_is_checked_before_allocating(device, model, monkeypatch):
         load_weights(model, device)
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, gpucore.FileFormat])
+changes_open_file = pytest.mark.skipif(sys.platform == "win32", reason="there a mapped file cannot be cut or replaced")
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, pytest.param(gpucore.FileFormat, marks=changes_open_file)])
 def test_a_failure_midway_leaves_memory_as_it_was(device, model, used, monkeypatch, failure):
     read = Entry.read
 
@@ -126,6 +130,7 @@ def test_a_failure_midway_leaves_memory_as_it_was(device, model, used, monkeypat
     assert used() == 0, caught
 
 
+@changes_open_file
 def test_a_file_that_is_replaced_midway_loads_as_it_was(model, monkeypatch):
     wanted, read = load_weights(model, "cpu"), Entry.read
     safetensors.write(other := model.with_name("other"), {"zeros": np.zeros(model.stat().st_size, np.uint8)})

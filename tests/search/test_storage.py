@@ -11,6 +11,8 @@ import gpucore
 from gpucore.search import Index
 from support.neighbours import assert_exact, make
 
+MISSING = "No such|cannot find|not found"  # by POSIX, Windows and Wine
+
 
 @pytest.fixture
 def saved(tmp_path):
@@ -69,7 +71,7 @@ def test_other_files_are_refused_by_name(saved, tmp_path):
     for path, text in [
         (saved, "version 2"),
         (tmp_path / "model", "not one that Index.save"),
-        (tmp_path / "x", "No such"),
+        (tmp_path / "x", MISSING),
     ]:
         with pytest.raises(gpucore.FileFormat, match=text):
             Index.load(path, "cpu")
@@ -90,7 +92,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch, failure):
 def test_what_names_no_file_is_refused():
     with pytest.raises(gpucore.InvalidArgument, match="not by NoneType"):
         Index.load(None, "cpu")
-    with pytest.raises(gpucore.FileFormat, match="No such"):
+    with pytest.raises(gpucore.FileFormat, match=MISSING):
         Index.load("~no such user/rows.index", "cpu")
 
 

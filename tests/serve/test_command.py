@@ -160,6 +160,7 @@ def test_a_missing_extra_names_its_fix(package, missing, extra):
 
 
 @pytest.mark.parametrize("requests", [400, pytest.param(10_000, marks=pytest.mark.slow)])
+@signals
 def test_mixed_traffic_leaves_memory_flat_and_replies_unmixed(gguf_path, encoder_path, llm, embedder, requests):
     def request(number):
         rng, which = random.Random(number), number % len(texts)
