@@ -6,14 +6,14 @@
 // sequence is split over several blocks, and the last to finish merges those.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1 INT8=0,1
+// variants: SIZE=128 SLICE=64 GROUP=4 TEAM=2 TOKENS=1,4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 ASYNC=1 DRY_RUN=1 CACHED=half,int8_t
 // clang-format on
 #include "chunks.cuh"
 #include "extras.cuh"
 
 constexpr int TEAMS = ceil_div(GROUP, TEAM), COLUMNS = TEAM * TOKENS;
 constexpr int SLICES = ROOM / SLICE;
-constexpr int EACH = 16 / sizeof(Cached); // of a piece that is copied
+constexpr int EACH = 16 / sizeof(CACHED); // of a piece that is copied
 constexpr int KEY_BYTES = ceil_div(ROOM, 8 * EACH) * PANEL_BYTES;
 constexpr int WARP_BYTES = KEY_BYTES + ceil_div(SLICE, 8 * EACH) * PANEL_BYTES, RECORD = record_floats(SLICE);
 constexpr int ALONE = 2 * WARPS;                             // so many chunks take less time than merging blocks
@@ -73,11 +73,11 @@ struct Share {
 // A short sequence takes about as long as fetching the instructions, so with DRY_RUN a dry run does that beforehand.
 // It writes the cache through the `new_` pointers, so that a layer which only reads it counts as no writer.
 KERNEL void __maxnreg__(REGISTERS)
-    attend_decode(const float* qkv, OPTIONAL Cached* new_keys, OPTIONAL Cached* new_values, OPTIONAL float* new_scales,
+    attend_decode(const float* qkv, OPTIONAL CACHED* new_keys, OPTIONAL CACHED* new_values, OPTIONAL float* new_scales,
                   int cache_pages, int kv_heads, EARLY const int* positions, EARLY const int* tables, int table_width,
                   OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
                   OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon,
-                  float v_epsilon, EARLY const Cached* keys, EARLY const Cached* values,
+                  float v_epsilon, EARLY const CACHED* keys, EARLY const CACHED* values,
                   OPTIONAL EARLY const float* scales, OPTIONAL EARLY const int* starts, int all_tokens, int window,
                   OPTIONAL const float* sinks, float* out, float* scratch) {
     extern __shared__ __align__(128) uint8_t memory[]; // [WARPS][keys, values], and at the end their records
@@ -119,7 +119,7 @@ KERNEL void __maxnreg__(REGISTERS)
     };
     // The copy lacks the new tokens, so those go in here, and into the cache.
     float2 my_scales, next_scales;
-    auto receive = [&](uint8_t* to, Cached* cache, const Cached* heads, int width, bool keeps) {
+    auto receive = [&](uint8_t* to, CACHED* cache, const CACHED* heads, int width, bool keeps) {
         chunk + stride < end || to == my_keys ? await_rows<1>() : await_rows<0>();
         __syncwarp();
         uint within = tokens.where([&](int position) { return KV_WRITES && (uint)position / CHUNK == chunk; });
@@ -229,12 +229,12 @@ KERNEL void __maxnreg__(REGISTERS)
         Columns<COLUMNS> columns;
         for (; chunk < end; chunk += stride) {
             my_scales = next_scales;
-            receive(my_keys, new_keys, (Cached*)fresh[TEAM][0], SIZE, real && !member && !slice);
+            receive(my_keys, new_keys, (CACHED*)fresh[TEAM][0], SIZE, real && !member && !slice);
             columns.score(my_keys, fresh[0][0], my_scales.x);
             fetch_keys(next_page, chunk + stride), next_scales = fetch_scales(next_page, chunk + stride);
             int later_page = page_of(chunk + 2 * stride);
             columns.weigh(chunk, oldest, newest);
-            receive(my_values, new_values + slice, (Cached*)fresh[TEAM + 1][0] + slice, KEPT, real && !member);
+            receive(my_values, new_values + slice, (CACHED*)fresh[TEAM + 1][0] + slice, KEPT, real && !member);
             columns.mix(my_values, my_scales.y);
             fetch_values(next_page, chunk + stride);
             page = next_page, next_page = later_page;

@@ -6,7 +6,7 @@
 // block takes a step depends only on its number, so a token's result does not depend on the others in its tile.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 PRODUCER=1 SPLIT=0 INT8=0,1
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 WARPS=8 KEYS=128 STAGES=3 ASYNC=1 WGMMA=1 TURNS=1 PRODUCER=1 SPLIT=0 CACHED=half,int8_t
 // clang-format on
 #include "extras.cuh"
 #include "flash.cuh"
@@ -59,7 +59,7 @@ DEVICE void leave() {
 }
 
 KERNEL void __launch_bounds__(BLOCK, 1)
-    attend_prefill(const half* queries, const Cached* keys, const Cached* values, OPTIONAL const float* scales,
+    attend_prefill(const half* queries, const CACHED* keys, const CACHED* values, OPTIONAL const float* scales,
                    int cache_pages, EARLY const int* positions, int tokens, EARLY const int* tables, int table_width,
                    EARLY const int* starts, int sequences, int window, const float* qkv, OPTIONAL const float* sinks,
                    float* out) {
@@ -91,7 +91,7 @@ KERNEL void __launch_bounds__(BLOCK, 1)
     Entries entries = steps.entries(first);
     for (int step = first; SPLIT && step <= min(steps.last, first + (PREFETCHED - 1) * splits); step += splits) {
         int64_t offset = steps.slot(steps.entries(step).pages[0], step) * SIZE;
-        constexpr int LINE = 128 / sizeof(Cached);
+        constexpr int LINE = 128 / sizeof(CACHED);
         for (int at = LINE * threadIdx.x; at < RUN * SIZE; at += LINE * THREADS)
             prefetch_l2(keys + offset + at, 128), prefetch_l2(values + offset + at, 128);
     }

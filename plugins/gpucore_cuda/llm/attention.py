@@ -91,7 +91,7 @@ def _constants(work: Work, rope: Rope | None, extras: AttentionExtras) -> dict[s
     """Those of heads.cuh and extras.cuh."""
     return {
         "SIZE": work.size,
-        "INT8": work.int8,
+        "CACHED": "int8_t" if work.int8 else "half",
         "GROUP": work.group,
         "TURNED": len(rope.frequencies) if rope else 0,
         "INTERLEAVED": bool(rope and rope.interleaved),

@@ -41,7 +41,7 @@ struct Queries {
 
 // The steps that a block takes through one KV head of a sequence: from `first` to `last`, `stride` apart.
 struct Steps {
-    const Cached *keys, *values;
+    const CACHED *keys, *values;
     const float* scales;
     const int* table;
     int cache_pages, kv_head, kv_heads;
@@ -61,7 +61,7 @@ struct Steps {
     METHOD void copy(uint8_t* to, Part part, Entries entries, int step) const {
         UNROLL for (int i = 0; i < RUNS; i++) {
             int64_t first = slot(entries.pages[i], step);
-            const Cached* from = (part == KEY ? keys : values) + first * SIZE;
+            const CACHED* from = (part == KEY ? keys : values) + first * SIZE;
             int filled = latest + 1 - step * KEYS - i * RUN;
 #if INT8
             WidenedRows<RUN, COPIERS, KEYS>::copy(to + i * RUN * 128, from, scales + 2 * first + part, filled);

@@ -7,15 +7,15 @@ constexpr int PAGE = 64;
 constexpr int ROOM = SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : SIZE; // a head in shared memory, with zeros past its end
 constexpr float NO_SCORE = -1e30f;                               // finite, so that the difference of two is not NaN
 
-// With INT8 the cache holds codes and scales; see int8_cache.cuh.
-#ifndef INT8
-#define INT8 0
+// CACHED is the cache's element: half, or int8_t for codes with scales (int8_cache.cuh).
+#ifndef CACHED
+#define CACHED half
 #endif
-#if INT8
-using Cached = int8_t;
-#else
-using Cached = half;
-#endif
+#define IS_INT8_half 0
+#define IS_INT8_int8_t 1
+#define IS_INT8(type) IS_INT8_##type
+#define EXPANDED(macro, argument) macro(argument)
+#define INT8 EXPANDED(IS_INT8, CACHED)
 
 // A lane's pairs of one head.
 struct Head {

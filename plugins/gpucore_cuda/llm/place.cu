@@ -1,7 +1,7 @@
 // The two small kernels around attend_prefill.cu: `place` comes before it, and `join` after one that split its keys.
 // clang-format off
 // targets: sm_75+
-// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 INT8=0,1
+// variants: SIZE=128 GROUP=4 TURNED=64 INTERLEAVED=0 KV_PARTS=2 GATED=1 SINKS=1 V_NORM=1 TEMPERATURE=1 CACHED=half,int8_t
 // clang-format on
 #include "extras.cuh"
 #include "int8_cache.cuh"
@@ -18,7 +18,7 @@ DEVICE int sequence_of(int token, const int* starts, int sequences) {
 // Fills the cache, rounds the queries, and zeroes the results of padding.
 // The grid is [tokens, any number that share a token's heads], and a warp takes a few heads at a time.
 KERNEL void __launch_bounds__(256, SIZE > 128 ? 2 : 6)
-    place(const float* qkv, OPTIONAL Cached* keys, OPTIONAL Cached* values, OPTIONAL float* scales, int cache_pages,
+    place(const float* qkv, OPTIONAL CACHED* keys, OPTIONAL CACHED* values, OPTIONAL float* scales, int cache_pages,
           int kv_heads, EARLY const int* positions, EARLY const int* tables, int table_width,
           OPTIONAL EARLY const float* frequencies, float magnitude, float scale, float growth, int period,
           OPTIONAL const float* q_norm, float q_epsilon, OPTIONAL const float* k_norm, float k_epsilon, float v_epsilon,
@@ -57,7 +57,7 @@ KERNEL void __launch_bounds__(256, SIZE > 128 ? 2 : 6)
             if (!value) some[i].turn(turns, query ? scale : 1);
             int64_t slot = cache_slot(page, head - heads - value * kv_heads, kv_heads, position);
             half* rounded = queries + ((int64_t)token * heads + head) * SIZE;
-            Cached* cached = (value ? values : keys) + slot * SIZE;
+            CACHED* cached = (value ? values : keys) + slot * SIZE;
 #if INT8
             SHARED float scratch[8][ROOM];
             OrderedHead ordered(some[i], scratch[warp_index()]);

@@ -7,6 +7,7 @@ import pytest
 import gpucore
 import gpucore_cuda
 from gpucore import dtypes
+from gpucore.compiler import ahead, native
 from gpucore_cuda.llm.layout import format_constants
 from gpucore_cuda.toolchain import Nvrtc
 
@@ -53,3 +54,11 @@ def test_any_other_bulk_copy_to_a_cluster_is_for_hopper_alone():
         text = path.read_text()
         if path.name != "ring.cuh" and "shared::cluster" in text:
             assert "// targets: sm_90\n" in text or "#ifndef __CUDA_ARCH_FEAT_SM90_ALL" in text, path
+
+
+def test_a_launch_can_read_the_parameters_of_every_variant():
+    """Compiling ahead of time does not read them."""
+    for path in FOLDER.rglob("*.cu"):
+        for program in ahead.programs_in(path, {}):
+            for name in native.kernel_names(program.source.text):
+                assert program.parameters(name), (path, name)
