@@ -52,7 +52,7 @@ from gpucore.ops.transformer.mix_experts import Experts, mix_experts
 from gpucore.ops.transformer.moe import SharedExpert, moe
 from gpucore.ops.transformer.move_bits import BitMap, move_bits, unpacking
 from gpucore.ops.transformer.multiply_part import multiply_part
-from gpucore.ops.transformer.norm import Norm, norm
+from gpucore.ops.transformer.norm import Norm, norm, rms_arguments
 from gpucore.ops.transformer.pool import pool
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
@@ -133,6 +133,7 @@ __all__ = [
     "pool",
     "prepare",
     "rescore",
+    "rms_arguments",
     "route",
     "sample",
     "sample_steered",

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpucore import Device, Kernel, Tensor, dtypes, ops
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, rms_arguments, shared_bytes, variant
+from gpucore.ops import rms_arguments
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, shared_bytes, variant
 
 _TURNED_AT_ONCE = 768  # elements of a token's heads that a warp takes, as in turn.cu
 

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from gpucore import Tensor, dtypes, ops
-from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Norm, Rope, Temperature
+from gpucore.ops import PAGE, AttentionExtras, Batch, KVCache, Norm, Rope, Temperature, rms_arguments
 from gpucore_cuda.llm.attention_plans import DecodePlan, Work, decode_plan, draft_plan, prefill_plan, record_floats
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, rms_arguments, variant
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, ceil_div, kernel, variant
 
 _SIZES = (64, 80, 96, 112, 128, 256, 512)  # of a head
 _PLACED_AT_ONCE = 24  # heads, by a block of `place`

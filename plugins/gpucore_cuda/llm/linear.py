@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpucore import Device, DType, Tensor, dtypes, ops
-from gpucore.ops import Epilogue, Norm, Weight
+from gpucore.ops import Epilogue, Norm, Weight, rms_arguments
 from gpucore_cuda.llm.layout import LAYOUT, SLAB, format_constants
 from gpucore_cuda.llm.plans import AT_ONCE, Job, VectorPlan, plan_matrix, plan_vector
 from gpucore_cuda.llm.support import (
@@ -15,7 +15,6 @@ from gpucore_cuda.llm.support import (
     ceil_div,
     copy_method,
     kernel,
-    rms_arguments,
     variant,
     warps_over_half,
 )

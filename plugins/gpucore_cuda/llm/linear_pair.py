@@ -3,10 +3,10 @@
 import attrs
 
 from gpucore import Tensor, ops
-from gpucore.ops import Projection
+from gpucore.ops import Projection, rms_arguments
 from gpucore_cuda.llm.linear import NormAdd, in_vectors, multiply_vector, tiled
 from gpucore_cuda.llm.plans import MAX_NORM_ADD, Job, VectorPlan, plan_vector
-from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE, rms_arguments
+from gpucore_cuda.llm.support import FLOAT16_ARITHMETIC, GATE
 
 
 def _plan(residual: Tensor, second: Projection) -> VectorPlan | None:

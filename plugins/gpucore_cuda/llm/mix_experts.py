@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpucore import Tensor, dtypes, ops
-from gpucore.ops import Experts, Weight
+from gpucore.ops import Experts, Weight, rms_arguments
 from gpucore_cuda.llm.expert_plans import Matrix, group_size, plan_grouped, uses_wgmma
 from gpucore_cuda.llm.layout import SLAB, format_constants
 from gpucore_cuda.llm.linear import in_vectors, tiled
@@ -14,7 +14,6 @@ from gpucore_cuda.llm.support import (
     ceil_div,
     copy_method,
     kernel,
-    rms_arguments,
     variant,
 )
 

@@ -3,7 +3,7 @@
 import attrs
 
 from gpucore import Tensor, dtypes, ops
-from gpucore.ops import ACTIVATIONS, Experts, Norm, Router, SharedExpert
+from gpucore.ops import ACTIVATIONS, Experts, Norm, Router, SharedExpert, rms_arguments
 from gpucore_cuda.llm.expert_plans import Expert, Matrix, Plan, plan_slots
 from gpucore_cuda.llm.layout import SLAB, STRIP, format_constants
 from gpucore_cuda.llm.linear import tiled
@@ -15,7 +15,6 @@ from gpucore_cuda.llm.support import (
     ceil_div,
     copy_method,
     kernel,
-    rms_arguments,
     variant,
     warps_over_half,
 )

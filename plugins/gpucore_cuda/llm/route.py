@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple, get_args
 
 from gpucore import Tensor, ops
-from gpucore.ops import Router, Scoring, SharedExpert
+from gpucore.ops import Router, Scoring, SharedExpert, rms_arguments
 from gpucore_cuda.llm.linear import in_vectors
-from gpucore_cuda.llm.support import GATE, ceil_div, kernel, rms_arguments, variant
+from gpucore_cuda.llm.support import GATE, ceil_div, kernel, variant
 
 _matvec, _matmul, _choose = kernel("router_matvec.cu"), kernel("router_matmul.cu"), kernel("choose.cu")
 

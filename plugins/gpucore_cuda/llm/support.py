@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gpucore import Device, Feature, Kernel, Tensor, ops
+from gpucore import Device, Feature, Kernel
 from gpucore_cuda.launcher import CudaLauncher
 from gpucore_cuda.overlap import OverlappingLauncher
 
@@ -62,7 +62,3 @@ def shared_bytes(device: Any, blocks: int = 1) -> int:
     """The dynamic shared memory that each of `blocks` on one multiprocessor can have."""
     reserved, static = 1024, 2048  # the driver's for each block, and room for the kernels' own SHARED arrays
     return int((device.max_shared + reserved) // blocks - reserved - static)
-
-
-def rms_arguments(norm: ops.Norm | None) -> tuple[Tensor | None, float]:
-    return (norm.weight, norm.epsilon) if norm else (None, 0.0)
