@@ -26,6 +26,18 @@ MIB = 1 << 20
 SMALL = {"vocab_size": 512, "embedding_length": 64, "context_length": 1024, "attention.head_count": 2}
 SMALL |= {"attention.head_count_kv": 1, "attention.key_length": 64, "attention.value_length": 64}
 EXPERTS = SMALL | {"expert_count": 8, "expert_used_count": 4, "expert_feed_forward_length": 64}
+# Every token goes to all the experts, so that no near tie in a router decides a comparison.
+WIDE = SMALL | {"embedding_length": 256, "feed_forward_length": 256, "block_count": 2}
+WIDE |= {"expert_count": 4, "expert_used_count": 4, "expert_feed_forward_length": 256}
+DELTA_NET = {"ssm.time_step_rank": 2, "ssm.group_count": 1, "ssm.state_size": 64, "ssm.inner_size": 128}
+DELTA_NET |= {"full_attention_interval": 2, "expert_shared_feed_forward_length": 64}
+GEMMA = {"attention.shared_kv_layers": 0, "attention.sliding_window_pattern": [True, False]}
+STYLES = {  # of experts: a shape, its types and its changes
+    "plain": ("qwen3-30b-a3b", "IQ2_XXS", {}),
+    "gated shared": ("qwen3.5-35b-a3b", "Q4_K_M", DELTA_NET),
+    "normed shared": ("tiny-gemma4", "Q4_K_M", GEMMA | {"expert_feed_forward_length": 96}),
+    "biased": ("tiny-gpt-oss", "MXFP4", {"embedding_length": 320, "expert_feed_forward_length": 160}),
+}
 SAMPLED = {"temperature": 1.0, "top_k": 3, "ignore_eos": True}
 PROMPT = random_ids(70)
 
@@ -33,8 +45,7 @@ PROMPT = random_ids(70)
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("offload")
-    hybrid = {"block_count": 2, "full_attention_interval": 2, "expert_shared_feed_forward_length": 64}
-    hybrid |= {"ssm.time_step_rank": 2, "ssm.group_count": 1, "ssm.state_size": 64, "ssm.inner_size": 128}
+    hybrid = DELTA_NET | {"block_count": 2}
     deep = {"block_count": 12, "expert_feed_forward_length": 256}  # 1.5 MiB of experts in each layer
     return {
         "dense": tiny("gemma3", types="Q4_K_M", hidden_size=256, intermediate_size=256, num_hidden_layers=2),
@@ -90,6 +101,12 @@ def test_each_driver_gives_what_it_does_whole(models, driver_device):
 
 def test_cuda_streams_quantised_weights(models, cuda):
     check_generating(models["dense"], cuda, "Q4_K_M")
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_cuda_offloads_each_style_of_quantised_experts(tmp_path, cuda, style):
+    shape, types, changes = STYLES[style]
+    check_generating(write_shape(tmp_path / "model.gguf", shape, types, **WIDE | changes), cuda, types)
 
 
 def test_a_prompt_streams_each_weight_once_and_a_step_none(models, mocks, monkeypatch):

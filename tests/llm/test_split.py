@@ -98,9 +98,10 @@ def test_opencl_beside_the_cpu(models, one_layer_each, driver_device):
     check_generating(models["recurrent and tied"], [driver_device, gpucore.pick("cpu")])
 
 
+@pytest.mark.parametrize("kind", ["recurrent and tied", "shared cache and layer inputs", "mtp"])
 @pytest.mark.parametrize("other", ["cpu", "opencl"])
-def test_cuda_beside_another_backend(models, one_layer_each, cuda, other):
-    check_generating(models["recurrent and tied"], [cuda, gpucore.pick(other)])
+def test_cuda_beside_another_backend(models, one_layer_each, cuda, other, kind):
+    check_generating(models[kind], [cuda, gpucore.pick(other)])
 
 
 def test_each_part_of_a_step_is_one_replay(models, mocks, one_layer_each, monkeypatch):
