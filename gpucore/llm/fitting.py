@@ -156,7 +156,7 @@ def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Size
 
     # Smaller passes and batches only cost speed, so they give way before the context does. If it must shrink even
     # so, the last few pages are not worth that speed.
-    layouts = list(layouts_for(model, limits, [share.room for share in shares], wanted, bool(offloads)))
+    layouts = list(layouts_for(model, limits, [share.room for share in shares], wanted, offloading=bool(offloads)))
     most = pages_beside(layouts[-1])
     enough = wanted if most >= wanted or limits.context or limits.cache_tokens else max(most - most // 4, 1)
     layout = next((each for each in layouts if pages_beside(each) >= enough), layouts[-1])
@@ -223,22 +223,23 @@ def context_for(model: Model, limits: Limits) -> int:
 
 
 def layouts_for(
-    model: Model, limits: Limits, rooms: Sequence[Room], pages: int, offloading: bool = False
+    model: Model,
+    limits: Limits,
+    rooms: Sequence[Room],
+    pages: int,
+    *,
+    offloading: bool = False,
+    largest_batch: int = _USUAL_SEQUENCES,
 ) -> Iterator[Layout]:
-    """From the fastest to the smallest."""
+    """From the fastest to the smallest. `largest_batch` counts only if the limits leave the batch open."""
     architecture, window = model.architecture, _window(model)
-    on_cpu, spare = any(room.device.info.kind == "cpu" for room in rooms), max(min(room.nbytes for room in rooms), 0)
+    on_cpu = any(room.device.info.kind == "cpu" for room in rooms)
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
     row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
     longest = _CPU_PASS if on_cpu else _ROUTED_PASS if _routed(model) else _GPU_PASS
     tokens = min(longest, _CONTEXTS_CACHED * pages * PAGE)
-    slot_bytes = sum(sum(state.nbytes(1)) for state in model.states if isinstance(state, RecurrentState))
-    sequences = limits.max_sequences or _USUAL_SEQUENCES
-    while not limits.max_sequences and sequences > 1 and slot_bytes * _slots(sequences) > spare / 4:
-        sequences //= 2
+    sequences = limits.max_sequences or _default_batch(model, rooms, offloading, largest_batch)
     largest = min(room.device.info.max_allocation or math.inf for room in rooms)
-    if offloading:  # whatever else the device holds sends more weights to the host
-        sequences = limits.max_sequences or (FEW_SEQUENCES if slot_bytes else _OFFLOADED_SEQUENCES)
     on_host = max(tokens_on_host(layer.feed_forward) for layer in model.layers)
     while True:
         recorded = (tokens // (8 if offloading else 2) + 4 * sequences) * row
@@ -248,7 +249,7 @@ def layouts_for(
         # A window may straddle one more page, and a long prompt and one that overtakes it each write a pass's worth.
         windows = limits.max_sequences or -(-sequences // _SEQUENCES_A_WINDOW)
         window_pages = windows * (pages_for(window) + 1) + 2 * pages_for(tokens)
-        slots = _slots(sequences) if slot_bytes else 0
+        slots = _slots(sequences) if _slot_bytes(model) else 0
         host_scratch = min(max(tokens, sequences), on_host) * row + recorded
         layout = Layout(tokens, sequences, scratch, logits, host_scratch, recorded, window_pages, slots)
         fewer = max(sequences // 2, min(sequences, FEW_SEQUENCES))
@@ -260,6 +261,21 @@ def layouts_for(
         if max(activations, logits // 2, *_state_buffers(model.states, layout)) <= largest:
             yield layout
         tokens, sequences = smaller
+
+
+def _default_batch(model: Model, rooms: Sequence[Room], offloading: bool, most: int) -> int:
+    slot_bytes = _slot_bytes(model)
+    if offloading:  # whatever else the device holds sends more weights to the host
+        return FEW_SEQUENCES if slot_bytes or _window(model) else _OFFLOADED_SEQUENCES
+    fewest = FEW_SEQUENCES if len(rooms) > 1 else 1  # `place` keeps room for those on each device
+    sequences, spare = most, max(min(room.nbytes for room in rooms), 0)
+    while sequences > fewest and slot_bytes * _slots(sequences) > spare / 4:
+        sequences //= 2
+    return sequences
+
+
+def _slot_bytes(model: Model) -> int:
+    return sum(sum(state.nbytes(1)) for state in model.states if isinstance(state, RecurrentState))
 
 
 def _routed(model: Model) -> bool:

@@ -36,6 +36,7 @@ from gpucore.llm.plan import Limits, MemoryPlan
 from gpucore.llm.scheduler import Scheduler
 from gpucore.models.architecture import Architecture
 from gpucore.models.loading import Progress
+from gpucore.registry import resolve
 
 if TYPE_CHECKING:
     from gpucore.llm.grammar.constraint import Grammars
@@ -163,13 +164,16 @@ class LLM(Sealed):
         """The size of the weights on all its devices."""
         return self.plan.weights
 
-    def check_residency(self, device: Device | None = None) -> None:
+    def check_residency(self, device: Device | str | None = None) -> None:
         """Raise NotResident unless the drivers say that the weights and the cache are in their devices' own memory.
 
-        With a `device`, only what lies there is checked.
+        With one of its `devices`, only what lies there is checked.
         """
+        devices = self.devices if device is None else (resolve(device),)
+        if devices[0] not in self.devices:
+            raise InvalidArgument(f"{self.name} is on {self._device_ids}, so none of it lies on {devices[0].id}")
         for tensor in self._engine.scheduler.tensors:
-            if device in (None, tensor.device):
+            if tensor.device in devices:
                 tensor.buffer.check_residency(self.name)
 
     def close(self) -> None:
@@ -183,9 +187,11 @@ class LLM(Sealed):
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<LLM {self.name}, {self.architecture.name} on {'+'.join(each.id for each in self.devices)}, {self.plan}>"
-        )
+        return f"<LLM {self.name}, {self.architecture.name} on {self._device_ids}, {self.plan}>"
+
+    @property
+    def _device_ids(self) -> str:
+        return "+".join(device.id for device in self.devices)
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -116,12 +116,7 @@ def _start(loader: Loader[Model], devices: list[Device], limits: Limits, progres
     parts = place(declared, limits, devices, to_load)
     plan_memory(declared, limits, parts, to_load, loaded=False)
     model = _load(loader, parts, progress)
-
-    def loaded(part: Part) -> Weights:
-        tensors = tensors_in(model.part(part.layers))
-        own, offloaded = ([each.nbytes for each in tensors if each.device is on] for on in (part.device, part.host))
-        return to_load(part)._replace(own=own, offloaded=offloaded)
-
+    loaded = functools.partial(_loaded, loader, model)  # in a traceback, a closure would keep the weights alive
     return Runner(model, plan_memory(declared, limits, parts, loaded, loaded=True), parts)
 
 
@@ -134,6 +129,13 @@ def _loaders(loader: Loader[Model], part: Part) -> tuple[Loader[Any], Loader[Any
 def _to_load(loader: Loader[Model], part: Part) -> Weights:
     own, offloaded = _loaders(loader, part)
     return Weights(own.sizes, offloaded.sizes, max(loader.only(offloaded.declared.blocks).sizes, default=0))
+
+
+def _loaded(loader: Loader[Model], model: Model, part: Part) -> Weights:
+    tensors = tensors_in(model.part(part.layers))
+    own = [tensor.nbytes for tensor in tensors if tensor.device is part.device]
+    offloaded = [tensor.nbytes for tensor in tensors if tensor.device is part.host]
+    return _to_load(loader, part)._replace(own=own, offloaded=offloaded)
 
 
 def _load(loader: Loader[Model], parts: list[Part], progress: Progress | None) -> Model:

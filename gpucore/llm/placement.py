@@ -2,9 +2,8 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
-
-import attrs
 
 from gpucore.core.device import Device
 from gpucore.core.features import Feature
@@ -41,15 +40,16 @@ class _Placer:
     def choices(self, pages: int) -> Iterator[list[Part]]:
         """Ways to place as much as fits beside so many pages of cache, the fastest first."""
         model, limits, count = self._model, self._limits, len(self._model.layers)
-        few = attrs.evolve(limits, max_sequences=limits.max_sequences or FEW_SEQUENCES)
+        layouts = functools.partial(layouts_for, model, limits, pages=pages, largest_batch=FEW_SEQUENCES)
         rooms = list(self._rooms.values())
+        for faster in self._without_the_slower(rooms):
+            for layout in layouts(faster):
+                yield self._fill(faster, layout, pages, 0)
         if self._host:
             cards = rooms[:-1]
-            for layout in layouts_for(model, few, cards, pages):
-                yield self._fill(cards, layout, pages, 0)
-            for layout in layouts_for(model, limits, cards, pages, offloading=True):
+            for layout in layouts(cards, offloading=True):
                 yield self._offloading_fewest(cards, layout, pages)
-        for layout in layouts_for(model, few, rooms, pages):
+        for layout in layouts(rooms):
             by_layers, offloading = (self._fill(rooms, layout, pages, each) for each in (0, count if self._host else 0))
             if self._layers_on_cards(offloading) > self._layers_on_cards(by_layers):
                 yield offloading
@@ -57,6 +57,12 @@ class _Placer:
 
     def host_has_room(self, parts: list[Part]) -> bool:
         return all(share.room.nbytes > 0 for share in offload_share(self._model, parts, self._rooms, self._sizes))
+
+    def _without_the_slower(self, rooms: list[Room]) -> Iterator[list[Room]]:
+        """The fastest kind of device, then the two fastest, and so on. Using a slower costs more than small passes."""
+        for count, (before, room) in enumerate(itertools.pairwise(rooms), 1):
+            if room.device is self._host or room.device.info.kind != before.device.info.kind:
+                yield rooms[:count]
 
     def _offloading_fewest(self, cards: list[Room], layout: Layout, pages: int) -> list[Part]:
         fill = functools.partial(self._fill, cards, layout, pages)

@@ -182,6 +182,36 @@ def test_the_fastest_fills_first_and_each_stays_within_its_budget(tiny, mocks):
     assert 0 == counts[0] < counts[1] < counts[2] < counts[3] == 6
 
 
+@pytest.mark.parametrize("slower", ["integrated", "cpu"])
+def test_a_model_that_fits_the_fastest_takes_nothing_from_a_slower_kind(tmp_path, mocks, slower):
+    """Whatever room longer passes, or a window for each of four sequences, would take."""
+    windows = {"attention.sliding_window": 512, "context_length": 8192, "attention.head_count_kv": 2}
+    path, other = write_shape(tmp_path / "model.gguf", "tiny-gemma4", **windows), plain_device(slower)
+    mocks[0].set_budget("14MiB")
+    with LLM.load(path, mocks[0], context=8192) as alone:
+        assert alone.plan.pass_tokens < 256
+    with LLM.load(path, [mocks[0], other], context=8192) as llm:
+        assert llm.plan == alone.plan
+
+
+def test_a_split_recurrent_model_gets_the_batch_that_room_was_kept_for(tmp_path, mocks):
+    path = write_shape(tmp_path / "model.gguf", "tiny-qwen3.5", block_count=24)
+    for device in mocks:
+        device.set_budget("10MiB")
+    with LLM.load(path, mocks, context=64) as llm:
+        assert len(llm.devices) > 1 and llm.plan.max_sequences == 4
+
+
+def test_residency_is_checked_on_the_device_that_is_named(models, mocks, one_layer_each):
+    with LLM.load(models["dense"], mocks[:2]) as llm:
+        mocks[1].resident = False
+        llm.check_residency("mock:0")
+        with pytest.raises(gpucore.NotResident):
+            llm.check_residency("mock:1")
+        with pytest.raises(gpucore.InvalidArgument, match="none of it lies on mock:2"):
+            llm.check_residency(mocks[2])
+
+
 def test_layers_that_share_a_cache_stay_together(models, mocks):
     starts = set()
     for budget in range(3 * MIB, 6 * MIB, 96 * KIB):
