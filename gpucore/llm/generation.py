@@ -31,13 +31,17 @@ class Generation(Sealed):
 
     def __next__(self) -> Token:
         sequence = self._sequence
-        if engine := self._engine:
-            engine.want(sequence, sequence.given + _READ_AHEAD)
-        if sequence.given == len(sequence.tokens):
-            self._wait_for(sequence.given + 1)
-        if sequence.given < len(sequence.tokens) and not self._closed:
-            sequence.given += 1
-            return sequence.tokens[sequence.given - 1]
+        while not self._closed:  # another thread may take the token that this one waited for
+            if engine := self._engine:
+                engine.want(sequence, sequence.given + _READ_AHEAD)
+            if (given := sequence.given) == len(sequence.tokens):
+                self._wait_for(given + 1)
+            finished, made = sequence.finish_reason, len(sequence.tokens)
+            if sequence.given < made and not self._closed:
+                sequence.given += 1  # with no call from the test to the return, so that no thread comes between
+                return sequence.tokens[sequence.given - 1]
+            if finished:
+                break
         self._raise_failure()
         raise StopIteration
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import gpucore
 from gpucore.llm import LLM, Activity
+from gpucore.llm.engine import Engine
 from gpucore.llm.passes import Pass
 from support.decoders import assert_its_own, plain_device, random_ids
 
@@ -82,6 +83,19 @@ def test_closing_the_model_fails_those_who_wait(host_llm):
     for call in (generation.wait, lambda: host_llm.generate("hi"), host_llm.check_residency):
         with pytest.raises(gpucore.NotInitialized, match="was closed"):
             call()
+
+
+def test_a_reader_whose_token_another_took_waits_for_the_next(host_llm, monkeypatch):
+    wait, taken = Engine.wait, []
+
+    def wait_and_be_overtaken(*arguments):
+        wait(*arguments)
+        monkeypatch.undo()
+        taken.append(next(reply))
+
+    monkeypatch.setattr(Engine, "wait", wait_and_be_overtaken)
+    reply = host_llm.generate("hi", max_tokens=3, ignore_eos=True, speculate=False)
+    assert [token.index for token in reply] == [1, 2] and taken[0].index == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
