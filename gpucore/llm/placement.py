@@ -80,8 +80,7 @@ class _Placer:
             share = Share.of(self._model, part, room, weights := self._sizes(part))
             if part.offloaded and not _can_stream(room.device, weights.streamed):
                 return False
-            # A weight is held twice while the backend lays it out.
-            return 2 * max(share.to_load) <= share.offered and share.pages(layout, share.margin) >= pages
+            return _loading_peak(share.to_load) <= share.offered and share.pages(layout, share.margin) >= pages
 
         parts, stop = list[Part](), len(self._model.layers)
         for room in rooms:
@@ -99,6 +98,12 @@ class _Placer:
 
 def _complete(parts: list[Part]) -> bool:
     return bool(parts) and parts[0].layers.start == 0
+
+
+def _loading_peak(sizes: Sequence[int]) -> int:
+    """Weights load largest first, and each is held twice while the backend lays it out."""
+    ordered = sorted(sizes, reverse=True)
+    return max(loaded + size for loaded, size in zip(itertools.accumulate(ordered), ordered, strict=True))
 
 
 def _can_host(device: Device) -> bool:

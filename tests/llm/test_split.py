@@ -212,6 +212,17 @@ def test_residency_is_checked_on_the_device_that_is_named(models, mocks, one_lay
             llm.check_residency(mocks[2])
 
 
+def test_a_part_has_room_to_lay_out_its_second_largest_weight(tmp_path, mocks, monkeypatch):
+    prepare, wide = gpucore.ops.prepare, {"vocab_size": 4096, "embedding_length": 1024}  # two tables of 16 MiB
+    monkeypatch.setattr(gpucore.ops, "prepare", lambda weight, *others: prepare(weight.copy(), *others))
+    path, used = write_shape(tmp_path / "model.gguf", "tiny-qwen3.5", **wide, block_count=1), set()
+    for budget in 47, 49:
+        mocks[0].set_budget(budget * MIB)
+        with LLM.load(path, mocks[:2], context=64, max_sequences=1) as llm:
+            used.add(llm.device.id)
+    assert used == {"mock:0", "mock:1"}
+
+
 def test_layers_that_share_a_cache_stay_together(models, mocks):
     starts = set()
     for budget in range(3 * MIB, 6 * MIB, 96 * KIB):
