@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from gpucore.core.device import Device, pool_of
-from gpucore.core.errors import BudgetExceeded, InvalidArgument, OutOfMemory
+from gpucore.core.errors import BudgetExceeded, Error, InvalidArgument, OutOfMemory
 from gpucore.core.units import format_size
 from gpucore.llm.plan import (
     DRAFT_SLOTS,
@@ -178,15 +178,20 @@ def plan_memory(model: Model, limits: Limits, parts: Sequence[Part], sizes: Size
     )
     if pages > fitting:
         short = min(limiting, key=lambda share: share.pages(layout))
-        safe = min(share.pages(layouts[-1], share.margin) for share in limiting)
-        advice = f"a context of {safe * PAGE:,} would fit" if safe else "no context would fit"
-        largest = short.part.device.info.max_allocation
-        in_buffers = f", in buffers of up to {format_size(largest)}" if largest else ""
-        raise (BudgetExceeded if short.room.budgeted else OutOfMemory)(
-            f"the model needs {plan}; {short.part.device.id} has {format_size(short.offered)} for it"
-            f"{' within its budget' if short.room.budgeted else ''}{in_buffers}, so {advice}"
-        )
+        raise _refusal(plan, short, min(share.pages(layouts[-1], share.margin) for share in limiting))
     return plan
+
+
+def _refusal(plan: MemoryPlan, short: Share, safe_pages: int) -> Error:
+    """`short` is the share that has the least room."""
+    advice = f"a context of {safe_pages * PAGE:,} would fit" if safe_pages else "no context would fit"
+    device, budgeted = short.part.device, short.room.budgeted
+    largest = device.info.max_allocation
+    in_buffers = f", in buffers of up to {format_size(largest)}" if largest else ""
+    return (BudgetExceeded if budgeted else OutOfMemory)(
+        f"the model needs {plan}; {device.id} has {format_size(short.offered)} for it"
+        f"{' within its budget' if budgeted else ''}{in_buffers}, so {advice}"
+    )
 
 
 def offload_share(

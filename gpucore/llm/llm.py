@@ -76,7 +76,7 @@ class LLM(Sealed):
 
         A hub name is "owner/repository", "owner/repository:file" or "owner/repository:Q4_K_M", and `revision` its
         branch, tag or commit.
-        `device` may be a list, or read "cuda:0+cpu". What does not fit on the fastest then goes to the next, by layers.
+        `device` may be a list, or read "cuda:0+cpu". What does not fit on the fastest then goes to the next.
         `draft` is a smaller model with the same vocabulary, whose guesses this one checks.
         `context` is the most tokens in a sequence: by default the model's own, up to 8,192 and to what fits.
         `cache_tokens` is the size of the cache that all sequences share, and `max_sequences` how many run at once.

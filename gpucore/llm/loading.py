@@ -30,7 +30,6 @@ from gpucore.models.offload import Bulks, offload
 from gpucore.registry import resolve
 
 _DRAFTED_AT_ONCE = 4  # sequences
-_SPLITTING = 'To split a model over devices, name them all: device=["cuda:0", "cpu"], or --device cuda:0+cpu'
 
 Devices: TypeAlias = Device | str | Sequence[Device | str] | None
 
@@ -67,7 +66,12 @@ def load_model(
             except (BudgetExceeded, OutOfMemory) as error:
                 if len(devices) > 1:
                     raise
-                raise type(error)(f"{error.message}. {_SPLITTING}") from None
+                raise type(error)(f"{error.message}. {_how_to_split(devices[0])}") from None
+
+
+def _how_to_split(device: Device) -> str:
+    card = "cuda:0" if device.info.kind == "cpu" else device.id
+    return f'To split a model over devices, name them all: device=["{card}", "cpu"], or --device {card}+cpu'
 
 
 def device_names(names: str) -> list[str]:

@@ -236,7 +236,7 @@ def test_nothing_spills_unasked_and_a_refusal_says_what_would_fit(tiny, mocks):
     path = tiny(**DEEP, max_position_embeddings=1 << 16)
     for device in mocks:
         device.set_budget("10MiB")
-    with pytest.raises(gpucore.BudgetExceeded, match=r"no context would fit.*--device cuda:0\+cpu"):
+    with pytest.raises(gpucore.BudgetExceeded, match=r"no context would fit.*--device mock:0\+cpu"):
         LLM.load(path, mocks[0])
     with pytest.raises(gpucore.BudgetExceeded, match=r"on mock:1 for layers 0 to .*would fit$") as refusal:
         LLM.load(path, "mock:0+mock:1", context=1 << 16)
