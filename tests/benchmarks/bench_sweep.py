@@ -1,45 +1,50 @@
 """Each feature through each interface, on tiny, usual and ten times usual inputs of shapes that nothing was tuned for.
 
-BENCH_SWEEP lists the parts to run, such as "ops,search".
+Run by itself, it prints the table of docs/performance.md: python tests/benchmarks/bench_sweep.py [PART...]
 """
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import click
 import numpy as np
+
+sys.path += [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # for the groups, and for `support`
+
 from bench_capi import CProgram
+from bench_encoders import QUERY, write_reranker
+from bench_search import make
 from harness import Row
 
+import gpucore
 from gpucore import Kernel, ops
-from gpucore.embedding import Embedder
+from gpucore.cli.common import device_option
+from gpucore.embedding import Embedder, Reranker
 from gpucore.llm import LLM
-from gpucore.search import Index
+from gpucore.search import Collection, Index
 from gpucore.serve import Server
 from support.encoder_models import MINILM, cosines, paragraphs, write_model
 from support.gguf_models import write_random
 from support.serving import ask
 
-WIDTH = 300
+WIDTH, TOKENS = 300, 17
+ADD = """__global__ void add(float* x, float y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) x[i] += y;
+}"""
 
 
-def rows(device, peers):
-    parts = {
-        "ops": everyday_ops,
-        "kernel": kernel,
-        "search": search,
-        "embed": embed,
-        "generate": generate,
-        "ray": sharded,
-    }
-    for part in os.environ.get("BENCH_SWEEP", ",".join(parts)).split(","):
-        with tempfile.TemporaryDirectory() as folder:
-            yield from parts[part](device, Path(folder))
+def row(job, size, milliseconds, library=None):
+    """A job has a row for each size. `library` is the time of the same job in Python."""
+    return Row(f"{job}: {size:,}", "ms", milliseconds, None, "Python" if library else "", library)
 
 
 def sizes(device, tiny, on_cpu, on_gpu):
@@ -47,32 +52,40 @@ def sizes(device, tiny, on_cpu, on_gpu):
     return tiny, usual, 10 * usual
 
 
-def timed(call, within=0.3):
-    """The best time in milliseconds of as many calls as start `within` some seconds, and the last result."""
-    times, end = [], time.perf_counter() + within
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times), result
+def once(call):
+    """Its milliseconds, and its result."""
+    start = time.perf_counter()
+    result = call()
+    return 1e3 * (time.perf_counter() - start), result
 
 
-def timed_in_c(program, words, within=0.3):
-    """As `timed`, by the program's own clock. `words` gives its command."""
-    runs = [program(*words())]  # a new process loads its kernels in this one
-    timed(lambda: runs.append(program(*words())), within)
-    return 1e3 * min(seconds for seconds, _ in runs), runs[-1][1]
+def timed(call, clock=once):
+    """The best time of a warm-up and of as many more calls as start within a moment, and the last result."""
+    best = clock(call)[0]
+    end = time.perf_counter() + 0.05
+    while True:
+        taken, result = clock(call)
+        best = min(best, taken)
+        if time.perf_counter() > end:
+            return best, result
 
 
-def command(device, *arguments, text=None, cache=None):
+def timed_in_c(program, *words, last=str):
+    """As `timed`, by the program's own clock. `last` gives a last word for each call."""
+    seconds, results = timed(lambda: program(*words, last()), clock=lambda call: call())
+    return 1e3 * seconds, results
+
+
+def command(device, *arguments, text=None, **variables):
     """Times a whole process, and gives the JSON that it prints."""
     words = [sys.executable, "-P", "-m", "gpucore", *map(str, arguments), "--device", device.id, "--json"]
-    caches = dict.fromkeys(["GPUCORE_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"] if cache else [], str(cache))
-    run = partial(
-        subprocess.run, words, input=text, text=True, env=os.environ | caches, capture_output=True, check=True
-    )
-    taken, done = timed(run, 0)
+    run = partial(subprocess.run, words, input=text, text=True, capture_output=True, check=True)
+    taken, done = once(partial(run, env=os.environ | variables))
     return taken, json.loads(done.stdout)
+
+
+def empty_caches(folder):
+    return dict.fromkeys(["GPUCORE_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"], str(folder / "empty"))
 
 
 def everyday_ops(device, folder):
@@ -81,114 +94,109 @@ def everyday_ops(device, folder):
         device.synchronize()
         return result
 
-    def softmax(x):
-        weights = np.exp(x - x.max(-1, keepdims=True))
-        return weights / weights.sum(-1, keepdims=True)
-
-    rng = np.random.default_rng(0)
+    square = make(device, "gaussian", 777, 777, 1)
     for count in sizes(device, 3, 3_001, 30_011):
-        x, row, square = (rng.random(shape, np.float32) for shape in [(count, 777), 777, (777, 777)])
-        for name, op, arguments, by_numpy in [
-            ("add", ops.add, (x, x), np.add),
-            ("multiply by a row", ops.multiply, (x, row), np.multiply),
-            ("cast to float16", ops.cast, (x, "float16"), np.ndarray.astype),
-            ("sum", ops.sum, (x,), np.sum),
-            ("sum of each row", ops.sum, (x, 1), np.sum),
-            ("sum of each column", ops.sum, (x, 0), np.sum),
-            ("softmax", ops.softmax, (x,), softmax),
-            ("matmul", ops.matmul, (x, square), np.matmul),
-            ("matmul by a vector", ops.matmul, (x, row[:, None]), np.matmul),
-            ("topk", ops.topk, (x, 5), lambda x, k: -np.sort(np.partition(-x, k)[:, :k])),
+        x = make(device, "gaussian", count, 777, 0)
+        for job, op, more in [
+            ("`add`, rows of 777", ops.add, [1]),
+            ("`sum` of each row", ops.sum, [1]),
+            ("`softmax`", ops.softmax, []),
+            ("`matmul` by 777 × 777", ops.matmul, [square]),
+            ("`cumsum` of each row", ops.cumsum, [1]),
+            ("`sort` of each row", ops.sort, [1]),
         ]:
-            operands = [device.asarray(each) if isinstance(each, np.ndarray) else each for each in arguments]
-            waited(op, *operands)
-            (ours, found), (theirs, wanted) = (
-                timed(partial(waited, op, *operands)),
-                timed(partial(by_numpy, *arguments)),
-            )
-            assert np.allclose((found[0] if op is ops.topk else found).numpy(), wanted, 1e-3), name
-            yield Row(f"{name}, {count:,} × 777", "ms", ours, None, "NumPy", theirs)
+            taken, found = timed(partial(waited, op, x, *more))
+            on_host = [each.numpy() if each is square else each for each in more]
+            assert np.allclose(found[-2:].numpy(), op.definition(x[-2:].numpy(), *on_host), 1e-3, 1e-3), job
+            yield row(job, count, taken)
+        taken, found = timed(partial(waited, ops.argsort, x, 0))
+        assert found[0].numpy()[0] == ops.argmin(x, 0).numpy()[0]
+        yield row("`argsort` of each column", count, taken)
 
 
 def kernel(device, folder):
-    def launches(x):
+    def launches(kernel, x):
         for _ in range(100):
-            add(x, 1.0, x.size, threads=x.size)
+            kernel(x, 1.0, x.size, threads=x.size)
         device.synchronize()
 
-    def round_trip(x, values):
-        x.buffer.write(values)
-        return x.buffer.read(out=values)
+    def profiled(x):
+        with gpucore.profile() as profile:
+            launches(plain, x)
+        return len(profile.records)
 
-    source = "__global__ void add(float* x, float y, int n) { int i = blockIdx.x * blockDim.x + threadIdx.x; "
-    add = Kernel(source := source + "if (i < n) x[i] += y; }")
+    plain, checked = Kernel(ADD), Kernel(ADD, checked=True)
     with CProgram(device) as c:
-        c("kernel", source)
+        c("kernel", " ".join(ADD.split()))
         for count in sizes(device, 3, 100_003, 3_000_017):
             x = device.zeros(count)
-            launches(x)
-            assert x.numpy()[-1] == 100
-            library, _ = timed(partial(launches, x))
-            ours, [last] = timed_in_c(c, lambda count=count: ("launch", count))
+            launches(plain, x)
+            launches(checked, x)
+            assert x.numpy()[-1] == 200
+            library, _ = timed(partial(launches, plain, x))
+            yield row("100 launches of a kernel, floats", count, library)
+            taken, [last] = timed_in_c(c, "launch", count)
             assert last == 100
-            yield Row(f"100 launches on {count:,} floats, through C", "ms", ours, None, "the library", library)
-            library, _ = timed(partial(round_trip, x, np.ones(count, np.float32)))
-            ours, [last] = timed_in_c(c, lambda count=count: ("copy", count))
-            assert last == count
-            yield Row(f"Write and read {count:,} floats, through C", "ms", ours, None, "the library", library)
+            yield row("launches through C", count, taken, library)
+            yield row("checked", count, timed(partial(launches, checked, x))[0], library)
+            taken, records = timed(partial(profiled, x))
+            assert records == 100
+            yield row("profiled", count, taken, library)
+            taken, tuned = once(partial(plain.tune, x, 1.0, count, threads=count, again=True))
+            assert not tuned.remembered
+            yield row("`tune` its block", count, taken)
 
 
 def search(device, folder):
-    def by_numpy(queries, among):
-        return np.argpartition(-queries @ among.T, min(7, len(among) - 1))[:, :7]
-
-    rng = np.random.default_rng(0)
     for count in sizes(device, 23, 50_003, 300_007):
-        vectors, label = rng.standard_normal((count, WIDTH), np.float32), f"{count:,} × {WIDTH}"
-        Index(vectors[:9], device=device).search(vectors[0])
-        theirs, units = timed(lambda vectors=vectors: vectors / np.sqrt(np.vecdot(vectors, vectors))[:, None])
-        ours, index = timed(partial(Index, vectors, "cosine", device))
-        yield Row(f"Index, {label}", "ms", ours, None, "NumPy, to normalise", theirs)
-
-        for name, picks, where in [
-            ("1 query", [0], None),
-            ("3 queries", [0, 10, 20], None),
-            ("90 queries", np.arange(90) * 10 % 30 % count // 10 * 10, None),
-            ("1 query, in a tenth of the rows", [0], np.arange(count) % 10 == 0),
-            ("1 query, in 3 rows", [0], np.array([0, 5, 9])),
+        vectors = make(device, "gaussian", count, WIDTH, 0)
+        index, query = Index(vectors, device=device), vectors[:1].numpy()
+        times = []
+        for job, where in [
+            (f"Search, rows of {WIDTH}", None),
+            ("among a tenth of them", np.arange(count) % 10 == 0),
+            ("among 3 ids", [0, 5, 9]),
         ]:
-            call = partial(index.search, vectors[picks], 7, where=where)
-            call()
-            ours, (_, ids) = timed(call)
-            assert np.array_equal(ids[:, 0], picks)
-            theirs, _ = timed(lambda p=picks, w=where, u=units: by_numpy(u[p], u if w is None else u[w]))
-            yield Row(f"Search {label}, {name}", "ms", ours, None, "NumPy", theirs)
+            taken, (_, ids) = timed(partial(index.search, query, 7, where=where))
+            assert ids[0, 0] == 0
+            times.append(taken)
+            yield row(job, count, taken)
 
-        np.save(folder / "queries.npy", vectors[:3])
-        theirs, _ = timed(partial(np.save, folder / "vectors.npy", vectors))
-        yield Row(
-            f"Save {label}", "ms", timed(partial(index.save, folder / "index"))[0], None, "NumPy, unsynced", theirs
-        )
-        ours, loaded = timed(partial(Index.load, folder / "index", device))
-        assert len(loaded) == count
-        yield Row(f"Load {label}", "ms", ours, None, "NumPy", timed(partial(np.load, folder / "vectors.npy"))[0])
-
+        index.save(folder / "index")
+        query.tofile(folder / "query")
+        np.save(folder / "query.npy", query)
         with CProgram(device) as c:
             c("index", folder / "index")
-            for queries in (vectors[:1], vectors[:23]):
-                queries.tofile(folder / "queries")
-                library, (_, ids) = timed(partial(loaded.search, queries, 7))
-                ours, found = timed_in_c(c, lambda: ("search", folder / "queries"))
-                assert found == ids[:, 0].tolist()
-                yield Row(f"Search {label} for {len(queries)}, through C", "ms", ours, None, "the library", library)
+            taken, ids = timed_in_c(c, "search", last=lambda: folder / "query")
+        assert ids == [0]
+        yield row("search through C", count, taken, times[0])
+        arguments = "search", folder / "index", folder / "query.npy"
+        taken, [found] = command(device, *arguments)
+        assert found["ids"][0] == 0
+        yield row("`gpucore search` of a saved index", count, taken)
+        if count == 23:
+            yield row("search with empty caches", count, command(device, *arguments, **empty_caches(folder))[0])
 
-        ours, kept = timed(lambda index=index, row=vectors[1]: [index.remove(index.add(row)), index.search(row, 1)][1])
-        assert kept[1].tolist() == [1]
-        yield Row(f"Add, remove and search {label}", "ms", ours)
-        for cache in [None, folder / "empty"] if count == 23 else [None]:
-            ours, found = command(device, "search", folder / "vectors.npy", folder / "queries.npy", cache=cache)
-            assert [each["ids"][0] for each in found] == [0, 1, 2]
-            yield Row(f"gpucore search, {label}" + ", empty caches" * bool(cache), "ms", ours)
+
+def collection(device, folder):
+    Collection(WIDTH, device=device).upsert(0, np.ones(WIDTH))  # loads the kernels
+    for count in sizes(device, 23, 5_003, 10_007):
+        vectors, notes = make(device, "gaussian", count, WIDTH, 0).numpy(), Collection(WIDTH, device=device)
+        keys = [f"note {number}" for number in range(count)]
+        metadata = [{"shelf": number % 7, "text": text} for number, text in enumerate(texts(count))]
+        yield row("Fill a `Collection`, rows with a text", count, once(partial(notes.upsert, keys, vectors, metadata))[0])
+        taken, hits = timed(partial(notes.search, vectors[3], where={"shelf": 3}))
+        assert hits[0].key == keys[3]
+        yield row("search with a filter", count, taken)
+        yield row("replace a row", count, timed(partial(notes.upsert, keys[3], vectors[3], metadata[3]))[0])
+        notes.save(folder / "notes")
+        taken, loaded = once(partial(Collection.load, folder / "notes", device))
+        assert len(loaded) == count
+        yield row("load it", count, taken)
+
+
+def texts(count):
+    return list(itertools.islice(itertools.cycle(paragraphs()), 7, 7 + count))
 
 
 def embed(device, folder):
@@ -200,51 +208,92 @@ def embed(device, folder):
     ):
         c("embedder", model)
         for count in sizes(device, 1, 31, 203):
-            texts = [" ".join(text.split()) for text in paragraphs()[7 : 7 + count]]
-            library, vectors = timed(partial(embedder.encode, texts))
-            yield Row(f"Embed {count:,} texts", "ms", library)
-            ours, (_, reply) = timed(partial(ask, server.port, "/v1/embeddings", {"input": texts}))
-            assert cosines([row["embedding"] for row in reply["data"]], vectors).min() > 0.9999
-            yield Row(f"Embed {count:,} texts through HTTP, as floats", "ms", ours, None, "the library", library)
-            (folder / "texts.txt").write_text("\n".join(texts), "utf-8")
-            ours, last = timed_in_c(c, lambda: ("embed", folder / "texts.txt"))
+            some = texts(count)
+            library, vectors = timed(partial(embedder.encode, some))
+            yield row("Embed with MiniLM-L6, paragraphs", count, library)
+            taken, (_, reply) = timed(partial(ask, server.port, "/v1/embeddings", {"input": some}))
+            assert cosines([each["embedding"] for each in reply["data"]], vectors).min() > 0.9999
+            yield row("embed through HTTP, with the client's parsing of the floats", count, taken, library)
+            (folder / "texts.txt").write_text("\n".join(some), "utf-8")
+            taken, last = timed_in_c(c, "embed", last=lambda: folder / "texts.txt")
             assert cosines(last, vectors[-1]) > 0.9999
-            yield Row(f"Embed {count:,} texts through C", "ms", ours, None, "the library", library)
-            for cache in [None, folder / "empty"] if count == 1 else [None]:
-                ours, _ = command(device, "embed", model, folder / "texts.txt", "-o", folder / "out.npy", cache=cache)
-                assert cosines(np.load(folder / "out.npy"), vectors).min() > 0.9999
-                job = f"gpucore embed, {count:,} texts" + ", empty caches" * bool(cache)
-                yield Row(job, "ms", ours, None, "the library, loaded", library)
+            yield row("embed through C", count, taken, library)
+            arguments = "embed", model, folder / "texts.txt", "-o", folder / "out.npy"
+            taken, _ = command(device, *arguments)
+            assert cosines(np.load(folder / "out.npy"), vectors).min() > 0.9999
+            yield row("`gpucore embed`", count, taken)
+            if count == 1:
+                yield row("embed with empty caches", count, command(device, *arguments, **empty_caches(folder))[0])
+
+
+def rerank(device, folder):
+    with (
+        Reranker.load(write_reranker(folder / "model", MINILM), device) as reranker,
+        Server(port=0, truncate=True).running(reranker=reranker) as server,
+    ):
+        for count in sizes(device, 1, 31, 203):
+            documents = texts(count)
+            library, [best, *_] = timed(partial(reranker.rank, QUERY, documents))
+            yield row("Rerank with MiniLM-L6, paragraphs", count, library)
+            taken, (_, reply) = timed(partial(ask, server.port, "/v1/rerank", {"query": QUERY, "documents": documents}))
+            assert abs(reply["results"][0]["relevance_score"] - best.score) < 0.01
+            yield row("rerank through HTTP", count, taken, library)
 
 
 def generate(device, folder):
-    def through_http(length):
-        return ask(server.port, "/v1/completions", {"prompt": fresh(length), "max_tokens": 17, "temperature": 0})[1]
-
-    def fresh(length):
-        """A prompt that the cache has not seen."""
+    def prompt(length):
+        """One that the cache has not seen."""
         return "".join(rng.choice(list("abcdefghij "), length))
 
-    rng = np.random.default_rng(0)
-    model = write_random(folder / "model.gguf", "smollm-135m" if device.info.kind == "cpu" else "llama-1b", "Q5_K_M")
+    def schema(count):
+        """One that has not been compiled, and whose shortest answer is longer than the reply."""
+        properties = {f"{prompt(9)} {number}": {"type": "string", "minLength": 200} for number in range(count)}
+        return {"type": "object", "properties": properties, "required": list(properties)}
+
+    def through_python(prompt, **options):
+        assert llm.generate(prompt, max_tokens=TOKENS, **options).wait().completion_tokens == TOKENS
+
+    def through_http(path, **body):
+        _, reply = ask(server.port, path, body | {"max_tokens": TOKENS, "temperature": 0})
+        assert reply["usage"]["completion_tokens"] == TOKENS
+
+    def after_a_prompt(length):
+        size = len(llm.tokenizer.encode(prompt(length)))
+        library, _ = timed(lambda: through_python(prompt(length)))
+        yield row(f"Generate {TOKENS} tokens with {name}, after a prompt", size, library)
+        taken, _ = timed(lambda: through_http("/v1/completions", prompt=prompt(length)))
+        yield row("generate through HTTP", size, taken, library)
+        taken, (_, *ids) = timed_in_c(c, "generate", TOKENS, last=partial(prompt, length))
+        assert len(ids) == TOKENS
+        yield row("generate through C", size, taken, library)
+        run = partial(command, device, "generate", model, "-", "-n", TOKENS, text=prompt(length))
+        taken, reply = run()
+        assert reply["completion_tokens"] == TOKENS
+        yield row("`gpucore generate`", size, taken)
+        if length == 3:
+            yield row("generate with empty caches", size, run(**empty_caches(folder))[0])
+
+    def under_a_schema(count):
+        def as_format():
+            return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema(count)}}
+
+        library, _ = timed(lambda: through_python("a", json_schema=schema(count)))
+        yield row("The same under a new schema, properties", count, library)
+        messages = [{"role": "user", "content": "a"}]
+        taken, _ = timed(lambda: through_http("/v1/chat/completions", messages=messages, response_format=as_format()))
+        yield row("a schema through HTTP", count, taken, library)
+        taken, (_, *ids) = timed_in_c(c, "constrain", TOKENS, last=lambda: json.dumps(schema(count)))
+        assert len(ids) == TOKENS
+        yield row("a schema through C", count, taken, library)
+
+    rng, name = np.random.default_rng(0), "smollm-135m" if device.info.kind == "cpu" else "llama-1b"
+    model = write_random(folder / "model.gguf", name, "Q5_K_M")
     with LLM.load(model, device) as llm, Server(port=0).running(llm) as server, CProgram(device) as c:
         c("llm", model)
         for length in sizes(device, 3, 211, 701):
-            library, reply = timed(lambda length=length: llm.generate(fresh(length), max_tokens=17).wait())
-            assert reply.completion_tokens == 17
-            label = f"17 tokens after {reply.prompt_tokens:,}"
-            yield Row(f"Generate {label}", "ms", library)
-            ours, reply = timed(partial(through_http, length))
-            assert reply["usage"]["completion_tokens"] == 17
-            yield Row(f"Generate {label}, through HTTP", "ms", ours, None, "the library", library)
-            ours, (_, *ids) = timed_in_c(c, lambda length=length: ("generate", 17, fresh(length)))
-            assert len(ids) == 17
-            yield Row(f"Generate {label}, through C", "ms", ours, None, "the library", library)
-            for cache in [None, folder / "empty"] if length == 3 else [None]:
-                ours, reply = command(device, "generate", model, "-", "-n", 17, text=fresh(length), cache=cache)
-                assert reply["completion_tokens"] == 17
-                job = f"gpucore generate, {label}" + ", empty caches" * bool(cache)
-                yield Row(job, "ms", ours, None, "the library, loaded", library)
+            yield from after_a_prompt(length)
+        for count in sizes(device, 1, 13, 13):
+            yield from under_a_schema(count)
 
 
 def sharded(device, folder):
@@ -255,17 +304,46 @@ def sharded(device, folder):
     cluster.connect("local", log_to_driver=False)
     try:
         for count in sizes(device, 23, 20_011, 300_007):
-            vectors = np.random.default_rng(0).standard_normal((count, WIDTH), np.float32)
-            theirs, single = timed(partial(Index, vectors, "cosine", device), 0)
-            ours, index = timed(partial(cluster.ShardedIndex, vectors, "cosine", device.backend, shards=2), 0)
-            yield Row(f"Start 2 shards of {count:,} × {WIDTH}", "ms", ours, None, "one Index", theirs)
+            vectors = make(device, "gaussian", count, WIDTH, 0).numpy()
+            taken, index = once(partial(cluster.ShardedIndex, vectors, "cosine", device.backend, shards=2))
+            yield row(f"Start two shards on Ray, rows of {WIDTH}", count, taken)
             with index:
-                for queries in (vectors[:1], vectors[:90]):
-                    (ours, found), (theirs, wanted) = (
-                        timed(partial(each.search, queries), 1) for each in (index, single)
-                    )
-                    assert np.array_equal(found[1][:, 0], wanted[1][:, 0])
-                    job = f"Search 2 shards of {count:,} × {WIDTH} for {len(queries)}"
-                    yield Row(job, "ms", ours, None, "one Index", theirs)
+                taken, (_, ids) = timed(partial(index.search, vectors[9]))
+                assert ids[0] == 9
+                yield row("search them", count, taken)
     finally:
         ray.shutdown()
+
+
+PARTS = {part.__name__: part for part in (everyday_ops, kernel, search, collection, embed, rerank, generate, sharded)}
+
+
+def rows(device, peers, parts=PARTS):
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from PARTS[part](device, Path(folder))
+
+
+def print_table(found):
+    """In Markdown, with a line for each job. One whose sizes are those of the line above leaves them out."""
+    jobs = defaultdict(dict)
+    for each in found:
+        job, _, size = each.job.rpartition(": ")
+        jobs[job][size] = f"{float(f'{each.ours:.3g}'):,g}"
+    above = []
+    for job, times in jobs.items():
+        label = "" if set(times) <= set(above) else " / ".join(above := list(times))
+        print("|", " | ".join([job, label, *times.values(), *[""] * (3 - len(times))]), "|", flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@device_option
+def main(parts, device):
+    print("| Job | Sizes | Tiny | Usual | Ten times that |\n|---|---|---|---|---|")
+    for part in parts or PARTS:
+        print_table(rows(gpucore.pick(device), False, [part]))
+
+
+if __name__ == "__main__":
+    main()

@@ -27,15 +27,16 @@ static size_t read_file(const char* path, void* data, size_t room) {
     return size;
 }
 
-// Gives the seconds from the first token to the last, and their ids.
-static void generate(char* count_and_prompt) {
-    char* prompt;
-    gpucore_options options = {.max_tokens = strtol(count_and_prompt, &prompt, 10), .ignore_eos = 1};
+// Gives the seconds from the first token to the last, and their ids. The text is a prompt, or else a JSON schema.
+static void generate(char* count_and_text, int constrained) {
+    char* text;
+    gpucore_options options = {.max_tokens = strtol(count_and_text, &text, 10), .ignore_eos = !constrained};
     options.extra = "{\"speculate\": false}";
+    if (constrained) options.json_schema = text + 1;
     gpucore_generation* reply;
     gpucore_token token;
     double start = now(), first = 0;
-    OK(gpucore_generate(llm, prompt + 1, &options, &reply));
+    OK(gpucore_generate(llm, constrained ? "a" : text + 1, &options, &reply));
     for (int i = 0; i < options.max_tokens; i++) {
         OK(gpucore_next_token_info(reply, &token));
         ids[i] = token.id;
@@ -72,22 +73,16 @@ static void embed(char* path) {
     for (size_t i = 0; i < info.dimensions; i++) printf(" %g", floats[(count - 1) * info.dimensions + i]);
 }
 
-// Launches the kernel 100 times on so many zeros, or else writes and reads them. Gives the last float.
-static void use_buffer(int count, int launches) {
+// Launches the kernel 100 times on so many zeros. Gives the last float.
+static void launch(int count) {
     size_t bytes = count * sizeof(float);
     float* values = calloc(count, sizeof(float));
     gpucore_buffer* x;
     OK(gpucore_buffer_allocate(device, bytes, &x));
     OK(gpucore_buffer_write(x, 0, values, bytes));
-    for (int i = 0; i < count; i++) values[i] = i + 1;
     double start = now();
-    if (launches) {
-        for (int i = 0; i < 100; i++) OK(scale(kernel, x, 1, count));
-        OK(gpucore_device_synchronize(device));
-    } else {
-        OK(gpucore_buffer_write(x, 0, values, bytes));
-        OK(gpucore_buffer_read(x, 0, values, bytes));
-    }
+    for (int i = 0; i < 100; i++) OK(scale(kernel, x, 1, count));
+    OK(gpucore_device_synchronize(device));
     printf("%.9f", now() - start);
     OK(gpucore_buffer_read(x, bytes - sizeof(float), values, sizeof(float)));
     printf(" %.9g", *values);
@@ -109,14 +104,14 @@ int main(int argc, char** argv) {
     OK(gpucore_pick(argv[1], &device));
     while (fgets(line, sizeof line, stdin)) {
         char *command = strtok(line, " "), *rest = strtok(NULL, "\n");
-        if (!strcmp(command, "generate"))
-            generate(rest);
+        if (!strcmp(command, "generate") || !strcmp(command, "constrain"))
+            generate(rest, *command == 'c');
         else if (!strcmp(command, "search"))
             search(rest);
         else if (!strcmp(command, "embed"))
             embed(rest);
-        else if (!strcmp(command, "launch") || !strcmp(command, "copy"))
-            use_buffer(atoi(rest), *command == 'l');
+        else if (!strcmp(command, "launch"))
+            launch(atoi(rest));
         else
             load(command, rest);
         puts("");
