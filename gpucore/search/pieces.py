@@ -1,5 +1,6 @@
 """Rows that have several vectors, such as the pieces of a long text. A row scores as its nearest vector does."""
 
+import functools
 from collections.abc import Iterator
 
 import attrs
@@ -11,7 +12,7 @@ from gpucore.search.inputs import Matrix
 from gpucore.search.searching import Snapshot, search
 
 _BATCH = 256  # queries, which are searched again together if one of them needs it
-_GROWTH = 4  # of the pieces asked for, each time that they belong to fewer than k rows
+_GROWTH = 4  # of the pieces asked for, each time that more might change a result
 
 
 @attrs.frozen(eq=False)
@@ -23,28 +24,39 @@ class LaterPieces:
 
     def improve(self, rows: Snapshot, queries: Matrix, scores: Array, ids: Array) -> None:
         """Turn the nearest of `rows` by their first vectors, in `scores` and `ids`, into the nearest by any."""
-        pieces = segments.filtered(self.snapshot.segments, self.within(rows), len(self.owners))
-        pieces = [segment for segment in pieces if segment.count]
-        k, total = scores.shape[1], sum(segment.count for segment in pieces)
-        for start in range(0, len(queries) if total else 0, _BATCH):
-            batch, depth = slice(start, start + _BATCH), k
-            while True:
-                depth = min(_GROWTH * depth, total)
-                shape = len(scores[batch]), depth
-                nearest, places = np.empty(shape, np.float32), np.empty(shape, np.int64)
-                search(pieces, rows.metric, queries[batch], nearest, places)
-                owners = self.owners[places]
-                if depth == total or np.count_nonzero(~_repeats(owners), axis=1).min() >= k:
-                    break
-            both = np.hstack([scores[batch], nearest]), np.hstack([ids[batch], owners])
-            scores[batch], ids[batch] = best_of_each(*both, k, rows.metric)
+        allowed = self.within(rows)
+        for start in range(0, len(queries), _BATCH):
+            batch = slice(start, start + _BATCH)
+            self._improve(allowed, queries[batch], scores[batch], ids[batch])
+
+    def _improve(self, allowed: Array, queries: Matrix, scores: Array, ids: Array) -> None:
+        """Searches ever deeper, until no piece that is left could change a result."""
+        metric, k = self.snapshot.metric, scores.shape[1]
+        depth = k
+        while total := int(np.count_nonzero(allowed)):
+            depth = min(_GROWTH * depth, total)
+            pieces = segments.filtered(self.snapshot.segments, allowed, len(allowed))
+            nearest, places = np.empty((len(ids), depth), np.float32), np.empty((len(ids), depth), np.int64)
+            search([segment for segment in pieces if segment.count], metric, queries, nearest, places)
+            owners = self.owners[places]
+            scores[:], ids[:] = best_of_each(np.hstack([scores, nearest]), np.hstack([ids, owners]), k, metric)
+
+            last, kth = nearest[:, -1], scores[:, -1]
+            unsettled = np.where(last == kth, owners[:, -1] < ids[:, -1], last < kth if metric == "l2" else last > kth)
+            if depth == total or not unsettled.any():
+                return
+            # A row's nearest piece comes first, so the rest of a long text need not crowd out the other rows.
+            seen_by_all = functools.reduce(np.intersect1d, owners[unsettled])
+            allowed = allowed & ~np.isin(self.owners, seen_by_all)
 
     def within(self, rows: Snapshot) -> Array:
         """A mask of the pieces that belong to `rows`."""
-        mask = np.zeros(len(self.owners), bool)
+        if rows.count == rows.next_id:
+            return np.ones(len(self.owners), bool)
+        by_id = np.zeros(rows.next_id, bool)
         for segment in rows.segments:
-            mask |= np.isin(self.owners, segment.find(self.owners)[0])
-        return mask
+            by_id[segment.live_ids()] = True
+        return by_id[self.owners]
 
     def vectors(self, mask: Array) -> Iterator[Array]:
         """Those that `mask` picks, on the host, some at a time."""

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import gpucore
-from gpucore.search import Index
+from gpucore.search import Index, pieces, searching
 
 RNG = np.random.default_rng(0)
 COUNTS = np.array([1, 300, 2, 1, 5, *RNG.integers(1, 4, 35)])
@@ -34,6 +34,19 @@ def test_each_row_comes_once_with_its_best_score(device, tmp_path, metric):
     for each in (index, Index.load(tmp_path / "saved", device)):
         assert_nearest(each.search(QUERIES, 7), metric, 7, [0, 2, *rows[4:]])
         assert (len(each), each.add(VECTORS[0]).tolist()) == (38, [40])
+
+
+def test_one_long_text_is_not_searched_to_its_end(monkeypatch):
+    def search(segments, metric, queries, scores, ids):
+        depths.append(scores.shape[1])
+        searching.search(segments, metric, queries, scores, ids)
+
+    depths = []
+    monkeypatch.setattr(pieces, "search", search)
+    vectors = np.concatenate([np.arange(3000.0, 0, -1), [-4, -2, -3, -5]])[:, None]
+    scores, ids = Index.from_pieces(vectors, [3000, 2, 1, 1], "dot", "cpu").search([1.0], 3)
+    assert (scores.tolist(), ids.tolist()) == ([3000, -2, -3], [0, 1, 2])
+    assert sum(depths) < 100
 
 
 def test_a_reader_that_knows_no_pieces_finds_each_rows_first(tmp_path):
