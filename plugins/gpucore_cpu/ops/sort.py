@@ -61,16 +61,33 @@ def _halved(piece: Array) -> list[Array]:
 def _packs(call: ops.Call) -> bool:
     x, axis = call.x, ops.Axis.of(call.x, call.axis)
     by_radix = x.dtype.itemsize <= 2 and not x.dtype.floating and axis.length > PIECE  # as NumPy sorts them, faster
-    return bool(x.size >= LARGE and axis.inner == 1 and axis.length <= _LOW and not by_radix)
+    return bool(x.size >= LARGE and axis.length <= _LOW and not by_radix)
 
 
 @ops.argsort.implement(backend="cpu", when=_packs)
 def with_positions(x: Tensor, axis: int | None, out: Tensor) -> None:
+    outer, length, inner = ops.Axis.of(x, axis)
+    if inner == 1:
+        _argsort_rows(x.reshape(outer, length), out)
+        return
+    rows, order = (x.device.empty((outer * inner, length), each.dtype, "transposed") for each in (x, out))
+    _queue_swap(as_words(x).reshape(outer, length, inner), as_words(rows))
+    _argsort_rows(rows, order)
+    _queue_swap(order.reshape(outer, inner, length), out)
+
+
+def _queue_swap(source: Tensor, target: Tensor) -> None:
+    """Copy a tensor of three axes, with the last two swapped."""
+    swapped = source.view().swapaxes(1, 2)
+    source.device.submit(partial(np.copyto, target.view().reshape(swapped.shape), swapped))
+
+
+def _argsort_rows(x: Tensor, out: Tensor) -> None:
     """32 bits of a key above a position make words that never tie, so any sort of them is stable.
 
     Keys of 64 bits are sorted by their low half, and then by their high half.
     """
-    device, shape, words, order = x.device, ops.Axis.of(x, axis), as_words(x), Order(x.dtype)
+    device, shape, words, order = x.device, ops.Axis.of(x, 1), as_words(x), Order(x.dtype)
     items, grain = shape.rows * ceil_div(shape.length, PIECE), rows_at_once(shape.length)
     earlier = None
     for packed in [device.empty(x.size, dtypes.int64, "half sorted"), out] if x.dtype.itemsize == 8 else [out]:
