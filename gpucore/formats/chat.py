@@ -20,7 +20,7 @@ from gpucore.formats.messages import (
     with_short_ids,
 )
 from gpucore.formats.syntax import HARMONY, MARKER, MARKERS, REASONINGS
-from gpucore.formats.tool_support import Context, ToolSupport, offering
+from gpucore.formats.tool_support import NO_CONTENT, Context, ToolSupport, forms_with_calls, in_form, offering
 from gpucore.formats.vocabulary import Finder, Vocabulary
 
 _FIRST_STAND_IN = 0x20000  # rare ideographs: printable, caseless and not blank, so no filter alters them
@@ -28,8 +28,6 @@ _STAND_INS = re.compile("[\U00020000-\U0002a6df]")
 _TAG = r"</?\w+>"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
 _CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "  # as `transformers` spells it, since some templates look for it
-# Templates disagree on how a message that only calls tools says so. `transformers` gives them the first.
-_NO_CONTENT: tuple[Message, ...] = {}, {"content": None}, {"content": ""}
 
 
 class Prompt(NamedTuple):
@@ -86,6 +84,11 @@ class ChatTemplate(Sealed):
     def tool_support(self) -> ToolSupport:
         return ToolSupport.probe(self._with_calls)
 
+    @cached_property
+    def _forms_with_calls(self) -> list[Message]:
+        """Knowing these saves rendering a whole conversation again, to see whether its calls were written."""
+        return forms_with_calls(self._text)
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
         """The prompt, in disguise.
 
@@ -98,10 +101,13 @@ class ChatTemplate(Sealed):
             raise InvalidArgument("a message or a template variable is nested too deeply") from None
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
-        context = {"tools": None, "documents": None, **variables, "messages": checked_messages(messages)}
-        context = _map_strings(context, lambda text: check_text(text, "a message"))
+        def checked(text: str) -> str:
+            texts.append(check_text(text, "a message"))
+            return texts[-1]
+
         texts: list[str] = []
-        _map_strings(context, texts.append)
+        context = {"tools": None, "documents": None, **variables, "messages": checked_messages(messages)}
+        context = _map_strings(context, checked)
         given = "\n".join(texts)
         taken = self._taken.union(match[0] for match in _STAND_INS.finditer(given))
         free = (character for character in map(chr, itertools.count(_FIRST_STAND_IN)) if character not in taken)
@@ -191,17 +197,19 @@ class ChatTemplate(Sealed):
             return self._text(context)
         uncalled = [message if "content" in message else message | {"tool_calls": []} for message in messages]
         outcomes: list[str | InvalidArgument] = []
-        for form in _NO_CONTENT:
-            outcomes.append(outcome := self._attempt(context, messages, form))
-            if isinstance(outcome, str) and outcome != self._attempt(context, uncalled, form):
+        for form in NO_CONTENT:
+            outcomes.append(outcome := self._attempt(context, form))
+            if isinstance(outcome, str) and (
+                form in self._forms_with_calls or outcome != self._attempt(context | {"messages": uncalled}, form)
+            ):
                 return outcome
         if isinstance(outcomes[0], str):  # the template has no use for calls
             return outcomes[0]
         raise [outcome for outcome in outcomes if not isinstance(outcome, str)][-1]
 
-    def _attempt(self, context: Context, messages: list[Message], form: Message) -> str | InvalidArgument:
+    def _attempt(self, context: Context, form: Message) -> str | InvalidArgument:
         try:
-            return self._text(context | {"messages": [{"role": each["role"], **form, **each} for each in messages]})
+            return self._text(in_form(context, form))
         except InvalidArgument as error:
             return error
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 import attrs
@@ -18,6 +19,8 @@ _PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "descri
 _TOOL = {"type": "function", "function": {"name": "offered_tool", "description": "A tool", "parameters": _PARAMETERS}}
 _FIRST, _SECOND = ToolCall("a" * 9, "first_call", {"n": 7}), ToolCall("b" * 9, "second_call", {"n": 8})
 _QUESTION = {"role": "user", "content": "Hi"}
+# Templates disagree on how a message that only calls tools says so. `transformers` gives them the first.
+NO_CONTENT: tuple[Message, ...] = {}, {"content": None}, {"content": ""}
 
 
 def offering(context: Context, place: Place) -> Context:
@@ -31,6 +34,20 @@ def offering(context: Context, place: Place) -> Context:
     return context | {"messages": [{"tools": json.dumps(functions, ensure_ascii=False), **messages[0]}, *messages[1:]]}
 
 
+def in_form(context: Context, form: Message) -> Context:
+    """The context, with that form for the messages that have no content."""
+    return context | {"messages": [{"role": each["role"], **form, **each} for each in context["messages"]]}
+
+
+def forms_with_calls(render: Callable[[Context], str]) -> list[Message]:
+    """Those of `NO_CONTENT` in which a template writes a made-up call."""
+
+    def writes_calls(form: Message) -> bool:
+        return _FIRST.name in _made_up(lambda context: render(in_form(context, form)), "tools", _FIRST)
+
+    return list(filter(writes_calls, NO_CONTENT))
+
+
 @attrs.frozen
 class ToolSupport:
     """What one template does."""
@@ -42,16 +59,7 @@ class ToolSupport:
 
     @classmethod
     def probe(cls, render: Callable[[Context], str]) -> Self:
-        def text(place: Place, *calls: ToolCall) -> str:
-            messages: list[Message] = [_QUESTION]
-            if calls:
-                messages.append({"role": "assistant", "tool_calls": [call.as_dict() for call in calls]})
-            context = {"messages": messages, "tools": [_TOOL], "documents": None, "add_generation_prompt": not calls}
-            try:
-                return render(offering(context, place))
-            except InvalidArgument:
-                return ""
-
+        text = partial(_made_up, render)
         place = next((place for place in get_args(Place) if "offered_tool" in text(place)), None)
         if place is None:
             return cls()
@@ -62,6 +70,18 @@ class ToolSupport:
         found = [calls for calls, sample in samples.items() if _unspaced(sample) in _unspaced(called)]
         fullest = max(found, key=lambda calls: len(samples[calls]), default=None)
         return cls(place, fullest, True, _SECOND.name in text(place, _FIRST, _SECOND))
+
+
+def _made_up(render: Callable[[Context], str], place: Place, *calls: ToolCall) -> str:
+    """The text of a question that these calls answer, or "" if the template refuses that."""
+    messages: list[Message] = [_QUESTION]
+    if calls:
+        messages.append({"role": "assistant", "tool_calls": [call.as_dict() for call in calls]})
+    context = {"messages": messages, "tools": [_TOOL], "documents": None, "add_generation_prompt": not calls}
+    try:
+        return render(offering(context, place))
+    except InvalidArgument:
+        return ""
 
 
 def _unspaced(text: str) -> str:
