@@ -80,7 +80,10 @@ def _as_c() -> str:
     words = []
     for book in list(CODEBOOKS.values())[1:]:  # the first two share their entries
         entries = book.entries
-        four_bytes = entries[:, :4] | entries[:, 4:] << 4 if book.width == 8 else np.uint8(book.levels[0])[entries]
+        if book.width == 8:
+            four_bytes = entries[:, :4] | entries[:, 4:] << 4
+        else:
+            four_bytes = np.array(book.levels[0], np.uint8)[entries]
         words += four_bytes.view(np.uint32).ravel().tolist()
     return ",".join(map(str, words))
 
@@ -92,7 +95,8 @@ def _entries(dtype: DType) -> Array:
 
     kind = getattr(gguf.quants, dtype.name.upper())
     kind.init_grid()
-    return np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(kind.grid_shape)
+    levels: Array = np.searchsorted(kind.grid_map, kind.grid)
+    return levels.astype(np.uint8).reshape(kind.grid_shape)
 
 
 def _fields(packed: Array, width: int, count: int) -> Array:

@@ -92,6 +92,7 @@ def unpack(dtype: DType, blocks: Array) -> Unpacked:
         whole = np.broadcast_to(array, (len(flat), per_block))
         return whole.astype(kind, order="C").reshape(*rows, per_row * per_block)
 
+    block_offset: Array | int
     if book := CODEBOOKS.get(dtype):
         indexed = book.split(flat)
         codes, scale, group_scale = book.codes(indexed), indexed.scale * np.float32(book.unit), 2 * indexed.factors + 1

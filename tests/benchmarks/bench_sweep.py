@@ -184,7 +184,8 @@ def collection(device, folder):
         vectors, notes = make(device, "gaussian", count, WIDTH, 0).numpy(), Collection(WIDTH, device=device)
         keys = [f"note {number}" for number in range(count)]
         metadata = [{"shelf": number % 7, "text": text} for number, text in enumerate(texts(count))]
-        yield row("Fill a `Collection`, rows with a text", count, once(partial(notes.upsert, keys, vectors, metadata))[0])
+        taken, _ = once(partial(notes.upsert, keys, vectors, metadata))
+        yield row("Fill a `Collection`, rows with a text", count, taken)
         taken, hits = timed(partial(notes.search, vectors[3], where={"shelf": 3}))
         assert hits[0].key == keys[3]
         yield row("search with a filter", count, taken)
