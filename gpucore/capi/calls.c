@@ -1,6 +1,7 @@
 // What surrounds every call: the start, each thread's last error, and the host's forks and exit.
 // The build adds a wrapper for each function of the header, which calls its Python between `enter` and `leave`.
 
+#include <fenv.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 
@@ -21,6 +22,7 @@ static bool exiting;
 static _Atomic bool started, running, forked;
 static __thread bool in_call, runs_exit;
 static __thread sigset_t held_signals;
+static __thread fenv_t hosts_arithmetic;
 
 static void set_last_error(const char* text) {
     free(pthread_getspecific(last_error));
@@ -72,6 +74,7 @@ static int refuse(const char* text) {
 }
 
 static int leave(int code) {
+    fesetenv(&hosts_arithmetic);
     discard_write_signals(&held_signals);
     count_call(-1);
     in_call = false;
@@ -82,9 +85,12 @@ static int leave(int code) {
 static int enter(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (forked) return refuse("[GPU-E123] NOT_INITIALIZED: this process forked after gpucore started; fork before it");
+    if (in_call) return refuse("[GPU-E123] NOT_INITIALIZED: a signal's handler cannot call gpucore; set a flag there");
     in_call = true; // before the lock is taken, in case a signal's handler exits
     if (!(in_call = count_call(1))) return refuse("[GPU-E123] NOT_INITIALIZED: this process is exiting");
     held_signals = hold_write_signals();
+    fegetenv(&hosts_arithmetic);
+    fesetenv(FE_DFL_ENV); // our code counts on rounding to nearest, and on the subnormals that -ffast-math flushes
     pthread_once(&once, start);
     return running ? 0 : leave(refuse(start_failure));
 }

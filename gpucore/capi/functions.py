@@ -250,9 +250,10 @@ def _described(info: DeviceInfo) -> Struct:
 
 
 def _options(struct: CData) -> dict[str, Any]:
-    """JSON's keys are strings, where those of `logit_bias` are token ids."""
     options = keywords(struct)
-    if isinstance(biases := options.get("logit_bias"), dict):
+    if misplaced := options.keys() & {"prompt", "messages"}:
+        raise InvalidArgument(f"{min(misplaced)} is an argument of the call, and cannot be in extra")
+    if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are strings, where these are token ids
         options["logit_bias"] = {int(token) if token.isdecimal() else token: bias for token, bias in biases.items()}
     return options
 

@@ -5,6 +5,7 @@
  * Handles. Each is yours until you give it to its own _free function, in any order. One that is NULL, freed or of
  *          another kind gives GPUCORE_INVALID_ARGUMENT. Freeing such a one frees nothing.
  * Threads. Any thread may call any function, and threads may share handles. The first call starts the library.
+ *          A signal's handler may call none, not even gpucore_cancel.
  * Strings. All are UTF-8. Yours are copied, as are your arrays, before the call returns. Never free or change the
  *          library's. Each of those is said to last for the process, or to be lent by a handle: it then lasts until
  *          the handle is freed, or until the same thread calls the same function on it again.
@@ -288,11 +289,11 @@ typedef struct gpucore_options {
     uint64_t reserved[8];
 } gpucore_options;
 
-/* Any of these may be NULL. */
+/* `role` and `content` may be NULL if `extra` has them. A message with tool calls needs no content. */
 typedef struct gpucore_message {
     const char* role; /* "system", "user", "assistant" or "tool" */
     const char* content;
-    const char* extra; /* its other keys, such as "tool_calls" or "tool_call_id" */
+    const char* extra; /* NULL, or its other keys, such as "tool_calls" or "tool_call_id" */
 } gpucore_message;
 
 /* Its strings are lent by the generation. */
@@ -328,7 +329,8 @@ int gpucore_next_token(gpucore_generation* generation, const char** text);
 int gpucore_next_token_info(gpucore_generation* generation, gpucore_token* out);
 
 /* Runs to the end, and gives the whole reply as a JSON object: its "role" and "content", and any "reasoning" and
- * "tool_calls". That is an `extra` for the conversation's next gpucore_message. It is lent by the generation. */
+ * "tool_calls". To put the reply into a conversation, give that as a gpucore_message's `extra`. It is lent by the
+ * generation. */
 int gpucore_generation_message(gpucore_generation* generation, const char** out);
 
 int gpucore_generation_describe(gpucore_generation* generation, gpucore_generation_info* out);

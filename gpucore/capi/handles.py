@@ -14,9 +14,7 @@ from gpucore.core.errors import InvalidArgument
 class Held:
     kind: CType  # such as `gpucore_llm *`
     value: Any
-    kept: dict[Hashable, Any] = attrs.Factory(
-        dict
-    )  # what lasts as long as the handle, such as the strings that it lent
+    kept: dict[Hashable, Any] = attrs.Factory(dict)  # what lasts as long as it does, such as strings that it lent
 
 
 _numbers = itertools.count(1 << 32, 16)  # they look like addresses, as Go's collector wants

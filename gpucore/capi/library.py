@@ -146,7 +146,7 @@ def _compile(source: str, python: Path, library: Path) -> None:
         "-znodelete",  # Python cannot be unloaded
     ]
     command = [*compiler, "-shared", "-fPIC", "-O1", "-pthread", f"-I{headers}", f"-I{HEADER.parent}", "-xc", "-"]
-    command += ["-xnone", str(python), "-ldl", "-o", str(library)]
+    command += ["-xnone", str(python), "-ldl", "-lm", "-o", str(library)]
     command += [word for option in linker for word in ("-Xlinker", option)]
     done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
     if done.returncode:

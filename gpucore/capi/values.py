@@ -35,14 +35,14 @@ def text(pointer: CData, name: str) -> str:
 
 
 def items(pointer: CData, count: int, name: str) -> list[CData]:
+    _refuse_negative(name, count)
     return ffi.unpack(required(pointer, name), count) if count else []
 
 
 def array(pointer: CData, shape: tuple[int, ...], dtype: DTypeLike, name: str) -> Array:
     """A view of the caller's memory, which must not outlive the call."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if max(nbytes, *shape) > sys.maxsize:
-        raise InvalidArgument(f"{name} cannot be of the shape {shape}; was a negative count cast to size_t?")
+    _refuse_negative(name, max(nbytes, *shape))
     return np.ndarray(shape, dtype, ffi.buffer(required(pointer, name), nbytes) if nbytes else None)
 
 
@@ -63,14 +63,19 @@ def keywords(struct: CData) -> dict[str, Any]:
     given = {name: read(value, name) for name, read in _readers(ffi.typeof(struct)) if (value := getattr(struct, name))}
     given.pop("reserved", None)
     extra = json_object(given.pop("extra", None))
-    if twice := given.keys() & extra.keys():
-        raise InvalidArgument(f"{min(twice)} is given both as a field and in extra")
+    if at_odds := [name for name, value in given.items() if name in extra and extra[name] != value]:
+        raise InvalidArgument(f"{at_odds[0]} is given both as a field and in extra, with different values")
     return given | extra
 
 
 def refuse_reserved(words: CData, name: str = "reserved") -> None:
     if any(words):
         raise InvalidArgument(f"a struct's `{name}` is not zero; start from zeros, and use this library's own header")
+
+
+def _refuse_negative(name: str, size: int) -> None:
+    if size > sys.maxsize:
+        raise InvalidArgument(f"{name} cannot be that large; was a negative count cast to size_t?")
 
 
 @functools.cache

@@ -206,6 +206,8 @@ static void generating(void) {
     OK(gpucore_generate(llm, "x", &(gpucore_options){.json_schema = "{\"const\": 42}"}, &reply));
     OK(gpucore_generation_message(reply, &text));
     CHECK(strstr(text, "42"));
+    gpucore_message turns[] = {{"user", "x"}, {.role = "assistant", .extra = text}, {"user", "y"}};
+    OK(gpucore_chat(llm, turns, COUNT(turns), NULL, &reply));
 
     FAILS(gpucore_generate(llm, NULL, NULL, &reply), INVALID_ARGUMENT, "prompt is NULL");
     FAILS(gpucore_generate(llm, "x", NULL, NULL), INVALID_ARGUMENT, "result is NULL");
@@ -214,7 +216,10 @@ static void generating(void) {
     FAILS(gpucore_generate(llm, "x", &(gpucore_options){.reserved = {0, 1}}, &reply), INVALID_ARGUMENT, "zeros");
     FAILS(gpucore_generate(llm, "x", &(gpucore_options){.seed = 1, .extra = "{\"seed\": 2}"}, &reply), INVALID_ARGUMENT,
           "both");
+    FAILS(gpucore_generate(llm, "x", &(gpucore_options){.extra = "{\"prompt\": \"y\"}"}, &reply), INVALID_ARGUMENT,
+          "extra");
     FAILS(gpucore_chat(llm, &(gpucore_message){0}, 1, NULL, &reply), INVALID_ARGUMENT, "role");
+    FAILS(gpucore_chat(llm, &(gpucore_message){0}, -1, NULL, &reply), INVALID_ARGUMENT, "negative");
 
     OK(gpucore_generate(llm, "x", NULL, &reply));
     OK(gpucore_generate(llm, "x", &(gpucore_options){0}, &other));

@@ -1,6 +1,7 @@
 // What the library must not do to the program that it runs in.
 #include "checks.h"
 
+#include <fenv.h>
 #include <locale.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -83,6 +84,35 @@ static void forking(void) {
     OK(gpucore_device_synchronize(device));
 }
 
+// Rounding upwards once made a model write nonsense.
+static void arithmetic(void) {
+    gpucore_device* device = the_device();
+    gpucore_kernel* kernel;
+    gpucore_buffer* x;
+    float third = 1.f / 3;
+    fesetround(FE_UPWARD);
+    OK(gpucore_kernel_compile(device, SCALE, NULL, NULL, &kernel));
+    OK(gpucore_buffer_allocate(device, 4, &x));
+    OK(gpucore_buffer_write(x, 0, &third, 4));
+    OK(scale(kernel, x, 3, 1));
+    OK(gpucore_buffer_read(x, 0, &third, 4));
+    CHECK(third == 1 && fegetround() == FE_UPWARD);
+}
+
+static void call_and_exit(int number) {
+    size_t count;
+    FAILS(gpucore_device_count(&count), NOT_INITIALIZED, "handler");
+    exit(0);
+}
+
+// The handler's call stands for those of the host's destructors, which would wait for the call that they interrupted.
+static void interrupted(void) {
+    signal(SIGALRM, call_and_exit);
+    ualarm(20000, 0); // the first call takes longer
+    the_device();
+    CHECK(!"interrupted");
+}
+
 static _Atomic int rounds_done;
 static gpucore_buffer* freed_at_exit;
 
@@ -130,6 +160,8 @@ int main(int argc, char** argv) {
     SCENARIO(undisturbed);
     SCENARIO(file_limit);
     SCENARIO(forking);
+    SCENARIO(arithmetic);
+    SCENARIO(interrupted);
     SCENARIO(exiting);
     SCENARIO(starting);
     return 2;

@@ -23,11 +23,15 @@ def test_signals_locale_and_streams_stay_as_they_were(run, program, device, tmp_
     assert output == "written first, still in C's buffer, and unread"
 
 
+def test_the_host_s_rounding_mode_changes_no_result_and_is_kept(run, program):
+    assert run(program("host"), "arithmetic") == ""
+
+
 def test_the_host_may_exit_with_work_in_flight(run, program, device):
     assert run(program("host"), "exiting", DEVICE=device.id) == "cleaned up\n"
 
 
-@pytest.mark.parametrize("scenario", ["file_limit", "forking"])
+@pytest.mark.parametrize("scenario", ["file_limit", "forking", "interrupted"])
 def test_what_would_kill_or_hang_the_host_is_an_error(run, program, scenario):
     assert run(program("host"), scenario) == ""
 

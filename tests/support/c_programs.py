@@ -8,7 +8,7 @@ import subprocess
 def compile_c(source, sdk, program, *options, compiler="cc"):
     """`sdk` is the folder that `gpucore c-api` wrote."""
     flags = [f"-I{sdk}/include", f"-L{sdk}/lib", "-lgpucore", "-Xlinker", f"-rpath={sdk}/lib", "-pthread"]
-    subprocess.run([compiler, "-Wall", "-Werror", *options, source, *flags, "-ldl", "-o", program], check=True)
+    subprocess.run([compiler, "-Wall", "-Werror", *options, source, *flags, "-ldl", "-lm", "-o", program], check=True)
     return program
 
 
