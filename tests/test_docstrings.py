@@ -23,8 +23,15 @@ def undocumented_members(cls):
                 yield f"{base.__name__}.{name}"
 
 
+def public_names(module):
+    """A module with no `__all__` offers the classes and functions that it defines."""
+    own = (name for name, value in vars(module).items() if inspect.isclass(value) or inspect.isfunction(value))
+    defined = [name for name in own if getattr(module, name).__module__ == module.__name__ and name[0] != "_"]
+    return getattr(module, "__all__", defined)
+
+
 def undocumented(module):
-    for name in module.__all__:
+    for name in public_names(module):
         value = getattr(module, name)
         if inspect.isclass(value) and value.__module__.startswith("gpucore"):
             yield from undocumented_members(value)

@@ -8,10 +8,10 @@ from gpucore import ops
 project, version = "gpucore", gpucore.__version__
 extensions = ["sphinx.ext.autodoc", "sphinx.ext.viewcode"]
 default_role = "code"  # docstrings put code in single backticks
+add_module_names = False  # the headings give the public ones
 html_show_copyright = False
 toc_object_entries_show_parents = "hide"
 autodoc_member_order = "groupwise"
-autodoc_preserve_defaults = True
 autodoc_default_options = {
     "members": True,
     "undoc-members": True,  # the fields of records

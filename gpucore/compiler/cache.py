@@ -29,6 +29,7 @@ def cache_dir() -> Path:
 
 
 def fingerprint(*parts: str) -> str:
+    """A key for `fetch` and `store`, from all that shapes the entry."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
@@ -54,6 +55,7 @@ def note_miss(what: str, target: str) -> None:
 
 
 def fetch(key: str) -> bytes | None:
+    """What was stored under `key`, or None if that is absent, damaged or another user's."""
     _limit()  # a bad one is refused now, and not at some later miss
     path = cache_dir() / "kernels" / key
     try:

@@ -1,5 +1,6 @@
 """The built-in functions that an emitter supplies. The library, in kernels/library, derives all others from them.
 
+`PURE` has the signatures of those that are expressions, by name, and `EFFECTS` of those that are statements.
 The library calls each as `__builtin_NAME`. A toolchain's prelude may define a function of that name in the portable
 language, and then its emitter never meets the intrinsic for those argument types.
 """

@@ -29,10 +29,12 @@ class Scalar:
 
     @property
     def alignment(self) -> int:
+        """In bytes, and the same as its size."""
         return self.size
 
     @property
     def integer(self) -> bool:
+        """Signed or unsigned, but not bool."""
         return self.kind in ("int", "uint")
 
     def __repr__(self) -> str:
@@ -47,6 +49,8 @@ FLOAT32, FLOAT64 = Scalar("float32", "float", 4), Scalar("float64", "float", 8)
 
 @attrs.frozen
 class Pointer:
+    """The type of an address in one `space`."""
+
     target: "Type"
     space: Space
     const: bool = False  # of the target. An emitter may ignore this, and the difference between two such types.
@@ -58,20 +62,26 @@ class Pointer:
 
 @attrs.frozen
 class Array:
+    """The type of `length` elements in a row."""
+
     element: "Type"
     length: int  # 0 for `extern __shared__`, whose size the launch gives
 
     @property
     def size(self) -> int:
+        """In bytes."""
         return self.element.size * self.length
 
     @property
     def alignment(self) -> int:
+        """That of its element."""
         return self.element.alignment
 
 
 @attrs.frozen
 class Field:
+    """A part of a Struct, `offset` bytes from its start."""
+
     name: str
     type: "Type"
     offset: int
@@ -123,18 +133,24 @@ class Variable:
 
 @attrs.frozen(eq=False)
 class Constant:
+    """A number, or a null pointer."""
+
     type: Scalar | Pointer
     value: int | float  # within the type's range, and rounded to it. A bool is 0 or 1, and a pointer 0.
 
 
 @attrs.frozen(eq=False)
 class Deref:
+    """`*pointer`"""
+
     type: Type
     pointer: "Expression"
 
 
 @attrs.frozen(eq=False)
 class Member:
+    """`base.field`"""
+
     type: Type
     base: "Expression"  # always a place
     field: Field
@@ -142,6 +158,8 @@ class Member:
 
 @attrs.frozen(eq=False)
 class Element:
+    """`base[index]`"""
+
     type: Type
     base: "Expression"  # a place that is an array
     index: "Expression"  # int32, uint32, int64 or uint64
@@ -149,6 +167,8 @@ class Element:
 
 @attrs.frozen(eq=False)
 class AddressOf:
+    """`&place`"""
+
     type: Pointer
     place: "Expression"
 
@@ -164,6 +184,8 @@ class Offset:
 
 @attrs.frozen(eq=False)
 class Unary:
+    """`-operand`, `~operand` or `!operand`"""
+
     type: Scalar
     operator: Literal["-", "~", "!"]  # `!` is for bool, and the others for 32 and 64 bits
     operand: "Expression"
@@ -181,6 +203,8 @@ class Binary:
 
 @attrs.frozen(eq=False)
 class Select:
+    """`condition ? then : otherwise`, with both sides evaluated."""
+
     type: Type
     condition: "Expression"  # bool
     then: "Expression"
@@ -232,6 +256,8 @@ class Declare:
 
 @attrs.frozen(eq=False)
 class Assign:
+    """`place = value`"""
+
     line: Line
     place: Expression  # of any type but an array
     value: Expression
@@ -239,6 +265,8 @@ class Assign:
 
 @attrs.frozen(eq=False)
 class Call:
+    """`result = function(arguments)`, where a void function has no result."""
+
     line: Line
     result: Variable | None  # which this statement declares
     function: "Function"
@@ -288,6 +316,8 @@ class Fail:
 
 @attrs.frozen(eq=False)
 class If:
+    """`if (condition) then else otherwise`"""
+
     line: Line
     condition: Expression  # bool
     then: Body
@@ -310,6 +340,8 @@ class Loop:
 
 @attrs.frozen(eq=False)
 class Case:
+    """A body of a Switch, with its labels."""
+
     values: tuple[int, ...]
     default: bool
     body: Body  # falls through to the next case
@@ -317,6 +349,8 @@ class Case:
 
 @attrs.frozen(eq=False)
 class Switch:
+    """`switch (value) { cases }`"""
+
     line: Line
     value: Expression  # an integer of 32 or 64 bits
     cases: tuple[Case, ...]
@@ -331,11 +365,15 @@ class Break:
 
 @attrs.frozen(eq=False)
 class Continue:
+    """Goes to the `step` of the innermost Loop."""
+
     line: Line
 
 
 @attrs.frozen(eq=False)
 class Return:
+    """Leaves the function, and in a kernel ends the thread."""
+
     line: Line
     value: Expression | None = None
 
@@ -388,6 +426,7 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 
 def children(node: Node) -> Iterator[Node]:
+    """The nodes that lie directly within this one."""
     for name in _slots(type(node)):
         child = getattr(node, name)
         if type(child) is tuple:
@@ -446,6 +485,7 @@ def root_of(place: Expression) -> Expression:
 
 
 def space_of(place: Expression) -> Space:
+    """Which memory it lies in."""
     place = root_of(place)
     if isinstance(place, Variable):
         return place.space
@@ -454,6 +494,7 @@ def space_of(place: Expression) -> Space:
 
 
 def is_volatile(place: Expression) -> bool:
+    """Whether each read and write of it must really happen."""
     place = root_of(place)
     if isinstance(place, Deref):
         return isinstance(place.pointer.type, Pointer) and place.pointer.type.volatile
@@ -473,4 +514,5 @@ def lay_out(struct: Struct, members: list[tuple[str, Type, int]], alignment: int
 
 
 def round_up(count: int, multiple: int) -> int:
+    """The least multiple of `multiple` that holds `count`."""
     return -(-count // multiple) * multiple

@@ -1,4 +1,7 @@
-"""Element types: NumPy's, structured ones too, bfloat16, and the quantised types of GGUF and safetensors files."""
+"""Element types: NumPy's, structured ones too, bfloat16, and the quantised types of GGUF and safetensors files.
+
+Most are here under their names, such as `float32`, `bfloat16`, `q4_k` and `bool_`. `dtype_of` finds any.
+"""
 
 import math
 from typing import Any, TypeAlias, Union

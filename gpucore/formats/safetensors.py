@@ -51,10 +51,12 @@ class Entry:
 
     @property
     def path(self) -> Path:
+        """The file that holds it."""
         return self._data.path
 
     @property
     def nbytes(self) -> int:
+        """Its size in the file."""
         return self.dtype.nbytes(self.shape)
 
     def read(self, out: Array, position: int = 0) -> None:
@@ -73,6 +75,7 @@ class Safetensors:
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
+        """Map a file and check its header. A damaged one raises FileFormat."""
         path = as_path(path)
         data = map_file(path)
         header, end = _header(path, data)

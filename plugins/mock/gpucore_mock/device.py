@@ -53,13 +53,14 @@ class SimulatedDevice(HostDevice):
             return sum(block.size for block in self._blocks.values())
 
     def inject(self, call: str, fault: Fault, *, after: int = 0, every: int | None = None) -> None:
-        """Raise `fault()` from a driver call after it has worked `after` times: once, or each `every`th time."""
+        """Raise `fault()` from a driver call after it has worked `after` times: once, or one time in `every`."""
         if call not in CALLS:
             raise InvalidArgument(f"faults go in one of {', '.join(CALLS)}, not {call!r}")
         faults = itertools.cycle([fault, *[None] * (every - 1)]) if every else [fault]
         self._faults[call] = itertools.chain(itertools.repeat(None, after), faults)
 
     def heal(self) -> None:
+        """Withdraw every fault that `inject` set up."""
         self._faults.clear()
 
     def _enter(self, call: str) -> None:
