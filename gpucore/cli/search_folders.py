@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +11,15 @@ import click
 from gpucore.cli.common import printable
 from gpucore.core.errors import FileFormat
 from gpucore.formats.text_folders import TextFile, read_folder
+from gpucore.formats.texts import grouped
 from gpucore.search import Collection
 
 if TYPE_CHECKING:
-    from gpucore.embedding import Embedder
+    from gpucore.embedding import Embedder, Piece
 
 PIECE_TOKENS = 48  # two or three sentences; a vector of many more drowns the one that answers the query
-_AT_ONCE = 4096  # passages to embed and upsert
+_AT_ONCE = 4096  # files to split, and passages to embed and upsert
+_CHARACTERS = 1 << 22  # of the files that are split together
 _NAMED = 10  # of the entries that were skipped for one reason
 
 
@@ -41,8 +43,10 @@ def index_files(
     files: Sequence[TextFile], embedder: "Embedder", prompt: str | None, metric: str, advance: Callable[[int], object]
 ) -> Collection:
     def passages() -> Iterator[tuple[str, dict[str, Any]]]:
-        for file in files:
-            yield from _passages(file, embedder, prompt)
+        groups = grouped((file.text for file in files), _AT_ONCE, _CHARACTERS)
+        splits = (embedder.split_each(texts, prompt=prompt, max_tokens=PIECE_TOKENS) for texts in groups)
+        for file, pieces in zip(files, chain.from_iterable(splits), strict=True):
+            yield from _passages(file, pieces)
             advance(1)
 
     collection, pending = Collection(embedder.dimensions, metric, embedder.device), passages()
@@ -53,10 +57,10 @@ def index_files(
     return collection
 
 
-def _passages(file: TextFile, embedder: "Embedder", prompt: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _passages(file: TextFile, pieces: "list[Piece]") -> Iterator[tuple[str, dict[str, Any]]]:
     """Each one's key and metadata."""
     line = 1
-    for piece in embedder.split(file.text, prompt=prompt, max_tokens=PIECE_TOKENS):
+    for piece in pieces:
         if text := piece.text.strip():
             first = line + piece.text.count("\n", 0, piece.text.index(text[0]))
             yield f"{file.name}#{piece.start}", {"file": file.name, "line": first, "text": text}

@@ -24,11 +24,10 @@ def embed_whole(
 ) -> Embedded:
     """A text that is longer than the model's limit gets a vector for each of its pieces."""
     result, counts = embedder.embed(texts, prompt=prompt, progress=progress), np.ones(len(texts), np.int64)
-    pieces: list[str] = []
-    for row in np.flatnonzero(result.truncated).tolist():
-        split = embedder.split(texts[row], prompt=prompt, max_tokens=PIECE_TOKENS)
-        pieces += [piece.text for piece in split]
-        counts[row] = len(split)
+    long = np.flatnonzero(result.truncated).tolist()
+    splits = embedder.split_each([texts[row] for row in long], prompt=prompt, max_tokens=PIECE_TOKENS)
+    pieces = [piece.text for split in splits for piece in split]
+    counts[long] = [len(split) for split in splits]
     if not pieces:
         return Embedded(result.vectors, counts)
     vectors = np.repeat(result.vectors, counts, axis=0)

@@ -98,9 +98,20 @@ class Embedder(LoadedEncoder[Tokenizer]):
 
         A text that fits is one piece. `max_tokens` asks for smaller ones, and counts only a piece's own tokens.
         """
+        return self.split_each([check_text(text)], prompt=prompt, prompt_name=prompt_name, max_tokens=max_tokens)[0]
+
+    def split_each(
+        self,
+        texts: Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        max_tokens: int | None = None,
+    ) -> list[list[Piece]]:
+        """`split` of each text, with the tokenizer on every core."""
         if not (max_tokens is None or (isinstance(max_tokens, int | np.integer) and max_tokens > 0)):
             raise InvalidArgument(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}")
-        return self._tokenizer.split(check_text(text), self._prompt(prompt, prompt_name), max_tokens)
+        return self._tokenizer.split(check_texts(texts), self._prompt(prompt, prompt_name), max_tokens)
 
     @property
     def fingerprint(self) -> str:

@@ -1,7 +1,7 @@
 """Cutting a text at natural breaks into pieces that fit a model."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Sequence
 
 import attrs
 
@@ -32,25 +32,42 @@ class Piece:
     end: int
 
 
-def split(text: str, count: Callable[[str], int], room: int) -> Iterator[Piece]:
-    """Pieces that follow one another without a gap, none with a `count` of tokens over `room`.
+def split(texts: Sequence[str], count: Callable[[list[str]], list[int]], room: int) -> list[list[Piece]]:
+    """For each text, pieces that follow one another without a gap, none with a `count` of tokens over `room`.
+
+    A piece starts where the last one ended, so the texts advance side by side to give the tokenizer's threads a batch.
+    """
+    pieces: list[list[Piece]] = [[] for _ in texts]
+    cutters = [_cut(text, room, own) for text, own in zip(texts, pieces, strict=True)]
+    candidates = {cutter: next(cutter) for cutter in cutters}
+    while candidates:
+        for cutter, tokens in zip(list(candidates), count(list(candidates.values())), strict=True):
+            try:
+                candidates[cutter] = cutter.send(tokens)
+            except StopIteration:
+                del candidates[cutter]
+    return pieces
+
+
+def _cut(text: str, room: int, pieces: list[Piece]) -> Generator[str, int, None]:
+    """Fills `pieces`. It yields each candidate for one, and is sent that one's count of tokens.
 
     Each piece's length is guessed from the one before, so most of the text is tokenised once.
     """
     start, size = 0, _USUAL * room
     while start < len(text):
-        end, tokens = _fit(text, start, size, count, room)
-        yield Piece(text[start:end], start, end)
+        end, tokens = yield from _fit(text, start, size, room)
+        pieces.append(Piece(text[start:end], start, end))
         size = int(_AIM * room * min((end - start) / max(tokens, 1), _AMPLE)) + 1
         start = end
 
 
-def _fit(text: str, start: int, size: int, count: Callable[[str], int], room: int) -> tuple[int, int]:
+def _fit(text: str, start: int, size: int, room: int) -> Generator[str, int, tuple[int, int]]:
     """The end and the tokens of a piece of about `size` characters, or of more or fewer if that guess is bad."""
     may_grow = True
     while True:
         end = _last_break(text, start + size // 2, start + size)
-        tokens = count(text[start:end])
+        tokens = yield text[start:end]
         if tokens <= room:
             if end == len(text) or 3 * tokens >= room or not may_grow:
                 return end, tokens

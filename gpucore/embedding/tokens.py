@@ -86,19 +86,21 @@ class Tokenizer:
             ids, counts = ids[kept], np.minimum(counts, self.limit)
         return Tokens(ids, counts, truncated)
 
-    def split(self, text: str, prompt: str, most: int | None = None) -> list[Piece]:
-        """Pieces of `text` that each fit behind `prompt`, and have at most `most` tokens of their own."""
+    def split(self, texts: list[str], prompt: str, most: int | None = None) -> list[list[Piece]]:
+        """For each text, pieces that each fit behind `prompt`, and have at most `most` tokens of their own."""
 
-        def count(piece: str) -> int:
-            return len(self.encoder.encode(self._opening(prompt + piece)))
+        def count(pieces: list[str]) -> list[int]:
+            _, counts = limited._encode_openings([prompt + piece for piece in pieces])
+            return [tokens - taken for tokens in counts.tolist()]
 
-        taken = count("")
-        limit = self.limit if most is None else min(self.limit, taken + most)
-        if count(text) <= limit:
-            return [Piece(text, 0, len(text))]
-        if taken >= limit:
+        taken = len(self.encoder.encode(self._opening(prompt)))
+        limited = self if most is None else self.with_limit(min(self.limit, taken + most))
+        room = limited.limit - taken
+        fits = [tokens <= room for tokens in count(texts)] if texts else []
+        if room <= 0 and not all(fits):
             raise InvalidArgument(f"the prompt leaves none of the model's {self.limit} tokens for a text")
-        return list(split(text, lambda piece: count(piece) - taken, limit - taken))
+        cut = iter(split([text for text, whole in zip(texts, fits, strict=True) if not whole], count, room))
+        return [[Piece(text, 0, len(text))] if whole else next(cut) for text, whole in zip(texts, fits, strict=True)]
 
     def _encode_openings(self, texts: Sequence[str]) -> tuple[Array, Array]:
         """As `Encoder.encode_packed`, but only a text's first `limit` tokens are sure to be its own."""

@@ -34,10 +34,16 @@ def test_pieces_end_at_the_best_break(embedder, unit):
 
 
 def test_a_text_is_tokenised_only_a_few_times_over(embedder, monkeypatch):
-    text, sizes, encode = "\n\n".join(paragraphs()[:300]), [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda it, part: sizes.append(len(part)) or encode(it, part))
+    text, sizes, encode = "\n\n".join(paragraphs()[:300]), [], Encoder.encode_packed
+    monkeypatch.setattr(Encoder, "encode_packed", lambda it, parts: sizes.extend(map(len, parts)) or encode(it, parts))
     embedder.split(text)
-    assert sum(sizes) < 3 * len(text)
+    assert len(text) <= sum(sizes) < 3 * len(text)
+
+
+def test_many_texts_are_split_as_each_is_alone(embedder):
+    texts = ["", *paragraphs()[:20], "a b. " * 999]
+    assert embedder.split_each(texts, max_tokens=9) == [embedder.split(text, max_tokens=9) for text in texts]
+    assert embedder.split_each([]) == []
 
 
 @pytest.mark.parametrize("prompt", ["", "find: "])
