@@ -3,7 +3,7 @@
 import attrs
 import click
 
-from gpucore.cli.common import device_option, example, json_option, print_json, print_table, progress
+from gpucore.cli.common import every_device_option, example, json_option, print_json, print_table, progress
 from gpucore.cli.measuring import JOBS, Figure, Measurements
 from gpucore.core.errors import Error
 from gpucore.registry import devices, pick
@@ -14,7 +14,7 @@ from gpucore.registry import devices, pick
     short_help="Time gpucore on each device, beside the device's limits.",
     epilog=example("gpucore bench --device cpu --size 64MiB"),
 )
-@device_option
+@every_device_option
 @click.option(
     "--size", metavar="SIZE", help="Of the data that each job reads. Default: 1GiB on a GPU, 256MiB on a CPU."
 )

@@ -19,6 +19,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 device_option = click.option(
     "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: the best one.'
 )
+every_device_option = click.option(
+    "--device", metavar="NAME", help='Such as "cuda", "cuda:1", "cuda,cpu" or "-opencl". Default: all of them.'
+)
 devices_option = click.option(
     "--device",
     metavar="NAME",

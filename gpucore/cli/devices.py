@@ -2,7 +2,7 @@
 
 import click
 
-from gpucore.cli.common import device_option, example, json_option, print_json, print_table
+from gpucore.cli.common import every_device_option, example, json_option, print_json, print_table
 from gpucore.core.info import DeviceInfo
 from gpucore.core.units import format_size
 from gpucore.registry import explain
@@ -13,7 +13,7 @@ from gpucore.registry import explain
     short_help="List the devices, and say why any cannot be used.",
     epilog=example("gpucore devices --require fp64 --min-memory 8GiB"),
 )
-@device_option
+@every_device_option
 @click.option("--require", multiple=True, metavar="FEATURE", help="A feature that the device must have. Repeatable.")
 @click.option("--min-memory", metavar="SIZE", help="Such as 16GiB.")
 @json_option

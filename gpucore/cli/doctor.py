@@ -14,7 +14,7 @@ import numpy as np
 
 import gpucore
 from gpucore import registry
-from gpucore.cli.common import device_option, example, json_option, print_json
+from gpucore.cli.common import every_device_option, example, json_option, print_json
 from gpucore.core import errors
 from gpucore.registry import Backend, Verdict, installed
 from gpucore.registry.isolation import ChildDied, ask_driver, call_in_child, probe_timeout
@@ -34,7 +34,7 @@ _FIXES: dict[type[errors.Error], str] = {
     short_help="Test every device, and give each failure its fix.",
     epilog=example("gpucore doctor --device cuda"),
 )
-@device_option
+@every_device_option
 @click.option(
     "--env",
     "shell",

@@ -130,6 +130,8 @@ def common_header() -> str:
 
 def c_constants(constants: Mapping[str, Any]) -> dict[str, str]:
     """Each constant as C text. Element types become their C names, and strings stand as they are."""
+    if not isinstance(constants, Mapping):
+        raise InvalidArgument(f'constants must be a dict such as {{"TILE": 16}}, not {type(constants).__name__}')
     return {name: _c_value(name, value) for name, value in sorted(constants.items())}
 
 

@@ -93,6 +93,7 @@ def unpack(dtype: DType, blocks: Array) -> Unpacked:
         return whole.astype(kind, order="C").reshape(*rows, per_row * per_block)
 
     block_offset: Array | int
+    group_offset: Array | int
     if book := CODEBOOKS.get(dtype):
         indexed = book.split(flat)
         codes, scale, group_scale = book.codes(indexed), indexed.scale * np.float32(book.unit), 2 * indexed.factors + 1

@@ -136,6 +136,7 @@ def test_native_source_runs_on_its_own_backend_alone(kernel_device):
         (lambda: Kernel(SCALE, constants={"A": 1e300}), "finite float32"),
         (lambda: Kernel("#define T T T\nKERNEL void k(T x) {}").parameters, "expected"),
         (lambda: Kernel(SCALE, constants={"A B": 1}), "cannot name a constant"),
+        (lambda: Kernel(SCALE, constants=3), "constants must be a dict"),
     ],
 )
 def test_source_that_cannot_be_used_says_why(make, text):
