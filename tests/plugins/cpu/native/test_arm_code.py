@@ -7,6 +7,7 @@ import pytest
 
 import gpucore
 from gpucore import dtypes, ops
+from gpucore.core.quants import CODEBOOKS, QUANTIZED
 from support.arm_assembly import compiling_for, loops
 
 # Moves of single lanes, arithmetic on single floats, and calls.
@@ -23,14 +24,14 @@ def count(block, name):
     return sum(line.split()[0] == name for line in block)
 
 
-def assert_tight(listing, most, spills=0, **wanted):
-    """Some loop has just so many of these instructions, among at most `most`, and all of it is vector code."""
+def assert_tight(listing, most, spills=0, scalars=0, **wanted):
+    """Some loop has just so many of these instructions, among at most `most`, and all but `scalars` are vector code."""
     found = [loop for loop in loops(listing) if all(count(loop, n) == wanted[n] for n in wanted)]
     assert found, listing
     for loop in found:
         shown = "\n".join(loop)
         assert len(loop) <= most, shown
-        assert not any(map(SCALAR.match, loop)), shown
+        assert sum(bool(SCALAR.match(line)) for line in loop) <= scalars, shown
         assert sum(bool(STACK.match(line)) for line in loop) <= spills, shown
 
 
@@ -47,6 +48,7 @@ def product(cpu, form, dtype, tokens):
         (dtypes.q4_k, 4, {"sdot": 64, "most": 250, "spills": 20}),
         (dtypes.q8_0, 4, {"sdot": 64, "most": 185, "spills": 4}),
         (dtypes.iq4_nl, 1, {"sdot": 16, "tbl": 16, "most": 125}),
+        (dtypes.iq2_xs, 1, {"sdot": 16, "most": 400, "spills": 4, "scalars": 32}),  # the codebook's entries
         (dtypes.float16, 6, {"fmla": 24, "most": 52}),
     ],
     ids=str,
@@ -55,17 +57,25 @@ def test_products(cpu, dtype, tokens, wanted):
     assert_tight(product(cpu, "neon-dotprod", dtype, tokens), **wanted)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", QUANTIZED, ids=str)
+def test_every_quantised_type_uses_dot_products(cpu, dtype):
+    entries = 8 * 32 // CODEBOOKS[dtype].width if dtype in CODEBOOKS else 0  # of a block, each loaded into its lane
+    assert_tight(product(cpu, "neon-dotprod", dtype, 1), sdot=16, most=175 + 7 * entries, spills=8, scalars=entries)
+
+
 def test_products_on_a_core_with_no_dot_products(cpu):
     listing = product(cpu, "neon", dtypes.q4_0, 1)
     assert "sdot" not in listing
     assert_tight(listing, sadalp=4, most=125)
 
 
-def attention(cpu, tokens, starts):
-    pages = cpu.zeros((2, 1, 1, ops.PAGE, 128), "float16")
+def attention(cpu, tokens, starts, dtype="float16"):
+    pages = cpu.zeros((2, 1, 1, ops.PAGE, 128), dtype)
+    cache = ops.KVCache(pages[0], pages[1], cpu.zeros((1, 1, ops.PAGE, 2)) if dtype == "int8" else None)
     batch = ops.Batch(cpu.zeros(tokens, "int32"), cpu.zeros((1, 1), "int32"), starts)
     with compiling_for("neon-dotprod") as listings:
-        ops.attention(cpu.zeros((tokens, 6 * 128)), ops.KVCache(pages[0], pages[1]), batch, None, scale=1.0)
+        ops.attention(cpu.zeros((tokens, 6 * 128)), cache, batch, None, scale=1.0)
     return "\n".join(listings[1:])  # after the step that places keys in the cache
 
 
@@ -77,6 +87,12 @@ def test_decode_attention(cpu):
     listing = attention(cpu, 1, None)
     assert_tight(listing, fmla=128, most=400, spills=64)  # four keys' scores; a head's query waits on the stack
     assert_tight(listing, fmla=16, most=52)  # half of a value
+
+
+def test_decode_attention_over_an_int8_cache(cpu):
+    listing = attention(cpu, 1, None, "int8")
+    assert_tight(listing, fmla=128, most=520, spills=64)
+    assert_tight(listing, fmla=16, most=80, spills=4)
 
 
 @pytest.mark.parametrize(("planes", "queries", "most"), [(3, 1, 95), (4, 4, 140)])
