@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-from importlib import import_module
 
 import pytest
 from hypothesis import settings
@@ -23,7 +22,6 @@ PLACES = {"cpu": ("cpu", False), "opencl": ("opencl", False), "cuda": ("cuda", T
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, tests that lack a GPU")
     parser.addoption("--require-opencl", action="store_true", help="the same for OpenCL on the CPU")
-    parser.addoption("--small-gpu", action="store_true", help="OpenCL on the CPU acts as a GPU with blocks of 32")
 
 
 def _missing(config, reason, gpu):
@@ -47,8 +45,6 @@ def _fixture(*places):
         if not found:
             _missing(request.config, f"needs {backend} on a {'GPU' if gpu else 'CPU'}", gpu)
         device = gpucore.pick(found[0].id)
-        if request.param == "opencl" and request.config.getoption("--small-gpu"):
-            device = import_module("support.small_gpu").small_gpu(device.id)
         yield device
         device.set_budget(None)
 

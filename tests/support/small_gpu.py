@@ -1,10 +1,8 @@
 """An OpenCL device that stands in for the least of the GPUs, whatever it really is."""
 
-import functools
-
 import attrs
 
-import gpucore
+import gpucore_opencl.device
 from gpucore.ops.dispatch.launching import LEAST_BLOCK
 from gpucore_opencl.device import OpenclDevice
 
@@ -27,7 +25,6 @@ class SmallGpu(OpenclDevice):
         return launcher
 
 
-@functools.cache
-def small_gpu(device_id):
-    device = gpucore.pick(device_id)
-    return SmallGpu(device.info, device.native)
+def pytest_configure():
+    """With this module in PYTEST_PLUGINS, every OpenCL device opens as one, in the conformance suite too."""
+    gpucore_opencl.device.OpenclDevice = SmallGpu
