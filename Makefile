@@ -32,14 +32,16 @@ test-llama-cpp: $(VENV)/.test
 # Intel's OpenCL for processors (900 MB): as it is, and then within the limits of the smallest GPUs.
 INTEL := OCL_ICD_VENDORS=$(abspath $(VENV))/intel/lib/libintelocl.so
 SMALL_GPU := $(INTEL) CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE=28KB PYTEST_PLUGINS=support.small_gpu
-ON_OPENCL := --require-opencl -k "opencl and not opencl_gpu" tests/ops/test_definitions.py tests/ops/test_along_axes.py \
-	tests/search/test_exactness.py tests/embedding/test_embedder.py tests/llm/test_accuracy.py tests/llm/test_int8_cache.py \
-	tests/llm/test_offload.py tests/plugins/opencl/test_small_gpus.py
+# It can take minutes to compile a GPU's kernels for one test.
+CONFORMANCE := --timeout 1800 --pyargs gpucore.testing --backend opencl --hang-timeout 1800
+ON_OPENCL := --timeout 1800 --require-opencl -k "opencl and not opencl_gpu" tests/ops/test_definitions.py \
+	tests/ops/test_along_axes.py tests/search/test_exactness.py tests/embedding/test_embedder.py tests/llm/test_accuracy.py \
+	tests/llm/test_int8_cache.py tests/llm/test_offload.py tests/plugins/opencl/test_small_gpus.py
 test-opencl: $(VENV)/.test
 	test -e $(VENV)/intel || $(INSTALL) --ignore-installed --prefix $(VENV)/intel intel-opencl-rt intel-cmplr-lib-rt
-	$(INTEL) $(BIN)/pytest --pyargs gpucore.testing --backend opencl
+	$(INTEL) $(BIN)/pytest $(CONFORMANCE)
 	$(INTEL) $(BIN)/pytest $(ON_OPENCL) tests/compiler/test_language.py tests/compiler/test_warps.py $(ARGS)
-	$(SMALL_GPU) $(BIN)/pytest --pyargs gpucore.testing --backend opencl
+	$(SMALL_GPU) $(BIN)/pytest $(CONFORMANCE)
 	$(SMALL_GPU) $(BIN)/pytest $(ON_OPENCL) $(ARGS)
 
 # Every CUDA kernel, for each of these cards. An instruction that one lacks can compile to a call into the driver,
