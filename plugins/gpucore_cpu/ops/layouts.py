@@ -284,7 +284,8 @@ class Indexed(Quantized):
 
     @property
     def _row_bytes(self) -> int:
-        return 4 * self._words + ceil_div(sum(count * bits for count, bits in self._extras) - self._spare_bits, 8)
+        extra_bytes: int = ceil_div(sum(count * bits for count, bits in self._extras) - self._spare_bits, 8)
+        return 4 * self._words + extra_bytes
 
     def pack(self, panels: Array) -> Array:
         parts = self.book.split(panels.reshape(-1, self.dtype.itemsize))
