@@ -114,7 +114,9 @@ def prefill_plan(work: Work, device: Device) -> PrefillPlan:
     if work.room > _WIDEST:
         small = large = Loop(8, 32 if hopper else 16)
     else:
-        small, large = Loop(4, PAGE), Loop(12 if work.room <= 128 else 8, PAGE)  # as many as have registers enough
+        crowded = work.int8 and _stage_bytes(work, PAGE) > shared_bytes(device)  # it would leave no room for scales
+        keys = PAGE // 2 if crowded else PAGE
+        small, large = Loop(4, keys), Loop(12 if work.room <= 128 else 8, keys)  # as many as have registers enough
     if 2 * _blocks(work, large.warps) > units:
         return prefill_plan_of(work, device, _hoppers_loop(work, small, large) if hopper else large)
     # Too few queries to fill the card: take small tiles, and split their keys.
@@ -137,11 +139,16 @@ def _hoppers_loop(work: Work, small: Loop, large: Loop) -> Loop:
 
 def prefill_plan_of(work: Work, device: Device, loop: Loop, splits: int = 1) -> PrefillPlan:
     """With fewer stages if shared memory is short."""
-    stage_bytes = 2 * loop.keys * work.room * 2  # keys and values, as float16
+    stage_bytes = _stage_bytes(work, loop.keys)
     exchange_bytes = 64 * loop.warps * loop.keys if work.room > _WIDEST else 0
     stages = max(1, min(loop.stages, (shared_bytes(device) - exchange_bytes) // stage_bytes))
     tiles = work.tokens * work.group // _rows(work, loop.warps) + work.sequences  # each may end in a partial one
     return PrefillPlan(loop._replace(stages=stages), tiles, splits, stages * stage_bytes + exchange_bytes)
+
+
+def _stage_bytes(work: Work, keys: int) -> int:
+    """Of so many keys and their values, as float16."""
+    return 2 * keys * work.room * 2
 
 
 def _rows(work: Work, warps: int) -> int:

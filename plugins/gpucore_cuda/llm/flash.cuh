@@ -1,7 +1,7 @@
 // Flash attention's loop: a block's queries go through their keys and values, a step of KEYS at a time, which is copied
 // into one of the STAGES of shared memory ahead of its use.
 #pragma once
-#include "int8_cache.cuh"
+#include "flash_scales.cuh"
 #include "products.cuh"
 #include "softmax.cuh"
 
@@ -23,10 +23,17 @@ struct Entries {
 
 enum Part { KEY, VALUE };
 
-// Finishes this thread's share of a step's keys or values, once it has come.
-DEVICE void widen_step(uint8_t* rows) {
-    UNROLL for (int i = 0; i < (INT8 ? RUNS : 0); i++) WidenedRows<RUN, COPIERS, KEYS>::widen(rows + i * RUN * 128);
+#if INT8
+using WidenedRun = WidenedRows<RUN, COPIERS, KEYS>;
+
+// Finishes this thread's share of a step's keys or values in an int8 cache, once it has come.
+DEVICE void widen_step(uint8_t* memory, int stage, Part part) {
+    int key = threadIdx.x % COPIERS;
+    if (part == KEY && key < KEYS) scales_in(stage).finish(key);
+    UNROLL for (int i = 0; i < RUNS; i++) WidenedRun().widen(memory + stage * STAGE_BYTES + part * KEY_BYTES +
+                                                             i * RUN * 128);
 }
+#endif
 
 // A lane's share of two queries, eight rows apart.
 struct Queries {
@@ -60,15 +67,19 @@ struct Steps {
     // It counts as RUNS copies.
     METHOD void copy(uint8_t* to, Part part, Entries entries, int step) const {
         UNROLL for (int i = 0; i < RUNS; i++) {
-            int64_t first = slot(entries.pages[i], step);
-            const CACHED* from = (part == KEY ? keys : values) + first * SIZE;
-            int filled = latest + 1 - step * KEYS - i * RUN;
+            const CACHED* from = (part == KEY ? keys : values) + slot(entries.pages[i], step) * SIZE;
 #if INT8
-            WidenedRows<RUN, COPIERS, KEYS>::copy(to + i * RUN * 128, from, scales + 2 * first + part, filled);
+            WidenedRun().copy(to + i * RUN * 128, from); // codes past the end are finite, and get no weight
 #else
-            copy_rows<RUN, COPIERS, ROOM, KEYS>(to + i * RUN * 128, from, filled);
+            copy_rows<RUN, COPIERS, ROOM, KEYS>(to + i * RUN * 128, from, latest + 1 - step * KEYS - i * RUN);
 #endif
         }
+    }
+    // It is part of the next copy.
+    METHOD void copy_scales(int stage, Entries entries, int step) const {
+        int key = threadIdx.x % COPIERS;
+        int64_t first = slot(key < RUN ? entries.pages[0] : entries.pages[RUNS - 1], step);
+        if (key < KEYS) scales_in(stage).copy(key, scales + 2 * (first + key % RUN), step * KEYS + key <= latest);
     }
     // The compiler cannot tell that this is zero.
     METHOD int zero(Entries entries) const { return nearest_page(entries.pages[0], cache_pages) >> 31; }
@@ -81,6 +92,20 @@ struct Steps {
         }
     }
 };
+
+// Turns the products of the queries and a stage's keys into scores, and lets the softmax see them.
+template <class Steps>
+DEVICE void finish_scores(float (&scores)[KEYS / 2], Queries& queries, const Steps& steps, int step, int stage) {
+    if constexpr (INT8) scales_in(stage).apply(scores);
+    steps.mask(scores, step, queries.position);
+    queries.softmax.include(scores);
+}
+
+// Turns those into the weights of the stage's values.
+DEVICE void weigh(uint (&weights)[KEYS / 4], float (&scores)[KEYS / 2], Queries& queries, int stage) {
+    queries.softmax.weigh(scores, [&](int i) { return INT8 ? scales_in(stage).inverse(i) : 1; });
+    round_weights(weights, scores);
+}
 
 // wgmma reads shared memory by another path than the one that the copies took.
 DEVICE void show_to_tensor_cores() {
@@ -106,6 +131,9 @@ DEVICE void add_other_half(float (&scores)[KEYS / 2], float4* exchange) {
 template <class Steps, class Read>
 DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries, uint8_t* memory, Read read_queries) {
     auto fetch = [&](int step, int stage) {
+#if INT8
+        steps.copy_scales(stage, entries, step);
+#endif
         steps.copy(memory + stage * STAGE_BYTES, KEY, entries, step);
         steps.copy(memory + stage * STAGE_BYTES + KEY_BYTES, VALUE, entries, step);
         entries = steps.entries(step + steps.stride);
@@ -116,7 +144,9 @@ DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries
     for (int step = steps.first, stage = 0; step <= steps.last; step += steps.stride, stage ^= STAGES > 1) {
         if (STAGES == 1) __syncthreads(), fetch(step, 0);
         await_rows<0>();
-        widen_step(memory + stage * STAGE_BYTES), widen_step(memory + stage * STAGE_BYTES + KEY_BYTES);
+#if INT8
+        widen_step(memory, stage, KEY), widen_step(memory, stage, VALUE);
+#endif
         show_to_tensor_cores();
         __syncthreads();
         queries.keep(steps.zero(entries));
@@ -125,10 +155,9 @@ DEVICE void attend_in_step(Queries& queries, const Steps& steps, Entries entries
             if (STAGES > 1 && step + steps.stride <= steps.last) fetch(step + steps.stride, stage ^ 1);
         });
         if (HALVES > 1) add_other_half(scores, (float4*)(memory + STAGES * STAGE_BYTES));
-        steps.mask(scores, step, queries.position);
-        queries.softmax.weigh(scores);
+        finish_scores(scores, queries, steps, step, stage);
         uint weights[KEYS / 4];
-        round_weights(weights, scores);
+        weigh(weights, scores, queries, stage);
         queries.softmax.rescale(queries.sums);
         multiply<WIDTH, KEYS, true>(queries.sums, weights, my_half + stage * STAGE_BYTES + KEY_BYTES, [] {});
     }

@@ -36,6 +36,7 @@ struct StageRing {
     }
     METHOD void begin_reading() const { await(when_full(), phase), show_to_tensor_cores(); }
     METHOD void end_reading() {
+        if (INT8) __syncwarp(); // each lane reads scales
         if (!lane_index()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(when_free()) : "memory");
         advance();
     }
@@ -48,14 +49,15 @@ template <class Steps> DEVICE void copy_steps(const Steps& steps, Entries entrie
         Entries next = steps.entries(step + 1);
         uint8_t* to = memory + ring.stage * STAGE_BYTES;
         ring.begin_filling();
+#if INT8
+        steps.copy_scales(ring.stage, entries, step), steps.copy(to, KEY, entries, step);
+        steps.copy(to + KEY_BYTES, VALUE, before, step - 1);
+        await_rows<RUNS>(), widen_step(memory, ring.stage, KEY);
+        await_rows<0>(), widen_step(memory, ring.stage, VALUE);
+#else
         if (step <= steps.last) steps.copy(to, KEY, entries, step);
         if (step > steps.first) steps.copy(to + KEY_BYTES, VALUE, before, step - 1);
-        if (INT8) {
-            await_rows<0>();
-            if (step <= steps.last) widen_step(to);
-            if (step > steps.first) widen_step(to + KEY_BYTES);
-            show_to_tensor_cores();
-        }
+#endif
         ring.end_filling();
         before = entries, entries = next;
     }

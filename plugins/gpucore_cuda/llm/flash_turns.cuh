@@ -35,15 +35,14 @@ DEVICE void attend_by_turns(Queries& queries, const Steps& steps, Entries entrie
         give_turn(1 - group), feed.after_turn();
 
         mixes ? await_product<1>(scores) : await_product<0>(scores);
-        steps.mask(scores, step, queries.position);
-        queries.softmax.weigh(scores);
-        pin(scores);
-        // Without the branch, ptxas moves the wait for the mixing ahead of the softmax.
+        finish_scores(scores, queries, steps, step, feed.stage());
+        // Without the branch, ptxas moves the wait for the mixing ahead of the search for the largest score.
         if (mixes && queries.softmax.decayed()) await_product<0>(queries.sums), queries.softmax.rescale(queries.sums);
         if (mixes) await_product<0>(queries.sums);
-        feed.done();
-        round_weights(weights, scores);
+        // Both products have ended, so the rounding can fill the gaps between the exponentials.
         queries.keep(feed.zero());
+        weigh(weights, scores, queries, feed.stage());
+        feed.done();
     };
     take_turn(steps.first, false);
 #pragma unroll 1

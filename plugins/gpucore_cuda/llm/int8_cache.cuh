@@ -58,40 +58,38 @@ template <int LOW, int HIGH> DEVICE uint widened(uint codes) {
     return pair_subtract(__byte_perm(codes ^ 0x80808080, EIGHTS, 0x4040 | HIGH << 8 | LOW), twice(NINE));
 }
 
-// Fills shared memory as `copy_rows` does from a float16 cache, in two stages. `copy` puts 16 codes and their scale
-// where their 32 bytes of float16 belong. Once those are there, the same thread makes that of them, in `widen`.
+// Fills shared memory with codes in CODE_UNITs, as `copy_rows` does from a float16 cache, in two stages. `copy` puts 16
+// codes where their float16 belong. Once those are there, the same thread makes that of them, in `widen`.
 template <int ROWS, int THREADS, int PANEL> struct WidenedRows {
-    // Eight threads take two rows of one panel, which spares them bank conflicts. That is `visit(row, piece, at)`.
-    template <class Visit> static METHOD void each(Visit visit) {
-        constexpr int PANELS = ROOM / 64, AT_ONCE = THREADS / (4 * PANELS);
-        static_assert(AT_ONCE % 8 == 0, "the swizzle repeats every eight rows");
-        int thread = threadIdx.x % THREADS, piece = thread / 8 % PANELS * 4 + thread % 4;
-        int first = thread / (8 * PANELS) * 2 + thread / 4 % 2;
-        UNROLL for (int down = 0; down < ROWS; down += AT_ONCE) {
-            if (ROWS % AT_ONCE && first + down >= ROWS) break;
-            visit(first + down, piece, swizzled(first, 2 * piece, PANEL) + down * 128);
-        }
-    }
+    static constexpr int PANELS = ROOM / 64, AT_ONCE = THREADS / (4 * PANELS), PIECES = ceil_div(ROWS, AT_ONCE);
+    static_assert(AT_ONCE % 8 == 0, "the swizzle repeats every eight rows");
+    int row, column, start; // of this thread's first piece; its others lie AT_ONCE rows apart
 
-    // The scales lie two floats apart.
-    static METHOD void copy(uint8_t* to, const int8_t* codes, const float* scales, int filled) {
-        each([&](int row, int piece, int at) {
-            bool exists = row < filled && (SIZE == ROOM || piece < SIZE / 16);
-            copy_piece(to + at, (const uint4*)(codes + row * SIZE) + piece, exists);
-            copy_piece(to + (at ^ 16), scales + 2 * row, exists);
-        });
+    // Eight threads take two rows of one panel, which spares them bank conflicts.
+    METHOD WidenedRows() {
+        int thread = threadIdx.x % THREADS;
+        row = thread / (8 * PANELS) * 2 + thread / 4 % 2, column = thread / 8 % PANELS * 4 + thread % 4;
+        start = swizzled(row, 2 * column, PANEL);
+    }
+    METHOD bool has(int i) const { return ROWS % AT_ONCE == 0 || row + i * AT_ONCE < ROWS; }
+
+    METHOD void copy(uint8_t* to, const int8_t* codes) const {
+        const uint4* from = (const uint4*)(codes + row * SIZE) + column;
+        bool exists = SIZE == ROOM || column < SIZE / 16;
+        UNROLL for (int i = 0; i < PIECES && has(i); i++)
+            copy_piece(to + start + i * AT_ONCE * 128, from + i * AT_ONCE * SIZE / 16, exists);
         commit_rows();
     }
 
-    static METHOD void widen(uint8_t* rows) {
-        each([&](int, int, int at) {
-            uint4 *first = (uint4*)(rows + at), *second = (uint4*)(rows + (at ^ 16)), codes = *first;
-            float scale = __uint_as_float(second->x) * (1 / CODE_UNIT);
-            uint factor = pair_of(scale, scale);
-            auto low = [&](uint four) { return pair_multiply(widened<0, 1>(four), factor); };
-            auto high = [&](uint four) { return pair_multiply(widened<2, 3>(four), factor); };
-            *first = {low(codes.x), high(codes.x), low(codes.y), high(codes.y)};
-            *second = {low(codes.z), high(codes.z), low(codes.w), high(codes.w)};
-        });
+    METHOD void widen(uint8_t* rows) const {
+        auto eight = [](uint a, uint b) {
+            return uint4{widened<0, 1>(a), widened<2, 3>(a), widened<0, 1>(b), widened<2, 3>(b)};
+        };
+        uint4 *first = (uint4*)(rows + start), *second = (uint4*)(rows + (start ^ 16)), codes[PIECES];
+        UNROLL for (int i = 0; i < PIECES && has(i); i++) codes[i] = first[i * AT_ONCE * 8];
+        UNROLL for (int i = 0; i < PIECES && has(i); i++) {
+            first[i * AT_ONCE * 8] = eight(codes[i].x, codes[i].y);
+            second[i * AT_ONCE * 8] = eight(codes[i].z, codes[i].w);
+        }
     }
 };

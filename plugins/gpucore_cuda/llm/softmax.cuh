@@ -6,10 +6,10 @@
 struct Softmax {
     float top[2] = {NO_SCORE, NO_SCORE}; // the score that weights are relative to
     float mass[2] = {};                  // this lane's sum of weights
-    float decay[2];                      // what the latest `weigh` did to the earlier weights
+    float decay[2];                      // what the latest `include` did to the earlier weights
 
-    // Turns the scores of some more keys into weights.
-    template <int N> METHOD void weigh(float (&scores)[N]) {
+    // Takes in the scores of some more keys.
+    template <int N> METHOD void include(const float (&scores)[N]) {
         UNROLL for (int h = 0; h < 2; h++) {
             float best = top[h];
             UNROLL for (int i = 2 * h; i < N; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
@@ -17,10 +17,14 @@ struct Softmax {
             // Weights up to 2^8 do no harm, and letting the reference lag spares most of the rescaling.
             best = best > top[h] + 8 ? best : top[h];
             decay[h] = exp2_fast(top[h] - best), top[h] = best, mass[h] *= decay[h];
-            UNROLL for (int i = 2 * h; i < N; i += 4) {
-                scores[i] = exp2_fast(scores[i] - best), scores[i + 1] = exp2_fast(scores[i + 1] - best);
-                mass[h] += scores[i] + scores[i + 1];
-            }
+        }
+    }
+
+    // Turns those scores into weights. Weight i adds `part(i)` of itself to the mass.
+    template <int N, class Part> METHOD void weigh(float (&scores)[N], Part part) {
+        UNROLL for (int i = 0; i < N; i++) {
+            int h = i / 2 % 2;
+            scores[i] = exp2_fast(scores[i] - top[h]), mass[h] += scores[i] * part(i);
         }
     }
 
