@@ -34,6 +34,7 @@ _USUAL_SEQUENCES = 64
 _OFFLOADED_SEQUENCES = 16  # each costs the host nearly a step of its own, so a larger batch gains little
 _CPU_PASS, _GPU_PASS = 256, 2048  # tokens of prompts
 _ROUTED_PASS = 4096  # each expert gets only a few of those; on an H100 this is a tenth faster
+_STREAMED_PASS = 1024  # even an H100 takes about as long over these as the bus does over the weights
 _CONTEXTS_CACHED = 4  # by default, where that takes no more than a quarter of the spare memory
 FEW_SEQUENCES = 4  # the batch that gives way last
 _SEQUENCES_A_WINDOW = 4  # by default; few of a full batch are as long as a window
@@ -238,11 +239,9 @@ def layouts_for(
 ) -> Iterator[Layout]:
     """From the fastest to the smallest. `largest_batch` counts only if the limits leave the batch open."""
     architecture, window = model.architecture, _window(model)
-    on_cpu = any(room.device.info.kind == "cpu" for room in rooms)
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
     row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
-    longest = _CPU_PASS if on_cpu else _ROUTED_PASS if _routed(model) else _GPU_PASS
-    tokens = min(longest, _CONTEXTS_CACHED * pages * PAGE)
+    tokens = min(_longest_pass(model, rooms, offloading), _CONTEXTS_CACHED * pages * PAGE)
     sequences = limits.max_sequences or _default_batch(model, rooms, offloading, largest_batch)
     largest = min(room.device.info.max_allocation or math.inf for room in rooms)
     on_host = max(tokens_on_host(layer.feed_forward) for layer in model.layers)
@@ -266,6 +265,14 @@ def layouts_for(
         if max(activations, logits // 2, *_state_buffers(model.states, layout)) <= largest:
             yield layout
         tokens, sequences = smaller
+
+
+def _longest_pass(model: Model, rooms: Sequence[Room], offloading: bool) -> int:
+    if any(room.device.info.kind == "cpu" for room in rooms):
+        return _CPU_PASS
+    if _routed(model):
+        return _ROUTED_PASS
+    return _STREAMED_PASS if offloading else _GPU_PASS
 
 
 def _default_batch(model: Model, rooms: Sequence[Room], offloading: bool, most: int) -> int:

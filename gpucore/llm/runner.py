@@ -50,7 +50,8 @@ class Runner:
         # With no layers on a CPU, the host can queue a step before the one ahead has ended.
         self.asynchronous = all(part.device.info.kind != "cpu" for part in parts)
         self._padded = self.asynchronous and not hosts  # a CPU pays for each token
-        self.seeded_tokens = min(_SEEDED_PASS, plan.pass_tokens) if self.asynchronous else PAGE
+        seeded = plan.pass_tokens if hosts else _SEEDED_PASS  # offloaded weights cross the bus for each pass
+        self.seeded_tokens = min(seeded, plan.pass_tokens) if self.asynchronous else PAGE
         self.workspace = Workspace.allocate(model, plan, parts)
         # Results go to two places by turns, so that the host can read one while the device fills the other.
         size = 2 * plan.logit_rows * (1 + MAX_ALTERNATIVES)
