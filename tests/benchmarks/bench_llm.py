@@ -149,11 +149,11 @@ def check(llm, prompt, tokens):
     assert len(tokens) < 8 or len({token.id for token in tokens}) > 2
 
 
-def decode(llm, job):
+def decode(llm, job, length=STEPS):
     """Tokens a second, from when every sequence has its first."""
     options = {"speculate": False, "ignore_eos": True} | OPTIONS.get(job.sampled, {})
     prompts, rates = [fresh_prompt(llm, job.tokens or 8) for _ in range(job.sequences)], []
-    for steps in (8, STEPS, STEPS, STEPS):
+    for steps in (8, length, length, length):
         if job.tokens:  # another ending, so that the cache serves the rest
             prompts = [prompt[:-2] + fresh_prompt(llm, 2) for prompt in prompts]
         generations = [llm.generate(prompt, max_tokens=1 + steps, **options) for prompt in prompts]

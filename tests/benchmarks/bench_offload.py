@@ -4,6 +4,7 @@ BENCH_OFFLOAD is a regular expression that picks models by name. Files and peers
 """
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ class Case(NamedTuple):
     budget: int
     decode: Job
     prompt: Job
+    steps: int  # in each timed reply
     flags: tuple  # with which llama.cpp fits in as much
 
 
@@ -31,12 +33,14 @@ CASES = [
         8 * GIB,
         Job(EXPERTS, "decode", target=140, llama_cpp=69),
         Job(EXPERTS, "prompt", 4096, target=9000, llama_cpp=5850),
+        STEPS,
         ("-ncmoe", 30, "-ub", 4096, "-b", 4096, "-lm", "none"),
     ),
     Case(
         11 * GIB,
         Job(DENSE, "decode", target=14, llama_cpp=9.0),
         Job(DENSE, "prompt", 2048, target=3500, llama_cpp=1250),
+        STEPS // 8,
         ("-ngl", 40, "-ub", 2048),
     ),
 ]
@@ -61,8 +65,9 @@ def least_free(device):
 
 
 def side_by_side(path, case):
-    rates = llama_bench(path, "-p", case.prompt.tokens, "-n", STEPS // 4, "-r", 2, *case.flags)
-    return {case.decode: rates[0, STEPS // 4, 0], case.prompt: rates[case.prompt.tokens, 0, 0]}
+    steps = min(case.steps, STEPS // 4)
+    rates = llama_bench(path, "-p", case.prompt.tokens, "-n", steps, "-r", 2, *case.flags)
+    return {case.decode: rates[0, steps, 0], case.prompt: rates[case.prompt.tokens, 0, 0]}
 
 
 def rows_of(path, case, device, theirs):
@@ -78,7 +83,7 @@ def rows_of(path, case, device, theirs):
                 llm.generate(fresh_prompt(llm, tokens), max_tokens=4, ignore_eos=True).wait()
         peak = (free[0] - free[-1]) / GIB
         yield Row(f"{case.decode.model} {within}: the driver's peak, less its context", "GiB", peak, case.budget / GIB)
-        for job, measure in (case.decode, decode), (case.prompt, prompt):
+        for job, measure in (case.decode, functools.partial(decode, length=case.steps)), (case.prompt, prompt):
             peer = "llama.cpp" if theirs else "llama.cpp, recorded"
             yield Row(
                 f"{job.name} {within}", "tok/s", measure(llm, job), job.target, peer, theirs.get(job, job.llama_cpp)
