@@ -17,6 +17,8 @@ from gpucore.ops.search.merge_topk import Ranked, merge_kernel, ranked_specs
 from gpucore.ops.search.scoring import expect_count
 
 _kernel = portable_kernel("search/topk.cu")
+_by_counting = portable_kernel("search/topk_short.cu")
+_MOST_COUNTED = 64  # elements in a row, up to which comparing every pair is quicker on an H200 than a block a row
 _SMALL_ROOM, _ROOM = 1024, 4096  # keys of 8 bytes that a block can sort
 _PER_THREAD = 32  # elements; with fewer, a second launch costs more than sharing a row saves
 
@@ -45,6 +47,8 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (2, 3, 700)), 10)
     yield Example(sample(rng, (2, 50), dtypes.float16), 70)
     yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 6)
+    yield Example(np.tile(np.float32([-0.0, np.nan, 0, -np.inf, np.inf, -1]), 20), 110)
+    yield Example(sample(rng, (2, 150), dtypes.float16), 170)
     yield Example(rng.integers(0, 5, 9000).astype(np.float32), 3)
     yield Example(rng.integers(0, 900, 4200).astype(np.float32), 2100)
     # Only a few of the interleaved maxima see the high values, so the first floor is too low.
@@ -55,8 +59,12 @@ topk = Op("topk", _definition, _result, examples=_examples)
 
 
 @topk.portable(beats_numpy=slow_in_numpy)
-def by_floor(x: Tensor, k: int, out: Ranked) -> None:
-    select(x, None, None, out)
+def by_counting_or_floor(x: Tensor, k: int, out: Ranked) -> None:
+    width = x.shape[-1]
+    if width > _MOST_COUNTED:
+        select(x, None, None, out)
+    elif out[0].size:
+        _by_counting.specialize(T=x.dtype)(x, *out, x.size, width, out[0].shape[-1], threads=x.size)
 
 
 def select(x: Tensor, labels: Tensor | None, counts: Tensor | None, out: Ranked) -> None:
