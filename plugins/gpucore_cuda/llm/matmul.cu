@@ -44,10 +44,11 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
     matmul(const uint8_t* staged, const float* token_scales, int tokens, int inputs, const uint8_t* tiles0,
            const uint8_t* tiles1, const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias,
            int activation, int gated, OPTIONAL const float* residual, float* out, int width, int strips,
-           int split_slabs, int warp_slabs, int ring_bytes, int depth) {
+           int split_slabs, int warp_slabs, int ring_bytes, int depth, int pace) {
     extern __shared__ __align__(1024) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WARPS + 1][MAX_DEPTH];
     SHARED Readers readers;
+    uint began = clock();
     int lane = lane_index(), warp = warp_index(), warps = blockDim.x / 32, team = strips << gated;
     int member = RESIDENT ? warp % team : warp, skipped = RESIDENT ? warp / team * warp_slabs : 0,
         side = member >= strips;
@@ -69,7 +70,10 @@ KERNEL void __launch_bounds__(MAX_WARPS * 32, 1)
                   memory,
                   RESIDENT ? 1 : depth,
                   uniform(shared_address(barriers[MAX_WARPS]))};
-    weights.open(), weights.fill();
+    weights.open();
+    weights.fill([&](int item) {
+        while (STREAMED && (uint)clock() - began < paced(weights, item, warps, pace)) __nanosleep(20);
+    });
     if (!warp) x.open();
     readers.init(warps);
     WITH_FORMAT(share.matrix.which, load_codebook);

@@ -26,6 +26,7 @@ STAGED_BYTES = 320  # of a slab in one_token.cuh
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
 _WIDE = 3584  # from this width on, a model gains if its products with no norm fill their rings half as fast again
 _FEW_TOKENS_PACES = 70, 90  # they have smaller rings, and take longer to stage
+_MATRIX_PACE = 50  # of matmul.cu, for up to 32 tokens
 
 
 class Job(NamedTuple):
@@ -135,6 +136,7 @@ class MatrixSchedule(NamedTuple):
     warp_slabs: int
     ring_bytes: int  # of a warp
     depth: int  # slabs of the tokens that shared memory holds
+    pace: int
 
 
 class MatrixPlan(NamedTuple):
@@ -160,6 +162,7 @@ def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool
     The counts of cycles only rank these ways, and predict no time.
     """
     budget, staged = shared_bytes(device) - codebook_bytes(*job.tilings), tile * SLAB * 2
+    pace = _MATRIX_PACE if device.supports("cuda.dependent_launch") else 0
     resident = tile <= 16 or not copies  # as RESIDENT in matmul.cu
     # A multiprocessor's cycles for a warp's slab, whether tensor cores, decoding or memory bound it; and its latency.
     product = tile if wgmma else 2 * tile
@@ -182,5 +185,5 @@ def _matrix_plans(device: Device, job: Job, tokens: int, tile: int, copies: bool
             block = main_loop + 2500 + 2 * warps * tile + loading  # with its start and its epilogue
             reduction = 3500 + splits * tokens * sum(job.rows) / 250 if splits > 1 else 0
             waves = ceil_div(blocks * splits, device.info.units)
-            schedule = MatrixSchedule(strips, split_slabs, warp_slabs, ring_bytes, depth)
+            schedule = MatrixSchedule(strips, split_slabs, warp_slabs, ring_bytes, depth, pace)
             yield MatrixPlan(waves * block + reduction, tile, wgmma, warps, shared, schedule)

@@ -112,3 +112,9 @@ template <bool STREAMED, bool CYCLIC = false> struct Ring {
 #endif
     }
 };
+
+// When to fetch `item` early, if the block's copies are to take `pace` cycles a KiB. Any faster, and what the kernel
+// ahead reads would queue behind them.
+template <bool STREAMED> DEVICE uint paced(const Ring<STREAMED>& ring, int item, int workers, int pace) {
+    return (item * workers + threadIdx.x / 32) * (ring.bytes * pace / 1024);
+}

@@ -58,9 +58,3 @@ DEVICE Ring<true> open_ring(int count, int bytes, uint8_t* memory, int ring_byte
     if (count > 0) ring.open();
     return ring;
 }
-
-// When to fetch `item` early, if the block's copies are to take `pace` cycles a KiB. Any faster, and what the kernel
-// ahead reads would queue behind them.
-DEVICE uint paced(const Ring<true>& ring, int item, int workers, int pace) {
-    return (item * workers + threadIdx.x / 32) * (ring.bytes * pace / 1024);
-}
