@@ -83,14 +83,15 @@ DEVICE float total_squares(const float* squares, int stagers) {
 }
 
 // `strips` are each block's, and `ring_bytes` each working warp's. Early copies take `ring_pace` or `cache_pace` cycles
-// a KiB. plans.py counts on the registers.
+// a KiB. If it `leads`, a worker's first tile past its ring goes to the L2 cache at once. plans.py counts on the
+// registers.
 KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
     matvec(const float4* x, int inputs, OPTIONAL const float4* branch_norm, float branch_epsilon,
            OPTIONAL const float4* stream, OPTIONAL const float* scale, OPTIONAL float4* joined,
            OPTIONAL const float4* norm, float epsilon, const uint8_t* tiles0, const uint8_t* tiles1,
            const uint8_t* tiles2, int rows0, int rows1, int rows2, OPTIONAL const float* bias, int activation,
            int gated, OPTIONAL const float* residual, float* out, int width, int shares, int strips, int workers,
-           int ring_bytes, int ring_pace, int cache_pace) {
+           int ring_bytes, int ring_pace, int cache_pace, int leads) {
     extern __shared__ __align__(128) uint8_t memory[];
     SHARED uint64_t barriers[MAX_WORKERS][MAX_DEPTH];
     SHARED float4 branch_squares[MAX_WORKERS / 4];
@@ -133,6 +134,7 @@ KERNEL void CLUSTER_OF(CLUSTER) __maxnreg__(56)
         ring.fill([&](int item) {
             while (early(item * workers + warp, ring_pace)) __nanosleep(20);
         });
+        if (leads && ring.count > ring.depth && !lane) prefetch_bulk(ring.address(ring.depth), bytes);
     }
 
     // A thread finishes one row of one token, or several in a tall matrix. What the first needs is fetched before it is

@@ -25,6 +25,7 @@ STAGED_BYTES = 320  # of a slab in one_token.cuh
 # A small share has time to spare, and gains more by keeping out of the way.
 _PACES, _SMALL_PACES, _SMALL_SHARE = (90, 110), (105, 150), 104 * 1024
 _WIDE = 3584  # from this width on, a model gains if its products with no norm fill their rings half as fast again
+_WIDEST = 5120  # and from this one, if each warp at once fetches a tile more than its ring holds
 _FEW_TOKENS_PACES = 70, 90  # they have smaller rings, and take longer to stage
 _MATRIX_PACE = 50  # of matmul.cu, for up to 32 tokens
 
@@ -69,6 +70,7 @@ class VectorSchedule(NamedTuple):
     ring_bytes: int  # of each
     ring_pace: int
     cache_pace: int
+    leads: bool
 
 
 class VectorPlan(NamedTuple):
@@ -99,6 +101,7 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
         fewest = _LONG_SHARE_WORKERS if tiles * job.tile_bytes > _LONG_SHARE else fewest
     if not device.supports("cuda.dependent_launch"):
         paces = 0, 0
+    leads = any(paces) and tokens == 1 and min(job.inputs, max(job.rows)) >= _WIDEST
     for warps, least, most in footprints(device, normed, codebook_bytes(*job.tilings)):
         for workers in range(min(WORKERS, max(4, tiles + tiles % 2)), fewest - 1, -2):
             partial_sums = ((strips << job.gated) + workers) * STRIP * partial
@@ -107,7 +110,7 @@ def plan_vector(device: Device, job: Job, normed: bool, tokens: int = 1) -> Vect
             needed = ceil_div(tiles, workers) if copies else 0  # the depth of ring that holds all of a worker's tiles
             depth = min(needed, (most - fixed) // (workers * job.tile_bytes))
             if fixed <= most and depth >= min(2, needed):
-                schedule = VectorSchedule(shares, strips, workers, depth * job.tile_bytes, *paces)
+                schedule = VectorSchedule(shares, strips, workers, depth * job.tile_bytes, *paces, leads)
                 shared = max(least, fixed + workers * schedule.ring_bytes)
                 return VectorPlan(cluster * ceil_div(shares, cluster), cluster, warps, shared, schedule)
     return None
