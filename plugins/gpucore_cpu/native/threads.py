@@ -109,7 +109,7 @@ def _lead(frames: int, count: int, board: Pointer) -> None:
             perform(frame, 0, items)
             continue
         board[_FRAME], board[_CLAIM], board[_DONE] = address, frame[GRAIN], 0
-        _add(board + _UNCLAIMED, items)
+        _publish(board + _UNCLAIMED, items)
         for seat in range(1, simd.minimum(board[_THREADS], (items - 1) // frame[GRAIN] + 1)):
             asleep = board + _SEATS + 2 * seat + 1
             if _observe(asleep) and _exchange(asleep, 1, 0):
@@ -135,7 +135,7 @@ def _help(seat: int, _: int, board: Pointer) -> None:
         if idle == _PATIENCE:
             # Whoever clears the mark decides: a leader that does releases the lock. Work may have come just before it.
             _add(asleep, 1)
-            if not (_observe(board + _UNCLAIMED) and _exchange(asleep, 1, 0)):
+            if not (_observe(board + _UNCLAIMED) > 0 and _exchange(asleep, 1, 0)):
                 _call(board[_ACQUIRE], (lock, 1))
             idle = 0
 
@@ -147,7 +147,10 @@ def _work(board: Pointer, seat: int) -> int:
     left = _observe(board + _UNCLAIMED)
     while left > 0:
         size = simd.minimum(simd.maximum(left // (2 * board[_THREADS]), board[_CLAIM]), left)
-        if _exchange(board + _UNCLAIMED, left, left - size):
+        # Many threads come at once, and all but one would have to repeat a compare-and-swap. Late ones overdraw.
+        left = _add(board + _UNCLAIMED, -size)
+        size = simd.minimum(size, left)
+        if size > 0:
             # The step cannot end before these items do, so only now is its frame sure to stay.
             frame = simd.cast(board[_FRAME], np.int64)
             start = frame[COUNT] - left
@@ -164,8 +167,14 @@ def _observe(word: Pointer) -> Any:
 
 
 @inline
-def _add(word: Pointer, value: Any) -> None:
-    builder().atomic_rmw("add", word.value, tile_of(value, np.int64).value, "seq_cst")
+def _publish(word: Pointer, value: Any) -> None:
+    builder().store_atomic(tile_of(value, np.int64).value, word.value, "seq_cst", 8)
+
+
+@inline
+def _add(word: Pointer, value: Any) -> Any:
+    """Gives what the word was before."""
+    return Tile(word.dtype, (builder().atomic_rmw("add", word.value, tile_of(value, np.int64).value, "seq_cst"),))
 
 
 @inline
