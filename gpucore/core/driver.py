@@ -1,5 +1,6 @@
 """What a backend implements. The core checks every argument first, so these methods only do the work."""
 
+import functools
 import threading
 import time
 import weakref
@@ -183,12 +184,7 @@ class Driver(ABC):
 
     def raw_capture(self, steps: Sequence[Step]) -> Step:
         """One call that does what calling each step does. Steps only queue work: they neither allocate nor wait."""
-
-        def replay() -> None:
-            for step in steps:
-                step()
-
-        return replay
+        return functools.partial(_replay, steps)  # in a traceback, a closure would keep their memory
 
     # Optional: Feature.DLPACK.
 
@@ -206,6 +202,11 @@ class Driver(ABC):
     def raw_hand_over(self, stream: int | None) -> None:
         """Make another library's stream, as DLPack numbers it, wait for the work on `self.queue`."""
         self.raw_synchronize()
+
+
+def _replay(steps: Sequence[Step]) -> None:
+    for step in steps:
+        step()
 
 
 def failure_of(device: Driver, error: Exception) -> Error:

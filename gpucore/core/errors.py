@@ -1,6 +1,7 @@
 """Every error gpucore raises, each with a stable code and the built-in type a caller would catch."""
 
 import re
+import traceback
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -135,3 +136,10 @@ def suggest(kind: str, name: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
     nearest = "".join(f" (did you mean {match!r}?)" for match in difflib.get_close_matches(name, names, 1))
     return f"there is no {kind} {name!r}{nearest}; choose from {', '.join(names)}"
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Drop the locals that an error and its causes keep alive. What a closure among those frames captured stays."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

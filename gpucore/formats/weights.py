@@ -3,12 +3,11 @@
 import contextlib
 import posixpath
 import time
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 
 from gpucore.core.buffer import fill_buffers
 from gpucore.core.device import Device, pool_of
-from gpucore.core.errors import Error, FileFormat
+from gpucore.core.errors import Error, FileFormat, clear_frames
 from gpucore.core.sealed import Sealed
 from gpucore.core.tensor import Tensor
 from gpucore.core.units import format_size
@@ -82,10 +81,7 @@ def leaving_nothing(device: Device) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        link: BaseException | None = error
-        while link:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
+        clear_frames(error)
         with contextlib.suppress(Error):
             device.release_cached()
         raise

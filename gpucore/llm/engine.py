@@ -1,12 +1,11 @@
 """Shares a scheduler between threads. There is no thread of its own: whoever needs a token does the work for all."""
 
 import threading
-import traceback
 from collections.abc import Callable, Hashable
 
 import attrs
 
-from gpucore.core.errors import NotInitialized
+from gpucore.core.errors import NotInitialized, clear_frames
 from gpucore.core.locking import renew_in_children
 from gpucore.core.queues import drain, on_default_queues, refuse_recording
 from gpucore.llm.request import Sequence
@@ -134,8 +133,10 @@ class Engine:
             if not scheduler.running:  # an interrupt may have come between wanting it and saying so
                 scheduler.queue.note(awaited)
             on_default_queues(self._devices, scheduler.advance)  # in order, whatever stream a thread is using
-        except Exception as error:  # an interrupt is for this thread alone, and the next turn tidies up after it
-            traceback.clear_frames(error.__traceback__)  # or it would keep the pass's memory
+        except BaseException as error:
+            clear_frames(error)  # or it would keep the model's memory after `close`, as a notebook's last error does
+            if not isinstance(error, Exception):
+                raise  # an interrupt is for this thread alone, and the next turn tidies up after it
             scheduler.fail(error)
         finally:
             self._pieces += 1

@@ -1,5 +1,6 @@
 """Queues passes on the devices, in few enough shapes that recorded graphs serve nearly all of them."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from gpucore.core.device import pool_of
 from gpucore.core.dtypes import Array
 from gpucore.core.streams import Event
+from gpucore.core.tensor import Tensor
 from gpucore.llm.history import History, PassShape
 from gpucore.llm.options import MAX_ALTERNATIVES
 from gpucore.llm.passes import Pass, Workspace
@@ -220,19 +222,19 @@ class Runner:
             self._evict()
         for sequence, count in zip(sequences, counts, strict=True):
             sequence.cached += count
-
-        def finish() -> QueuedPass:
-            if each.shape.steered:
-                each.sample_steered(tensor, sampled)
-            results = np.ndarray(each.shape.results, np.int32, host)
-            if self._copied:
-                tensor.buffer.read(out=results, wait=False)
-            return QueuedPass(sampled, results, self.device.event())
-
+        finish = functools.partial(self._finish, each, sampled, host, tensor)  # a traceback would keep a closure
         if each.shape.steered:  # the host makes the masks while the device runs the layers
             return finish
         queued = finish()
         return lambda: queued
+
+    def _finish(self, each: Pass, sampled: list[Sequence | None], host: Array, tensor: Tensor) -> QueuedPass:
+        if each.shape.steered:
+            each.sample_steered(tensor, sampled)
+        results = np.ndarray(each.shape.results, np.int32, host)
+        if self._copied:
+            tensor.buffer.read(out=results, wait=False)
+        return QueuedPass(sampled, results, self.device.event())
 
     def _shape(self, sequences: list[Sequence], counts: list[int], *, prompt: bool) -> PassShape:
         rows = len(sequences)

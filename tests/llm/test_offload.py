@@ -195,3 +195,17 @@ def test_a_lost_card_fails_the_model_by_name(models, mocks, writes):
         for _ in range(2):
             with pytest.raises(gpucore.DeviceLost, match=r"mock:0|illegal"):
                 llm.generate(PROMPT, max_tokens=9, ignore_eos=True).wait()
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("call", ["write", "read", "synchronize"])
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_closing_returns_every_byte_while_an_error_is_kept(models, mocks, kind, call, failure):
+    """A notebook keeps its last error, with the traceback."""
+    card, before = mocks[0], used(mocks[0])
+    for after in 0, 2, 7, 11:
+        with load_offloaded(models[kind], card, context=128) as llm:
+            card.inject(call, failure, after=after)
+            with pytest.raises((KeyboardInterrupt, gpucore.DriverError)) as kept:
+                llm.generate(PROMPT, max_tokens=9, ignore_eos=True).wait()
+        assert kept.value and used(card) == before

@@ -1,5 +1,6 @@
 """Offloaded blocks: the host multiplies a few tokens, and for more the weights are streamed to the device."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -79,18 +80,22 @@ class Offloaded:
 
     def _streamed(self, x: Tensor, context: Context) -> None:
         matrices = [leaf for leaf in leaves(self.block) if isinstance(leaf, Matrix)]
-        fetched = {matrix: self.streamer.fetch(number) for number, matrix in enumerate(matrices, self.first)}
+        fetched = dict(zip(matrices, map(self.streamer.fetch, itertools.count(self.first)), strict=False))
         stream = ResidualStream(x)
         transform(self.block, lambda leaf: fetched[leaf] if isinstance(leaf, Matrix) else leaf)(stream, context)
         stream.tensor()
 
     def _dense_on_host(self, x: Tensor, block: FeedForward) -> None:
-        assert isinstance(self.bulk, tuple)
-        (up, down), handover, rows = self.bulk, self.handover, len(x)
+        handover, rows = self.handover, len(x)
         inputs, outputs = handover.inputs.on_host[:rows], handover.outputs.on_host[:rows]
         self._send(x, block.up.norm)
-        y = handover.result(rows, lambda: down(up(inputs), out=outputs))
+        y = handover.result(rows, partial(self._multiply, inputs, outputs))
         ops.add(x, _normed(y, block.down.branch_norm), out=x)
+
+    def _multiply(self, inputs: Tensor, outputs: Tensor) -> None:
+        assert isinstance(self.bulk, tuple)
+        up, down = self.bulk
+        down(up(inputs), out=outputs)
 
     def _experts_on_host(self, x: Tensor, block: MixtureOfExperts) -> None:
         """As `ops.moe`. The device computes any shared expert meanwhile."""
@@ -103,7 +108,7 @@ class Offloaded:
         self._send(x, block.experts.norm)
 
         shared = block.shared(x, None if block.branch_norm else x) if block.shared else None
-        y = handover.result(rows, lambda: ops.mix_experts(inputs, self.bulk, ids, scores, out=outputs))
+        y = handover.result(rows, partial(ops.mix_experts, inputs, self.bulk, ids, scores, out=outputs))
         y = _normed(y, block.routed_norm)
         if block.branch_norm:
             y = ops.norm(y if shared is None else ops.add(y, shared), block.branch_norm)

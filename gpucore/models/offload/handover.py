@@ -5,6 +5,7 @@ host, so no error or interrupt on one side can leave the other waiting.
 """
 
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from gpucore.core import dtypes
@@ -67,14 +68,13 @@ class Handover:
             with Graph(self._host, pool_of(self._host), self._scratch.setdefault(recording, {})) as graph:
                 work()
             work = graph.replay
-
-        def step() -> None:
-            assert self._sent
-            self._sent.synchronize()
-            work()
-
-        on_host(self._device, step)
+        on_host(self._device, partial(self._once_arrived, work))
         return self.outputs.receive(rows)
+
+    def _once_arrived(self, work: Callable[[], object]) -> None:
+        assert self._sent
+        self._sent.synchronize()
+        work()
 
     def _mark(self) -> None:
         self._sent = self._device.event()
