@@ -178,7 +178,10 @@ def _start_both(
 
     context = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False).context
     context = min(context, draft_loader.declared.architecture.trained_context)
-    draft = _start(draft_loader, devices[:1], Limits(context, context, _DRAFTED_AT_ONCE), None)
+    try:
+        draft = _start(draft_loader, devices[:1], Limits(context, context, _DRAFTED_AT_ONCE), None)
+    except (BudgetExceeded, OutOfMemory) as error:
+        raise type(error)(f"the draft model must lie whole on {devices[0].id}, but {error.message}") from None
     runner = _start(loader, devices, limits, progress)
     runner.plan = attrs.evolve(runner.plan, draft=draft.plan.total)
     return Scheduler(runner, draft)

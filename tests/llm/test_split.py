@@ -248,6 +248,12 @@ def test_nothing_spills_unasked_and_a_refusal_says_what_would_fit(tiny, mocks):
         LLM.load(path, mocks[:2])
 
 
+def test_a_refusal_says_if_it_is_the_draft_model_that_does_not_fit(tiny, mocks):
+    mocks[0].set_budget("5MiB")
+    with pytest.raises(gpucore.BudgetExceeded, match="the draft model must lie whole on mock:0"):
+        LLM.load(tiny(**DEEP), mocks[:2], draft=tiny(**DEEP), context=64)
+
+
 @pytest.mark.parametrize("devices", [[], "cpu+", "cpu+cpu:0", ["cpu", 3]])
 def test_a_bad_list_of_devices_is_refused(models, devices):
     with pytest.raises(gpucore.InvalidArgument):
