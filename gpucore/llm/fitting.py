@@ -242,6 +242,7 @@ def layouts_for(
     inner = max(layer.mixer.inner_width + layer.feed_forward.inner_width for layer in model.layers)
     row = 6 * (2 * model.carried_width + inner)  # float32, and half again for the ops' own use
     tokens = min(_longest_pass(model, rooms, offloading), _CONTEXTS_CACHED * pages * PAGE)
+    tokens = min(tokens, limits.pass_tokens or tokens)
     sequences = limits.max_sequences or _default_batch(model, rooms, offloading, largest_batch)
     largest = min(room.device.info.max_allocation or math.inf for room in rooms)
     on_host = max(tokens_on_host(layer.feed_forward) for layer in model.layers)

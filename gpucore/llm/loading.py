@@ -176,10 +176,12 @@ def _start_both(
         weights = _to_load(loader, part)
         return weights._replace(own=[*weights.own, *(draft_loader.sizes if part.device is devices[0] else [])])
 
-    context = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False).context
-    context = min(context, draft_loader.declared.architecture.trained_context)
+    plan = plan_memory(model, limits, place(model, limits, devices, both), both, loaded=False)
+    context = min(plan.context, draft_loader.declared.architecture.trained_context)
+    # Where room is short, scratch for its longest passes would crowd the other model out.
+    draft_limits = Limits(context, context, _DRAFTED_AT_ONCE, pass_tokens=plan.pass_tokens)
     try:
-        draft = _start(draft_loader, devices[:1], Limits(context, context, _DRAFTED_AT_ONCE), None)
+        draft = _start(draft_loader, devices[:1], draft_limits, None)
     except (BudgetExceeded, OutOfMemory) as error:
         raise type(error)(f"the draft model must lie whole on {devices[0].id}, but {error.message}") from None
     runner = _start(loader, devices, limits, progress)

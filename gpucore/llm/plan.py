@@ -125,6 +125,7 @@ class Limits:
     cache_tokens: int | None = attrs.field(validator=whole_number(1, optional=True))
     max_sequences: int | None = attrs.field(validator=whole_number(1, 4096, optional=True))
     cache_dtype: DType = attrs.field(default=None, converter=_cache_dtype)
+    pass_tokens: int | None = None  # at most
 
     def __attrs_post_init__(self) -> None:
         if self.cache_tokens and self.cache_tokens < (self.context or 0):

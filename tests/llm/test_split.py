@@ -248,6 +248,13 @@ def test_nothing_spills_unasked_and_a_refusal_says_what_would_fit(tiny, mocks):
         LLM.load(path, mocks[:2])
 
 
+def test_a_small_draft_model_does_not_crowd_the_other_out_with_its_scratch(tiny, mocks):
+    path, draft = tiny(**DEEP), tiny(**SMALL, num_hidden_layers=1)
+    mocks[0].set_budget("16MiB")
+    with LLM.load(path, [mocks[0], "cpu"], draft=draft, context=256) as llm:
+        assert llm.devices == (mocks[0],) and llm.plan.draft < 2 * MIB
+
+
 def test_a_refusal_says_if_it_is_the_draft_model_that_does_not_fit(tiny, mocks):
     mocks[0].set_budget("5MiB")
     with pytest.raises(gpucore.BudgetExceeded, match="the draft model must lie whole on mock:0"):
