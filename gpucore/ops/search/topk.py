@@ -47,7 +47,7 @@ def _examples(rng: "np.random.Generator") -> Iterator[Example]:
     yield Example(sample(rng, (2, 3, 700)), 10)
     yield Example(sample(rng, (2, 50), dtypes.float16), 70)
     yield Example(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 6)
-    yield Example(np.tile(np.float32([-0.0, np.nan, 0, -np.inf, np.inf, -1]), 20), 110)
+    yield Example(np.tile(np.array([-0.0, np.nan, 0, -np.inf, np.inf, -1], np.float32), 20), 110)
     yield Example(sample(rng, (2, 150), dtypes.float16), 170)
     yield Example(rng.integers(0, 5, 9000).astype(np.float32), 3)
     yield Example(rng.integers(0, 900, 4200).astype(np.float32), 2100)
