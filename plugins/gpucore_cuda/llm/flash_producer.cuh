@@ -4,6 +4,8 @@
 #include "flash.cuh"
 
 constexpr int COPIERS_REGISTERS = INT8 ? 40 : 24, OTHERS_REGISTERS = INT8 ? 232 : 240; // widening needs more
+constexpr bool EACH_LANE_READS = INT8; // from a stage: its scales. Otherwise only the tensor cores do.
+constexpr int READERS = EACH_LANE_READS ? THREADS : WARPS;
 
 // One side's place in the ring of stages. Each stage has a barrier for when it is full, and one for when it is free.
 struct StageRing {
@@ -36,8 +38,8 @@ struct StageRing {
     }
     METHOD void begin_reading() const { await(when_full(), phase), show_to_tensor_cores(); }
     METHOD void end_reading() {
-        if (INT8) __syncwarp(); // each lane reads scales
-        if (!lane_index()) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(when_free()) : "memory");
+        if (EACH_LANE_READS || !lane_index())
+            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(when_free()) : "memory");
         advance();
     }
 };
@@ -72,7 +74,7 @@ template <class Steps> struct Feed {
     METHOD Feed(const Steps& steps, Entries entries, uint8_t* memory, int group, Read read_queries) {
         SHARED uint64_t barriers[STAGES][2];
         ring.barriers = shared_address(barriers);
-        if (threadIdx.x < 2 * STAGES) ring.open(ring.barriers + 8 * threadIdx.x, threadIdx.x % 2 ? WARPS : COPIERS);
+        if (threadIdx.x < 2 * STAGES) ring.open(ring.barriers + 8 * threadIdx.x, threadIdx.x % 2 ? READERS : COPIERS);
         __syncthreads();
         if (group == 2) {
             asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPIERS_REGISTERS));
