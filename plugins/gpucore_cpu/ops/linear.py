@@ -95,14 +95,18 @@ def _batch(x: Arranged) -> int:
     return max(BATCH_BYTES // (4 * x.words * x.height + 1), 4) * x.height
 
 
+def reading_grain(items: int, nbytes: int) -> int:
+    """Where reading the weights is all the work. Nothing fetches a run's first panel ahead, so runs should be long."""
+    least, most = (size * items // (nbytes + 1) for size in _CLAIM_BYTES)
+    return int(max(least, min(ceil_div(items, thread_count()), most)))
+
+
 def _grain(weights: tuple[ops.Weight, ...], gated: bool, tokens: int, inputs: list[Arranged]) -> int:
-    """Nothing fetches the first panel of a run ahead. So unless the work hides that wait, runs should be long."""
     panels = [weight.parts[0] for weight in weights]
     nbytes, items = sum(each.nbytes for each in panels), sum(map(len, panels)) // (1 + gated)
-    least, most = (size * items // (nbytes + 1) for size in _CLAIM_BYTES)
+    if all(tokens <= each.height for each in inputs):
+        return reading_grain(items, nbytes)
     share: int = ceil_div(items, thread_count())
-    if all(tokens <= each.height for each in inputs):  # reading the weights is all the work
-        return int(max(least, min(share, most)))
     # Past two batches, threads start on claims larger than a share, and what is left would not divide evenly.
     few = min(_FEW_TOKENS, *(2 * _batch(each) for each in inputs))
     return share if tokens <= few and nbytes <= _SMALL_SHARE * thread_count() else 1

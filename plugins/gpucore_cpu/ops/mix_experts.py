@@ -15,7 +15,7 @@ from gpucore_cpu.ops.activations import gated
 from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
 from gpucore_cpu.ops.inputs import arrange, arrange_row
 from gpucore_cpu.ops.layouts import FLOAT_RECORD, PANELS, Layout, Record, layout_of
-from gpucore_cpu.ops.linear import BATCH_BYTES, INT8_ERROR, NEAR, Tiling, tile_sums
+from gpucore_cpu.ops.linear import BATCH_BYTES, INT8_ERROR, NEAR, Tiling, reading_grain, tile_sums
 from gpucore_cpu.ops.norm import Scaling
 
 _TALLEST = 12  # a multiple of every tile's height
@@ -38,6 +38,7 @@ class _Groups(NamedTuple):
     starts: Any  # [groups + 1]: each one's first slot
     total: Any  # [1]: of groups
     most: int  # groups that there may be
+    lone: bool  # whether there is one token, so that the groups are as many as that, and alike
 
 
 @ops.mix_experts.implement(
@@ -72,7 +73,7 @@ def _grouped(ids: Tensor, experts: int, depth: int) -> tuple[_Groups, Step]:
     most = min(experts, pairs) + pairs // size
     *arrays, counts = (ids.device.empty(count, np.int32) for count in (pairs, pairs, most, most + 1, 1, experts))
     slots, tokens, owners, starts, total = arrays
-    groups = _Groups(slots, tokens, owners, starts, total, most)
+    groups = _Groups(slots, tokens, owners, starts, total, most, len(ids) == 1)
     return groups, _sort.bind(1, ids, pairs, ids.shape[1], experts, size, counts, groups)
 
 
@@ -208,8 +209,11 @@ def _product(
     layout, panels, rows, depth = layout_of(weight), weight.parts[0], weight.shape[0] // experts, weight.shape[1]
     span = ceil_div(rows, layout.width) + bool(rows % layout.width)
     stack = _Stack(panels, panels.shape[1], rows, depth, span, layout.record.words_for(depth), optional(bias))
+    items = groups.most * span
     grain = _CLAIM_BYTES // (stack.panel_bytes + 1)
-    return _multiply.bind(groups.most * span, _Tilings(layout), stack, groups, x, activation, out, grain=grain)
+    if groups.lone:
+        grain = max(grain, reading_grain(items, items * stack.panel_bytes))
+    return _multiply.bind(items, _Tilings(layout), stack, groups, x, activation, out, grain=grain)
 
 
 @task
