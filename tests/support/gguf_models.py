@@ -454,7 +454,7 @@ class RandomWeights:
         block, size = gguf.GGML_QUANT_SIZES[ggml_type]
         if block == 1:
             return gguf.quants.quantize(std * self.rng.standard_normal(count, np.float32), ggml_type).reshape(count, -1)
-        if kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0") or kind.startswith("IQ") or kind.endswith("_K"):
+        if kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4") or kind.startswith("IQ") or kind.endswith("_K"):
             return random_blocks(dtype_of(kind), (count, block), self.rng, std)
         # A rare type: of random blocks, keep those whose weights happen to have about the right size.
         candidates = self.rng.integers(0, 256, (8192, size), np.uint8)
