@@ -60,8 +60,8 @@ def once(call):
 
 
 def timed(call, clock=once):
-    """The best time of a warm-up and of as many more calls as start within a moment, and the last result."""
-    best = clock(call)[0]
+    """The best time of a few calls, and the last result. The first two may compile, and record graphs."""
+    best = min(clock(call)[0] for _ in range(2))
     end = time.perf_counter() + 0.05
     while True:
         taken, result = clock(call)
