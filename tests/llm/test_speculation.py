@@ -194,8 +194,10 @@ def test_a_batch_drafts_with_the_mtp_layer_of_a_gguf_file(models, free_drafts):
 
 def test_a_draft_model_that_is_wrong_is_soon_rested(models, tiny, free_drafts, device, used):
     with LLM.load(models["dense"], device, draft=tiny(**SMALL, seed=1)) as llm:
-        reply = llm.generate(PROMPT, max_tokens=300, **SAMPLED).wait()
-        assert_same(reply, llm.generate(PROMPT, max_tokens=300, speculate=False, **SAMPLED).wait())
+        # No top-k: in so long a reply its last place nearly ties, and a GPU rounds a step and a draft differently.
+        options = {"max_tokens": 300, "temperature": 1.0, "seed": 7, "ignore_eos": True}
+        reply = llm.generate(PROMPT, **options).wait()
+        assert_same(reply, llm.generate(PROMPT, speculate=False, **options).wait())
         assert 0 < reply.drafted_tokens <= 11 * 15  # seven tries at most, and one after each of four rests
         assert used() <= llm.plan.total
         llm.check_residency()
