@@ -73,7 +73,8 @@ def command(models: tuple[str, ...], revision: str | None, device: str | None, *
     def announce() -> None:
         gc.collect()
         gc.freeze()  # or every full collection would stall all clients, to walk what lasts as long as the process
-        click.echo(f"Serving {' and '.join(server.models)} on {device_ids(places)} at {server.url}/v1")
+        used = [each for each in places if (llm and each in llm.devices) or (each is place and (embedder or reranker))]
+        click.echo(f"Serving {' and '.join(server.models)} on {device_ids(used)} at {server.url}/v1")
 
     names = _by_kind(models, revision, flagged)
     _check_needs(names, options)
