@@ -114,6 +114,12 @@ class Share:
         """What may go once the backend has laid out the weights and loaded its kernels."""
         return sum(self.to_load) // 64 + (0 if self.room.budgeted else self.part.device.memory().reserve // 2)
 
+    @property
+    def rounding(self) -> int:
+        """What the weights take of the device beyond the bytes that its budget counts. Without one, `room` has it."""
+        footprint = pool_of(self.part.device).footprint
+        return sum(footprint(size) - size for size in self.to_load) if self.room.budgeted else 0
+
     def scratch(self, layout: Layout, pages: int) -> int:
         """A GPU splits attention over the keys, and keeps the partial results of a block of rows for each unit."""
         if self.holds != "layers":

@@ -80,7 +80,8 @@ class _Placer:
             share = Share.of(self._model, part, room, weights := self._sizes(part))
             if part.offloaded and not _can_stream(room.device, weights.streamed):
                 return False
-            return _loading_peak(share.to_load) <= share.offered and share.pages(layout, share.margin) >= pages
+            margin = share.margin + share.rounding
+            return _loading_peak(share.to_load) <= share.offered and share.pages(layout, margin) >= pages
 
         parts, stop = list[Part](), len(self._model.layers)
         for room in rooms:

@@ -8,6 +8,7 @@ import pytest
 
 import gpucore
 import gpucore_mock
+from gpucore.core.device import pool_of
 from gpucore.core.graph import Graph
 from gpucore.llm import LLM, speculation
 from gpucore.models.offload.streaming import Streamer
@@ -209,3 +210,12 @@ def test_closing_returns_every_byte_while_an_error_is_kept(models, mocks, kind, 
             with pytest.raises((KeyboardInterrupt, gpucore.DriverError)) as kept:
                 llm.generate(PROMPT, max_tokens=9, ignore_eos=True).wait()
         assert kept.value and used(card) == before
+
+
+def test_the_drivers_rounding_of_the_weights_stays_within_the_budget(tiny, mocks):
+    """Each feed-forward matrix is a little over 1 MiB, and so takes 2."""
+    path, card = tiny(types="F32", hidden_size=256, intermediate_size=1056, num_hidden_layers=12), mocks[0]
+    card.set_budget(48 * MIB)
+    with LLM.load(path, [card, "cpu"], context=64) as llm:
+        taken = sum(pool_of(card).footprint(each.nbytes) for each in card.allocations())
+        assert llm.plan.parts[-1].holds == "feed-forward weights" and taken + llm.plan.parts[0].scratch <= 48 * MIB
