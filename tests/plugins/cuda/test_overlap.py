@@ -42,6 +42,8 @@ class Card(SimulatedDevice):
     def raw_read(self, handle, offset, out):
         out[:] = 0  # so the sampler, which never ran, gives token 0
 
+    raw_read_later = raw_read
+
     def raw_load(self, binary, entry):
         if not entry.overlap:
             return Noting(self, entry.name, False)
