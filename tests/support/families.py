@@ -59,6 +59,13 @@ def assert_steps_match(files, prompt, tokens, limit):
     assert np.mean(errors[reference.clear[rows]] ** 2) / 2 < limit, f"the log-probabilities are out by {errors}"
 
 
+def assert_matches_offloaded(files, device):
+    """Its feed-forward weights are streamed for the prompt, and the CPU multiplies the steps."""
+    with load_offloaded(files.folder, device, **files.case.load) as llm:
+        tokens = list(llm.generate(IDS[:_PROMPT], max_tokens=4, temperature=0, ignore_eos=True))
+        assert_steps_match(files, IDS[:_PROMPT], tokens, allowed_kl(device, "F32"))
+
+
 def checks_of(cases):
     """A class of tests for cases by name."""
 
@@ -90,13 +97,11 @@ def checks_of(cases):
                 assert resumed.cached_tokens > 0
                 assert_matches(files.reference, llm.logits(IDS), limit)
 
-        @pytest.mark.parametrize("card", ["plain", "cuda"])
-        def test_it_matches_with_its_feed_forward_weights_on_the_host(self, files, card, request):
-            """They are streamed for the prompt, and the CPU multiplies the steps."""
-            device = plain_device("discrete") if card == "plain" else request.getfixturevalue(card)
-            with load_offloaded(files.folder, device, **files.case.load) as llm:
-                tokens = list(llm.generate(IDS[:_PROMPT], max_tokens=4, temperature=0, ignore_eos=True))
-                assert_steps_match(files, IDS[:_PROMPT], tokens, allowed_kl(device, "F32"))
+        def test_it_matches_with_its_feed_forward_weights_on_the_host(self, files):
+            assert_matches_offloaded(files, plain_device("discrete"))
+
+        def test_it_matches_when_offloaded_from_cuda(self, files, cuda):
+            assert_matches_offloaded(files, cuda)
 
         @pytest.mark.slow
         def test_the_converters_file_matches_transformers(self, files):
