@@ -1,7 +1,7 @@
 """GGUF files of any family with random weights, for timing and for testing the engine.
 
 Their tensors are those that the family declares, so they prove nothing about the family itself.
-As a script: python tests/support/shapes.py qwen3.5-9b Q4_K_M OUT.gguf
+As a script: PYTHONPATH=tests python tests/support/shapes.py qwen3.5-9b Q4_K_M OUT.gguf
 """
 
 import math
@@ -15,7 +15,8 @@ from gpucore.models.checkpoint import Checkpoint
 from gpucore.models.mtp import ModelWithMTP
 from gpucore.models.parameters import Computed, Matrix
 from gpucore.ops.dispatch.operands import leaves
-from support.gguf_models import RandomWeights, generated_vocabulary, type_of, write_file
+from support.gguf_models import generated_vocabulary, write_file
+from support.random_weights import RandomWeights, type_of
 
 
 def _dense(architecture, width, ff, layers, heads, kv_heads, head, vocabulary):
