@@ -1,6 +1,5 @@
 """Offloaded blocks: the host multiplies a few tokens, and for more the weights are streamed to the device."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -80,7 +79,9 @@ class Offloaded:
 
     def _streamed(self, x: Tensor, context: Context) -> None:
         matrices = [leaf for leaf in leaves(self.block) if isinstance(leaf, Matrix)]
-        fetched = dict(zip(matrices, map(self.streamer.fetch, itertools.count(self.first)), strict=False))
+        numbers = range(self.first, self.first + len(matrices))
+        # In a traceback, a comprehension's closure would keep the weights alive.
+        fetched = dict(zip(matrices, map(self.streamer.fetch, numbers), strict=True))
         stream = ResidualStream(x)
         transform(self.block, lambda leaf: fetched[leaf] if isinstance(leaf, Matrix) else leaf)(stream, context)
         stream.tensor()
