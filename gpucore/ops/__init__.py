@@ -54,6 +54,7 @@ from gpucore.ops.transformer.move_bits import BitMap, move_bits, unpacking
 from gpucore.ops.transformer.multiply_part import multiply_part
 from gpucore.ops.transformer.norm import Norm, norm, rms_arguments
 from gpucore.ops.transformer.pool import pool
+from gpucore.ops.transformer.prefetch_experts import prefetch_experts
 from gpucore.ops.transformer.prepare import PLAIN, Weight, prepare
 from gpucore.ops.transformer.rope import Rope
 from gpucore.ops.transformer.route import Router, Scoring, route
@@ -131,6 +132,7 @@ __all__ = [
     "multiply_part",
     "norm",
     "pool",
+    "prefetch_experts",
     "prepare",
     "rescore",
     "rms_arguments",

@@ -25,7 +25,6 @@ def gpucore_register_ops(ops: Any) -> None:
     ops.provide("gpucore_cpu.ops.search_sketch", "cpu", "sketch_rows", "scan_sketch")
     ops.provide("gpucore_cpu.ops.search_ranking", "cpu", "topk", "rescore")
     ops.provide("gpucore_cpu.ops.packing", "cpu", "unpacking")
-    for name in ("mix_experts", "route"):
-        ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)
-    for name in ("attention", "delta_net", "linear", "lookup", "norm", "prepare", "sample"):
+    ops.provide("gpucore_cpu.ops.expert_stacks", "cpu", "prefetch_experts")
+    for name in ("attention", "delta_net", "linear", "lookup", "mix_experts", "norm", "prepare", "route", "sample"):
         ops.provide(f"gpucore_cpu.ops.{name}", "cpu", name)

@@ -8,6 +8,7 @@ import pytest
 
 import gpucore
 import gpucore_mock
+from gpucore import ops
 from gpucore.core.device import pool_of
 from gpucore.core.graph import Graph
 from gpucore.llm import LLM, speculation
@@ -116,6 +117,26 @@ def test_a_prompt_streams_each_weight_once_and_a_step_none(models, mocks, monkey
     with load_offloaded(models["experts"], mocks[0]) as llm:
         llm.generate(random_ids(600), max_tokens=5, ignore_eos=True).wait()
     assert fetched == [*range(6)]
+
+
+def test_a_step_hints_at_the_next_layers_experts(models, mocks, monkeypatch):
+    mix, guessed, right = ops.mix_experts, {}, []
+
+    def mix_experts(x, experts, ids, scores, out):
+        if (guess := guessed.pop(id(experts), None)) is not None:
+            right.extend(np.isin(guess, ids.numpy()))
+        mix(x, experts, ids, scores, out=out)
+
+    def prefetch_experts(experts, ids):
+        mocks[0].synchronize()
+        guessed[id(experts)] = ids.numpy()[0]
+
+    monkeypatch.setattr(ops, "mix_experts", mix_experts)
+    monkeypatch.setattr(ops, "prefetch_experts", prefetch_experts)
+    with load_offloaded(models["deep"], mocks[0]) as llm:
+        llm.generate([7], max_tokens=1).wait()
+    assert not guessed and len(right) == 11 * 4
+    assert np.mean(right) > 0.7  # half would be by chance
 
 
 def test_passes_that_pause_for_each_other_get_their_own_weights(models, mocks, monkeypatch):

@@ -5,10 +5,11 @@ import numpy as np
 from gpucore import ops
 from gpucore.ops.dispatch.operands import leaves, transform
 
+_NO_TENSOR_RESULT = "prefetch_experts", "prepare", "sketch_rows", "unpacking"
 WITH_EXAMPLES = [
     name
     for name, op in ops.table.items()
-    if op.definition.__module__.startswith("gpucore.") and name not in ("prepare", "sketch_rows", "unpacking")
+    if op.definition.__module__.startswith("gpucore.") and name not in _NO_TENSOR_RESULT
 ]
 
 

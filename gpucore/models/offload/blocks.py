@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import attrs
 
 from gpucore import ops
-from gpucore.core.buffer import Buffer
 from gpucore.core.device import Device
 from gpucore.core.graph import on_host
 from gpucore.core.tensor import Tensor
 from gpucore.models.blocks import FeedForward, MixtureOfExperts, TokenEmbedding
 from gpucore.models.model import Block, Model
-from gpucore.models.offload.handover import Handover
+from gpucore.models.offload.embedding import OffloadedEmbedding
+from gpucore.models.offload.forecast import Forecast
+from gpucore.models.offload.handover import Handover, alias
 from gpucore.models.offload.streaming import Streamer
 from gpucore.models.parameters import Matrix
 from gpucore.models.state import Context
@@ -56,6 +57,7 @@ class Offloaded:
     handover: Handover
     streamer: Streamer
     first: int  # the number of its first weight in the streamer
+    forecast: Forecast | None  # for the next block
 
     state = None
 
@@ -71,7 +73,7 @@ class Offloaded:
     def __call__(self, x: ResidualStream, context: Context) -> None:
         stream = x.tensor()
         if len(stream) > tokens_on_host(self.block):
-            on_host(stream.device, partial(self._streamed, _alias(stream), context))
+            on_host(stream.device, partial(self._streamed, alias(stream), context))
         elif isinstance(self.block, MixtureOfExperts):
             self._experts_on_host(stream, self.block)
         else:
@@ -101,35 +103,32 @@ class Offloaded:
     def _experts_on_host(self, x: Tensor, block: MixtureOfExperts) -> None:
         """As `ops.moe`. The device computes any shared expert meanwhile."""
         handover, rows = self.handover, len(x)
-        mailboxes = handover.inputs, handover.ids, handover.scores, handover.outputs
-        inputs, ids, scores, outputs = (mailbox.on_host[:rows] for mailbox in mailboxes)
         chosen = ops.route(x, block.router, out=(handover.ids.on_device(rows), handover.scores.on_device(rows)))
         handover.ids.send(chosen[0])
         handover.scores.send(chosen[1])
         self._send(x, block.experts.norm)
 
         shared = block.shared(x, None if block.branch_norm else x) if block.shared else None
-        y = handover.result(rows, partial(ops.mix_experts, inputs, self.bulk, ids, scores, out=outputs))
+        forecast = self.forecast if rows == 1 else None
+        if forecast:
+            forecast.guess(x)
+        y = handover.result(rows, partial(self._mix, rows, forecast))
         y = _normed(y, block.routed_norm)
         if block.branch_norm:
             y = ops.norm(y if shared is None else ops.add(y, shared), block.branch_norm)
         scale_in_place(ops.add(x, y, out=x), block.scale)
 
+    def _mix(self, rows: int, forecast: Forecast | None) -> None:
+        mailboxes = self.handover.inputs, self.handover.ids, self.handover.scores, self.handover.outputs
+        inputs, ids, scores, outputs = (mailbox.on_host[:rows] for mailbox in mailboxes)
+        ops.mix_experts(inputs, self.bulk, ids, scores, out=outputs)
+        if forecast:
+            forecast.prefetch()
+
     def _send(self, x: Tensor, norm: Norm | None) -> None:
         inputs = self.handover.inputs
         inputs.send(ops.norm(x, norm, out=inputs.on_device(len(x))))
         self.handover.sent()
-
-
-@attrs.frozen
-class _OffloadedEmbedding(TokenEmbedding):
-    def __call__(self, ids: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
-        x = ids.device.empty((len(ids), self.words.shape[1]), name="embeddings") if out is None else out
-        on_host(ids.device, partial(self._look_up, ids, _alias(x)))
-        return x
-
-    def _look_up(self, ids: Tensor, x: Tensor) -> None:
-        x.write(ops.lookup(ids.to(self.words.parts[0].device), self.words, self.scale).view())
 
 
 def offload(model: Model, layers: range, bulks: Bulks, device: Device, host: Device) -> Model:
@@ -138,11 +137,16 @@ def offload(model: Model, layers: range, bulks: Bulks, device: Device, host: Dev
     top_k = max(block.sizes.top_k if isinstance(block, MixtureOfExperts) else 1 for block in blocks)
     handover = Handover(device, host, max(map(tokens_on_host, blocks)), model.architecture.width, top_k)
     streamer = Streamer(device, [weight for bulk in bulks.blocks for weight in _weights(bulk)])
+    forecasts = [
+        Forecast(block.router, bulk, handover.guesses) if isinstance(bulk, Experts) else None
+        for block, bulk in zip(blocks[1:], bulks.blocks[1:], strict=True)
+    ]
     joined, first = list(model.layers), 0
-    for index, block, bulk in zip(layers, blocks, bulks.blocks, strict=True):
-        joined[index] = joined[index]._replace(feed_forward=Offloaded(block, bulk, handover, streamer, first))
+    for index, block, bulk, forecast in zip(layers, blocks, bulks.blocks, [*forecasts, None], strict=True):
+        offloaded = Offloaded(block, bulk, handover, streamer, first, forecast)
+        joined[index] = joined[index]._replace(feed_forward=offloaded)
         first += len(_weights(bulk))
-    embedding = bulks.embedding and _OffloadedEmbedding(bulks.embedding.words, bulks.embedding.scale)
+    embedding = bulks.embedding and OffloadedEmbedding(bulks.embedding.words, bulks.embedding.scale, handover)
     return attrs.evolve(model, layers=tuple(joined), embedding=embedding or model.embedding)
 
 
@@ -163,8 +167,3 @@ def _share_read(block: Block) -> float:
 def _normed(y: Tensor, norm: Norm | None) -> Tensor:
     normed: Tensor = ops.norm(y, norm) if norm else y
     return normed
-
-
-def _alias(x: Tensor) -> Tensor:
-    """The same memory. A recording that holds it can still give that to later steps, once `x` is dropped."""
-    return Tensor(Buffer(x.device, x.buffer.hold(), x.buffer.nbytes, x.buffer.name), x.shape, x.dtype, x.offset)

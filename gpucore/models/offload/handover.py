@@ -9,6 +9,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from gpucore.core import dtypes
+from gpucore.core.buffer import Buffer
 from gpucore.core.device import Device, pool_of
 from gpucore.core.dtypes import Array, DType
 from gpucore.core.graph import Graph, on_host
@@ -36,7 +37,11 @@ class Mailbox:
     def send(self, tensor: Tensor) -> None:
         """Queue what brings a tensor from `on_device` to the host."""
         if self._mapped is None:
-            tensor.numpy(self._array[: len(tensor)], wait=False)
+            self.copy(tensor)
+
+    def copy(self, tensor: Tensor) -> None:
+        """As `send`, for any other tensor."""
+        tensor.numpy(self._array[: len(tensor)], wait=False)
 
     def receive(self, rows: int) -> Tensor:
         """What the host has left there."""
@@ -50,11 +55,13 @@ class Handover:
     """One for all of a device's blocks, which take turns."""
 
     def __init__(self, device: Device, host: Device, tokens: int, width: int, top_k: int) -> None:
-        self._device, self._host = device, host
+        self._device, self._host, self.most_tokens = device, host, tokens
         self.inputs, self.outputs = (Mailbox(device, host, (tokens, width)) for _ in range(2))
         self.ids, self.scores = (
             Mailbox(device, host, (tokens, top_k), dtype) for dtype in (dtypes.int32, dtypes.float32)
         )
+        self.guesses = Mailbox(device, host, (1, top_k), dtypes.int32)
+        self.token_ids = Mailbox(device, host, (tokens, 1), dtypes.int32)
         self._sent: Event | None = None
         self._scratch: WeakKeyDictionary[Recording, Scratch] = WeakKeyDictionary()  # the host's, for a whole pass
 
@@ -78,3 +85,8 @@ class Handover:
 
     def _mark(self) -> None:
         self._sent = self._device.event()
+
+
+def alias(x: Tensor) -> Tensor:
+    """The same memory. A recording that holds it can still give that to later steps, once `x` is dropped."""
+    return Tensor(Buffer(x.device, x.buffer.hold(), x.buffer.nbytes, x.buffer.name), x.shape, x.dtype, x.offset)

@@ -89,10 +89,11 @@ def _definition(x: Array, experts: Experts, ids: Array, scores: Array, residual:
     return y if residual is None else y + residual
 
 
-def expect_experts(name: str, experts: Experts, width: int) -> None:
+def expect_experts(name: str, experts: Experts, width: int | None = None) -> None:
     if not isinstance(experts, Experts) or not all(isinstance(each, Weight) for each in experts.weights):
         raise InvalidArgument(f"{name} must be Experts(gate, up, down, count, ...), with Weights from ops.prepare")
     count, inner = experts.count, experts.inner
+    width = experts.gate.shape[1] if width is None else width
     if type(count) is not int or count < 1:
         raise InvalidArgument(f"{name}.count must be a positive whole number, not {count!r}")
     if experts.activation not in GATINGS:

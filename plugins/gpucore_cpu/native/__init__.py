@@ -22,8 +22,8 @@ Machine code is cached on disk, and a process that finds all it needs there neve
 
 from gpucore_cpu.native import bytewise, simd
 from gpucore_cpu.native.compiler import inline, jit
-from gpucore_cpu.native.forms import Form, current_form, usable_forms, use_form
-from gpucore_cpu.native.tasks import Program, Step, in_turn, side_by_side, task
+from gpucore_cpu.native.forms import Form, current_form, read_streams, usable_forms, use_form
+from gpucore_cpu.native.tasks import Program, Step, by_seat, in_turn, side_by_side, task
 from gpucore_cpu.native.threads import thread_count
 from gpucore_cpu.native.tiles import Pointer, Tile
 
@@ -33,11 +33,13 @@ __all__ = [
     "Program",
     "Step",
     "Tile",
+    "by_seat",
     "bytewise",
     "current_form",
     "in_turn",
     "inline",
     "jit",
+    "read_streams",
     "side_by_side",
     "simd",
     "task",

@@ -25,7 +25,7 @@ from numba.extending import intrinsic, lower_builtin, lower_getattr_generic
 from numba.np.numpy_support import as_dtype, from_dtype
 
 from gpucore_cpu.native.forms import Form, current_form
-from gpucore_cpu.native.tiles import Pointer, Tile, emitting, llvm_type
+from gpucore_cpu.native.tiles import Pointer, Seat, Tile, emitting, llvm_type
 
 # Numba looks for its extensions once, and fails if any installed package's entry points are malformed.
 with contextlib.suppress(Exception):
@@ -236,16 +236,16 @@ def _argument_type(argument: Any) -> Any:
         return PointerType(from_dtype(np.dtype(np.uint16) if argument == np.float16 else argument))
     if hasattr(argument, "_fields"):
         return types.BaseTuple.from_types([_argument_type(member) for member in argument], type(argument))
-    return {int: types.int64, float: types.float32}.get(argument) or ConstantType(argument)
+    return {int: types.int64, Seat: types.int64, float: types.float32}.get(argument) or ConstantType(argument)
 
 
 def to_llvm(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[str, str]:
-    """IR for `function(start, stop, *arguments)`, and IR for `void entry(int64 *slots, int64 start, int64 stop)`."""
+    """IR for `function(start, stop, *arguments)`, and for `void entry(int64 *slots, start, stop, seat)`."""
     module = ir.Module()
     word = ir.IntType(64)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word]), "entry")
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word, word]), "entry")
     builder = ir.IRBuilder(entry.append_basic_block())
-    slots, start, stop = entry.args
+    slots, start, stop, seat = entry.args
     addresses = (builder.gep(slots, [word(index)]) for index in itertools.count())
 
     def read(kind: Any) -> Any:
@@ -254,7 +254,8 @@ def to_llvm(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[s
         return builder.load(builder.bitcast(next(addresses), default_manager[kind].get_value_type().as_pointer()))
 
     kinds = [types.int64, types.int64, *map(_argument_type, arguments)]
-    values = [start, stop, *map(read, kinds[2:])]
+    given = zip(arguments, map(read, kinds[2:]), strict=True)
+    values = [start, stop, *(seat if argument is Seat else value for argument, value in given)]
     dispatcher = dispatcher_of(function, inlined=False)
     dispatcher.compile(tuple(kinds))
     compiled = dispatcher.overloads[tuple(kinds)]

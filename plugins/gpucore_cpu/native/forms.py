@@ -80,6 +80,13 @@ def _x86_features() -> set[str]:
     return set()
 
 
+@functools.cache
+def read_streams() -> int:
+    """How many pages a core should fetch side by side. With four, recent Xeons read faster, and Zen 5 slower."""
+    with undisturbed():
+        return 4 if llvm.get_host_cpu_name().endswith("rapids") else 1
+
+
 def current_form() -> Form:
     return _forced[-1] if _forced else usable_forms()[0]
 

@@ -200,7 +200,12 @@ def cast(address: Pointer | Index, dtype: DTypeLike) -> Pointer:
 @inline
 def present(address: Pointer) -> Any:
     """False for an empty array, which can thus stand for an argument that is left out."""
-    return Tile(np.dtype(np.int64), (builder().ptrtoint(address.value, ir.IntType(64)),)) != 0
+    return as_integer(address) != 0
+
+
+@inline
+def as_integer(address: Pointer) -> Any:
+    return Tile(np.dtype(np.int64), (builder().ptrtoint(address.value, ir.IntType(64)),))
 
 
 # Types

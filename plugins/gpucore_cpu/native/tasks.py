@@ -11,12 +11,15 @@ import numpy as np
 
 from gpucore import Tensor
 from gpucore_cpu.native import simd
+from gpucore_cpu.native.atomics import fetch_add, observe
 from gpucore_cpu.native.compiler import entry_point
 from gpucore_cpu.native.forms import current_form
-from gpucore_cpu.native.threads import COUNT, SLOTS, perform, run
-from gpucore_cpu.native.tiles import Pointer
+from gpucore_cpu.native.reading_list import slice_of
+from gpucore_cpu.native.threads import COUNT, SLOTS, perform, run, thread_count
+from gpucore_cpu.native.tiles import Pointer, Seat
 
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
+_APART = 16  # words between counters that different threads write
 
 
 @attrs.frozen(eq=False)
@@ -128,9 +131,20 @@ def in_turn(steps: Sequence[Step]) -> Step:
     return _combined(_in_turn, steps[0].count, steps)
 
 
-def _combined(how: Task, count: int, steps: Sequence[Step]) -> Step:
+def by_seat(steps: Sequence[Step], runs: int) -> Program:
+    """As `in_turn`, for items in so many equal runs, of which each thread does the same slice every time.
+
+    So it finds in its own cache what it fetched from the `reading_list`. One that has finished helps the others.
+    """
+    seats = thread_count()
+    taken = np.zeros(seats * _APART, np.int64)
+    step = _combined(_by_seat, seats, steps, runs, steps[0].count // runs, taken, seats, Seat)
+    return Program([_clear.bind(1, taken, seats), step])
+
+
+def _combined(how: Task, count: int, steps: Sequence[Step], *more: Any) -> Step:
     frames = np.frombuffer(bytes(Program(steps).frames), np.int64)
-    step = how.bind(count, frames, len(steps), grain=min(step.grain for step in steps), keep=steps)
+    step = how.bind(count, frames, len(steps), *more, grain=min(step.grain for step in steps), keep=steps)
     return Step(count, step.grain, step.frame, step.kept, _names(steps))
 
 
@@ -148,3 +162,25 @@ def _in_turn(start: int, stop: int, frames: Pointer, count: int) -> None:
     for item in range(start, stop):
         for index in range(count):
             perform(simd.cast(frames[index], np.int64), item, item + 1)
+
+
+@task
+def _clear(start: int, stop: int, taken: Pointer, seats: int) -> None:
+    for seat in range(seats):
+        taken[seat * _APART] = 0
+
+
+@task
+def _by_seat(
+    start: int, stop: int, frames: Pointer, count: int, runs: int, items: int, taken: Pointer, seats: int, seat: int
+) -> None:
+    """Its own items only call threads in: any one of them leaves no slice untaken."""
+    for turn in range(seat, seat + seats):
+        owner = turn % seats
+        first, end = slice_of(items, owner, seats)
+        counter = taken + owner * _APART
+        while first < end and observe(counter) < runs:
+            run = fetch_add(counter, 1)
+            if run < runs:
+                for index in range(count):
+                    perform(simd.cast(frames[index], np.int64), run * items + first, run * items + end)

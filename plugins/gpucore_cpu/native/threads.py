@@ -2,7 +2,8 @@
 
 The calling thread posts each step on a board in shared memory and starts on it at once. Helpers claim whatever is
 left when they come, so nobody waits for a thread that is asleep or has no core. Helpers watch the board for a fraction
-of a millisecond after their last work, and then sleep. They never run Python, so they never hold up the interpreter.
+of a millisecond after their last work, fetching any `reading_list` meanwhile, and then sleep. They never run Python, so
+they never hold up the interpreter.
 """
 
 import contextlib
@@ -21,14 +22,17 @@ from llvmlite import ir
 from gpucore import InvalidArgument
 from gpucore_cpu.backend import usable_cores
 from gpucore_cpu.native import simd
+from gpucore_cpu.native.atomics import exchange, fetch_add, observe, publish
 from gpucore_cpu.native.compiler import entry_point, inline, jit
 from gpucore_cpu.native.forms import current_form
 from gpucore_cpu.native.guard import undisturbed
-from gpucore_cpu.native.tiles import Pointer, Tile, builder, call, tile_of
+from gpucore_cpu.native.reading_list import EDITION, LENGTH, READING_LIST, fetch_slice
+from gpucore_cpu.native.tiles import Pointer, builder, call, tile_of
 
 ENTRY, COUNT, GRAIN, SLOTS = range(4)  # a step's frame, in int64 words
 # The board, where words with different writers are 128 bytes apart. A seat is a helper's lock and whether it sleeps.
-_UNCLAIMED, _FRAME, _CLAIM, _DONE, _THREADS, _YIELD, _ACQUIRE, _RELEASE, _SEATS = 16, 17, 18, 32, 48, 49, 50, 51, 64
+_UNCLAIMED, _FRAME, _CLAIM, _DONE = 16, 17, 18, 32
+_THREADS, _YIELD, _ACQUIRE, _RELEASE, _READING, _SEATS = 48, 49, 50, 51, 52, 64
 _PAUSES = 256  # a helper offers its core to other threads after so many idle looks at the board: some microseconds
 _PATIENCE = 16384  # idle looks until a helper sleeps, or a caller that waits for one starts offering its core
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -63,7 +67,7 @@ class _Pool:
         self.board[[_YIELD, _ACQUIRE, _RELEASE]] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
         self.board[_SEATS::2] = [new_lock() for _ in range(thread_count())]
-        self.board[_THREADS] = thread_count()
+        self.board[[_THREADS, _READING]] = thread_count(), READING_LIST.ctypes.data
         with contextlib.suppress(RuntimeError):  # where no more threads can start, those that did do the work
             for seat in range(1, thread_count()):
                 threading.Thread(target=self._sit, args=(seat,), name="gpucore-cpu", daemon=True).start()
@@ -109,14 +113,14 @@ def _lead(frames: int, count: int, board: Pointer) -> None:
             perform(frame, 0, items)
             continue
         board[_FRAME], board[_CLAIM], board[_DONE] = address, frame[GRAIN], 0
-        _publish(board + _UNCLAIMED, items)
+        publish(board + _UNCLAIMED, items)
         for seat in range(1, simd.minimum(board[_THREADS], (items - 1) // frame[GRAIN] + 1)):
             asleep = board + _SEATS + 2 * seat + 1
-            if _observe(asleep) and _exchange(asleep, 1, 0):
+            if observe(asleep) and exchange(asleep, 1, 0):
                 _call(board[_RELEASE], (board[_SEATS + 2 * seat],))
         _work(board, 0)
         waited = 0
-        while _observe(board + _DONE) < items:
+        while observe(board + _DONE) < items:
             waited += 1
             _pause()
             if waited > _PATIENCE:
@@ -126,16 +130,23 @@ def _lead(frames: int, count: int, board: Pointer) -> None:
 def _help(seat: int, _: int, board: Pointer) -> None:
     lock, asleep = board[_SEATS + 2 * seat], board + _SEATS + 2 * seat + 1
     _call(board[_ACQUIRE], (lock, 1))
-    idle = 0
+    reading = simd.cast(board[_READING], np.int64)
+    idle, edition, fetched = 0, 0, 0
     while board[_THREADS]:
         idle = 0 if _work(board, seat) else idle + 1
+        latest = observe(reading + EDITION)
+        if latest != edition:
+            edition, fetched = latest, 0
+        if fetched < reading[LENGTH]:
+            fetch_slice(reading, fetched, seat, board[_THREADS], board + _UNCLAIMED)
+            fetched += 1
         _pause()
         if idle % _PAUSES == _PAUSES - 1:
             _call(board[_YIELD], ())
         if idle == _PATIENCE:
             # Whoever clears the mark decides: a leader that does releases the lock. Work may have come just before it.
-            _add(asleep, 1)
-            if not (_observe(board + _UNCLAIMED) > 0 and _exchange(asleep, 1, 0)):
+            fetch_add(asleep, 1)
+            if not (observe(board + _UNCLAIMED) > 0 and exchange(asleep, 1, 0)):
                 _call(board[_ACQUIRE], (lock, 1))
             idle = 0
 
@@ -144,43 +155,21 @@ def _help(seat: int, _: int, board: Pointer) -> None:
 def _work(board: Pointer, seat: int) -> int:
     """Claim and do items while there are any, and count them. Claims shrink, so that all threads end together."""
     done = 0
-    left = _observe(board + _UNCLAIMED)
+    left = observe(board + _UNCLAIMED)
     while left > 0:
         size = simd.minimum(simd.maximum(left // (2 * board[_THREADS]), board[_CLAIM]), left)
         # Many threads come at once, and all but one would have to repeat a compare-and-swap. Late ones overdraw.
-        left = _add(board + _UNCLAIMED, -size)
+        left = fetch_add(board + _UNCLAIMED, -size)
         size = simd.minimum(size, left)
         if size > 0:
             # The step cannot end before these items do, so only now is its frame sure to stay.
             frame = simd.cast(board[_FRAME], np.int64)
             start = frame[COUNT] - left
             perform(frame, start, start + size, seat)
-            _add(board + _DONE, size)
+            fetch_add(board + _DONE, size)
             done += size
-        left = _observe(board + _UNCLAIMED)
+        left = observe(board + _UNCLAIMED)
     return done
-
-
-@inline
-def _observe(word: Pointer) -> Any:
-    return Tile(word.dtype, (builder().load_atomic(word.value, "seq_cst", 8),))
-
-
-@inline
-def _publish(word: Pointer, value: Any) -> None:
-    builder().store_atomic(tile_of(value, np.int64).value, word.value, "seq_cst", 8)
-
-
-@inline
-def _add(word: Pointer, value: Any) -> Any:
-    """Gives what the word was before."""
-    return Tile(word.dtype, (builder().atomic_rmw("add", word.value, tile_of(value, np.int64).value, "seq_cst"),))
-
-
-@inline
-def _exchange(word: Pointer, old: Any, new: Any) -> Any:
-    outcome = builder().cmpxchg(word.value, tile_of(old, np.int64).value, tile_of(new, np.int64).value, "seq_cst")
-    return Tile(np.dtype(np.bool_), (builder().extract_value(outcome, 1),))
 
 
 @inline

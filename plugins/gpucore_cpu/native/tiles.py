@@ -178,3 +178,7 @@ class Pointer:
     def to(self, llvm: Any) -> Any:
         """This address as a pointer to another LLVM type."""
         return builder().bitcast(self.value, llvm.as_pointer())
+
+
+class Seat:
+    """Given to a task as an argument, the class itself arrives as the seat of the thread that runs it."""

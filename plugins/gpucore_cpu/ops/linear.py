@@ -15,6 +15,7 @@ from gpucore_cpu.native import (
     in_turn,
     inline,
     jit,
+    read_streams,
     side_by_side,
     simd,
     task,
@@ -32,7 +33,7 @@ _CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that sta
 # Up to so many tokens, and bytes of weights for each thread, evening out the work costs more than it saves.
 _FEW_TOKENS, _SMALL_SHARE = 128, 2 << 20
 _NO_ACTIVATION = ops.ACTIVATIONS.index("IDENTITY")
-NEAR = 12 << 10  # bytes that a lone pass over a panel reads ahead
+_NEAR, _PAGE = 12 << 10, 4 << 10  # bytes: the least that a lone pass over a panel reads ahead, and those of a page
 
 
 def _serves(call: ops.Call, quantized: bool) -> bool:
@@ -95,7 +96,7 @@ def _batch(x: Arranged) -> int:
     return max(BATCH_BYTES // (4 * x.words * x.height + 1), 4) * x.height
 
 
-def reading_grain(items: int, nbytes: int) -> int:
+def _reading_grain(items: int, nbytes: int) -> int:
     """Where reading the weights is all the work. Nothing fetches a run's first panel ahead, so runs should be long."""
     least, most = (size * items // (nbytes + 1) for size in _CLAIM_BYTES)
     return int(max(least, min(ceil_div(items, thread_count()), most)))
@@ -105,7 +106,7 @@ def _grain(weights: tuple[ops.Weight, ...], gated: bool, tokens: int, inputs: li
     panels = [weight.parts[0] for weight in weights]
     nbytes, items = sum(each.nbytes for each in panels), sum(map(len, panels)) // (1 + gated)
     if all(tokens <= each.height for each in inputs):
-        return reading_grain(items, nbytes)
+        return _reading_grain(items, nbytes)
     share: int = ceil_div(items, thread_count())
     # Past two batches, threads start on claims larger than a share, and what is left would not divide evenly.
     few = min(_FEW_TOKENS, *(2 * _batch(each) for each in inputs))
@@ -152,6 +153,17 @@ class Tiling:
     layout: Layout
     height: int
     activations: tuple[str, ...] = ops.ACTIVATIONS  # their numbers are compiled in, so the cache must know them
+    streams: int = attrs.Factory(read_streams)
+
+    @property
+    def page_steps(self) -> int:
+        """The first power of two of steps that fill a page."""
+        return 1 << int(ceil_div(_PAGE, self.layout.step_bytes) - 1).bit_length()
+
+    @property
+    def lead(self) -> int:
+        """The bytes that a lone pass reads ahead."""
+        return max(_NEAR, self.streams * self.page_steps * self.layout.step_bytes)
 
     @property
     def lines(self) -> int:
@@ -168,13 +180,22 @@ def _accumulate(layout: Layout, sums: Tile, panel: Pointer, step: Any, records: 
 
 
 @jit
-def tile_sums(tiling: Tiling, panel: Pointer, depth: int, records: Pointer, ahead: Pointer, pace: int) -> Tile:
+def _interleaved(tiling: Tiling, step: int) -> int:
+    """The step to fetch in place of this one, so that neighbouring pages take turns."""
+    within = step & tiling.streams * tiling.page_steps - 1
+    return step - within + within % tiling.streams * tiling.page_steps + within // tiling.streams
+
+
+@jit
+def tile_sums(
+    tiling: Tiling, panel: Pointer, depth: int, records: Pointer, ahead: Pointer, pace: int, passes_done: int
+) -> Tile:
     """One pass: a panel times a tile of tokens. Meanwhile it fetches from `ahead` on, `pace` bytes a step."""
-    sums = simd.full(0, np.float32, tiling.layout.width, tiling.height)
-    for step in range(depth // tiling.layout.step):
-        simd.prefetch(ahead, tiling.lines, 2)
+    sums, steps = simd.full(0, np.float32, tiling.layout.width, tiling.height), depth // tiling.layout.step
+    done = passes_done * steps
+    for step in range(steps):
+        simd.prefetch(ahead + (_interleaved(tiling, done + step) - done) * pace, tiling.lines, 2)
         sums = _accumulate(tiling.layout, sums, panel, step, records)
-        ahead += pace
     return sums
 
 
@@ -190,10 +211,12 @@ def _multiply(
         panel, column = matrix.panels + item % panels * matrix.panel_bytes, item % panels * width
         first, count = item // panels * x.batch, matrix.outputs - column
         passes = (simd.minimum(x.batch, x.total - first) + height - 1) // height
-        ahead, pace = panel + (NEAR if passes == 1 else matrix.panel_bytes), layout.step_bytes // passes
+        ahead, pace = panel + (tiling.lead if passes == 1 else matrix.panel_bytes), layout.step_bytes // passes
         for index in range(passes):
             token = first + index * height
-            sums = tile_sums(tiling, panel, matrix.depth, x.records + token * x.words, ahead, pace)
+            sums = tile_sums(
+                tiling, panel, matrix.depth, x.records + token * x.words, ahead, pace, item * passes + index
+            )
             ahead += pace * (matrix.depth // layout.step)
             if simd.present(epilogue.bias):
                 sums += simd.load(epilogue.bias + column, width, count=count)

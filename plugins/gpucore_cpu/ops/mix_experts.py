@@ -1,25 +1,25 @@
-"""`mix_experts`: tokens grouped by expert, so that each expert's panels are read once for all its tokens.
-
-A *pair* is a token and one of its experts. Sorted by expert, each pair has a *slot*, which is its row in every
-product. A *group* is a run of one expert's slots. It is multiplied in the tallest tiles that fit, so nothing is padded.
-"""
-
-from typing import Any, NamedTuple
+"""`mix_experts`: tokens grouped by expert, so that each expert's panels are read once for all its tokens."""
 
 import attrs
 import numpy as np
 
 from gpucore import Tensor, ops
-from gpucore_cpu.native import Pointer, Program, Step, jit, simd, task
+from gpucore_cpu.native import Pointer, Program, Step, by_seat, jit, simd, task
 from gpucore_cpu.ops.activations import gated
-from gpucore_cpu.ops.common import ceil_div, optional, rows_at_once
-from gpucore_cpu.ops.inputs import arrange, arrange_row
-from gpucore_cpu.ops.layouts import FLOAT_RECORD, PANELS, Layout, Record, layout_of
-from gpucore_cpu.ops.linear import BATCH_BYTES, INT8_ERROR, NEAR, Tiling, reading_grain, tile_sums
-from gpucore_cpu.ops.norm import Scaling
+from gpucore_cpu.ops.common import optional, rows_at_once
+from gpucore_cpu.ops.expert_groups import (
+    MIDDLE,
+    Groups,
+    grouped,
+    real_item,
+    tile_height,
+    tiles_of_slots,
+    tiles_of_tokens,
+)
+from gpucore_cpu.ops.expert_stacks import Stack, first_panel, in_panels, prefetching
+from gpucore_cpu.ops.layouts import FLOAT_RECORD, Layout, layout_of
+from gpucore_cpu.ops.linear import INT8_ERROR, Tiling, tile_sums
 
-_TALLEST = 12  # a multiple of every tile's height
-_MIDDLE = 4  # the height of the tiles for what the tallest leave over; the rest goes one by one
 _NO_GATE = -1  # in place of an activation: the product is stored as it is
 _CLAIM_BYTES = 64 << 10  # of weights, the least worth a new run of reads
 
@@ -29,102 +29,56 @@ def _tolerance(call: ops.Call) -> float:
     return 2 * INT8_ERROR if any(weight.dtype.quantized for weight in call.experts.weights) else 0
 
 
-class _Groups(NamedTuple):
-    """All int32. Only `_sort` knows how many slots and groups there are."""
-
-    slots: Any  # [pairs]: each one's, or -1 if it has no expert
-    tokens: Any  # [slots]: each one's
-    experts: Any  # [groups]: each one's
-    starts: Any  # [groups + 1]: each one's first slot
-    total: Any  # [1]: of groups
-    most: int  # groups that there may be
-    lone: bool  # whether there is one token, so that the groups are as many as that, and alike
-
-
-@ops.mix_experts.implement(
-    backend="cpu", when=lambda call: all(each.layout == PANELS for each in call.experts.weights), tolerance=_tolerance
-)
+@ops.mix_experts.implement(backend="cpu", when=in_panels, tolerance=_tolerance)
 def by_groups(
     x: Tensor, experts: ops.Experts, ids: Tensor, scores: Tensor, residual: Tensor | None, out: Tensor
 ) -> None:
     device, (tokens, width), inner, top_k = x.device, x.shape, experts.inner, ids.shape[1]
-    groups, sorting = _grouped(ids, experts.count, max(width, inner))
+    groups, sorting = grouped(ids, experts.count, max(width, inner))
     gate, up, down = map(layout_of, experts.weights)
     # The tiles of x are spent by the time that the results come, so they share their room.
     wide = device.empty(ids.size * FLOAT_RECORD.words_for(width), name="experts' results")
     within = device.empty((ids.size, inner), name="experts' inner values")
     narrow = device.empty(ids.size * down.record.words_for(inner), name="experts' inner tiles")
 
-    steps = [sorting, *_tiles_of_tokens(x, experts.norm, gate, groups, wide)]
-    steps.append(_product(experts.gate, experts.count, groups, wide, experts.gate_bias, _NO_GATE, within))
-    if up.record != gate.record:
-        steps += _tiles_of_tokens(x, experts.norm, up, groups, wide)
-    steps.append(_product(experts.up, experts.count, groups, wide, experts.up_bias, experts.activation_number, within))
-    steps.append(_tiles_of_slots(within, down, groups, narrow))
-    steps.append(_product(experts.down, experts.count, groups, narrow, experts.down_bias, _NO_GATE, wide))
+    gate_step = _product(experts.gate, experts.count, groups, wide, experts.gate_bias, _NO_GATE, within)
+    up_step = _product(experts.up, experts.count, groups, wide, experts.up_bias, experts.activation_number, within)
+    down_step = _product(experts.down, experts.count, groups, narrow, experts.down_bias, _NO_GATE, wide)
+
+    steps: list[Step | Program] = [sorting, *tiles_of_tokens(x, experts.norm, gate, groups, wide)]
+    if groups.lone:  # for threads that end the gate and up products early
+        steps.append(prefetching([Stack.of(experts.down, experts.count)], groups.experts))
+    if (gate.record, gate.width) == (up.record, up.width):
+        steps.append(_shared_out([gate_step, up_step], groups))
+    else:
+        steps += [_shared_out([gate_step], groups), *tiles_of_tokens(x, experts.norm, up, groups, wide)]
+        steps.append(_shared_out([up_step], groups))
+    steps += [tiles_of_slots(within, down, groups, narrow), _shared_out([down_step], groups)]
     arguments = wide, groups.slots, scores, top_k, width, optional(residual), out
     steps.append(_combine.bind(tokens, *arguments, grain=rows_at_once(width * top_k)))
     device.submit(Program(steps))
 
 
-def _grouped(ids: Tensor, experts: int, depth: int) -> tuple[_Groups, Step]:
-    """Room for the groups, and the step that fills it."""
-    pairs, size = ids.size, _TALLEST * max(BATCH_BYTES // (_TALLEST * 2 * depth + 1), 4)
-    most = min(experts, pairs) + pairs // size
-    *arrays, counts = (ids.device.empty(count, np.int32) for count in (pairs, pairs, most, most + 1, 1, experts))
-    slots, tokens, owners, starts, total = arrays
-    groups = _Groups(slots, tokens, owners, starts, total, most, len(ids) == 1)
-    return groups, _sort.bind(1, ids, pairs, ids.shape[1], experts, size, counts, groups)
-
-
-@task
-def _sort(
-    start: int, stop: int, ids: Pointer, pairs: int, top_k: int, experts: int, size: int, cursors: Pointer,
-    groups: _Groups,
-) -> None:  # fmt: skip
-    """A counting sort. An expert with more than `size` pairs gets several groups."""
-    for expert in range(experts):
-        cursors[expert] = 0
-    for pair in range(pairs):
-        if 0 <= ids[pair] < experts:
-            cursors[ids[pair]] += 1
-    slot, total = 0, 0
-    for expert in range(experts):
-        end = slot + cursors[expert]
-        cursors[expert] = slot
-        while slot < end:
-            groups.experts[total], groups.starts[total] = expert, slot
-            slot, total = simd.minimum(slot + size, end), total + 1
-    groups.starts[total], groups.total[0] = slot, total
-    for pair in range(pairs):
-        groups.slots[pair] = -1
-        if 0 <= ids[pair] < experts:
-            slot = cursors[ids[pair]]
-            cursors[ids[pair]] += 1
-            groups.slots[pair], groups.tokens[slot] = slot, pair // top_k
-
-
-@jit
-def _real(item: int, groups: _Groups) -> int:
-    """Items are counted for the most groups that there may be. This spreads the real ones evenly over them."""
-    return item * groups.total[0] // groups.most  # type: ignore[no-any-return]
+def _shared_out(products: list[Step], groups: Groups) -> Program:
+    """For one token, each thread takes a slice of every expert. So all gain alike if only some were prefetched."""
+    return by_seat(products, groups.most) if groups.lone else Program(products)
 
 
 @attrs.frozen(cache_hash=True)
 class _Tilings:
-    layout: Layout
+    single: Tiling
+
+    @property
+    def layout(self) -> Layout:
+        return self.single.layout
 
     @property
     def tall(self) -> Tiling:
-        return Tiling(self.layout, self.layout.heights[-1])
+        return attrs.evolve(self.single, height=self.layout.heights[-1])
 
     @property
     def middle(self) -> Tiling:
-        return Tiling(self.layout, _MIDDLE)
-
-    @property
-    def single(self) -> Tiling:
-        return Tiling(self.layout, 1)
+        return attrs.evolve(self.single, height=MIDDLE)
 
     @property
     def room(self) -> int:
@@ -132,98 +86,37 @@ class _Tilings:
         return self.tall.size + self.layout.width
 
 
-@jit
-def _height(slots: int, tallest: int) -> int:
-    """Of the next tile, with so many slots of a group left."""
-    return tallest if slots >= tallest else _MIDDLE if slots >= _MIDDLE else 1
-
-
-@jit
-def _tile_of(slot: int, first: int, end: int, tallest: int) -> tuple[int, int]:
-    """The first slot and the height of the tile that has this one, in the group from `first` to `end`."""
-    top = slot - (slot - first) % tallest
-    if end - top < tallest:
-        top = slot - (slot - top) % _MIDDLE
-    height = _height(end - top, tallest)
-    return slot if height == 1 else top, height
-
-
-def _light_grain(groups: _Groups, width: int) -> int:
-    return rows_at_once(width * len(groups.slots) // (groups.most + 1))
-
-
-def _tiles_of_tokens(x: Tensor, norm: ops.Norm | None, layout: Layout, groups: _Groups, out: Tensor) -> list[Step]:
-    """A token's records are made once, and copied for each of its experts."""
-    rows = arrange(x, norm, layout.record, 1)
-    arguments = layout.record, rows.records, rows.words, layout.heights[-1], groups, out
-    return [rows.step, _gather.bind(groups.most, *arguments, grain=_light_grain(groups, rows.words // 4))]
-
-
-@task
-def _gather(
-    start: int, stop: int, record: Record, rows: Pointer, words: int, tallest: int, groups: _Groups, out: Pointer
-) -> None:
-    for group in range(_real(start, groups), _real(stop, groups)):
-        first, end = groups.starts[group], groups.starts[group + 1]
-        for slot in range(first, end):
-            top, height = _tile_of(slot, first, end, tallest)
-            row, target = rows + groups.tokens[slot] * words, out + top * words + (slot - top) * record.words
-            for at in range(0, words, record.words):
-                simd.store(target + at * height, simd.load(row + at, record.words))
-
-
-def _tiles_of_slots(x: Tensor, layout: Layout, groups: _Groups, out: Tensor) -> Step:
-    depth, record = x.shape[1], layout.record
-    arguments = record, x, depth, Scaling.of(None), record.words_for(depth), layout.heights[-1], groups, out
-    return _arrange.bind(groups.most, *arguments, grain=_light_grain(groups, depth))
-
-
-@task
-def _arrange(
-    start: int, stop: int, record: Record, x: Pointer, depth: int, norm: Scaling, words: int, tallest: int,
-    groups: _Groups, out: Pointer,
-) -> None:  # fmt: skip
-    for group in range(_real(start, groups), _real(stop, groups)):
-        first, end = groups.starts[group], groups.starts[group + 1]
-        for slot in range(first, end):
-            top, height = _tile_of(slot, first, end, tallest)
-            arrange_row(record, x + slot * depth, depth, norm, out + top * words + (slot - top) * record.words, height)
-
-
-class _Stack(NamedTuple):
-    """The experts' matrices, one below the other. A panel may have rows of two."""
-
-    panels: Any
-    panel_bytes: int
-    rows: int  # of each expert
-    depth: int
-    span: int  # the most panels that an expert has rows in
-    words: int  # of a slot's inputs
-    bias: Any
-
-
 def _product(
-    weight: ops.Weight, experts: int, groups: _Groups, x: Tensor, bias: Tensor | None, activation: int, out: Tensor
+    weight: ops.Weight, experts: int, groups: Groups, x: Tensor, bias: Tensor | None, activation: int, out: Tensor
 ) -> Step:
     """With an `activation`, `out` holds the gate."""
-    layout, panels, rows, depth = layout_of(weight), weight.parts[0], weight.shape[0] // experts, weight.shape[1]
-    span = ceil_div(rows, layout.width) + bool(rows % layout.width)
-    stack = _Stack(panels, panels.shape[1], rows, depth, span, layout.record.words_for(depth), optional(bias))
-    items = groups.most * span
-    grain = _CLAIM_BYTES // (stack.panel_bytes + 1)
-    if groups.lone:
-        grain = max(grain, reading_grain(items, items * stack.panel_bytes))
-    return _multiply.bind(items, _Tilings(layout), stack, groups, x, activation, out, grain=grain)
+    layout, stack = layout_of(weight), Stack.of(weight, experts)
+    grain = 1 if groups.lone else _CLAIM_BYTES // (stack.panel_bytes + 1)
+    arguments = stack, optional(bias), groups, x, layout.record.words_for(stack.depth), activation, out
+    return _multiply.bind(groups.most * stack.span, _Tilings(Tiling(layout, 1)), *arguments, grain=grain)
+
+
+@jit
+def _lone_lead(tiling: Tiling, stack: Stack, groups: Groups, item: int, start: int, stop: int) -> int:
+    """The bytes to fetch ahead. After its slice from `start` to `stop`, a thread goes on to that of the next expert."""
+    panels, group = (tiling.lead + stack.panel_bytes - 1) // stack.panel_bytes, item // stack.span
+    if item + panels < stop:
+        return panels * stack.panel_bytes
+    if group + 1 >= groups.total[0]:
+        return 0
+    onward = first_panel(stack, groups.experts[group + 1]) - first_panel(stack, groups.experts[group])
+    return (onward + panels - (stop - start)) * stack.panel_bytes
 
 
 @task
 def _multiply(
-    start: int, stop: int, tilings: _Tilings, stack: _Stack, groups: _Groups, x: Pointer, activation: int, out: Pointer
-) -> None:
+    start: int, stop: int, tilings: _Tilings, stack: Stack, bias: Pointer, groups: Groups, x: Pointer, words: int,
+    activation: int, out: Pointer,
+) -> None:  # fmt: skip
     """An item is one panel times one group, in a pass for each tile. The passes fetch the next panel."""
     width, tallest = tilings.layout.width, tilings.tall.height
-    results = simd.scratch(np.float32, tilings.room)
-    for item in range(_real(start, groups), _real(stop, groups)):
+    results, done = simd.scratch(np.float32, tilings.room), 0
+    for item in range(real_item(start, groups), real_item(stop, groups)):
         group = item // stack.span
         top = groups.experts[group] * stack.rows
         index = top // width + item % stack.span
@@ -233,26 +126,29 @@ def _multiply(
             continue
         slot, end = groups.starts[group], groups.starts[group + 1]
         left = (end - slot) % tallest
-        passes = (end - slot) // tallest + left // _MIDDLE + left % _MIDDLE
+        passes = (end - slot) // tallest + left // MIDDLE + left % MIDDLE
         panel = stack.panels + index * stack.panel_bytes
-        ahead, pace = panel + (NEAR if passes == 1 else stack.panel_bytes), tilings.layout.step_bytes // passes
+        lead = tilings.single.lead if passes == 1 else stack.panel_bytes
+        if groups.lone:
+            lead = _lone_lead(tilings.single, stack, groups, item, start, stop)
+        ahead, pace = panel + lead, tilings.layout.step_bytes // passes
         while slot < end:
-            height, records = _height(end - slot, tallest), x + slot * stack.words
+            height, records = tile_height(end - slot, tallest), x + slot * words
             if height == 1:
-                simd.store(results, tile_sums(tilings.single, panel, stack.depth, records, ahead, pace), width)
+                simd.store(results, tile_sums(tilings.single, panel, stack.depth, records, ahead, pace, done), width)
             elif height == tallest:
-                simd.store(results, tile_sums(tilings.tall, panel, stack.depth, records, ahead, pace), width)
+                simd.store(results, tile_sums(tilings.tall, panel, stack.depth, records, ahead, pace, done), width)
             else:
-                simd.store(results, tile_sums(tilings.middle, panel, stack.depth, records, ahead, pace), width)
+                simd.store(results, tile_sums(tilings.middle, panel, stack.depth, records, ahead, pace, done), width)
             for place in range(height):
                 values = simd.load(results + place * width + row % width, width)
                 target = out + (slot + place) * stack.rows + (row - top)
-                if simd.present(stack.bias):
-                    values += simd.load(stack.bias + row, width, count=count)
+                if simd.present(bias):
+                    values += simd.load(bias + row, width, count=count)
                 if activation != _NO_GATE:
                     values = gated(simd.load(target, width, count=count), values, activation)
                 simd.store(target, values, count=count)
-            slot, ahead = slot + height, ahead + pace * (stack.depth // tilings.layout.step)
+            slot, ahead, done = slot + height, ahead + pace * (stack.depth // tilings.layout.step), done + 1
 
 
 @task

@@ -6,6 +6,7 @@ import pytest
 import gpucore
 from gpucore import Feature, ops
 from gpucore_cpu.device import CpuDevice
+from support.wild import WITH_EXAMPLES
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +16,7 @@ def bare():
     return CpuDevice(attrs.evolve(info, backend="bare", features={Feature.KERNELS, Feature.FP64}))
 
 
-@pytest.mark.parametrize("name", sorted(set(ops.table) - {"prepare", "sketch_rows", "unpacking"}))  # no examples
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_kernels_match_their_definition(bare, name):
     report = ops.table[name].check(bare)
     assert report, str(report)

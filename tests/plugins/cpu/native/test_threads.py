@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpucore import InvalidArgument
-from gpucore_cpu.native import Program, task, thread_count
+from gpucore_cpu.native import Program, by_seat, task, thread_count
 
 
 @task
@@ -32,6 +32,25 @@ def chain(count):
 @pytest.mark.parametrize("count", [0, 1, 2, 7, 5000])
 def test_steps_do_each_item_once_and_in_order(count):
     assert chain(count)
+
+
+@task
+def appended(start, stop, numbers, digit):
+    for i in range(start, stop):
+        numbers[i] = 10 * numbers[i] + digit
+
+
+def sliced(runs, items):
+    numbers = np.zeros(runs * items, np.int64)
+    program = by_seat([appended.bind(len(numbers), numbers, digit) for digit in (1, 2)], runs)
+    for _ in range(3):
+        program()
+    return bool((numbers == 121212).all())
+
+
+@pytest.mark.parametrize(("runs", "items"), [(1, 0), (1, 1), (8, 3), (5, 1000)])
+def test_slices_by_seat_do_each_item_once_and_in_turn(runs, items):
+    assert sliced(runs, items)
 
 
 def test_python_threads_share_the_pool():
@@ -93,8 +112,8 @@ def test_the_cache_spares_numba_until_an_entry_is_damaged_or_the_source_changes(
 
 
 def test_more_threads_than_cores_that_keep_falling_asleep():
-    code = "import runpy, sys, time; chain = runpy.run_path(sys.argv[1])['chain']\n"
-    code += "for count in range(2, 200, 3): assert chain(count); time.sleep(count * 2e-5)"
+    code = "import runpy, sys, time; globals().update(runpy.run_path(sys.argv[1]))\n"
+    code += "for count in range(2, 200, 3): assert chain(count) and sliced(4, count); time.sleep(count * 2e-5)"
     subprocess.run([sys.executable, "-c", code, __file__], env=os.environ | {"GPUCORE_CPU_THREADS": "9"}, check=True)
 
 
