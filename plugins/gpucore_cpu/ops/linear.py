@@ -32,6 +32,7 @@ INT8_ERROR = 6e-2  # rounding the inputs costs a sum 0.6% of its usual size, and
 _CLAIM_BYTES = 16 << 10, 1 << 20  # the least worth sharing, and enough that starting a new run of reads is cheap
 # Up to so many tokens, and bytes of weights for each thread, evening out the work costs more than it saves.
 _FEW_TOKENS, _SMALL_SHARE = 128, 2 << 20
+_SHORT_TILE = 4  # tokens; up to here, a product waits for memory
 _NO_ACTIVATION = ops.ACTIVATIONS.index("IDENTITY")
 _NEAR, _PAGE = 12 << 10, 4 << 10  # bytes: the least that a lone pass over a panel reads ahead, and those of a page
 
@@ -153,7 +154,11 @@ class Tiling:
     layout: Layout
     height: int
     activations: tuple[str, ...] = ops.ACTIVATIONS  # their numbers are compiled in, so the cache must know them
-    streams: int = attrs.Factory(read_streams)
+    streams: int = attrs.field(init=False)
+
+    @streams.default
+    def _streams(self) -> int:
+        return read_streams() if self.height <= _SHORT_TILE else 1
 
     @property
     def page_steps(self) -> int:

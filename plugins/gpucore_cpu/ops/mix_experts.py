@@ -74,11 +74,11 @@ class _Tilings:
 
     @property
     def tall(self) -> Tiling:
-        return attrs.evolve(self.single, height=self.layout.heights[-1])
+        return Tiling(self.layout, self.layout.heights[-1])
 
     @property
     def middle(self) -> Tiling:
-        return attrs.evolve(self.single, height=MIDDLE)
+        return Tiling(self.layout, MIDDLE)
 
     @property
     def room(self) -> int:
