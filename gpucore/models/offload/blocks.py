@@ -137,13 +137,14 @@ def offload(model: Model, layers: range, bulks: Bulks, device: Device, host: Dev
     top_k = max(block.sizes.top_k if isinstance(block, MixtureOfExperts) else 1 for block in blocks)
     handover = Handover(device, host, max(map(tokens_on_host, blocks)), model.architecture.width, top_k)
     streamer = Streamer(device, [weight for bulk in bulks.blocks for weight in _weights(bulk)])
-    forecasts = [
-        Forecast(block.router, bulk, handover.guesses) if isinstance(bulk, Experts) else None
-        for block, bulk in zip(blocks[1:], bulks.blocks[1:], strict=True)
-    ]
+    forecasts = {
+        index - 1: Forecast(block.router, bulk, handover.guesses)
+        for index, block, bulk in zip(layers, blocks, bulks.blocks, strict=True)
+        if isinstance(bulk, Experts)
+    }
     joined, first = list(model.layers), 0
-    for index, block, bulk, forecast in zip(layers, blocks, bulks.blocks, [*forecasts, None], strict=True):
-        offloaded = Offloaded(block, bulk, handover, streamer, first, forecast)
+    for index, block, bulk in zip(layers, blocks, bulks.blocks, strict=True):
+        offloaded = Offloaded(block, bulk, handover, streamer, first, forecasts.get(index))
         joined[index] = joined[index]._replace(feed_forward=offloaded)
         first += len(_weights(bulk))
     embedding = bulks.embedding and OffloadedEmbedding(bulks.embedding.words, bulks.embedding.scale, handover)

@@ -7,7 +7,7 @@ from gpucore.ops import Experts, Router
 
 
 class Forecast:
-    """One layer changes the residual stream little, so a router gives much the same choice for what went into it.
+    """A layer changes the residual stream little, so a router makes much the same choice one layer early.
 
     The host does not wait for a guess: one that is wrong or late costs only time.
     """

@@ -9,7 +9,7 @@ from gpucore.ops.transformer.mix_experts import Experts, expect_experts
 
 
 def _definition(experts: Experts, ids: Array) -> None:
-    """Lets a device that is idle fetch the experts `ids` [1, count] into its caches, the likeliest first.
+    """Lets a device that is idle fetch one token's experts, `ids` [1, top_k], into its caches, the likeliest first.
 
     It changes no result, and an id may be any number.
     """

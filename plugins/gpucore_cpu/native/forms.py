@@ -84,7 +84,7 @@ def _x86_features() -> set[str]:
 def read_streams() -> int:
     """How many pages a core should fetch side by side. With four, recent Xeons read faster, and Zen 5 slower."""
     with undisturbed():
-        return 4 if llvm.get_host_cpu_name().endswith("rapids") else 1
+        return 4 if "rapids" in llvm.get_host_cpu_name() else 1
 
 
 def current_form() -> Form:

@@ -131,37 +131,39 @@ def in_turn(steps: Sequence[Step]) -> Step:
     return _combined(_in_turn, steps[0].count, steps)
 
 
-def by_seat(steps: Sequence[Step], runs: int) -> Program:
-    """As `in_turn`, for items in so many equal runs, of which each thread does the same slice every time.
+def by_seat(steps: Sequence[Step], regions: int) -> Program:
+    """As `in_turn`, for items in so many equal regions, of which each thread does the same slice every time.
 
-    So it finds in its own cache what it fetched from the `reading_list`. One that has finished helps the others.
+    So a helper finds in its own cache what it fetched from the `reading_list`. Threads that finish early steal slices.
     """
-    seats = thread_count()
+    items, rest = divmod(steps[0].count, regions)
+    assert not rest and all(step.count == steps[0].count for step in steps)
+    seats, grain = thread_count(), min(step.grain for step in steps)
     taken = np.zeros(seats * _APART, np.int64)
-    step = _combined(_by_seat, seats, steps, runs, steps[0].count // runs, taken, seats, Seat)
+    step = _combined(_by_seat, min(steps[0].count, seats * grain), steps, regions, items, taken, seats)
     return Program([_clear.bind(1, taken, seats), step])
 
 
 def _combined(how: Task, count: int, steps: Sequence[Step], *more: Any) -> Step:
     frames = np.frombuffer(bytes(Program(steps).frames), np.int64)
-    step = how.bind(count, frames, len(steps), *more, grain=min(step.grain for step in steps), keep=steps)
+    step = how.bind(count, frames, len(steps), Seat, *more, grain=min(step.grain for step in steps), keep=steps)
     return Step(count, step.grain, step.frame, step.kept, _names(steps))
 
 
 @task
-def _side_by_side(start: int, stop: int, frames: Pointer, count: int) -> None:
+def _side_by_side(start: int, stop: int, frames: Pointer, count: int, seat: int) -> None:
     for index in range(count):
         frame = simd.cast(frames[index], np.int64)
         if start < frame[COUNT] and stop > 0:
-            perform(frame, simd.maximum(start, 0), simd.minimum(stop, frame[COUNT]))
+            perform(frame, simd.maximum(start, 0), simd.minimum(stop, frame[COUNT]), seat)
         start, stop = start - frame[COUNT], stop - frame[COUNT]
 
 
 @task
-def _in_turn(start: int, stop: int, frames: Pointer, count: int) -> None:
+def _in_turn(start: int, stop: int, frames: Pointer, count: int, seat: int) -> None:
     for item in range(start, stop):
         for index in range(count):
-            perform(simd.cast(frames[index], np.int64), item, item + 1)
+            perform(simd.cast(frames[index], np.int64), item, item + 1, seat)
 
 
 @task
@@ -172,15 +174,15 @@ def _clear(start: int, stop: int, taken: Pointer, seats: int) -> None:
 
 @task
 def _by_seat(
-    start: int, stop: int, frames: Pointer, count: int, runs: int, items: int, taken: Pointer, seats: int, seat: int
+    start: int, stop: int, frames: Pointer, count: int, seat: int, regions: int, items: int, taken: Pointer, seats: int
 ) -> None:
-    """Its own items only call threads in: any one of them leaves no slice untaken."""
+    """Work stealing. `start` and `stop` are ignored: whichever thread comes goes on until every slice is taken."""
     for turn in range(seat, seat + seats):
         owner = turn % seats
         first, end = slice_of(items, owner, seats)
         counter = taken + owner * _APART
-        while first < end and observe(counter) < runs:
-            run = fetch_add(counter, 1)
-            if run < runs:
+        while first < end and observe(counter) < regions:
+            region = fetch_add(counter, 1)
+            if region < regions:
                 for index in range(count):
-                    perform(simd.cast(frames[index], np.int64), run * items + first, run * items + end)
+                    perform(simd.cast(frames[index], np.int64), region * items + first, region * items + end, seat)

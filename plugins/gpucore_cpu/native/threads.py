@@ -67,7 +67,8 @@ class _Pool:
         self.board[[_YIELD, _ACQUIRE, _RELEASE]] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
         self.board[_SEATS::2] = [new_lock() for _ in range(thread_count())]
-        self.board[[_THREADS, _READING]] = thread_count(), READING_LIST.ctypes.data
+        self.reading = READING_LIST  # helpers outlive the modules at exit, and hold on to the pool
+        self.board[[_THREADS, _READING]] = thread_count(), self.reading.ctypes.data
         with contextlib.suppress(RuntimeError):  # where no more threads can start, those that did do the work
             for seat in range(1, thread_count()):
                 threading.Thread(target=self._sit, args=(seat,), name="gpucore-cpu", daemon=True).start()

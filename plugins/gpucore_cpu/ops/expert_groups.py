@@ -29,7 +29,7 @@ class Groups(NamedTuple):
     starts: Any  # [groups + 1]: each one's first slot
     total: Any  # [1]: of groups
     most: int  # groups that there may be
-    lone: bool  # whether there is one token, so that the groups are as many as that, and alike
+    lone: bool  # whether there is only one token
 
 
 def grouped(ids: Tensor, experts: int, depth: int) -> tuple[Groups, Step]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from gpucore import Tensor, ops
 from gpucore_cpu.native import Pointer, Program, jit, task
-from gpucore_cpu.native.reading_list import READING_LIST, note_run, post_runs
+from gpucore_cpu.native.reading_list import READING_LIST, note_region, post_regions
 from gpucore_cpu.ops.common import ceil_div
 from gpucore_cpu.ops.layouts import PANELS, layout_of
 
@@ -44,16 +44,16 @@ def prefetching(stacks: Sequence[Stack], ids: Tensor) -> Program:
     """Lists these matrices of the first expert, then those of the second, and so on."""
     count = len(stacks)
     return Program(
-        [_list_runs.bind(1, READING_LIST, stack, index, count, ids, ids.size) for index, stack in enumerate(stacks)]
+        [_list_regions.bind(1, READING_LIST, stack, index, count, ids, ids.size) for index, stack in enumerate(stacks)]
     )
 
 
 @task
-def _list_runs(
-    start: int, stop: int, reading: Pointer, stack: Stack, index: int, stacks: int, ids: Pointer, experts: int
+def _list_regions(
+    start: int, stop: int, reading: Pointer, stack: Stack, index: int, stacks: int, ids: Pointer, top_k: int
 ) -> None:
-    for rank in range(experts):
+    for rank in range(top_k):
         panel = stack.panels + first_panel(stack, ids[rank]) * stack.panel_bytes
-        note_run(reading, rank * stacks + index, panel, stack.span, stack.panel_bytes)
+        note_region(reading, rank * stacks + index, panel, stack.span, stack.panel_bytes)
     if index == stacks - 1:
-        post_runs(reading, experts * stacks)
+        post_regions(reading, top_k * stacks)

@@ -187,8 +187,9 @@ def _accumulate(layout: Layout, sums: Tile, panel: Pointer, step: Any, records: 
 @jit
 def _interleaved(tiling: Tiling, step: int) -> int:
     """The step to fetch in place of this one, so that neighbouring pages take turns."""
-    within = step & tiling.streams * tiling.page_steps - 1
-    return step - within + within % tiling.streams * tiling.page_steps + within // tiling.streams
+    within = step % (tiling.streams * tiling.page_steps)
+    page, offset = within % tiling.streams, within // tiling.streams
+    return step - within + page * tiling.page_steps + offset
 
 
 @jit
@@ -197,7 +198,7 @@ def tile_sums(
 ) -> Tile:
     """One pass: a panel times a tile of tokens. Meanwhile it fetches from `ahead` on, `pace` bytes a step."""
     sums, steps = simd.full(0, np.float32, tiling.layout.width, tiling.height), depth // tiling.layout.step
-    done = passes_done * steps
+    done = passes_done * steps  # the pages' turns go on from one pass to the next
     for step in range(steps):
         simd.prefetch(ahead + (_interleaved(tiling, done + step) - done) * pace, tiling.lines, 2)
         sums = _accumulate(tiling.layout, sums, panel, step, records)

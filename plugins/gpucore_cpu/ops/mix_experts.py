@@ -91,7 +91,7 @@ def _product(
 ) -> Step:
     """With an `activation`, `out` holds the gate."""
     layout, stack = layout_of(weight), Stack.of(weight, experts)
-    grain = 1 if groups.lone else _CLAIM_BYTES // (stack.panel_bytes + 1)
+    grain = _CLAIM_BYTES // (stack.panel_bytes + 1)
     arguments = stack, optional(bias), groups, x, layout.record.words_for(stack.depth), activation, out
     return _multiply.bind(groups.most * stack.span, _Tilings(Tiling(layout, 1)), *arguments, grain=grain)
 
@@ -116,7 +116,8 @@ def _multiply(
     """An item is one panel times one group, in a pass for each tile. The passes fetch the next panel."""
     width, tallest = tilings.layout.width, tilings.tall.height
     results, done = simd.scratch(np.float32, tilings.room), 0
-    for item in range(real_item(start, groups), real_item(stop, groups)):
+    start, stop = real_item(start, groups), real_item(stop, groups)
+    for item in range(start, stop):
         group = item // stack.span
         top = groups.experts[group] * stack.rows
         index = top // width + item % stack.span
